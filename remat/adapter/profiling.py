@@ -1,0 +1,59 @@
+"""The profiler's record of a run, as plain values."""
+
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+from torch._C._profiler import _EventType
+from torch.autograd.profiler import profile
+
+
+class Allocation(NamedTuple):
+    """A block of CPU memory being allocated, or freed if `nbytes` is negative."""
+
+    time_ns: int
+    address: int
+    nbytes: int
+
+
+class OpCall(NamedTuple):
+    """One call of an op. A tensor argument is given as its shape."""
+
+    name: str
+    arguments: list[Any]
+
+
+def cpu_allocations(profiler: profile) -> list[Allocation]:
+    """Every allocation and free on the CPU, in order of time."""
+    allocations = [
+        Allocation(event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size)
+        for event in _event_tree(profiler)
+        if event.tag == _EventType.Allocation and event.extra_fields.device.type == "cpu"
+    ]
+    return sorted(allocations, key=lambda allocation: allocation.time_ns)
+
+
+def outermost_calls(profiler: profile, names: Container[str]) -> Iterator[OpCall]:
+    """The calls of the named ops, without those that one of them made itself."""
+    events = [event for event in _results(profiler).events() if event.name() in names]
+    busy_until_ns: dict[int, int] = {}
+    for event in sorted(events, key=lambda event: (event.start_ns(), -event.end_ns())):
+        if event.start_ns() >= busy_until_ns.get(event.start_thread_id(), 0):
+            busy_until_ns[event.start_thread_id()] = event.end_ns()
+            yield OpCall(event.name(), _shapes_and_values(event))
+
+
+def _results(profiler: profile) -> Any:
+    return profiler.kineto_results
+
+
+def _event_tree(profiler: profile) -> Iterator[Any]:
+    """Only the tree has the addresses of allocations; the flat list of events lacks them."""
+    pending = _results(profiler).experimental_event_tree()[::-1]
+    while pending:
+        event = pending.pop()
+        yield event
+        pending.extend(reversed(event.children))
+
+
+def _shapes_and_values(event: Any) -> list[Any]:
+    return [shape if value is None else value for shape, value in zip(event.shapes(), event.concrete_inputs())]

@@ -1,0 +1,93 @@
+"""`measure` against counts made by hand and by PyTorch's own FLOP counter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from remat.measuring import measure
+
+MIB = 2**20
+
+
+def mebibytes(count, device="cpu"):
+    return torch.empty(count * MIB, dtype=torch.uint8, device=device)
+
+
+def test_the_step_runs_exactly_once():
+    calls = []
+    measurement = measure(lambda: calls.append(1))
+    assert calls == [1]
+    assert (measurement.peak_bytes, measurement.flops) == (0, 0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_peak_is_the_most_that_is_live_at_once_on_top_of_what_was_there(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    held = [mebibytes(8, device)]
+
+    def step():
+        held.append(mebibytes(2, device))
+        mebibytes(4, device)  # 2 + 4
+        mebibytes(2, device)  # 2 + 2
+
+    assert measure(step).peak_bytes == 6 * MIB
+
+
+def test_freeing_a_block_from_an_earlier_measurement_does_not_hide_the_peak():
+    held = []
+    measure(lambda: held.append(mebibytes(4)))
+
+    def step():
+        held.clear()
+        mebibytes(1)
+
+    assert measure(step).peak_bytes == MIB
+
+
+def test_an_error_in_the_step_comes_through_and_leaves_measuring_usable():
+    with pytest.raises(ZeroDivisionError):
+        measure(lambda: 1 / 0)
+    assert measure(lambda: mebibytes(1)).peak_bytes == MIB
+
+
+@pytest.mark.parametrize("needs_input_gradient", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Linear(8, 6), (3, 5, 8)),
+        (nn.Linear(8, 6, bias=False), (5, 8)),
+        (nn.Conv1d(4, 6, 3, dilation=2), (2, 4, 11)),
+        (nn.Conv2d(4, 6, (3, 2), stride=2, padding=1), (2, 4, 9, 7)),
+        (nn.Conv2d(4, 6, 3, padding="valid"), (4, 9, 7)),
+        (nn.ConvTranspose2d(4, 6, 3, stride=2), (2, 4, 5, 5)),
+    ],
+)
+def test_the_flops_of_a_layer_match_pytorchs_counter(layer, shape, needs_input_gradient):
+    x = torch.randn(shape, requires_grad=needs_input_gradient)
+    with FlopCounterMode(display=False) as counter:
+        layer(x).sum().backward()
+    assert measure(lambda: layer(x).sum().backward()).flops == counter.get_total_flops()
+
+
+def test_a_batched_product_is_not_counted_again_for_the_products_inside_it():
+    left, right = torch.randn(3, 40, 100)[..., ::2], torch.randn(3, 50, 60)
+    assert measure(lambda: left @ right).flops == 2 * 3 * 40 * 50 * 60
+
+
+def test_attention_costs_two_products_forward_and_five_backward():
+    query = torch.randn(2, 4, 16, 8, requires_grad=True)
+    memory = torch.randn(2, 4, 32, 8, requires_grad=True)
+    product = 2 * (2 * 4) * 16 * 32 * 8
+    assert measure(lambda: F.scaled_dot_product_attention(query, memory, memory)).flops == 2 * product
+    assert measure(lambda: F.scaled_dot_product_attention(query, memory, memory).sum().backward()).flops == 7 * product
+
+
+def test_allocations_and_products_inside_inductors_code_are_seen():
+    x = torch.randn(512, 512)  # 1 MiB
+    cube = torch.compile(lambda x: x @ x @ x)
+    cube(x)
+    measurement = measure(lambda: cube(x))
+    assert (measurement.peak_bytes, measurement.flops) == (2 * MIB, 2 * 2 * 512**3)
