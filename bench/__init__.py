@@ -1,0 +1,1 @@
+"""Benchmarks of remat against its peers. Run `python -m bench --help`."""
