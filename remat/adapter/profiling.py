@@ -1,8 +1,9 @@
-"""The profiler's record of a run, as plain values."""
+"""What measuring needs of PyTorch's internals: the profiler's record as plain values, and the stock compiler."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch._C._profiler import _EventType
 from torch.autograd.profiler import profile
 
@@ -40,6 +41,25 @@ def outermost_calls(profiler: profile, names: Container[str]) -> Iterator[OpCall
         if event.start_ns() >= busy_until_ns.get(event.start_thread_id(), 0):
             busy_until_ns[event.start_thread_id()] = event.end_ns()
             yield OpCall(event.name(), _shapes_and_values(event))
+
+
+def graphs_compiled() -> int:
+    """A count that goes up with each graph that Dynamo compiles."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def stock_inductor(activation_memory_budget: float = 1.0) -> Callable[..., Any]:
+    """Inductor with PyTorch's own partitioner. Each call makes a new backend, so Dynamo shares no code between them."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        with config.patch(activation_memory_budget=activation_memory_budget):
+            return compile_fx(graph, inputs)
+
+    return backend
 
 
 def _results(profiler: profile) -> Any:
