@@ -1,5 +1,6 @@
 """The models and batches that are measured: `WORKLOADS["llama"]()`, or `WORKLOADS["llama"](small=True)` in tests."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -27,6 +28,10 @@ class Workload:
     @property
     def tokens(self) -> int | None:
         return self.batch["input_ids"].numel() if "input_ids" in self.batch else None
+
+    def clone(self) -> "Workload":
+        """A copy to compile or checkpoint. It shares the parameters, so that many copies fit one device."""
+        return copy.deepcopy(self, memo={id(parameter): parameter for parameter in self.model.parameters()})
 
     def step(self, forward: Callable[..., object] | None = None) -> Tensor:
         """Unset the gradients, then `accumulate`."""
