@@ -1,0 +1,146 @@
+"""Builds a graph node by node, giving each node its fake value and its origin's metadata."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from remat.adapter.tracing import FloorDiv, empty_graph_like
+from remat.passes.tile_rules import FILLS, aten, is_view, size_query
+from remat.passes.tile_sizes import Size, Symbols, as_size, shape_of
+
+# A helper belongs to the same module and line as the node that it serves, but is a different op.
+_PLACE_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
+_VALUE_KEYS = ("eager_input_vals", "example_value", "tensor_meta", "unbacked_bindings", "val")
+
+
+class Builder:
+    """Makes a new graph from an original one. To be used inside `faking`."""
+
+    def __init__(self, original: fx.Graph, symbols: Symbols) -> None:
+        self.graph = empty_graph_like(original)
+        self.whole: dict[fx.Node, Any] = {}  # for an original node, the new node (or nodes) with its whole value
+        self._symbols = symbols
+        self._sizes: dict[Size, fx.Node] = {}
+        self._erasable: set[fx.Node] = set()
+        self._prefix = "tile"
+        self._meta: dict[str, Any] = {}
+
+    @contextmanager
+    def serving(self, origin: fx.Node, suffix: str, backward: bool) -> Iterator[None]:
+        """New nodes take their name, their place in the model and their pass from here."""
+        previous = self._prefix, self._meta
+        self._prefix = f"{suffix}_{origin.name}"
+        self._meta = {key: origin.meta[key] for key in _PLACE_KEYS if key in origin.meta} | _pass_meta(backward)
+        try:
+            yield
+        finally:
+            self._prefix, self._meta = previous
+
+    def copy(self, node: fx.Node) -> None:
+        """Carries over a node that is not tiled."""
+        if size_query(node) is not None and node.args[0] not in self.whole:
+            with self.serving(node, "size", backward=False):
+                self.whole[node] = self.size(size_query(node))
+        elif node.target is operator.getitem and isinstance(self.whole[node.all_input_nodes[0]], tuple):
+            self.whole[node] = self.whole[node.all_input_nodes[0]][node.args[1]]
+        else:
+            self.whole[node] = self._copy_as_it_is(node)
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Adds an op. Symbolic sizes among its arguments become the nodes that compute them."""
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self._as_argument)
+        node = self.graph.create_node("call_function", target, args, kwargs, name=f"{self._prefix}_{_name(target)}")
+        node.meta.update(self._meta, val=_evaluate(node))
+        self._erasable.add(node)
+        return node
+
+    def unpack(self, node: fx.Node) -> list[fx.Node]:
+        return [self.call(operator.getitem, node, index) for index in range(len(node.meta["val"]))]
+
+    def inherit(self, tile: fx.Node, original: fx.Node) -> None:
+        """Makes a new node count as a piece of `original`, with its checkpoint policy and its other marks."""
+        tile.meta = {key: value for key, value in original.meta.items() if key not in _VALUE_KEYS} | tile.meta
+
+    def size(self, size: Size) -> fx.Node | int:
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size in self._symbols.inputs:
+            return self.whole[self._symbols.inputs[size]]
+        if size not in self._sizes:
+            self._sizes[size] = self._compute(size)
+            self._sizes[size].meta.update(_pass_meta(backward=False))  # either pass may come to use it
+        return self._sizes[size]
+
+    def reshape(self, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
+        """A view if the strides allow one. Otherwise the copy is a node of its own, where a planner can see it."""
+        if shape_of(node) == tuple(shape):
+            return node
+        view = self.call(aten.reshape.default, node, list(shape))
+        if _storage(view) == _storage(node):
+            return view
+        return self.call(aten.reshape.default, self.contiguous(node), list(shape))
+
+    def contiguous(self, node: fx.Node) -> fx.Node:
+        return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
+        return node if list(order) == sorted(order) else self.call(aten.permute.default, node, list(order))
+
+    def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        if node.meta["val"].dtype == dtype:
+            return node
+        return self.call(torch.ops.prims.convert_element_type.default, node, dtype)
+
+    def finish(self) -> fx.Graph:
+        for node in reversed(self.graph.nodes):
+            if node in self._erasable and not node.users:
+                self.graph.erase_node(node)
+        return self.graph
+
+    def _copy_as_it_is(self, node: fx.Node) -> fx.Node:
+        copied = self.graph.node_copy(node, self.whole.__getitem__)
+        aliases = is_view(node) or node.target is operator.getitem
+        if aliases and self._has_new_storage(node.all_input_nodes[0]):
+            copied.meta["val"] = _evaluate(copied)
+        if node.users and (aliases or node.target in FILLS or size_query(node) is not None):
+            self._erasable.add(copied)  # the tiles may have made their own
+        return copied
+
+    def _has_new_storage(self, node: fx.Node) -> bool:
+        return self.whole[node].meta.get("val") is not node.meta.get("val")
+
+    def _as_argument(self, argument: Any) -> Any:
+        return self.size(as_size(argument)) if isinstance(argument, sympy.Expr) else argument
+
+    def _compute(self, size: sympy.Expr) -> Any:
+        if size.is_Pow:
+            combine, terms = operator.mul, [size.base] * int(size.exp)
+        elif isinstance(size, FloorDiv):
+            combine, terms = operator.floordiv, list(size.args)
+        else:
+            combine, terms = operator.add if size.is_Add else operator.mul, list(size.args)
+        return functools.reduce(functools.partial(self.call, combine), map(self.size, terms))
+
+
+def _pass_meta(backward: bool) -> dict[str, Any]:
+    return {"remat_backward": backward, "partitioner_tag": "is_backward" if backward else "is_forward"}
+
+
+def _name(target: Any) -> str:
+    return str(target.__name__).partition(".")[0].strip("_")
+
+
+def _evaluate(node: fx.Node) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def _storage(node: fx.Node) -> StorageWeakRef:
+    return StorageWeakRef(node.meta["val"].untyped_storage())

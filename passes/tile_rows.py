@@ -1,0 +1,97 @@
+"""Follows the axis that tiles cut from one value of an op to its other values."""
+
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from remat.passes.tile_rules import RESHAPES, Labels, Rule, operands_of, rule_of
+from remat.passes.tile_sizes import Shape, Size, exact_quotient, product, shape_of
+
+RESULT = -1  # among an op's values, which are its operands and then its result
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where the axis lies in one value.
+
+    Dimension `dim` is a flattened [outer, length, inner], and its middle factor covers the axis from `start` on. With
+    the sequence as the axis, [batch * sequence, vocabulary] has `outer` = batch, and `x[:, 1:]` has `start` = 1.
+    """
+
+    dim: int
+    length: Size
+    outer: Size = 1
+    inner: Size = 1
+    start: int = 0
+
+    @property
+    def is_whole_dim(self) -> bool:
+        return bool(self.outer == 1 and self.inner == 1)
+
+
+@dataclass(frozen=True)
+class Step:
+    """How one op runs on a tile."""
+
+    operands: tuple[Rows | None, ...]  # None for an operand that every tile reads whole
+    result: Rows | None  # None if the tiles' results have to be added up
+
+
+def follow(node: fx.Node, value: int, rows: Rows) -> Step | None:
+    """The step of `node` in which its value number `value` has `rows`, or None if the op cannot be cut there."""
+    shapes = [shape_of(each) for each in (*operands_of(node), node)]
+    if node.target in RESHAPES:
+        other = _reshaped(rows, shapes[value], shapes[RESULT if value == 0 else 0])
+        return other and (Step((rows,), other) if value == 0 else Step((other,), rows))
+    rule = rule_of(node)
+    return rule and _by_labels(rule, shapes, value % len(shapes), rows)
+
+
+def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
+    """The shorter axes into which a reshape splits `rows`, outermost first."""
+    if node.target not in RESHAPES:
+        return []
+    shapes = shape_of(operands_of(node)[0]), shape_of(node)
+    source, target = shapes if value == 0 else reversed(shapes)
+    before = product([*source[: rows.dim], rows.outer])
+    found = []
+    for dim, size in enumerate(target):
+        outer = exact_quotient(product(target[:dim]), before)
+        inner = outer and exact_quotient(rows.length, product([outer, size]))
+        if inner and size not in (1, rows.length):
+            found.append(Rows(rows.dim, size, outer, inner))
+    return found
+
+
+def _reshaped(rows: Rows, source: Shape, target: Shape) -> Rows | None:
+    """A reshape keeps the number of elements outside the axis, which tells where it lands."""
+    before = product([*source[: rows.dim], rows.outer])
+    for dim, size in enumerate(target):
+        outer = exact_quotient(before, product(target[:dim]))
+        inner = outer and exact_quotient(size, product([outer, rows.length]))
+        if inner:
+            return replace(rows, dim=dim, outer=outer, inner=inner)
+    return None
+
+
+def _by_labels(rule: Rule, shapes: list[Shape], value: int, rows: Rows) -> Step | None:
+    labels: list[Labels] = [*rule.operands, rule.result]
+    label = labels[value][rows.dim]
+    if label is None or (label not in rule.result and label not in rule.summed):
+        return None
+    dims = {index: each.index(label) for index, each in enumerate(labels) if label in each}
+    window = rule.window
+    if window and window.dim == label:
+        if not rows.is_whole_dim:
+            return None
+        start = rows.start - window.start * (value == window.value)
+        found = {
+            index: Rows(dim, shapes[index][dim], start=start + window.start * (index == window.value))
+            for index, dim in dims.items()
+        }
+    elif all(shapes[index][dim] == shapes[value][rows.dim] for index, dim in dims.items()):
+        found = {index: replace(rows, dim=dim) for index, dim in dims.items()}
+    else:
+        return None
+    *operands, result = (found.get(index) for index in range(len(labels)))
+    return Step(tuple(operands), result)

@@ -1,0 +1,286 @@
+"""How a dimension passes through each op, written like an einsum.
+
+Dimensions with the same label run in step: a piece of one needs only the same piece of the others. A dimension
+labelled None is needed whole. An op that is not listed here is never tiled.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+
+from remat.adapter.tracing import OpOverload, is_mutation
+from remat.passes.tile_sizes import Shape, as_size, shape_of, tensor_of
+
+aten = torch.ops.aten
+prims = torch.ops.prims
+
+Labels: TypeAlias = tuple[int | None, ...]
+
+MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
+MEANS = (aten.mean.default, aten.mean.dim)
+SUMS = (aten.sum.default, aten.sum.dim_IntList, *MEANS)
+NLL_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+WINDOWS = (aten.slice.Tensor, aten.slice_scatter.default, aten.slice_backward.default)
+FILLS = (aten.full.default, aten.zeros.default, aten.ones.default, aten.new_zeros.default)
+# These keep the order of the elements and nothing else, so they have no labels: see `tile_rows`.
+RESHAPES = (
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.reshape.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
+NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Window:
+    """One value of an op covers only part of a dimension of the others."""
+
+    dim: int
+    value: int  # an index into the operands followed by the result
+    start: int
+
+
+@dataclass(frozen=True)
+class Rule:
+    operands: tuple[Labels, ...]
+    result: Labels
+    summed: frozenset[int] = frozenset()  # the labels whose pieces add up to the result
+    window: Window | None = None
+
+
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """The tensor arguments in order, with repeats."""
+    arguments: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), arguments.append)
+    return [argument for argument in arguments if tensor_of(argument) is not None]
+
+
+def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return node.target in RESHAPES or (isinstance(node.target, OpOverload) and node.target.is_view)
+
+
+def rule_of(node: fx.Node) -> Rule | None:
+    tensor = tensor_of(node)
+    if node.op != "call_function" or tensor is None or tensor.layout != torch.strided:
+        return None
+    make = _RULES.get(node.target, _pointwise if _is_pointwise(node.target) else None)
+    rule = make(node) if make else None
+    return rule if rule and _has_the_ranks(rule, node) else None
+
+
+def _has_the_ranks(rule: Rule, node: fx.Node) -> bool:
+    ranks = [len(shape_of(value)) for value in (*operands_of(node), node)]
+    return ranks == [len(labels) for labels in (*rule.operands, rule.result)]
+
+
+def _is_pointwise(target: object) -> bool:
+    return (
+        isinstance(target, OpOverload)
+        and target.namespace in ("aten", "prims")
+        and torch.Tag.pointwise in target.tags
+        and torch.Tag.nondeterministic_seeded not in target.tags
+        and not is_mutation(target)
+    )
+
+
+def _rank(node: fx.Node) -> int:
+    return len(shape_of(node))
+
+
+def _input_rank(node: fx.Node) -> int:
+    return _rank(operands_of(node)[0])
+
+
+def _labels(rank: int, whole: Iterable[int] = ()) -> Labels:
+    blocked = {dim % max(rank, 1) for dim in whole}
+    return tuple(None if dim in blocked else dim for dim in range(rank))
+
+
+def _broadcast(shape: Shape, rank: int) -> Labels:
+    return tuple(None if size == 1 else dim for dim, size in enumerate(shape, rank - len(shape)))
+
+
+def _pointwise(node: fx.Node) -> Rule:
+    rank = _rank(node)
+    return Rule(tuple(_broadcast(shape_of(operand), rank) for operand in operands_of(node)), _labels(rank))
+
+
+def _fill(node: fx.Node) -> Rule:
+    return Rule(tuple((None,) * _rank(operand) for operand in operands_of(node)), _labels(_rank(node)))
+
+
+def _getitem(node: fx.Node) -> Rule | None:
+    producer = node.all_input_nodes[0]
+    rule = None if producer.target in NLL_LOSSES else rule_of(producer)
+    return rule and Rule((rule.result,), rule.result)
+
+
+def _transpose(node: fx.Node) -> Rule:
+    order = list(range(_rank(node)))
+    if node.target is aten.permute.default:
+        order = [order[dim] for dim in argument(node, 1, "dims")]
+    elif len(order) > 1:
+        first, second = argument(node, 1, "dim0", 0), argument(node, 2, "dim1", 1)
+        order[first], order[second] = order[second], order[first]
+    return Rule((_labels(len(order)),), tuple(order))
+
+
+def _matmul(node: fx.Node) -> Rule:
+    rows, columns, inner, batch = range(4)
+    if node.target is aten.bmm.default:
+        return Rule(((batch, rows, inner), (batch, inner, columns)), (batch, rows, columns), frozenset([inner]))
+    if node.target is aten.addmm.default:
+        bias = _broadcast(shape_of(operands_of(node)[0]), 2)
+        return Rule((bias, (rows, None), (None, columns)), (rows, columns))
+    return Rule(((rows, inner), (inner, columns)), (rows, columns), frozenset([inner]))
+
+
+def _reduction(node: fx.Node) -> Rule:
+    rank = _input_rank(node)
+    dims = argument(node, 1, "dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    kept = _labels(rank, whole=dims)
+    result = kept if _rank(node) == rank else tuple(label for label in kept if label is not None)
+    if node.target in SUMS:
+        return Rule((_labels(rank),), result, frozenset(dim for dim in range(rank) if kept[dim] is None))
+    return Rule((kept,), result)
+
+
+def _along(position: int, default: int = 0) -> Callable[[fx.Node], Rule]:
+    """For an op that mixes the elements along the one dimension given at `position`."""
+
+    def make(node: fx.Node) -> Rule:
+        labels = _labels(_rank(node), whole=[argument(node, position, "dim", default)])
+        return Rule((labels,) * len(operands_of(node)), labels)
+
+    return make
+
+
+def _window(node: fx.Node) -> Rule:
+    position, value = {aten.slice.Tensor: (1, 1), aten.slice_scatter.default: (2, 1)}.get(node.target, (2, 0))
+    values = [*operands_of(node), node]
+    rank = _rank(node)
+    dim = argument(node, position, "dim", 0) % rank
+    start = argument(node, position + 1, "start") or 0
+    whole_length = shape_of(values[1 - value])[dim]
+    if isinstance(start, int) and start < 0:
+        start = max(whole_length + start, 0) if isinstance(whole_length, int) else None
+    if not isinstance(start, int) or argument(node, position + 3, "step", 1) != 1:
+        return _along(position)(node)
+    covers_all = shape_of(values[value])[dim] == whole_length and start == 0
+    return Rule(
+        (_labels(rank),) * (len(values) - 1), _labels(rank), window=None if covers_all else Window(dim, value, start)
+    )
+
+
+def _pad(node: fx.Node) -> Rule:
+    padded = [-1 - side // 2 for side, width in enumerate(argument(node, 1, "pad")) if width != 0]
+    labels = _labels(_rank(node), whole=padded)
+    return Rule((labels,), labels)
+
+
+def _nll_labels(node: fx.Node, scores: int) -> tuple[Labels, Labels, tuple[Labels, ...]]:
+    """The labels of the scores, of the targets and, if there are any, of the class weights."""
+    labels = _labels(_rank(operands_of(node)[scores]), whole=[1])
+    weights: tuple[Labels, ...] = () if node.args[scores + 2] is None else ((None,),)
+    return labels, labels[:1] + labels[2:], weights
+
+
+def _nll_loss(node: fx.Node) -> Rule:
+    """Counts as a sum even with no reduction, since its second result never has rows."""
+    scores, targets, weights = _nll_labels(node, scores=0)
+    summed = frozenset(label for label in targets if label is not None)
+    return Rule((scores, targets, *weights), (None,) * _rank(node), summed)
+
+
+def _nll_loss_backward(node: fx.Node) -> Rule:
+    scores, targets, weights = _nll_labels(node, scores=1)
+    gradient = targets if node.args[4] == NO_REDUCTION else ()
+    return Rule((gradient, scores, targets, *weights, ()), scores)
+
+
+def size_query(node: fx.Node) -> Any:
+    """The size that `node` reads off a tensor, or None if it does something else."""
+    asks = node.target in (aten.sym_size.int, aten.sym_numel.default)
+    return as_size(node.meta["val"]) if asks else None
+
+
+_UNTAGGED_POINTWISE = (
+    aten._to_copy.default,
+    aten.alias.default,
+    aten.clone.default,
+    aten.copy.default,
+    aten.detach.default,
+    aten.elu_backward.default,
+    aten.expand.default,
+    aten.full_like.default,
+    aten.gelu.default,
+    aten.gelu_backward.default,
+    aten.hardswish.default,
+    aten.hardswish_backward.default,
+    aten.hardtanh_backward.default,
+    aten.leaky_relu_backward.default,
+    aten.masked_fill.Tensor,
+    aten.mish_backward.default,
+    aten.ones_like.default,
+    aten.softplus_backward.default,
+    aten.zeros_like.default,
+    prims.convert_element_type.default,
+)
+_REDUCTIONS = (
+    *SUMS,
+    aten.amax.default,
+    aten.amin.default,
+    aten.argmax.default,
+    aten.logsumexp.default,
+    aten.max.dim,
+    aten.select.int,
+    aten.var_mean.correction,
+)
+_ALONG_SECOND_ARGUMENT = (
+    aten._log_softmax.default,
+    aten._softmax.default,
+    aten.cat.default,
+    aten.cumsum.default,
+    aten.gather.default,
+    aten.scatter.src,
+    aten.scatter.value,
+    aten.scatter_add.default,
+)
+_ALONG_THIRD_ARGUMENT = (
+    aten._log_softmax_backward_data.default,
+    aten._softmax_backward_data.default,
+    aten.split.Tensor,
+    aten.split_with_sizes.default,
+)
+_RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
+    **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(_ALONG_SECOND_ARGUMENT, _along(1)),
+    **dict.fromkeys(_ALONG_THIRD_ARGUMENT, _along(2)),
+    **dict.fromkeys(FILLS, _fill),
+    **dict.fromkeys(MATMULS, _matmul),
+    **dict.fromkeys(NLL_LOSSES, _nll_loss),
+    **dict.fromkeys(TRANSPOSES, _transpose),
+    **dict.fromkeys(WINDOWS, _window),
+    aten.constant_pad_nd.default: _pad,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.nll_loss2d_backward.default: _nll_loss_backward,
+    aten.topk.default: _along(2, default=-1),
+    operator.getitem: _getitem,
+}

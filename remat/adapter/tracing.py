@@ -1,0 +1,44 @@
+"""The private torch names that a pass needs to add nodes to a traced graph."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.utils._sympy.functions import FloorDiv
+
+__all__ = ["FloorDiv", "OpOverload", "empty_graph_like", "expression_of", "faking", "is_mutation"]
+
+
+def expression_of(size: torch.SymInt) -> sympy.Expr:
+    return size.node.expr
+
+
+def is_mutation(target: object) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def empty_graph_like(graph: fx.Graph) -> fx.Graph:
+    """A graph with no nodes that packs its inputs and outputs as `graph` does."""
+    empty = fx.Graph()
+    empty.set_codegen(copy.copy(graph._codegen))
+    return empty
+
+
+@contextmanager
+def faking(example: Any) -> Iterator[None]:
+    """Runs ops on fake tensors like `example`, without making the compiled code depend on the sizes seen."""
+    mode = example.fake_mode
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(mode)
+        stack.enter_context(enable_python_dispatcher())
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.suppress_guards())
+        yield
