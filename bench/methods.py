@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from bench.workloads import Workload
-from remat.adapter.profiling import stock_inductor
+from remat.adapter.profiling import stock_inductor, tracing_through_checkpoints
 
 Forward = Callable[..., object]
 
@@ -35,7 +35,8 @@ def eager(workload: Workload) -> Forward:
 
 
 def inductor(workload: Workload, activation_memory_budget: float = 1.0) -> Forward:
-    workload.model.compile(backend=stock_inductor(activation_memory_budget))
+    # As one graph, so that no peer is slow because a part of it quietly ran eagerly.
+    workload.model.compile(backend=stock_inductor(activation_memory_budget), fullgraph=True)
     return workload.model
 
 
@@ -46,15 +47,14 @@ def eager_blocks(workload: Workload, **checkpoint_options: object) -> Forward:
     return workload.model
 
 
-def compiled_blocks(workload: Workload) -> Forward:
-    eager_blocks(workload)
-    return inductor(workload)
+def compiled_blocks(workload: Workload, **checkpoint_options: object) -> Forward:
+    eager_blocks(workload, **checkpoint_options)
+    return tracing_through_checkpoints(inductor(workload).__call__)
 
 
 def selective(workload: Workload) -> Forward:
     """Compiled checkpoints that save the results of matrix products, convolutions and attention."""
-    eager_blocks(workload, context_fn=partial(create_selective_checkpoint_contexts, MATMULS))
-    return inductor(workload)
+    return compiled_blocks(workload, context_fn=partial(create_selective_checkpoint_contexts, MATMULS))
 
 
 def chunked_loss(workload: Workload) -> Forward:

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from bench.unet import Stage, UNet
 
+# Left unset, a classifier fills it in during its first step, and is compiled again for its second.
+PROBLEM_TYPE = "single_label_classification"
+
 
 @dataclass
 class Workload:
@@ -115,6 +118,7 @@ def bert(small: bool) -> Workload:
         intermediate_size=4 * hidden,
         num_attention_heads=4,
         vocab_size=2000,
+        problem_type=PROBLEM_TYPE,
     )
     model = transformers.BertForSequenceClassification(config)
     batch = {"input_ids": torch.randint(2000, (rows, length)), "labels": torch.randint(2, (rows,))}
@@ -125,7 +129,9 @@ def bert(small: bool) -> Workload:
 def resnet(small: bool) -> Workload:
     """Convolutions with batch normalisation."""
     stem, widths, rows, side = (8, [32, 64], 8, 64) if small else (32, [128, 256, 512, 1024], 32, 128)
-    config = transformers.ResNetConfig(embedding_size=stem, hidden_sizes=widths, depths=[2] * len(widths))
+    config = transformers.ResNetConfig(
+        embedding_size=stem, hidden_sizes=widths, depths=[2] * len(widths), problem_type=PROBLEM_TYPE
+    )
     model = transformers.ResNetForImageClassification(config)
     batch = {"pixel_values": torch.randn(rows, 3, side, side), "labels": torch.randint(2, (rows,))}
     return Workload(model, batch, [layer for stage in model.resnet.encoder.stages for layer in stage.layers])

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from remat.measuring import measure
@@ -75,6 +76,18 @@ def test_the_flops_of_a_layer_match_pytorchs_counter(layer, shape, needs_input_g
 def test_a_batched_product_is_not_counted_again_for_the_products_inside_it():
     left, right = torch.randn(3, 40, 100)[..., ::2], torch.randn(3, 50, 60)
     assert measure(lambda: left @ right).flops == 2 * 3 * 40 * 50 * 60
+
+
+def test_a_product_that_selective_checkpointing_saved_is_not_counted_as_recomputed():
+    x = torch.randn(8, 8, requires_grad=True)
+
+    def saving_products():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    def step():
+        checkpoint(lambda x: (x @ x).sin(), x, use_reentrant=False, context_fn=saving_products).sum().backward()
+
+    assert measure(step).flops == 3 * 2 * 8**3
 
 
 def test_attention_costs_two_products_forward_and_five_backward():

@@ -1,11 +1,15 @@
 """What measuring needs of PyTorch's internals: the profiler's record as plain values, and the stock compiler."""
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch._C._profiler import _EventType
 from torch.autograd.profiler import profile
+
+_PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")
 
 
 class Allocation(NamedTuple):
@@ -34,13 +38,18 @@ def cpu_allocations(profiler: profile) -> list[Allocation]:
 
 
 def outermost_calls(profiler: profile, names: Container[str]) -> Iterator[OpCall]:
-    """The calls of the named ops, without those that one of them made itself."""
-    events = [event for event in _results(profiler).events() if event.name() in names]
-    busy_until_ns: dict[int, int] = {}
-    for event in sorted(events, key=lambda event: (event.start_ns(), -event.end_ns())):
-        if event.start_ns() >= busy_until_ns.get(event.start_thread_id(), 0):
-            busy_until_ns[event.start_thread_id()] = event.end_ns()
-            yield OpCall(event.name(), _shapes_and_values(event))
+    """The calls of the named ops that reached a kernel, without those that such a call made itself."""
+    threads = defaultdict(list)
+    for event in _results(profiler).events():
+        if event.name() in names or event.name() in _PYTHON_DISPATCH:
+            threads[event.start_thread_id()].append(event)
+    for events in threads.values():
+        events.sort(key=lambda event: (event.start_ns(), -event.end_ns()))
+        busy_until_ns = 0
+        for event, following in zip_longest(events, events[1:]):
+            if event.name() in names and event.start_ns() >= busy_until_ns and not _intercepts(following, event):
+                busy_until_ns = event.end_ns()
+                yield OpCall(event.name(), _shapes_and_values(event))
 
 
 def graphs_compiled() -> int:
@@ -62,8 +71,20 @@ def stock_inductor(activation_memory_budget: float = 1.0) -> Callable[..., Any]:
     return backend
 
 
+def tracing_through_checkpoints(forward: Callable[..., object]) -> Callable[..., object]:
+    """Let Dynamo compile checkpoints that have side effects in Python. It would run Hugging Face's blocks eagerly."""
+    from torch._dynamo import config
+
+    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(forward)
+
+
 def _results(profiler: profile) -> Any:
     return profiler.kineto_results
+
+
+def _intercepts(following: Any, call: Any) -> bool:
+    """Whether Python took the call over, as selective checkpointing and DTensor do. What it really runs comes later."""
+    return following is not None and following.name() in _PYTHON_DISPATCH and following.start_ns() < call.end_ns()
 
 
 def _event_tree(profiler: profile) -> Iterator[Any]:
