@@ -1,0 +1,34 @@
+"""A torch.compile backend that fits a training step into a memory budget."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from remat.errors import BudgetError, RematError
+
+# Loading the subpackage now keeps it from replacing the function of the same name later.
+from remat.report.latest import report
+
+if TYPE_CHECKING:
+    from remat.measuring import measure
+    from remat.offline.analysis import analyze
+    from remat.partition import partitioner
+    from remat.report.model import Report
+    from remat.verifying import verify
+
+__version__ = "0.1.0"
+__all__ = ["BudgetError", "RematError", "Report", "analyze", "measure", "partitioner", "report", "verify"]
+
+# These load on first use, so that `remat --help` need not import torch.
+_HOMES = {
+    "Report": "remat.report.model",
+    "analyze": "remat.offline.analysis",
+    "measure": "remat.measuring",
+    "partitioner": "remat.partition",
+    "verify": "remat.verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'remat' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

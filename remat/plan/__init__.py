@@ -1,0 +1,1 @@
+"""The planner: a plain graph in, a schedule out. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""A plan as text, JSON and HTML. Nothing here imports torch."""

@@ -1,0 +1,35 @@
+"""Adds the barriers that make Inductor keep a plan: a fence between epochs, and a hold on each value that crosses one."""
+
+import torch
+from torch import fx
+
+from remat.adapter.scheduler import fence, hold
+from remat.passes.emit import EPOCH, STORED
+from remat.passes.nodes import is_tensor, val, viewed
+from remat.passes.rng import STRIDES_MATTER
+
+
+def add_barriers(module: fx.GraphModule) -> None:
+    graph, epoch = module.graph, None
+    for node in [node for node in graph.nodes if node.op == "call_function" and EPOCH in node.meta]:
+        if epoch not in (None, node.meta[EPOCH]):
+            with graph.inserting_before(node):
+                graph.call_function(fence).meta["val"] = None
+        epoch = node.meta[EPOCH]
+        crosses = node.meta.get(STORED) and any(user.meta.get(EPOCH) != epoch for user in node.users)
+        if is_tensor(node) and (crosses or node.meta.get(STRIDES_MATTER)) and not node.is_impure(False):
+            _hold(node)
+    module.recompile()
+
+
+def _hold(node: fx.Node) -> None:
+    layout = "traced" if node.meta.get(STRIDES_MATTER) else "own" if _is_concatenated(node) else "free"
+    with node.graph.inserting_after(node):
+        held = node.graph.call_function(hold, (node, layout))
+    held.meta["val"] = val(node)
+    node.replace_all_uses_with(held, delete_user_cb=lambda user: user is not held)
+
+
+def _is_concatenated(node: fx.Node) -> bool:
+    """Inductor would make such a value inside the concatenation's buffer, and so allocate that early."""
+    return any(_is_concatenated(u) if viewed(u) else u.target is torch.ops.aten.cat.default for u in node.users)

@@ -1,0 +1,190 @@
+"""Writes a plan out as the forward and the backward graph."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter import aot
+from remat.adapter.ops import fake_mode_of, is_operator, tree_leaves, written_arguments
+from remat.passes import rng, transfers  # noqa: F401 (transfers defines the ops)
+from remat.passes.autocast import Autocast, autocast_of
+from remat.passes.clean import results
+from remat.passes.lowering import Lowering
+from remat.passes.nodes import in_backward, is_getitem, is_scalar_expression, storage_root, val, viewed
+from remat.plan.check import InvalidPlanError
+from remat.plan.fuse import Kernel
+from remat.plan.graph import Action, Graph, Plan
+
+EPOCH = "remat_epoch"
+STORED = "remat_stored"
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """In `node.meta["remat"]` of every node that repeats work of the forward."""
+
+    original: str  # the name of the node that it repeats
+    region: int  # recomputations that run together, before one op of the backward, share a number
+    autocast: Autocast  # under which the original ran
+    dtype: torch.dtype | None  # of the original's first tensor
+
+
+def emit(
+    lowering: Lowering, kernels: list[Kernel], graph: Graph, plan: Plan, epochs: list[int], offload_to: str
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    emitter = _Emitter(lowering, offload_to)
+    for (action, subject), epoch in zip(plan.steps, epochs):
+        emitter.begin(epoch)
+        if action in (Action.RUN, Action.RERUN):
+            emitter.run(subject, kernels[subject], set(graph.ops[subject].inputs), action is Action.RERUN)
+        elif action is Action.SAVE_STATE:
+            emitter.states[subject] = None
+        elif action is Action.TURN:
+            emitter.turn()
+        else:
+            emitter.transfer(action, subject)
+    return emitter.finish()
+
+
+class _Emitter:
+    """Builds one joint graph in the plan's order, in which each recomputation is a node of its own."""
+
+    def __init__(self, lowering: Lowering, offload_to: str) -> None:
+        self.lowering, self.offload_to = lowering, offload_to
+        self.graph = fx.Graph()
+        self.placeholders = {n: self.graph.node_copy(n) for n in lowering.joint.graph.find_nodes(op="placeholder")}
+        self.latest = {lowering.value_of[n]: new for n, new in self.placeholders.items() if n in lowering.value_of}
+        self.first = dict(self.latest)
+        self.states: dict[int, fx.Node | None] = {}
+        self.stored: dict[int, fx.Node] = {}
+        self.in_transit: set[int] = set()
+        self.backward = {new for node, new in self.placeholders.items() if in_backward(node)}
+        self.returned: list[Any] | None = None
+        self.epoch, self.region = -1, 0
+        self.in_pass: dict[fx.Node, fx.Node] = {}
+        self.in_epoch: dict[tuple[fx.Node, ...], fx.Node] = {}
+
+    def begin(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch, self.in_epoch = epoch, {}
+
+    def run(self, index: int, kernel: Kernel, leaves: set[int], again: bool) -> None:
+        original = self.lowering.op_nodes[kernel.members[-1]]
+        if original is None:
+            return
+        resolved: dict[fx.Node, fx.Node] = {}
+        # A write goes to the input itself, never to the copy that was taken for the backward.
+        written = {node: self._resolve(node, self.first, {}, self.first) for node in written_arguments(original)}
+        node = self._copy(original, lambda n: written.get(n) or self._resolve(n, leaves, resolved, self.latest))
+        if again:
+            _verify_dtypes(node)
+        if index in self.states and again:
+            rng.replay(node, self.states[index])  # type: ignore[arg-type]
+        elif index in self.states:
+            self.states[index], node = rng.saving_state(node)
+        self._bind(original, node, again)
+        self.region += kernel.backward
+
+    def _bind(self, original: fx.Node, node: fx.Node, again: bool) -> None:
+        """Takes a result apart at once, so that nothing holds the whole of it for longer than its op."""
+        if original in self.lowering.value_of:
+            if not (again and original in self.lowering.facts.legality.kept):
+                value = self.lowering.value_of[original]
+                self.latest[value], node.meta[STORED] = node, True
+                self.first.setdefault(value, node)
+                self.in_transit.discard(value)
+            return
+        for user in filter(is_getitem, original.users):
+            self._bind(user, self._copy(user, lambda _: node), again)
+
+    def _resolve(
+        self, node: fx.Node, leaves: Container[int], resolved: dict[fx.Node, fx.Node], instances: dict[int, fx.Node]
+    ) -> fx.Node:
+        """The new node for an input: a value in memory, or else a view or an inlined op, made here."""
+        value = self.lowering.value_of.get(node)
+        if value is not None and value in leaves:
+            if value in self.in_transit:
+                self.in_transit.remove(value)
+                self.latest[value] = self._call(torch.ops.remat.arrive.default, self.latest[value])
+            return instances[value]
+        if node.op == "placeholder":
+            return self.placeholders[node]
+        if known := resolved.get(node) or self.in_pass.get(node):
+            return known
+        inputs = {other: self._resolve(other, leaves, resolved, instances) for other in node.all_input_nodes}
+        key = (node, *inputs.values())
+        if key not in self.in_epoch:
+            self.in_epoch[key] = self._copy(node, inputs.__getitem__)
+        # A node that defines a symbol may do so only once in a graph.
+        once = node.op == "get_attr" or is_scalar_expression(node) or node.meta.get("unbacked_bindings")
+        (self.in_pass if once else resolved)[node] = self.in_epoch[key]
+        return self.in_epoch[key]
+
+    def _copy(self, original: fx.Node, argument: Any) -> fx.Node:
+        node = self._placed(self.graph.node_copy(original, argument))
+        for key in ("recompute", "ac_graph_id"):
+            node.meta.pop(key, None)
+        computes = original.op == "call_function" and not viewed(original) and not is_scalar_expression(original)
+        repeats = original.meta.get("remat_repeats") or (None if in_backward(original) else original.name)
+        if self.returned is not None and computes and repeats:
+            dtype = next((leaf.dtype for leaf in tree_leaves(val(original)) if isinstance(leaf, torch.Tensor)), None)
+            node.meta["remat"] = Recomputed(repeats, self.region, autocast_of(original), dtype)
+        return node
+
+    def _call(self, op: Any, *args: Any) -> fx.Node:
+        node = self._placed(self.graph.call_function(op, args))
+        with fake_mode_of(self.graph):
+            node.meta["val"] = op(*fx.map_arg(args, val))
+        return node
+
+    def _placed(self, node: fx.Node) -> fx.Node:
+        node.meta[EPOCH] = self.epoch
+        if self.returned is not None:
+            self.backward.add(node)
+        return node
+
+    def transfer(self, action: Action, value: int) -> None:
+        ops = torch.ops.remat
+        if action is Action.COPY:
+            self.latest[value] = self._call(ops.snapshot.default, self.latest[value])
+        elif action is Action.STORE:
+            self.stored[value] = self._call(ops.store.default, self.latest[value], self.offload_to)
+        elif action is Action.SETTLE:
+            self.stored[value] = self._call(ops.settle.default, self.stored[value], self.latest[value])
+        else:
+            self.latest[value] = self._call(ops.load.default, self.stored[value], val(self.first[value]).device)
+            self.in_transit.add(value)
+
+    def _results(self, outputs: list[Any], instances: dict[int, fx.Node]) -> list[Any]:
+        resolved: dict[fx.Node, fx.Node] = {}
+        return list(fx.map_arg(outputs, lambda node: self._resolve(node, instances, resolved, instances)))
+
+    def turn(self) -> None:
+        count = self.lowering.facts.num_fwd_outputs
+        self.returned = self._results(results(self.lowering.joint.graph)[:count], self.first)
+        self.in_pass, self.in_epoch = {}, {}
+
+    def finish(self) -> tuple[fx.GraphModule, fx.GraphModule]:
+        joint, count = self.lowering.joint, self.lowering.facts.num_fwd_outputs
+        gradients = self._results(results(joint.graph)[count:], self.latest)
+        self.graph.output([*(self.returned or ()), *gradients]).meta = dict(joint.graph.output_node().meta)
+        read = {source for node in self.backward for source in node.all_input_nodes} | set(gradients)
+        saved = [node for node in self.graph.nodes if node in read and node not in self.backward]
+        for node in saved:
+            if node.op != "placeholder" and storage_root(node).op != "placeholder":
+                node.meta.pop(aot.UNCHECKED, None)
+        return aot.split(aot.module_of(joint, self.graph), self.backward, saved, count)
+
+
+def _verify_dtypes(node: fx.Node) -> None:
+    """Runs a recomputation on fake tensors, without autocast, as the backward will."""
+    if not is_operator(node.target):
+        return
+    with fake_mode_of(node.graph), aot.autocast_off():
+        repeated = node.target(*fx.map_arg(node.args, val), **fx.map_arg(node.kwargs, val))  # type: ignore
+    found, wanted = ([getattr(leaf, "dtype", None) for leaf in tree_leaves(value)] for value in (repeated, val(node)))
+    if found != wanted:
+        raise InvalidPlanError(f"recomputing {node.meta['remat'].original} would give {found}, not {wanted}")

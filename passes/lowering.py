@@ -1,0 +1,242 @@
+"""From a joint graph to the planner's plain graph."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from remat.adapter import aot
+from remat.adapter.ops import is_dense, op_name, tree_leaves, written_arguments
+from remat.passes import work
+from remat.passes.autocast import autocast_of
+from remat.passes.clean import is_pinned, results
+from remat.passes.legality import Legality, is_unknown
+from remat.passes.nodes import (
+    in_backward,
+    is_collective,
+    is_getitem,
+    is_random,
+    is_scalar_expression,
+    is_tensor,
+    module_path,
+    source_line,
+    storage_root,
+    val,
+    viewed,
+)
+from remat.passes.rng import state_bytes
+from remat.passes.sizes import Sizes
+from remat.passes.tangents import tangents_of
+from remat.passes.workspace import Usage, Workspaces
+from remat.plan.devices import Device
+from remat.plan.graph import Fusion, Graph, Kind, Op, Value, Wish
+
+SMALLEST_OFFLOAD = 2**16  # bytes; below this a transfer costs its latency and saves little
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the passes before lowering found, and what it is lowering for."""
+
+    num_fwd_outputs: int
+    legality: Legality
+    wishes: dict[fx.Node, Wish]
+    absent_tangents: set[str]
+    workspaces: Workspaces
+    device: Device
+    device_type: str  # of the tensors that count
+    offload: bool
+
+
+class Lowering:
+    """Numbers the storages and ops of a joint graph. The numbers do not depend on its sizes.
+
+    Views and arithmetic on sizes get none: they are emitted again wherever they are needed.
+    """
+
+    def __init__(self, joint: fx.GraphModule, facts: Facts) -> None:
+        self.joint, self.facts = joint, facts
+        self.value_nodes: list[fx.Node] = []
+        self.value_of: dict[fx.Node, int] = {}
+        self._reads: dict[fx.Node, dict[int, None]] = {}
+        self._outputs: dict[fx.Node, list[int]] = {}
+        for node in joint.graph.nodes:
+            self._number(node)
+        outputs = [node for node in results(joint.graph) if isinstance(node, fx.Node)]
+        self.returned = [n for n in results(joint.graph)[: facts.num_fwd_outputs] if isinstance(n, fx.Node)]
+        self.gradients = outputs[len(self.returned) :]
+        self.tangents = [n for n in joint.graph.find_nodes(op="placeholder") if in_backward(n)]
+        ops = list(self._outputs)
+        # None stands for autograd's own steps: making the tangents, and taking over the gradients.
+        self.op_nodes = [*(n for n in ops if not in_backward(n)), None, *filter(in_backward, ops), None]
+
+    def _number(self, node: fx.Node) -> None:
+        if node.op == "output":
+            return
+        if node.op == "get_attr" or viewed(node) or is_scalar_expression(node):
+            self._reads[node] = {value: None for other in node.all_input_nodes for value in self._reads[other]}
+            return
+        maker = node
+        while is_getitem(maker):
+            maker = maker.args[0]  # type: ignore[assignment]
+        outputs = self._outputs.setdefault(maker, []) if node.op == "call_function" else []
+        self._reads[node] = {}
+        if not isinstance(val(node), list | tuple) and (val(node) is not None or node.users):
+            self.value_of[node] = len(self.value_nodes)
+            self._reads[node] = {len(self.value_nodes): None}
+            outputs.append(len(self.value_nodes))
+            self.value_nodes.append(node)
+
+    def at(self, sizes: Sizes) -> Graph:
+        usages = {node: self.facts.workspaces.usage(node, sizes) for node in self._outputs}
+        kinds = {storage_root(node): Kind.GRADIENT for node in self.gradients if in_backward(storage_root(node))}
+        kinds |= {storage_root(node): Kind.OUTPUT for node in self.returned}
+        values = tuple(self._value(node, kinds.get(node), sizes, usages) for node in self.value_nodes)
+        first = Op("tangents", (), tuple(self.value_of[n] for n in self.tangents if n in self.value_of), True, ordered=True)
+        handed_over = [*self.gradients, *(node for node in tangents_of(self.joint.graph) if is_held(node))]
+        inputs = tuple({value: None for node in handed_over for value in self._reads[node]})
+        last = Op("gradients", inputs, (), True, workspace=self.delivery_bytes(sizes), ordered=True, reads=(0,) * len(inputs))
+        autograd = iter((first, last))
+        ops = (self._op(node, values, sizes, usages[node]) if node else next(autograd) for node in self.op_nodes)
+        return Graph(values, tuple(ops))
+
+    def allocation(self, size: int, device: torch.device) -> int:
+        return self.facts.device.allocation(size) if device.type == self.facts.device_type else 0
+
+    def _value(self, node: fx.Node, kind: Kind | None, sizes: Sizes, usages: dict[fx.Node, Usage]) -> Value:
+        facts, tensor = self.facts, val(node)
+        if node.op == "placeholder" and not in_backward(node):
+            kind = Kind.INPUT
+        kind = kind or (Kind.TEMPORARY if in_backward(node) else Kind.ACTIVATION)
+        if not isinstance(tensor, torch.Tensor):
+            return Value(node.name, 0, kind, keep="it is not a tensor")
+        size = self.allocation(self._bytes(node, sizes, usages), tensor.device)
+        wish = facts.wishes.get(node) if kind is Kind.ACTIVATION else None
+        hints = facts.workspaces.hints
+        movable = facts.offload and kind is Kind.ACTIVATION and _fills_its_storage(tensor, hints)
+        stored = facts.legality.stored.get(node)
+        if node in facts.legality.bans and any(user in facts.wishes for user in node.users):
+            stored = True  # or its ban would spread to the kernel that the user wants recomputed
+        return Value(
+            node.name,
+            size,
+            kind,
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            shape=sizes.shape(tensor),
+            volatile=node in facts.legality.volatile,
+            keep=facts.legality.kept.get(node),
+            wish=wish,
+            offloadable=movable and (hints.span_bytes(tensor) >= SMALLEST_OFFLOAD or wish is Wish.OFFLOAD),
+            stored=stored,
+        )
+
+    def _bytes(self, node: fx.Node, sizes: Sizes, usages: dict[fx.Node, Usage]) -> int:
+        tensor = val(node)
+        if node.op == "placeholder":
+            return tensor.itemsize if node.name in self.facts.absent_tangents else sizes.span_bytes(tensor)
+        if written_arguments(node):
+            return 0
+        maker = node.args[0] if is_getitem(node) else node
+        made = [leaf for leaf in tree_leaves(val(maker)) if isinstance(leaf, torch.Tensor)]
+        measured = usages[maker].result_bytes if maker in usages else ()  # type: ignore[index]
+        place = [leaf is not None for leaf in val(maker)[: node.args[1]]].count(True) if is_getitem(node) else 0
+        if len(measured) == len(made) > place and not maker.meta.get("unbacked_bindings"):
+            return measured[place]
+        # Inductor lays out what it generates densely, whatever storage the traced op would have had.
+        generated = self.facts.workspaces.inductor and not work.calls_a_library(maker)
+        return sizes.elements(tensor) * tensor.itemsize if generated else sizes.storage_bytes(tensor)
+
+    def _op(self, node: fx.Node, values: tuple[Value, ...], sizes: Sizes, usage: Usage) -> Op:
+        facts, outputs = self.facts, tuple(self._outputs[node])
+        written = written_arguments(node)
+        reads = self._bytes_read([other for other in node.all_input_nodes if other not in written], node, values, sizes)
+        fusion = work.fusion(node) if facts.workspaces.inductor else Fusion.OPAQUE
+        tensors = [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
+        made = sum(usage.result_bytes) or sum(map(sizes.span_bytes, tensors))
+        unread = 0 if is_tensor(node) or fusion is not Fusion.OPAQUE else made - sum(values[v].bytes for v in outputs)
+        ban = facts.legality.bans.get(node)
+        return Op(
+            node.name,
+            tuple(reads),
+            outputs,
+            backward=in_backward(node),
+            workspace=facts.device.allocation(usage.workspace + max(unread, 0)),
+            ban=ban,
+            ordered=is_pinned(node) or is_collective(node) or is_unknown(node, facts.workspaces.pure),
+            mutates=tuple(self.value_of[storage_root(target)] for target in written),
+            state_bytes=state_bytes(tensors[0].device) if is_random(node) and not ban and tensors else 0,
+            fusion=fusion,
+            overwrites=self._overwritable(node, fusion, sizes),
+            flops=work.flops(node, sizes),
+            unit=work.unit(node),
+            arithmetic=work.arithmetic(node, sizes),
+            reads=tuple(reads.values()),
+            target=op_name(node.target),
+            module=module_path(node),
+            source=source_line(node),
+            autocast=str(autocast_of(node)),
+        )
+
+    def _bytes_read(self, inputs: list[fx.Node], op: fx.Node, values: tuple[Value, ...], sizes: Sizes) -> dict[int, int]:
+        reads: dict[int, int] = {}
+        for node in inputs:
+            size = sizes.elements(val(node)) * val(node).itemsize if is_tensor(node) else 0
+            if op_name(op.target) in work.GATHERS:
+                size = min(size, sizes.span_bytes(val(op)))
+            for value in self._reads[node]:
+                reads[value] = min(reads.get(value, 0) + size, values[value].bytes)
+        return reads
+
+    def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
+        """The inputs that are read exactly where the result is written."""
+        if op_name(node.target).endswith(".wait_tensor"):
+            return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
+        if fusion is not Fusion.INLINE or not work.is_elementwise(node):
+            return ()
+        result = val(node)
+        aligned: dict[int, bool] = {}
+        for source in filter(is_tensor, node.all_input_nodes):
+            root, tensor = storage_root(source), val(source)
+            same = str((tensor.shape, tensor.stride(), tensor.dtype)) == str((result.shape, result.stride(), result.dtype))
+            if root in self.value_of:
+                same = same and root.op != "placeholder" and sizes.span_bytes(val(root)) == sizes.span_bytes(result)
+                aligned[self.value_of[root]] = same and aligned.get(self.value_of[root], True)
+        return tuple(value for value, same in aligned.items() if same)
+
+    def delivery_bytes(self, sizes: Sizes) -> int:
+        """Autograd takes a gradient as it is only if nothing else holds it and its strides are the parameter's."""
+        primals = [node for node in self.joint.graph.find_nodes(op="placeholder") if not in_backward(node)]
+        gradients = results(self.joint.graph)[self.facts.num_fwd_outputs :]
+        sharers = Counter(map(storage_root, self.gradients))
+        for_good, passing = 0, 0
+        for place, node in enumerate(gradients):
+            if not isinstance(node, fx.Node) or not is_tensor(node):
+                continue
+            tensor, root = val(node), storage_root(node)
+            size = self.allocation(sizes.elements(tensor) * tensor.itemsize, tensor.device)
+            owner = val(primals[place]) if len(primals) == len(gradients) else tensor
+            if isinstance(owner, torch.Tensor) and _strides(owner, sizes) == _strides(tensor, sizes):
+                for_good += size * (gradients[place + 1 :].count(node) > 0 if sharers[root] > 1 else 0)
+            elif sharers[root] > 1 or sizes.storage_bytes(tensor) < size:
+                for_good += size
+            else:
+                passing = max(passing, size)
+        return for_good + passing
+
+
+def is_held(tangent: fx.Node) -> bool:
+    """The caller of `backward()` holds the gradient of a loss throughout."""
+    return val(tangent).ndim == 0 or not aot.TANGENTS_ARE_FREED
+
+
+def _strides(tensor: torch.Tensor, sizes: Sizes) -> list[int] | None:
+    if tensor.layout is not torch.strided:
+        return None
+    return [sizes(stride) for size, stride in zip(sizes.shape(tensor), tensor.stride()) if size > 1]
+
+
+def _fills_its_storage(tensor: torch.Tensor, sizes: Sizes) -> bool:
+    if tensor.layout is not torch.strided or not is_dense(tensor):
+        return False
+    return sizes.storage_bytes(tensor) == sizes.span_bytes(tensor) > 0

@@ -1,0 +1,98 @@
+"""Small questions about the nodes of a joint graph, shared by the passes."""
+
+import operator
+import re
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import has_tag, is_higher_order, is_operator, named_arguments, op_name, returns_view, same_storage
+
+BACKWARD = "remat_backward"
+SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
+COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
+
+
+def val(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, fx.Node) and isinstance(val(node), torch.Tensor)
+
+
+def in_backward(node: fx.Node) -> bool:
+    return bool(node.meta[BACKWARD])
+
+
+def namespace(node: fx.Node) -> str:
+    return op_name(node.target).rpartition(".")[0]
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose storage this one shares, if it is a view."""
+    if node.op != "call_function" or not node.args or not isinstance(base := node.args[0], fx.Node):
+        return None
+    if is_getitem(node):
+        return base if viewed(base) else None
+    if node.target is torch.ops.aten.reshape.default:
+        return base if same_storage(val(node), val(base)) else None
+    is_view = returns_view(node.target) and namespace(node) in ("aten", "prims")
+    return base if is_view or node.target is torch.ops.aten._unsafe_view.default else None
+
+
+def storage_root(node: fx.Node) -> fx.Node:
+    while base := viewed(node):
+        node = base
+    return node
+
+
+def is_scalar_expression(node: fx.Node) -> bool:
+    """Arithmetic on sizes, or a float read from a tensor, which cannot be handed to the backward as a number."""
+    if node.op != "call_function" or is_getitem(node) or is_higher_order(node.target):
+        return False
+    if node.target is torch.ops.aten._local_scalar_dense.default:
+        return not isinstance(val(node), torch.SymInt | int) or isinstance(val(node), bool)
+    return not is_operator(node.target) and not any(map(is_tensor, [node, *node.all_input_nodes]))
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether it draws from a generator. Fused attention is tagged so even when it has no dropout."""
+    if not has_tag(node.target, torch.Tag.nondeterministic_seeded):
+        return False
+    return namespace(node) != "aten" or named_arguments(node).get("dropout_p") != 0
+
+
+def is_collective(node: fx.Node) -> bool:
+    return namespace(node) in COLLECTIVES
+
+
+def module_path(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return _dotted(next(reversed(stack.values()))[0]) if stack else ""
+
+
+@lru_cache(maxsize=4096)
+def _dotted(source: str) -> str:
+    """From Dynamo's `L['self']._modules['layers'][0]` to `layers.0`."""
+    path = re.sub(r"^[LG]\['(self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)", "", source.replace("getattr(", ""))
+    path = re.sub(r"\['?(.*?)'?\]|, '(.*?)'\)", lambda match: "." + (match[1] or match[2] or ""), path)
+    return ".".join(part for part in path.split(".") if part not in ("", "_modules", "_orig_mod"))
+
+
+def source_line(node: fx.Node) -> str:
+    return _last_own_frame(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=4096)
+def _last_own_frame(trace: str) -> str:
+    frames = [(PurePath(file), line) for file, line in re.findall(r'File "(.*?)", line (\d+)', trace)]
+    own = [frame for frame in frames if "torch" not in frame[0].parts] or frames
+    return f"{own[-1][0].name}:{own[-1][1]}" if own else ""

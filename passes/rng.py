@@ -1,0 +1,44 @@
+"""Replays a random op from the generator state that it had in the forward, and leaves the generator as it was.
+
+Inductor's own random ops need none of this: they are functions of a seed, which is saved.
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import fake_mode_of, run_and_save_rng_state, run_with_rng_state, tree_leaves
+from remat.passes.nodes import val
+
+STRIDES_MATTER = "remat_strides_matter"  # a kernel may draw its numbers in memory order
+CPU_STATE_BYTES = torch.get_rng_state().numel()
+CUDA_STATE_BYTES = 16  # a seed and an offset
+
+
+def state_bytes(device: torch.device) -> int:
+    return CPU_STATE_BYTES if device.type == "cpu" else CUDA_STATE_BYTES
+
+
+def saving_state(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """Rewrites the graph's last node to give the generator's state too. Returns the state and the result."""
+    graph, result = node.graph, val(node)
+    device = next(leaf.device for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+    with fake_mode_of(graph):
+        state = torch.empty(state_bytes(device), dtype=torch.uint8, device="cpu")
+    _wrap(node, run_and_save_rng_state)
+    parts = graph.call_function(operator.getitem, (node, 0)), graph.call_function(operator.getitem, (node, 1))
+    parts[0].meta["val"], parts[1].meta = state, dict(node.meta)
+    node.meta["val"] = (state, result)
+    return parts
+
+
+def replay(node: fx.Node, state: fx.Node) -> None:
+    _wrap(node, run_with_rng_state, state)
+
+
+def _wrap(node: fx.Node, wrapper: object, *first: fx.Node) -> None:
+    for source in node.all_input_nodes:
+        source.meta[STRIDES_MATTER] = True
+    node.args, node.target = (*first, node.target, *node.args), wrapper  # type: ignore[assignment]
+    node.meta.pop("eager_input_vals", None)

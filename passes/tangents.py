@@ -1,0 +1,91 @@
+"""Spares the zero gradient that autograd makes for an output that the loss does not use, such as returned logits."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter import aot
+from remat.passes.nodes import is_tensor, val, viewed
+from remat.passes.sizes import Sizes
+
+SMALLEST_WORTH_SPARING = 2**20  # bytes; a wrong guess costs a compilation
+
+
+def tangents_of(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if aot.is_backward_input(node) and is_tensor(node)]
+
+
+def likely_unused(joint: fx.GraphModule, sizes: Sizes) -> set[str]:
+    """The names of the large tangents that will be absent if the graph's scalar output is the loss."""
+    tangents = tangents_of(joint.graph)
+    if aot.has_subclasses(joint) or not all(aot.is_plain_tangent(t) and _has_simple_shape(t) for t in tangents):
+        return set()
+    if not any(val(tangent).ndim == 0 for tangent in tangents):
+        return set()
+    return {t.name for t in tangents if sizes.span_bytes(val(t)) >= SMALLEST_WORTH_SPARING and _is_only_added(t)}
+
+
+def _has_simple_shape(node: fx.Node) -> bool:
+    """Whether each size is a number or one of the backward's own inputs."""
+    return all(isinstance(size, int) or size.node.expr.is_Symbol for size in val(node).shape)
+
+
+def _is_only_added(node: fx.Node) -> bool:
+    """If so, a zero of no size can stand in for it without changing any value's strides."""
+    for user in node.users:
+        if viewed(user) is node and user.target is not torch.ops.aten.as_strided.default:
+            if not _is_only_added(user):
+                return False
+            continue
+        others = [val(other) for other in user.all_input_nodes if other is not node]
+        if user.target is not torch.ops.aten.add.Tensor or len(others) != 1 or not _same_layout(others[0], val(user)):
+            return False
+    return True
+
+
+def _same_layout(first: object, second: torch.Tensor) -> bool:
+    return isinstance(first, torch.Tensor) and str((first.shape, first.stride())) == str((second.shape, second.stride()))
+
+
+def without_tangents(
+    backward: fx.GraphModule, examples: Sequence[Any], names: set[str]
+) -> tuple[fx.GraphModule, list[Any]]:
+    """A backward that takes a scalar zero in the place of each named tangent."""
+    graph = copy.deepcopy(backward.graph)
+    placeholders = graph.find_nodes(op="placeholder")
+    symbols = {str(val(node)): node for node in placeholders if isinstance(val(node), torch.SymInt)}
+    examples = list(examples)
+    for place, node in enumerate(placeholders):
+        if node.name not in names:
+            continue
+        traced = val(node)
+        shape = [size if isinstance(size, int) else symbols[str(size)] for size in traced.shape]
+        with graph.inserting_after(placeholders[-1]):
+            zeros = graph.call_function(torch.ops.aten.expand.default, (node, shape))
+        node.replace_all_uses_with(zeros, delete_user_cb=lambda user, zeros=zeros: user is not zeros)
+        examples[place] = traced.new_empty(())
+        zeros.meta = {"val": examples[place].expand(traced.shape)}
+        node.meta = node.meta | {"val": examples[place]}
+    return fx.GraphModule(backward, graph), examples
+
+
+def zero_makers(backward: fx.GraphModule) -> dict[int, Callable[[list[Any]], torch.Tensor]]:
+    """For the place of each tangent among the backward's inputs, what makes its zeros from those inputs."""
+    placeholders = backward.graph.find_nodes(op="placeholder")
+    places = {str(val(node)): place for place, node in enumerate(placeholders) if isinstance(val(node), torch.SymInt)}
+
+    def maker(traced: torch.Tensor) -> Callable[[list[Any]], torch.Tensor]:
+        shape = [size if isinstance(size, int) else str(size) for size in traced.shape]
+        order = traced.dim_order()
+        options: dict[str, Any] = {"dtype": traced.dtype, "device": traced.device}
+
+        def make(inputs: list[Any]) -> torch.Tensor:
+            sizes = [size if isinstance(size, int) else inputs[places[size]] for size in shape]
+            return torch.empty_permuted(sizes, order, **options).zero_()
+
+        return make
+
+    return {placeholders.index(node): maker(val(node)) for node in tangents_of(backward.graph)}

@@ -1,0 +1,107 @@
+"""The ops that copy a value for the backward, and that move it off the device and back."""
+
+import mmap
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from remat.errors import RematError
+
+HOST = "host"
+
+_library = torch.library.Library("remat", "FRAGMENT")
+for _schema in (
+    "snapshot(Tensor value) -> Tensor",
+    "store(Tensor value, str place) -> Tensor",
+    "settle(Tensor(a) stored, Tensor value) -> Tensor(a)",
+    "load(Tensor stored, Device device) -> Tensor",
+    "arrive(Tensor(a) value) -> Tensor(a)",
+):
+    _library.define(_schema, tags=[torch.Tag.flexible_layout])
+
+_copies_under_way: dict[int, torch.cuda.Event] = {}  # by the address that they write to
+
+
+def check_place(place: str, device_type: str) -> None:
+    if place == HOST and device_type != "cuda":
+        raise RematError(
+            f"offload='host' moves values from a GPU to the CPU's memory, and this model is on the {device_type}, "
+            "where that would free nothing. Give a directory instead."
+        )
+    if place != HOST:
+        _write_file(b"\0", place)
+
+
+def _write_file(data: bytes | memoryview, directory: str) -> mmap.mmap:
+    """A mapping of a file that never has a name, so that the system deletes it however the process ends."""
+    try:
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=directory) as file:
+            file.write(data)
+            file.flush()
+            return mmap.mmap(file.fileno(), len(data), access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise RematError(
+            f"cannot offload {len(data)} bytes to {directory}: {error.strerror}. "
+            "Give the `offload` option a writable directory with room, or leave it out."
+        ) from error
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _start_copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    host, gpu = (target, source) if source.is_cuda else (source, target)
+    if not gpu.is_cuda or not host.is_pinned():
+        return target.copy_(source)
+    side = _side_stream(gpu.device)
+    side.wait_stream(torch.cuda.current_stream(gpu.device))
+    with torch.cuda.stream(side):
+        target.copy_(source, non_blocking=True)
+    _copies_under_way[target.data_ptr()] = side.record_event()
+    return target
+
+
+def _finish_copy(target: torch.Tensor, gpu: torch.Tensor) -> torch.Tensor:
+    if event := _copies_under_way.pop(target.data_ptr(), None):
+        torch.cuda.current_stream(gpu.device).wait_event(event)
+    return torch.ops.aten.alias(target)
+
+
+def _store(value: torch.Tensor, place: str) -> torch.Tensor:
+    """The stored form is a CPU tensor either way, so it lives exactly as long as autograd needs it."""
+    if place == HOST or not value.numel():
+        # torch's allocator of pinned memory reuses a buffer once the copies that touch it are done.
+        return _start_copy(torch.empty_like(value, device="cpu", pin_memory=value.is_cuda), value)
+    strides = torch.empty_like(value, device="meta").stride()
+    dense = value if value.stride() == strides else torch.empty_like(value).copy_(value)
+    data = dense.detach().as_strided((value.numel(),), (1,)).cpu().view(torch.uint8).numpy()
+    mapped = _write_file(memoryview(data), place)
+    return torch.frombuffer(mapped, dtype=value.dtype).as_strided(value.shape, strides)
+
+
+def _snapshot(value: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, so that every view that worked on the value works on it."""
+    copied = value.new_empty_strided(value.shape, value.stride())
+    span = copied.untyped_storage().nbytes() // value.itemsize
+    copied.as_strided((span,), (1,)).copy_(value.as_strided((span,), (1,)))
+    return copied
+
+
+_KERNELS = {
+    "snapshot": (_snapshot, lambda value: value.new_empty_strided(value.shape, value.stride())),
+    "store": (_store, lambda value, place: torch.empty_like(value, device="cpu")),
+    "settle": (_finish_copy, lambda stored, value: torch.ops.aten.alias(stored)),
+    "load": (
+        lambda stored, device: _start_copy(torch.empty_like(stored, device=device), stored),
+        lambda stored, device: torch.empty_like(stored, device=device),
+    ),
+    "arrive": (lambda value: _finish_copy(value, value), lambda value: torch.ops.aten.alias(value)),
+}
+for _name, (_kernel, _fake) in _KERNELS.items():
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"remat::{_name}", _fake, lib=_library)

@@ -1,0 +1,88 @@
+"""The user's word: checkpoint regions, selective policies, and the `keep` and `recompute` patterns."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from remat.adapter.ops import op_name
+from remat.passes.legality import Legality
+from remat.passes.nodes import in_backward, is_getitem, module_path, viewed
+from remat.plan.graph import Wish
+
+OFFLOAD_POLICIES = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)
+
+
+@dataclass
+class Wishes:
+    of: dict[fx.Node, Wish] = field(default_factory=dict)
+    matched: set[str] = field(default_factory=set)  # patterns
+    overruled: dict[str, None] = field(default_factory=dict)  # messages, in order
+
+
+def find_wishes(
+    graph: fx.Graph, keep: tuple[str, ...], recompute: tuple[str, ...], can_offload: bool, legality: Legality
+) -> Wishes:
+    """Adds what must be kept to `legality`, and returns what must not be."""
+    wishes = Wishes()
+    for node in graph.nodes:
+        if node.op != "call_function" or in_backward(node):
+            continue
+        op = node.args[0] if is_getitem(node) else node
+        keeping, recomputing = matching(op, keep), matching(op, recompute)
+        wishes.matched.update(keeping + recomputing)
+        if viewed(node):
+            continue
+        policy = op.meta.get("recompute")
+        asker = f"recompute pattern {recomputing[0]!r}" if recomputing else _checkpoint_asks(node, policy)
+        if keeping or policy is CheckpointPolicy.MUST_SAVE:
+            legality.bans.setdefault(op, f"keep pattern {keeping[0]!r} names it" if keeping else "its policy is MUST_SAVE")
+            asker = asker if recomputing else None
+        elif policy in OFFLOAD_POLICIES and not recomputing:
+            legality.bans.setdefault(op, "its policy is CPU_OFFLOAD")
+            if can_offload:
+                wishes.of[node] = Wish.OFFLOAD
+            else:
+                wishes.overruled["A CPU_OFFLOAD policy saves in place, since the `offload` option is not set."] = None
+        if asker and (reason := legality.bans.get(op) or legality.kept.get(node)):
+            wishes.overruled[f"The {asker} is overruled for {op_name(op.target)}: {reason}."] = None
+        elif asker:
+            wishes.of[node] = Wish.RECOMPUTE
+    return wishes
+
+
+def matching(node: fx.Node, patterns: tuple[str, ...]) -> list[str]:
+    if not patterns:
+        return []
+    ops = (node.target, node.meta.get("original_aten", node.target))
+    return _matching(tuple(name for op in ops for name in (op_name(op), str(op))), module_path(node), patterns)
+
+
+@lru_cache(maxsize=4096)
+def _matching(ops: tuple[str, ...], module: str, patterns: tuple[str, ...]) -> list[str]:
+    parts = module.split(".") if module else []
+    names = [*ops, *(op.partition(".")[2] for op in ops), *(".".join(parts[: n + 1]) for n in range(len(parts)))]
+    return [pattern for pattern in patterns if any(fnmatchcase(n, pattern.replace("::", ".")) for n in names if n)]
+
+
+def _checkpoint_asks(node: fx.Node, policy: CheckpointPolicy | None) -> str | None:
+    if policy is CheckpointPolicy.MUST_RECOMPUTE:
+        return "MUST_RECOMPUTE policy"
+    op = node.args[0] if is_getitem(node) else node
+    inside = policy is CheckpointPolicy.PREFER_RECOMPUTE and not _leaves_region(node, op.meta.get("ac_graph_id"))
+    return "checkpoint" if inside else None
+
+
+def _leaves_region(node: fx.Node, region: object) -> bool:
+    """A region's results are not its to drop: eager checkpointing leaves them to whatever reads them."""
+    for user in node.users:
+        if user.op != "output" and in_backward(user):
+            continue
+        if viewed(user) is node:
+            if _leaves_region(user, region):
+                return True
+        elif not is_getitem(user) and user.meta.get("ac_graph_id") != region:
+            return True
+    return False

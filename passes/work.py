@@ -1,0 +1,107 @@
+"""How much work an op is, and how Inductor treats it."""
+
+import math
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name, tree_leaves
+from remat.passes.nodes import SIZE_OPS, is_tensor, val
+from remat.passes.sizes import Sizes
+from remat.plan.graph import Fusion, Unit
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(name if "." in name else f"aten.{name}" for name in text.split())
+
+
+MATMULS = _names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _grouped_mm")
+CONVOLUTIONS = _names("convolution _convolution convolution_backward")
+GATHERS = _names("embedding gather index index_select _unsafe_index _unsafe_masked_index")
+ELEMENTWISE = _names("clone _to_copy copy where prims.convert_element_type prims.fma")
+INLINED = _names(
+    "full full_like scalar_tensor constant_pad_nd slice_scatter select_scatter repeat prims.iota prims.rev "
+    "prims.inductor_random prims.inductor_randint prims.inductor_lookup_seed "
+    "prims._low_memory_max_pool_offsets_to_indices"
+)
+ROOTS = _names(
+    "sum mean prod amax amin max min any var var_mean argmax argmin cat copy_ prims.sum prims.var _assert_scalar "
+    "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate"
+) | frozenset(SIZE_OPS)
+# Additions that one element costs, where it is far from one.
+ARITHMETIC = (
+    dict.fromkeys(_names("exp exp2 expm1 log log1p log2 sigmoid sin cos silu silu_backward _softmax _log_softmax"), 12)
+    | dict.fromkeys(_names("tanh erf erfc atan2 gelu gelu_backward softplus"), 20)
+    | dict.fromkeys(_names("div sqrt rsqrt reciprocal var_mean"), 3)
+    | dict.fromkeys(_names("prims.inductor_random prims.inductor_randint"), 60)
+    | dict.fromkeys(_names("native_dropout bernoulli rand rand_like randn randn_like"), 120)
+    | dict.fromkeys(_names("sort topk"), 100)
+)
+
+
+def is_attention(node: fx.Node) -> bool:
+    return "attention" in op_name(node.target) and len(node.args) >= 4 - ("backward" not in op_name(node.target))
+
+
+def unit(node: fx.Node) -> Unit:
+    if is_attention(node):
+        return Unit.ATTENTION
+    return Unit.CONVOLUTION if op_name(node.target) in CONVOLUTIONS else Unit.MATMUL
+
+
+def flops(node: fx.Node, sizes: Sizes) -> int:
+    """Of matrix products, convolutions and attention."""
+    name = op_name(node.target)
+    if name not in MATMULS and name not in CONVOLUTIONS and not is_attention(node):
+        return 0
+    shapes = [sizes.shape(val(argument)) for argument in node.args if isinstance(argument, fx.Node) and is_tensor(argument)]
+    if name in MATMULS:
+        left, right = shapes[1:3] if "add" in name else shapes[:2]
+        return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+    if name in CONVOLUTIONS:
+        return _convolution_flops(node, shapes, sizes)
+    query, key, value = shapes[1:4] if "backward" in name and "flex" not in name else shapes[:3]
+    scores = 2 * math.prod(query[:-1]) * key[-2]
+    # The backward makes the scores again, and then four products for the gradients.
+    return scores * (3 * query[-1] + 2 * value[-1]) if "backward" in name else scores * (query[-1] + value[-1])
+
+
+def _convolution_flops(node: fx.Node, shapes: list[tuple[int, ...]], sizes: Sizes) -> int:
+    arguments = named_arguments(node)
+    if "output_mask" in arguments:
+        (output, source, weight), passes = shapes[:3], sum(arguments["output_mask"][:2])
+    else:
+        (source, weight), output, passes = shapes[:2], sizes.shape(val(node)), 1
+    positions = source if arguments["transposed"] else output
+    return 2 * passes * positions[0] * math.prod(positions[2:]) * math.prod(weight)
+
+
+def arithmetic(node: fx.Node, sizes: Sizes) -> int:
+    """Other work, in elementwise additions."""
+    name = op_name(node.target)
+    if name in MATMULS or name in CONVOLUTIONS or name in SIZE_OPS:
+        return 0
+    involved = [node] if name in GATHERS or name in INLINED else [node, *node.all_input_nodes]
+    tensors = [value for value in tree_leaves([val(n) for n in involved]) if isinstance(value, torch.Tensor)]
+    return max(map(sizes.elements, tensors), default=0) * ARITHMETIC.get(name, 1)
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    return has_tag(node.target, torch.Tag.pointwise) or op_name(node.target) in ELEMENTWISE
+
+
+def fusion(node: fx.Node) -> Fusion:
+    name = op_name(node.target)
+    tensors = [val(other) for other in (node, *node.all_input_nodes) if is_tensor(other)]
+    unusual = any(t.is_complex() or t.layout is not torch.strided or t.device != tensors[0].device for t in tensors)
+    if not inductor_generates(node.target) or unusual or node.meta.get("unbacked_bindings"):
+        return Fusion.OPAQUE
+    if is_tensor(node) and (is_elementwise(node) or name in INLINED or name in GATHERS):
+        return Fusion.INLINE
+    return Fusion.ROOT if name in ROOTS else Fusion.OPAQUE
+
+
+def calls_a_library(node: fx.Node) -> bool:
+    """Under Inductor."""
+    name = op_name(node.target)
+    return name in MATMULS or name in CONVOLUTIONS or not inductor_generates(node.target)

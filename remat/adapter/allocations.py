@@ -1,0 +1,125 @@
+"""Reads what Inductor's code for a graph allocates and frees.
+
+The record is written into that code as a comment, so it comes back with the code from any cache.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import ir
+from torch._inductor.codegen import wrapper as lines
+
+from remat.adapter.ops import op_name, tree_leaves
+from remat.plan.audit import Event, Trace
+
+MARK = "# remat allocations: "
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How to put numbers on a graph's buffers."""
+
+    key: str  # stands for the other fields in cache keys
+    evaluate: Callable[[Any], int]
+    allocation: Callable[[int, torch.device], int]
+    # The workspace of a library call, given the sizes and strides that its tensor arguments really have.
+    workspace: Callable[[fx.Node, list[Layout]], int]
+
+
+def recorded_trace(compiled: object) -> Trace | None:
+    """None for a graph without ops, which Inductor does not compile."""
+    if not hasattr(compiled, "source_code"):
+        return None
+    match = re.search(re.escape(MARK) + "(.*)", compiled.source_code)
+    assert match, "Inductor's code lacks remat's record of its allocations"
+    inputs, events, outputs = json.loads(match[1])
+    return Trace(inputs, [Event(*event) for event in events], outputs)
+
+
+class Recorder:
+    def __init__(self, graph: Any, sizing: Sizing) -> None:
+        self.graph, self.sizing = graph, sizing
+        self.calls: dict[int, list[Any]] = {}  # library calls, by the number of the line that follows them
+
+    def install(self) -> None:
+        scheduler, wrapper = self.graph.scheduler, self.graph.wrapper_code
+        free_buffers, plan_memory = scheduler.free_buffers, wrapper.run_wrapper_ir_passes
+        seen = set()
+
+        def note_call_then_free() -> None:
+            node = scheduler.current_node
+            if node is not None and node.is_extern() and node not in seen:
+                seen.add(node)
+                self.calls.setdefault(len(wrapper.lines), []).append(node.node)
+            free_buffers()
+
+        def plan_then_record(*args: Any, **kwargs: Any) -> None:
+            plan_memory(*args, **kwargs)
+            wrapper.writeline(MARK + json.dumps(self._record(wrapper.lines)))
+
+        scheduler.free_buffers, wrapper.run_wrapper_ir_passes = note_call_then_free, plan_then_record
+
+    def _record(self, code: list[Any]) -> tuple[list[str], list[Event], list[str | None]]:
+        events: list[Event] = []
+        for number in range(max([len(code), *self.calls]) + 1):
+            for call in self.calls.get(number, ()):
+                events += self._call_events(call)
+            events += self._line_events(code[number]) if number < len(code) else []
+        outputs = [output.maybe_get_name() for output in self.graph.graph_outputs]
+        return list(self.graph.graph_input_names), events, [self._real_name(name) for name in outputs]
+
+    def _real_name(self, name: str | None) -> str | None:
+        return self.graph.scheduler.mutation_real_name.get(name, name)
+
+    def _line_events(self, line: Any) -> list[Event]:
+        if isinstance(line, lines.AllocateLine):
+            return [Event("allocate", line.node.get_name(), self._bytes(line.node))]
+        if isinstance(line, lines.ReuseLine):
+            old = line.node.get_name()
+            return [Event("alias", line.reused_as.get_name(), 0, [old]), *[Event("free", old)] * line.delete_old]
+        if isinstance(line, lines.FreeLine | lines.FreeIfNotReusedLine) and not getattr(line, "is_reused", False):
+            return [Event("free", line.node.get_name())]
+        if type(line).__name__ == "ReinterpretLine":
+            return [Event("alias", line.reused_as.get_name(), 0, [line.node.get_name()])]
+        return []
+
+    def _call_events(self, call: Any) -> list[Event]:
+        if isinstance(call, ir.MultiOutput):
+            return [] if call.should_allocate() else [Event("alias", call.get_name(), 0, [f"{call.get_name()}'"])]
+        if not isinstance(call, ir.Buffer):
+            return []
+        name = call.get_name()
+        aliases = [self._real_name(alias) for alias in call.get_inputs_that_alias_output()]
+        events = []
+        if isinstance(call.layout, ir.MultiOutputLayout):
+            # The call's tuple holds every result, read or not, until it is freed itself.
+            results = [out for out in tree_leaves(getattr(call, "outputs", None)) if isinstance(out, ir.MultiOutput)]
+            parts = [f"{result.get_name()}'" for result in results]
+            for part, result in zip(parts, results):
+                size = 0 if op_name(call.op_overload) == "remat.store" else self._bytes(result)
+                events.append(Event("alias", part, 0, aliases) if aliases else Event("allocate", part, size))
+            events += [Event("alias", name, 0, parts), *(Event("free", part) for part in parts)]
+        elif aliases:
+            events.append(Event("alias", name, 0, aliases))
+        elif isinstance(call.layout, ir.Layout) and not call.should_allocate():
+            events.append(Event("allocate", name, self._bytes(call)))
+        if isinstance(getattr(call, "fx_node", None), fx.Node):
+            layouts = [self._layout(argument) for argument in tree_leaves(call.inputs) if argument.has_tensor_output()]
+            events.append(Event("workspace", name, self.sizing.workspace(call.fx_node, layouts)))
+        return events
+
+    def _bytes(self, buffer: Any) -> int:
+        is_workspace = not isinstance(buffer, ir.IRNode)
+        elements = buffer.count if is_workspace else self.graph.get_allocation_storage_size(buffer)
+        size = max(self.sizing.evaluate(elements), 0) * buffer.get_dtype().itemsize
+        return self.sizing.allocation(size, buffer.get_device())
+
+    def _layout(self, node: Any) -> Layout:
+        evaluate = self.sizing.evaluate
+        return tuple(map(evaluate, node.get_size())), tuple(map(evaluate, node.maybe_get_stride() or ()))

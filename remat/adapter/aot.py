@@ -1,0 +1,158 @@
+"""AOTAutograd: its joint graph's conventions, its two graphs, and its run time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd import descriptors
+from torch._guards import TracingContext
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.graph import _BoxedCodeGen
+
+from remat.adapter.version import TORCH
+
+Boxed = Callable[[list[Any]], Any]
+PartitionFn = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+
+# Before 2.13 the autograd engine holds the tangents until the whole backward graph has run.
+TANGENTS_ARE_FREED = TORCH >= (2, 13)
+UNCHECKED = "saved_tensor_with_no_vc_check"  # in the meta of a tensor that a custom Function stashed on its ctx
+
+must_be_in_forward = partitioners._must_be_in_forward
+must_be_in_backward = partitioners._must_be_in_backward
+autocast_off = torch._C._DisableAutocast
+
+
+def is_backward_input(node: fx.Node) -> bool:
+    return (
+        partitioners._is_tangent(node) or partitioners._is_bwd_seed_offset(node) or partitioners._is_backward_state(node)
+    )
+
+
+def traced_in_forward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_forward"
+
+
+def traced_in_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def is_nested_region(joint: fx.GraphModule) -> bool:
+    """Whether this is the body of a `nested_compile_region`, which is partitioned before the graph that calls it."""
+    return any(node.name in ("primals_0", "tangents_0") for node in joint.graph.find_nodes(op="placeholder"))
+
+
+def input_position(node: fx.Node) -> int | None:
+    """Which argument of the traced function a primal is, or is a part of."""
+    description = node.meta.get("desc")
+    while not isinstance(description, descriptors.PlainAOTInput | None):
+        description = getattr(description, "base", None) or getattr(description, "base_of", None)
+    return None if description is None else description.idx
+
+
+def mutated_after_the_graph(joint: fx.GraphModule) -> list[fx.Node]:
+    """The primals whose new value the forward returns, for AOTAutograd to write back."""
+
+    def root(description: object) -> object:
+        while isinstance(description, descriptors.SubclassGetAttrAOTInput | descriptors.SubclassGetAttrAOTOutput):
+            description = description.base
+        return description
+
+    outputs = map(root, joint.graph.output_node().meta.get("desc", ()))
+    mutated = {output.mutated_input for output in outputs if isinstance(output, descriptors.InputMutationAOTOutput)}
+    return [node for node in joint.graph.find_nodes(op="placeholder") if root(node.meta.get("desc")) in mutated]
+
+
+def is_plain_tangent(node: fx.Node) -> bool:
+    """Whether a placeholder is the gradient of one ordinary tensor that the traced function returns."""
+    description = node.meta.get("desc")
+    return isinstance(description, descriptors.TangentAOTInput) and isinstance(
+        description.output, descriptors.PlainAOTOutput
+    )
+
+
+def has_subclasses(joint: fx.GraphModule) -> bool:
+    found = [node.meta.get("desc") for node in joint.graph.find_nodes(op="placeholder")]
+    return any(isinstance(description, descriptors.SubclassGetAttrAOTInput) for description in found)
+
+
+def split(
+    joint: fx.GraphModule, backward: set[fx.Node], saved: list[fx.Node], num_fwd_outputs: int
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The two graphs, with every node in the pass that it was given, in its order."""
+    for node in joint.graph.nodes:
+        if node.op in ("call_function", "get_attr"):
+            node.meta["partitioner_tag"] = "must_be_in_backward" if node in backward else "must_be_in_forward"
+    sizes = [node for node in saved if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)]
+    objects = [node for node in saved if TORCH >= (2, 13) and partitioners.is_opaque_node(node)]
+    tensors = [node for node in saved if node not in sizes and node not in objects]
+    extra = [objects] if objects else []
+    modules = partitioners._extract_fwd_bwd_modules(joint, tensors, sizes, *extra, num_fwd_outputs=num_fwd_outputs)
+    for node in (node for module in modules for node in module.graph.nodes):
+        if (tag := node.meta.get("partitioner_tag", "")).startswith("must_be_in_") and not node.is_impure(False):
+            node.meta["partitioner_tag"] = tag.replace("must_be_in_", "is_")
+    return modules
+
+
+@contextmanager
+def tracing_for_remat() -> Iterator[None]:
+    with torch._functorch.config.patch(
+        enable_autograd_cache=False,  # a hit would skip the partitioner, and with it the report and the budget
+        enable_remote_autograd_cache=False,
+        backward_pass_autocast="off",  # as in eager, where the backward of an fp32 island is fp32
+        force_non_lazy_backward_lowering=True,  # the budget is checked before the first step runs
+        donated_buffer=False,
+    ):
+        yield
+
+
+def allow_retained_graph() -> None:
+    """Declares that the backward overwrites no saved tensor. The run time refuses `retain_graph` otherwise."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
+def op_by_op(module: fx.GraphModule) -> Boxed:
+    """Runs a graph as it is. It empties the list of inputs, and drops each value after its last use."""
+    module.graph.set_codegen(_BoxedCodeGen())
+    module.recompile()
+    return boxed(lambda inputs: module.forward(inputs))
+
+
+def boxed(function: Boxed) -> Boxed:
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def compile_with(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    partition: PartitionFn,
+    forward: Callable[[fx.GraphModule], Boxed],
+    backward: Callable[[fx.GraphModule], Boxed],
+) -> Callable[..., Any]:
+    def compile_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        allow_retained_graph()
+        return forward(graph)
+
+    compiler = aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=lambda graph, _: backward(graph),
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    # Without this flag FX drops a random op whose result is unused, which shifts every later draw.
+    with tracing_for_remat(), torch._inductor.config.patch(fallback_random=True):
+        return compiler(module, inputs)
+
+
+def module_of(owner: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """A module that generates its Python code only if it is run."""
+    return _LazyGraphModule(owner, graph)

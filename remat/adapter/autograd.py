@@ -1,0 +1,56 @@
+"""The autograd graph of the backward that is running."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node, _engine_run_backward
+
+backward_id = torch._C._current_graph_task_id
+
+
+def running_backward(thread: int) -> list[Node]:
+    """The nodes of the backward that `thread` started, in the forward's order. Empty if it started none."""
+    frame: FrameType | None = sys._current_frames().get(thread)
+    while frame and frame.f_code is not _engine_run_backward.__code__:
+        frame = frame.f_back
+    roots = frame.f_locals["t_outputs"] if frame else ()
+    pending = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    nodes: dict[Node, None] = {}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes[node] = None
+            pending += [following for following, _ in node.next_functions]
+    return sorted(nodes, key=lambda node: node._sequence_nr())
+
+
+def compiled_backward_of(node: Node | None) -> Any:
+    """What the backend's compiler returned for the backward that this node runs, if it runs one."""
+    return getattr(getattr(node, "_forward_cls", None), "compiled_bw", None)
+
+
+def result_bytes(node: Node, place: int | None = None) -> int:
+    """The size of one result of the node's forward, or of them all."""
+    results = node._input_metadata if place is None else [node._input_metadata[place]]
+    results = [meta for meta in results if not meta.is_nested_tensor and all(type(s) is int for s in meta.shape)]
+    return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in results)
+
+
+def saves_its_result(node: Node) -> bool:
+    return any(name.startswith(("_raw_saved_result", "_raw_saved_output")) for name in dir(type(node)))
+
+
+def saves_its_inputs(node: Node) -> bool:
+    results = ("_raw_saved_result", "_raw_saved_output")
+    return any(name.startswith("_raw_saved_") and not name.startswith(results) for name in dir(type(node)))
+
+
+def pass_unused_gradients_as_none(outputs: Any, backward_marker: object) -> None:
+    """Stops autograd from making zeros for the outputs of this call that the loss does not use."""
+    pending = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
+    for node in [*pending, *(n for node in pending if node for n, _ in node.next_functions[:1])]:
+        if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
+            node.materialize_grads = False  # type: ignore[union-attr]
+            return

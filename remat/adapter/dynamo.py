@@ -1,0 +1,100 @@
+"""Dynamo: the frame being compiled, its guards, and how errors get past it."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+import torch._dynamo.config
+from torch import fx, nn
+from torch._dynamo.exc import ShortenTraceback
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import CompileContext, Guard, TracingContext
+
+from remat import errors
+
+enter_autocast = torch.amp.autocast_mode._enter_autocast
+exit_autocast = torch.amp.autocast_mode._exit_autocast
+
+
+class _Unwrapped(ShortenTraceback):
+    """Dynamo wraps a backend's errors in its own, all but these."""
+
+    first_useful_frame = None
+    __init__ = Exception.__init__  # type: ignore[assignment]
+
+
+class RematError(errors.RematError, _Unwrapped):
+    pass
+
+
+class OptionError(errors.OptionError, _Unwrapped):
+    pass
+
+
+class BudgetError(errors.BudgetError, _Unwrapped):
+    pass
+
+
+@contextmanager
+def errors_unwrapped() -> Iterator[None]:
+    try:
+        yield
+    except errors.RematError as error:
+        kinds = {errors.BudgetError: BudgetError, errors.OptionError: OptionError, errors.RematError: RematError}
+        kind = next(unwrapped for plain, unwrapped in kinds.items() if isinstance(error, plain))
+        raise kind(*error.args) from None
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch._dynamo.disable(function)
+
+
+def is_compiling() -> bool:
+    return CompileContext.try_get() is not None
+
+
+def frame_code() -> CodeType | None:
+    try:
+        return InstructionTranslator.current_tx().f_code
+    except AttributeError:  # the backend was called directly
+        return None
+
+
+def is_fragment(module: fx.GraphModule) -> bool:
+    """Whether a graph ends at a graph break or a DDP bucket, or resumes after one."""
+    reason, code = getattr(module, "compile_subgraph_reason", None), frame_code()
+    return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith("torch_dynamo_resume_in"))
+
+
+def calling_modules() -> list[nn.Module]:
+    """The modules whose forward is under way, the outermost first."""
+    calls = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__)
+    modules: list[nn.Module] = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code in calls:
+            modules.insert(0, frame.f_locals["self"])
+        frame = frame.f_back
+    return modules
+
+
+def compilations_left() -> int:
+    """How many more times Dynamo will compile this frame before it runs new inputs eagerly."""
+    compile_id = CompileContext.current_compile_id()
+    code = frame_code()
+    done = len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)) if code and compile_id else 0
+    return torch._dynamo.config.recompile_limit - done - 1
+
+
+def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
+    """Adds a guard to the frame being compiled."""
+
+    def install(builder: Any, _: Guard) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [reason], None)
+
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(Guard(GlobalStateSource(), install))

@@ -1,0 +1,84 @@
+"""Compiling with Inductor under remat's partitioner."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch._inductor
+import torch._inductor.config
+from torch import fx
+from torch._guards import CompileContext, TracingContext, compile_context, tracing
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+
+from remat import __version__
+from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, tracing_for_remat
+from remat.errors import OptionError
+
+# Compiles one graph, with example inputs and changes to Inductor's config. It can be called after compilation is over.
+Lower = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any]], Boxed]
+CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
+
+
+class InConfig:
+    """An object in Inductor's config, which is copied and pickled into its cache keys."""
+
+    key = ""
+
+    def uuid(self) -> str:
+        return f"remat {__version__} {self.key}"
+
+    def __deepcopy__(self, _: object) -> "InConfig":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (self.uuid(),)
+
+
+class _Partitioner(InConfig, CustomPartitionerFn):
+    def __init__(self, partition: PartitionFn) -> None:
+        self.partition: PartitionFn | None = partition
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
+        assert self.partition is not None
+        return self.partition(gm, joint_inputs, **kwargs)
+
+
+def config_of(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    config = {name.replace("-", "_"): value for name, value in options.items()}
+    if unknown := sorted(config.keys() - set(torch._inductor.list_options())):
+        raise OptionError(f"Inductor has no option {unknown[0]!r}. torch._inductor.list_options() lists them.")
+    return torch._inductor.list_mode_options(mode or "default") | config
+
+
+def uses_cuda_graphs(config: dict[str, Any]) -> bool:
+    return bool(config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
+
+
+def compile_with(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    config: dict[str, Any],
+    partition: PartitionFn,
+    forward: CompilePass,
+    backward: CompilePass,
+) -> Callable[..., Any]:
+    def compile_one(graph: fx.GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
+        if kwargs.get("is_inference"):
+            return compile_fx_inner(graph, examples, **kwargs)
+        allow_retained_graph()
+        contexts = TracingContext.try_get(), CompileContext.try_get()
+
+        def lower(graph: fx.GraphModule, examples: Sequence[Any], changes: dict[str, Any]) -> Boxed:
+            settings = torch._inductor.config.patch(config | changes)
+            with tracing(contexts[0]), compile_context(contexts[1]), settings, autocast_off(), torch.no_grad():
+                return compile_fx_inner(graph, examples, **kwargs)
+
+        return (backward if kwargs.get("is_backward") else forward)(graph, examples, lower)
+
+    partitioner = _Partitioner(partition)
+    try:
+        with tracing_for_remat():
+            patches = config | {"custom_partitioner_fn": partitioner}
+            return compile_fx(module, inputs, inner_compile=compile_one, config_patches=patches)  # type: ignore
+    finally:
+        partitioner.partition = None  # Inductor's caches of config values may keep the object

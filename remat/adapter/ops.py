@@ -1,0 +1,74 @@
+"""Facts about the op of an FX node."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["is_dense", "run_and_save_rng_state", "run_with_rng_state", "tree_leaves"]
+
+
+def op_name(target: object) -> str:
+    """Such as "aten.mm", without the overload."""
+    if isinstance(target, OpOverload):
+        return target._schema.name.replace("::", ".")
+    if isinstance(target, HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return getattr(target, "__name__", str(target))
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, OpOverload)
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def has_tag(target: object, tag: torch.Tag) -> bool:
+    return isinstance(target, OpOverload) and tag in target.tags
+
+
+def returns_view(target: object) -> bool:
+    return isinstance(target, OpOverload) and target.is_view
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """Every argument of an operator's call by name, defaults included."""
+    if not isinstance(node.target, OpOverload):
+        return {}
+    schema = node.target._schema.arguments
+    return {a.name: a.default_value for a in schema} | {a.name: v for a, v in zip(schema, node.args)} | node.kwargs
+
+
+def written_arguments(node: fx.Node) -> list[fx.Node]:
+    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+        return []
+    given = named_arguments(node)
+    written = [given[a.name] for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [argument for argument in tree_leaves(written) if isinstance(argument, fx.Node)]
+
+
+def inductor_generates(target: object) -> bool:
+    """Whether Inductor writes code for an op or picks its library call, rather than calling the op as it is."""
+    from torch._inductor.lowering import fallbacks, lowerings
+
+    return target in lowerings and target not in fallbacks
+
+
+def fake_mode_of(graph: fx.Graph) -> Any:
+    values = (value for node in graph.nodes for value in tree_leaves(node.meta.get("val")))
+    return next(value.fake_mode for value in values if isinstance(value, FakeTensor))
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage()._cdata == second.untyped_storage()._cdata

@@ -1,0 +1,104 @@
+"""Inside Inductor's scheduler: barriers that hold a plan, and a record of what its code allocates.
+
+All hooks are set on the objects of the one graph being compiled, so nothing else in the process sees them.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import custom_graph_pass, ir
+from torch._inductor.lowering import register_lowering
+from torch._inductor.virtualized import V
+
+from remat.adapter.allocations import Recorder, Sizing
+from remat.adapter.inductor import InConfig
+
+_library = torch.library.Library("remat", "FRAGMENT")
+_library.define("fence() -> ()")
+_library.define("hold(Tensor(a) value, str layout) -> Tensor(a)")
+_library.impl("fence", lambda: None, "CompositeExplicitAutograd")
+_library.impl("hold", lambda value, layout: torch.ops.aten.alias(value), "CompositeExplicitAutograd")
+fence = torch.fx.node.has_side_effect(torch.ops.remat.fence.default)
+hold = torch.ops.remat.hold.default
+
+_SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass)
+
+
+def _fences() -> list[int]:
+    """How many operations had been made at each fence."""
+    return vars(V.graph).setdefault("remat_fences", [])
+
+
+@register_lowering(fence, type_promotion_kind=None)
+def _lower_fence() -> None:
+    _fences().append(len(V.graph.operations))
+
+
+@register_lowering(hold, type_promotion_kind=None)
+def _lower_hold(value: Any, layout: str) -> Any:
+    """Puts a value in memory here. `layout` is "free", "own" (never inside another buffer) or "traced"."""
+    if not isinstance(value, ir.TensorBox):
+        return value
+    value = ir.TensorBox(ir.ExternKernel.realize_input(value)) if _is_lazy_view(value) else value
+    value.realize()
+    if layout == "traced":
+        strides = [getattr(getattr(s, "node", None), "expr", s) for s in V.graph.current_node.meta["val"].stride()]
+        return ir.ExternKernel.require_exact_strides(value, strides)
+    if layout == "own" and ir.is_storage_and_layout(value):
+        ir.as_storage_and_layout(value, freeze=True)
+    return value
+
+
+def _is_lazy_view(value: Any) -> bool:
+    """Some ops that copy, such as `repeat` or `flip`, are lowered to views that no kernel could be given."""
+    return isinstance(value.data, ir.BaseView) and not ir.is_storage_and_layout(value.data.unwrap_view())
+
+
+def config_for(sizing: Sizing, barriers: bool) -> dict[str, Any]:
+    config = {
+        "_pre_fusion_custom_pass": _Hook(sizing, torch._inductor.config._pre_fusion_custom_pass),
+        # The record covers one wrapper function, written in Python.
+        "graph_partition": False,
+        "cpp_wrapper": False,
+    }
+    # Each of these moves work, or holds memory on, by an estimate that knows nothing of the budget.
+    held = {"reorder_for_peak_memory": False, "allow_buffer_reuse": False, "combo_kernels": False}
+    return config | held if barriers else config
+
+
+class _Hook(InConfig, _SchedulerPass):
+    def __init__(self, sizing: Sizing, users_pass: Callable[[list[Any]], list[Any]] | None) -> None:
+        self.sizing, self.users_pass = sizing, users_pass
+        self.key = sizing.key
+
+    def uuid(self) -> Any:
+        return None if self.users_pass else super().uuid()
+
+    def __call__(self, nodes: list[Any]) -> list[Any]:
+        if getattr(V.graph, "parent", None) is None:
+            if _fences():
+                _keep_epochs_apart(V.graph.scheduler)
+            Recorder(V.graph, self.sizing).install()
+        return self.users_pass(nodes) if self.users_pass else nodes
+
+
+def _keep_epochs_apart(scheduler: Any) -> None:
+    fences = _fences()
+    epochs = {op.get_operation_name(): bisect_right(fences, index) for index, op in enumerate(V.graph.operations)}
+    can_fuse, enter_context = scheduler.can_fuse, scheduler.enter_context
+
+    def epoch(node: Any) -> int | None:
+        return epochs.get(node.get_first_name())
+
+    def can_fuse_within_epoch(first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+        return epoch(first) == epoch(second) and can_fuse(first, second, *args, **kwargs)
+
+    def enter_epoch(node: Any) -> None:
+        # On a CPU, neighbouring kernels become one call that allocates for all of them first and frees last.
+        if scheduler.current_node is not None and epoch(scheduler.current_node) != epoch(node):
+            scheduler.flush()
+        enter_context(node)
+
+    scheduler.can_fuse, scheduler.enter_context = can_fuse_within_epoch, enter_epoch

@@ -1,0 +1,120 @@
+"""The torch.compile backend."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from remat.adapter import aot, autograd, dynamo
+from remat.adapter.ops import is_fake
+from remat.adapter.symbols import expression, guard_at_most
+from remat.compilers import Compiler, InductorCompiler
+from remat.options import Options, parse_options
+from remat.passes.autocast import stamp
+from remat.passes.nodes import val
+from remat.program import Program, Setting, partition_region
+from remat.report import latest
+from remat.step.compiled import CompiledGraph
+from remat.step.ledger import Ledger
+from remat.step.standing import meet
+from remat.step.watch import Watch
+
+_watches: dict[str, Watch] = {}  # one for each set of options
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    with dynamo.errors_unwrapped():
+        parsed = parse_options({"mode": mode, **(options or {})})
+        watch = _watches.setdefault(repr(parsed), Watch(Ledger(parsed)))
+        return compile_under(watch, module, inputs, InductorCompiler if parsed.compiler == "inductor" else Compiler)
+
+
+def _forget_everything() -> None:
+    _watches.clear()
+    latest.publish(None)
+
+
+vars(compile_graph)["reset"] = _forget_everything  # torch._dynamo.reset() calls it
+
+
+def compile_under(
+    watch: Watch,
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    make_compiler: Callable[[Options, CompiledGraph, Watch], Compiler],
+) -> Callable[..., Any]:
+    ledger = watch.ledger
+    stamp(module)
+    graph = meet(module, inputs)
+    while True:
+        compiler = make_compiler(ledger.options, graph, watch)
+        compiled = compiler.compile(module, inputs, _partition_fn(ledger, graph, compiler, inputs))
+        if not graph.attempts:
+            return compiled  # there is no backward, and nothing to plan
+        if ledger.review(graph, compiler.footprint()):
+            break
+    ledger.admit(graph)
+    if ledger.options.capture:
+        from remat.offline.graph_file import capture
+
+        capture(ledger.options.capture, graph.report(at_latest_sizes=False))
+    _guard(graph)
+    return _watched(compiled, graph, watch, module)
+
+
+def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inputs: Sequence[Any]) -> aot.PartitionFn:
+    parameters = {place for place, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
+    setting = Setting(
+        ledger.options,
+        compiler.inductor,
+        is_parameter=lambda node: aot.input_position(node) in parameters,
+        replay_rng=compiler.replay_rng,
+        spare_tangents=graph.place not in ledger.all_outputs_used,
+        run_ops=compiler.run_ops,
+        device=compiler.device,
+    )
+
+    def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **__: Any) -> Any:
+        if aot.is_nested_region(joint):
+            inner = replace(setting, is_parameter=lambda node: True, spare_tangents=False)
+            return partition_region(joint, num_fwd_outputs, inner)
+        ledger.decide(graph, Program(joint, num_fwd_outputs, setting))
+        return graph.choice.emit(compiler.barriers)
+
+    return partition
+
+
+def _guard(graph: CompiledGraph) -> None:
+    guard_at_most([val(node) for node in graph.program.joint.graph.nodes], graph.bounds)
+    dynamo.recompile_unless(lambda: not graph.stale, "remat has learned the whole step, and plans this graph again")
+    if dynamo.compilations_left() <= 1:
+        warnings.warn(
+            f"Dynamo has nearly reached its limit of compilations for {graph.name}. Past it, new inputs run eagerly, "
+            "with no budget. Declare sizes with torch._dynamo.mark_dynamic(tensor, dim, max=...), or raise "
+            "torch._dynamo.config.recompile_limit.",
+            stacklevel=2,
+        )
+
+
+def _watched(compiled: Callable[..., Any], graph: CompiledGraph, watch: Watch, module: fx.GraphModule) -> Any:
+    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    known = graph.program.hints.values
+    symbols = {i: expression(v) for i, v in enumerate(examples) if isinstance(v, torch.SymInt) and expression(v) in known}
+    spares_tangents = bool(graph.program.absent_tangents)
+
+    def forward(*args: Any) -> Any:
+        outputs = compiled(*args)
+        # DDP tries each piece on fake tensors while it compiles the next.
+        if not (dynamo.is_compiling() and any(map(is_fake, args))):
+            graph.latest_sizes = {symbol: args[place] for place, symbol in symbols.items()}
+            watch.forward_called(graph)
+        if spares_tangents:
+            autograd.pass_unused_gradients_as_none(outputs, graph)
+        return outputs
+
+    return dynamo.untraced(forward)

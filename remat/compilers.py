@@ -1,0 +1,173 @@
+"""The two ways to run a plan: op by op, and through Inductor."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter import aot
+from remat.adapter.aot import Boxed, PartitionFn
+from remat.adapter.symbols import Symbolic
+from remat.options import Options
+from remat.passes.clean import results
+from remat.passes.lowering import is_held
+from remat.passes.nodes import val
+from remat.passes.tangents import tangents_of, without_tangents, zero_makers
+from remat.plan.audit import Footprint, Handover, audit
+from remat.plan.devices import Device
+from remat.step.compiled import CompiledGraph
+from remat.step.watch import Watch
+
+SPARE_ENOUGH = 1.25  # with this much room over the fastest plan's peak, Inductor is left to itself
+
+
+class Compiler:
+    """One attempt to compile one graph. This class runs it op by op."""
+
+    inductor = False
+    replay_rng = True
+    run_ops = True  # to measure their workspaces
+    device: Device | None = None  # to plan for, if not the one that the tensors are on
+
+    def __init__(self, options: Options, graph: CompiledGraph, watch: Watch) -> None:
+        self.graph, self.watch = graph, watch
+
+    @property
+    def barriers(self) -> bool:
+        return True
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
+        def backward(graph: fx.GraphModule) -> Boxed:
+            examples = [val(node) for node in graph.graph.find_nodes(op="placeholder")]
+            return self._backward(graph, examples, lambda graph, _: aot.op_by_op(graph))
+
+        return aot.compile_with(module, inputs, partition, aot.op_by_op, backward)
+
+    def footprint(self) -> Footprint | None:
+        """What the compiled code takes, where that can differ from the plan."""
+        return None
+
+    def _backward(
+        self, module: fx.GraphModule, examples: Sequence[Any], compile_: Callable[[fx.GraphModule, Sequence[Any]], Boxed]
+    ) -> Boxed:
+        graph, watch = self.graph, self.watch
+        if absent := graph.program.absent_tangents:
+            complete = cache(lambda: compile_(module, examples))
+            lean = compile_(*without_tangents(module, examples, absent))
+            compiled = _either_backward(lean, complete, module, graph, watch)
+        else:
+            compiled = compile_(module, examples)
+
+        def backward(inputs: list[Any]) -> Any:
+            watch.backward_called()
+            # The graph has its casts. A caller's autocast around backward() must not add more.
+            with aot.autocast_off():
+                return compiled(inputs)
+
+        vars(backward).update(remat_graph=graph, remat_watch=watch)
+        return aot.boxed(backward)
+
+
+def _either_backward(
+    lean: Boxed, complete: Callable[[], Boxed], module: fx.GraphModule, graph: CompiledGraph, watch: Watch
+) -> Boxed:
+    """Runs `lean` if the tangents that were expected to be absent are, and otherwise compiles one that takes them."""
+    makers = zero_makers(module)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    absent = {place: val(n) for place, n in enumerate(placeholders) if n.name in graph.program.absent_tangents}
+    scalars = {place: partial(torch.zeros, (), dtype=t.dtype, device=t.device) for place, t in absent.items()}
+
+    def backward(inputs: list[Any]) -> Any:
+        as_expected = all(inputs[place] is None for place in scalars)
+        for place, make in makers.items():
+            if inputs[place] is None:
+                inputs[place] = scalars[place]() if as_expected and place in scalars else make(inputs)
+        if as_expected:
+            return lean(inputs)
+        watch.ledger.note_used_outputs(graph)
+        return complete()(inputs)
+
+    return backward
+
+
+class InductorCompiler(Compiler):
+    inductor = True
+
+    def __init__(self, options: Options, graph: CompiledGraph, watch: Watch) -> None:
+        from remat.adapter import inductor
+
+        super().__init__(options, graph, watch)
+        self.config = inductor.config_of(options.mode, options.inductor)
+        # Rewinding a generator is a call on the host, which a CUDA graph cannot capture.
+        self.replay_rng = not inductor.uses_cuda_graphs(self.config)
+        self.traces: list[Any] = []
+        self.handover: Handover | None = None
+        self.forward_outputs: list[Any] = []
+
+    @property
+    def barriers(self) -> bool:
+        graph, plan = self.graph, self.graph.choice.plan
+        roomy = graph.limit is not None and plan.peak_bytes * SPARE_ENOUGH <= graph.limit and graph.attempts == 1
+        return not roomy or bool(plan.extra_seconds or graph.choice.variant.tiles)
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
+        from remat.adapter import inductor
+
+        def forward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
+            self.forward_outputs = [val(n) if isinstance(n, fx.Node) else n for n in results(graph.graph)]
+            return self._lower(lower, graph, examples)
+
+        def backward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
+            self.handover = self._handover(graph)
+            return self._backward(graph, examples, partial(self._lower, lower))
+
+        # Inductor rewrites the graph that it is given, and there may be another attempt.
+        attempt = copy.copy(module)
+        attempt.graph = copy.deepcopy(module.graph)
+        return inductor.compile_with(attempt, inputs, self.config, partition, forward, backward)
+
+    def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+        from remat.adapter import allocations, scheduler
+        from remat.passes.barriers import add_barriers
+
+        sizes, lowering = self.graph.choice.sizes, self.graph.choice.variant.lowering
+        workspaces, device = lowering.facts.workspaces, lowering.facts.device
+        sizing = allocations.Sizing(
+            f"{sizes.key} {workspaces.hints.key} {sorted(workspaces.pure)} {torch.get_num_threads()}",
+            sizes,
+            lowering.allocation,
+            lambda node, layouts: device.allocation(workspaces.usage(node, sizes, layouts).workspace),
+        )
+        if self.barriers:
+            add_barriers(module)
+        compiled = lower(module, examples, scheduler.config_for(sizing, self.barriers))
+        self.traces.append(allocations.recorded_trace(compiled))
+        return compiled
+
+    def _handover(self, backward: fx.GraphModule) -> Handover:
+        """The forward returns its results, saved tensors and then sizes; the backward takes the sizes first."""
+        sizes, lowering = self.graph.choice.sizes, self.graph.choice.variant.lowering
+        inputs = backward.graph.find_nodes(op="placeholder")
+        saved = [place for place, node in enumerate(inputs) if not aot.is_backward_input(node)]
+        tensors = [place for place in saved if not isinstance(val(inputs[place]), Symbolic)]
+        first = len(self.forward_outputs) - len(saved)
+        tangents = {inputs.index(node): node for node in tangents_of(backward.graph)}
+
+        def size(node: fx.Node) -> int:
+            absent = node.name in self.graph.program.absent_tangents
+            return lowering.allocation(val(node).itemsize if absent else sizes.span_bytes(val(node)), val(node).device)
+
+        return Handover(
+            first,
+            {place: first + number for number, place in enumerate(tensors)},
+            {place: size(node) for place, node in tangents.items()},
+            frozenset(place for place, node in tangents.items() if is_held(node)),
+            lowering.delivery_bytes(sizes),
+        )
+
+    def footprint(self) -> Footprint | None:
+        forward, backward = self.traces[:2]
+        return audit(forward, backward, self.handover) if forward and backward and self.handover else None

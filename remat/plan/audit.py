@@ -1,0 +1,99 @@
+"""The peak of compiled code, from its own allocations and frees."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Event(NamedTuple):
+    kind: Literal["allocate", "alias", "free", "workspace"]
+    name: str
+    bytes: int = 0
+    sources: Sequence[str | None] = ()
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One compiled function, in terms of its variables. A storage is live while a variable refers to it."""
+
+    inputs: list[str]
+    events: list[Event]
+    outputs: list[str | None]
+
+
+@dataclass(frozen=True)
+class Handover:
+    """How the backward's inputs come about."""
+
+    results: int  # the forward's first outputs, which the caller holds
+    saved: dict[int, int]  # backward input -> forward output
+    tangents: dict[int, int]  # backward input -> bytes
+    held_tangents: frozenset[int]  # which of those stay live throughout
+    delivery_bytes: int  # what autograd copies when it takes over the gradients
+
+
+class Footprint(NamedTuple):
+    forward_peak_bytes: int
+    held_bytes: int
+    backward_peak_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.forward_peak_bytes, self.backward_peak_bytes)
+
+
+def audit(forward: Trace, backward: Trace, handover: Handover) -> Footprint:
+    heap = _Heap()
+    heap.play(forward.events)
+    outputs = [heap.storages(name) for name in forward.outputs]
+    variables = {"results": set().union(*outputs[: handover.results])}
+    variables |= {backward.inputs[place]: outputs[output] for place, output in handover.saved.items()}
+    forward_peak = heap.peak
+    heap.restart(variables)
+    held = heap.live
+    for place, size in handover.tangents.items():
+        heap.play([Event("allocate", backward.inputs[place], size)])
+    heap.play([Event("alias", "tangents", 0, [backward.inputs[place] for place in handover.held_tangents])])
+    heap.play(backward.events)
+    backward_peak = heap.peak
+    heap.restart({"kept": set().union(*map(heap.storages, ["results", "tangents", *backward.outputs]))})
+    return Footprint(forward_peak, held, max(backward_peak, heap.live + handover.delivery_bytes))
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self.last_bound: dict[str | None, set[int]] = {}
+        self.restart({})
+
+    def restart(self, variables: dict[str, set[int]]) -> None:
+        self.variables = variables
+        self.last_bound = {name: storages for name, storages in variables.items()}
+        self.references = Counter(storage for storages in variables.values() for storage in storages)
+        self.peak = self.live = sum(self.sizes[storage] for storage in self.references)
+
+    def storages(self, name: str | None) -> set[int]:
+        return self.last_bound.get(name, set())
+
+    def play(self, events: list[Event]) -> None:
+        for kind, name, size, sources in events:
+            if kind == "allocate":
+                self.sizes.append(size)
+                self._bind(name, {len(self.sizes) - 1})
+            elif kind == "alias":
+                self._bind(name, set().union(*map(self.storages, sources)))
+            elif kind == "free":
+                self._count(self.variables.pop(name, set()), -1)
+            self.peak = max(self.peak, self.live + (size if kind == "workspace" else 0))
+
+    def _bind(self, name: str, storages: set[int]) -> None:
+        self._count(storages, +1)
+        self._count(self.variables.get(name, set()), -1)
+        self.variables[name] = self.last_bound[name] = storages
+
+    def _count(self, storages: set[int], change: int) -> None:
+        for storage in storages:
+            was_live = self.references[storage] > 0
+            self.references[storage] += change
+            self.live += self.sizes[storage] * ((self.references[storage] > 0) - was_live)

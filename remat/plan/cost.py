@@ -1,0 +1,40 @@
+"""Seconds for each op: a roofline over its FLOPs and the bytes that it moves."""
+
+from dataclasses import replace
+
+from remat.plan.devices import DISK_BYTES_PER_SECOND, Device
+from remat.plan.graph import Graph, Op, Unit
+
+# The share of a device's nominal rate that library kernels reach.
+EFFICIENCY = {Unit.MATMUL: 0.75, Unit.CONVOLUTION: 0.7, Unit.ATTENTION: 0.5}
+# Elementwise code has no fused multiply-adds to count twice, and waits on its loads.
+ELEMENTWISE_EFFICIENCY = 0.25
+# A transfer that compute hides still costs launches and memory bandwidth.
+LEAST_EXPOSED_SHARE = 0.1
+
+
+def bytes_read(graph: Graph, op: Op) -> tuple[int, ...]:
+    return op.reads or tuple(graph.values[value].bytes for value in op.inputs)
+
+
+def arithmetic_seconds(arithmetic: int, device: Device) -> float:
+    return arithmetic / (device.single_flops * ELEMENTWISE_EFFICIENCY)
+
+
+def op_seconds(graph: Graph, op: Op, device: Device) -> float:
+    moved = sum(bytes_read(graph, op)) + sum(graph.values[value].bytes for value in op.outputs)
+    half = bool(op.outputs) and graph.values[op.outputs[0]].dtype in ("float16", "bfloat16")
+    matrix_rate = (device.half_flops if half else device.single_flops) * EFFICIENCY[op.unit]
+    compute = op.flops / matrix_rate + arithmetic_seconds(op.arithmetic, device)
+    return device.launch_seconds + max(compute, moved / device.bytes_per_second)
+
+
+def priced(graph: Graph, device: Device, offload_to_host: bool = False) -> Graph:
+    """The graph with every op's seconds, and the price of offloading, set for a device."""
+    ops = tuple(replace(op, seconds=op_seconds(graph, op, device)) for op in graph.ops)
+    if not offload_to_host or not device.link_bytes_per_second:
+        return Graph(graph.values, ops, 2 / DISK_BYTES_PER_SECOND)
+    # Transfers overlap with compute, so only the part that the forward is too short to hide is paid for.
+    transfer = sum(value.bytes for value in graph.values if value.offloadable) / device.link_bytes_per_second
+    hidden = sum(op.seconds for op in ops if not op.backward) / transfer if transfer else 1
+    return Graph(graph.values, ops, 2 * max(LEAST_EXPOSED_SHARE, 1 - hidden) / device.link_bytes_per_second)

@@ -1,0 +1,215 @@
+"""From ops to kernels: which values a fusing compiler keeps in memory, and which it computes inside their users.
+
+The choice is made here and then imposed on Inductor, so the planner reasons about the buffers that will exist.
+"""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from remat.plan.cost import arithmetic_seconds, bytes_read
+from remat.plan.cut import Network
+from remat.plan.devices import Device
+from remat.plan.graph import Fusion, Graph, Kind, Op, Wish
+
+# Inlining across a library call keeps the inputs alive in the result's place; it pays while they are about as small.
+SMALL_ENOUGH = 1.25
+MOST_SHARED_READS = 4  # Inductor stores a shared value that reads more than this
+MOST_INLINED_OPS = 48  # Inductor stores a value whose expression is much longer than this
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Ops that run as one. The last is the one whose outputs are stored."""
+
+    members: tuple[int, ...]
+    backward: bool
+
+
+def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
+    chooser = _Chooser(graph, device)
+    chooser.store_what_pays(range(graph.boundary), set())
+    saved = chooser.cheapest_to_save()
+    forward = chooser.forward_order(saved)
+    chooser.stored |= saved
+    chooser.store_what_pays(forward, set())
+    kernels = chooser.kernels(forward, chooser.stored, backward=False)
+    early = {value for index in forward for value in graph.ops[index].outputs}
+    backward = [i for i in range(graph.boundary, len(graph.ops)) if early.isdisjoint(graph.ops[i].outputs)]
+    chooser.store_what_pays(backward, early - saved)
+    return kernels + chooser.kernels(backward, saved | (chooser.stored - early), backward=True)
+
+
+def unfused(graph: Graph) -> list[Kernel]:
+    return [Kernel((index,), op.backward) for index, op in enumerate(graph.ops)]
+
+
+def fuse(graph: Graph, kernels: list[Kernel]) -> Graph:
+    """The graph with one op for each kernel. Values keep their numbers; inlined ones have no producer or user."""
+    return Graph(graph.values, tuple(_fused_op(graph, kernel) for kernel in kernels))
+
+
+def _fused_op(graph: Graph, kernel: Kernel) -> Op:
+    members = [graph.ops[index] for index in kernel.members]
+    root = members[-1]
+    if len(members) == 1 and root.backward == kernel.backward:
+        return root
+    inner = {value for op in members[:-1] for value in op.outputs}
+    reads: dict[int, int] = {}
+    out_of_step: set[int] = set()  # read at other places than the result is written
+    for op in reversed(members):
+        for value, size in zip(op.inputs, bytes_read(graph, op)):
+            if value not in op.overwrites or not out_of_step.isdisjoint(op.outputs):
+                out_of_step.add(value)
+            if value not in inner:
+                reads[value] = max(size, reads.get(value, 0))
+    return replace(
+        root,
+        backward=kernel.backward,
+        inputs=tuple(reads),
+        reads=tuple(reads.values()),
+        overwrites=tuple(value for value in reads if value not in out_of_step),
+        arithmetic=sum(op.arithmetic for op in members),
+        ban=next((op.ban for op in reversed(members) if op.ban), None)
+        or next((graph.values[value].keep for value in sorted(inner) if graph.values[value].keep), None),
+        spill_bytes=sum(graph.values[value].bytes for value in inner if _may_spill(graph, value)),
+    )
+
+
+def _may_spill(graph: Graph, value: int) -> bool:
+    """Inductor stores a shared value if it is dear, which on a CPU means that it calls a transcendental function."""
+    op = graph.ops[graph.producer[value]]
+    frontier = [op, *(graph.ops[graph.producer[v]] for v in op.inputs if v in graph.producer)]
+    dear = any(o.fusion is Fusion.INLINE and o.arithmetic > graph.values[value].bytes for o in frontier)
+    return dear and len(graph.users[value]) > 1
+
+
+class _Chooser:
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.graph, self.device = graph, device
+        self.stored = {index for index in range(len(graph.values)) if self._must_be_stored(index)}
+
+    def _must_be_stored(self, index: int) -> bool:
+        graph, value = self.graph, self.graph.values[index]
+        if index not in graph.producer or value.kind in (Kind.OUTPUT, Kind.GRADIENT) or value.stored:
+            return True
+        op = graph.ops[graph.producer[index]]
+        return op.fusion is not Fusion.INLINE or any(graph.ops[u].fusion is Fusion.OPAQUE for u in graph.users[index])
+
+    def store_what_pays(self, order: range | list[int], also_inlined: set[int]) -> None:
+        """Stores the values of one phase that would cost more time or memory if they were inlined."""
+        graph = self.graph
+        calls_before = dict(zip(order, accumulate(graph.ops[i].fusion is Fusion.OPAQUE for i in order)))
+        leaves: dict[int, set[int]] = {}
+        length: dict[int, int] = {}
+        work: dict[int, int] = {}
+        for index in [*sorted(graph.producer[value] for value in also_inlined), *order]:
+            op = graph.ops[index]
+            if op.fusion is not Fusion.INLINE:
+                continue
+            (value,) = op.outputs
+            if index in calls_before and value in self.stored:
+                continue
+            read = set().union(*(leaves.get(v, {v}) for v in op.inputs))
+            count = 1 + sum(length.get(v, 0) for v in op.inputs)
+            if index in calls_before and graph.values[value].stored is None:
+                delayed = any(calls_before.get(user, 0) > calls_before[index] for user in graph.users[value])
+                kept_alive = sum(graph.values[v].bytes for v in read if graph.values[v].kind is not Kind.INPUT)
+                if count > MOST_INLINED_OPS or (delayed and kept_alive > SMALL_ENOUGH * graph.values[value].bytes):
+                    self.stored.add(value)
+                    continue
+            leaves[value], length[value] = read, count
+            work[value] = op.arithmetic + sum(work.get(v, 0) for v in op.inputs)
+        self._store_shared(order, leaves, work)
+
+    def _store_shared(self, order: range | list[int], leaves: dict[int, set[int]], work: dict[int, int]) -> None:
+        graph = self.graph
+        kernels_of: dict[int, set[int]] = {}
+        for index in reversed(order):
+            outputs = graph.ops[index].outputs
+            kernels_of[index] = {index}
+            if len(outputs) != 1 or outputs[0] in self.stored:
+                continue
+            value = graph.values[outputs[0]]
+            kernels = set().union(*(kernels_of.get(user, ()) for user in graph.users[outputs[0]]))
+            repeated = arithmetic_seconds(work[outputs[0]], self.device) * (len(kernels) - 1)
+            dear = repeated > 2 * value.bytes / self.device.bytes_per_second
+            if value.stored is None and len(kernels) > 1 and (dear or len(leaves[outputs[0]]) > MOST_SHARED_READS):
+                self.stored.add(outputs[0])
+            else:
+                kernels_of[index] = kernels
+
+    def cheapest_to_save(self) -> set[int]:
+        """What the backward reads from memory. The rest of what it needs it computes inside its own kernels."""
+        graph = self.graph
+        early = list(range(graph.boundary))
+        known = {index for index, value in enumerate(graph.values) if value.kind is Kind.INPUT}
+        known.update(value for index in early for value in graph.ops[index].outputs)
+        needed: set[int] = set()
+        rerun_cost = np.full(len(graph.ops), math.inf)
+        for index, op in enumerate(graph.ops):
+            inlinable = op.fusion is Fusion.INLINE and not op.ban and not op.ordered
+            if op.backward and inlinable and known.issuperset(op.inputs) and self._hoistable(op):
+                early.append(index)
+                known.update(op.outputs)
+            elif op.backward:
+                needed.update(known.intersection(op.inputs))
+            if inlinable:
+                rerun_cost[index] = arithmetic_seconds(op.arithmetic + 1, self.device)
+        in_memory = {v for v in needed if any(self._is_backward_call(user) for user in graph.users[v])}
+        rerun_cost[[graph.producer[value] for value in in_memory if value in graph.producer]] = math.inf
+        save_cost = np.array([self._save_cost(index, index in in_memory) for index in range(len(graph.values))])
+        return Network(graph, early, needed).saved(save_cost, rerun_cost)
+
+    def _is_backward_call(self, index: int) -> bool:
+        return self.graph.ops[index].backward and self.graph.ops[index].fusion is Fusion.OPAQUE
+
+    def _hoistable(self, op: Op) -> bool:
+        """A backward op that needs no tangent may run in the forward if its result is smaller, as a mask is."""
+        (value,) = op.outputs
+        smaller = any(self.graph.values[v].bytes > self.graph.values[value].bytes for v in op.inputs)
+        wished = any(self.graph.values[v].wish for v in op.inputs)
+        return smaller and not wished and value not in self.stored and self.graph.values[value].dtype == "bool"
+
+    def _save_cost(self, index: int, saved_anyway: bool) -> float:
+        value = self.graph.values[index]
+        if saved_anyway or (value.kind in (Kind.INPUT, Kind.OUTPUT) and not value.volatile):
+            return 0.0
+        if value.wish is Wish.OFFLOAD:
+            return 0.0
+        # Memory is what remat is short of, so a saved byte counts for more than the time to move it.
+        passes = 4 + (index not in self.stored) + 2 * value.volatile + 100 * (value.stored is False)
+        return passes * value.bytes / self.device.bytes_per_second
+
+    def forward_order(self, saved: set[int]) -> list[int]:
+        """The forward's ops, with each hoisted backward op right after the last op that it reads from."""
+        graph = self.graph
+        hoisted = self._ancestors([graph.producer[v] for v in saved if v in graph.producer], range(graph.boundary))
+        place = {index: index for index in range(graph.boundary)}
+        for index in hoisted:
+            inputs = graph.ops[index].inputs
+            place[index] = max((place[graph.producer[v]] for v in inputs if v in graph.producer), default=-1)
+        return sorted(place, key=lambda index: (place[index], index))
+
+    def _ancestors(self, ops: list[int], stop: Container[int]) -> list[int]:
+        graph, found = self.graph, set()
+        while ops:
+            index = ops.pop()
+            if index not in found and index not in stop:
+                found.add(index)
+                ops += [graph.producer[value] for value in graph.ops[index].inputs if value in graph.producer]
+        return sorted(found)
+
+    def kernels(self, order: list[int], in_memory: set[int], backward: bool) -> list[Kernel]:
+        graph = self.graph
+        stop = {graph.producer[value] for value in in_memory if value in graph.producer}
+        kernels = []
+        for index in order:
+            op = graph.ops[index]
+            if op.fusion is not Fusion.INLINE or index in stop:
+                feeders = [graph.producer[v] for v in op.inputs if v in graph.producer and v not in in_memory]
+                kernels.append(Kernel((*self._ancestors(feeders, stop), index), backward))
+        return kernels

@@ -1,0 +1,146 @@
+"""The plain graph of a training step, and a plan for it.
+
+Memory use is defined once, here. A value is one storage; views are not values. Each step that makes a value makes a
+new *instance* of it, and a step reads the latest instance. An instance is live from the step that makes it to the
+last step that reads it. The first instance of an output, and every gradient, is live to the end. Inputs cost nothing.
+The memory at a step is the bytes of all live instances plus the step's workspace, less one input that dies there if
+the op can write its result over it. The peak is the highest memory at any step.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    INPUT = "input"
+    ACTIVATION = "activation"
+    OUTPUT = "output"
+    TEMPORARY = "temporary"  # made and used up in the backward
+    GRADIENT = "gradient"
+
+
+class Fusion(StrEnum):
+    """How a fusing compiler treats an op."""
+
+    OPAQUE = "opaque"  # a library call: its inputs and outputs are in memory
+    ROOT = "root"  # takes in the ops that feed it, and writes its result to memory
+    INLINE = "inline"  # can be computed inside its users
+
+
+class Unit(StrEnum):
+    """Which of a device's rates an op's matrix FLOPs run at."""
+
+    MATMUL = "matmul"
+    CONVOLUTION = "convolution"
+    ATTENTION = "attention"
+
+
+class Wish(StrEnum):
+    """What the user asked for a value, whatever the budget."""
+
+    RECOMPUTE = "recompute"
+    OFFLOAD = "offload"
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    name: str
+    bytes: int
+    kind: Kind = Kind.ACTIVATION
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    volatile: bool = False  # may change after the forward, so the backward reads only a copy
+    keep: str | None = None  # why the backward must read the forward's own result
+    wish: Wish | None = None
+    offloadable: bool = False
+    stored: bool | None = None  # True or False overrules the choice between memory and inlining
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    backward: bool = False
+    seconds: float = 0.0
+    workspace: int = 0
+    ban: str | None = None  # why it must not run twice
+    ordered: bool = False  # has an effect: runs even if unread, in its place among such ops
+    mutates: tuple[int, ...] = ()  # inputs of the step that it writes to
+    state_bytes: int = 0  # the generator state that replays it
+    fusion: Fusion = Fusion.OPAQUE
+    overwrites: tuple[int, ...] = ()  # inputs whose memory its result may take
+    spill_bytes: int = 0  # inlined values that the compiler may store if this op is fused with its neighbours
+    flops: int = 0  # of matrix products, convolutions and attention
+    unit: Unit = Unit.MATMUL
+    arithmetic: int = 0  # other work, in elementwise additions
+    reads: tuple[int, ...] = ()  # bytes read of each input; all of it if empty
+    target: str = ""
+    module: str = ""
+    source: str = ""
+    autocast: str = ""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Ops are in a runnable order, the forward's first."""
+
+    values: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    offload_seconds_per_byte: float = 0.0  # out and back again, less what compute hides
+
+    @cached_property
+    def boundary(self) -> int:
+        """The number of forward ops."""
+        return sum(not op.backward for op in self.ops)
+
+    @cached_property
+    def producer(self) -> dict[int, int]:
+        return {value: index for index, op in enumerate(self.ops) for value in op.outputs}
+
+    @cached_property
+    def users(self) -> list[list[int]]:
+        users: list[list[int]] = [[] for _ in self.values]
+        for index, op in enumerate(self.ops):
+            for value in op.inputs:
+                users[value].append(index)
+        return users
+
+    def why_kept(self, value: int) -> str | None:
+        """The reason that a forward value cannot be recomputed, if there is one."""
+        if value not in self.producer:
+            return "it is an input"
+        return self.values[value].keep or self.ops[self.producer[value]].ban
+
+
+class Action(StrEnum):
+    RUN = "run"  # an op, for the first time
+    RERUN = "rerun"  # a forward op again, in the backward
+    SAVE_STATE = "save state"  # the generator state before a random op
+    TURN = "turn"  # the forward ends and the backward begins
+    COPY = "copy"  # a volatile value
+    STORE = "store"  # start to offload a value
+    SETTLE = "settle"  # wait until it has left
+    LOAD = "load"  # start to bring it back
+
+
+class Step(NamedTuple):
+    action: Action
+    subject: int  # an op for RUN, RERUN and SAVE_STATE; a value for the transfers
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    forward_peak_bytes: int
+    held_bytes: int  # live between the forward and the backward
+    backward_peak_bytes: int
+    seconds: float
+    extra_seconds: float
+    extra_flops: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.forward_peak_bytes, self.backward_peak_bytes)

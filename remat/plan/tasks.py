@@ -1,0 +1,162 @@
+"""Everything that a schedule of one graph can be made of, as arrays. A schedule is a sequence of task numbers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from remat.plan.graph import Action, Graph, Kind, Op, Step, Wish
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    step: Step
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    seconds: float = 0.0
+    workspace: int = 0
+    overwrites: tuple[int, ...] = ()
+    optional: bool = True  # left out if nothing reads its outputs
+    movable: bool = False
+
+
+class Ragged:
+    """A list of value numbers for each task, flattened."""
+
+    def __init__(self, rows: list[tuple[int, ...]]) -> None:
+        self.counts = np.array([len(row) for row in rows], dtype=np.int64)
+        self.starts = np.cumsum(self.counts) - self.counts
+        self.values = np.fromiter(chain.from_iterable(rows), dtype=np.int64)
+
+    def gather(self, schedule: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each entry of each scheduled task, in order: its time and its place in `values`."""
+        counts = self.counts[schedule]
+        times = np.repeat(np.arange(len(schedule)), counts)
+        return times, np.arange(len(times)) + (self.starts[schedule] - np.cumsum(counts) + counts)[times]
+
+
+class Tasks:
+    """`gap_bytes` is what the rest of a larger step allocates between this graph's forward and its backward."""
+
+    def __init__(self, graph: Graph, gap_bytes: int = 0) -> None:
+        self.graph = graph
+        self.all: list[Task] = []
+        self.bytes = [value.bytes for value in graph.values]  # grows by generator states and offload handles
+        self.rerun: dict[int, int] = {}  # value -> the task that computes it again
+        self.load: dict[int, int] = {}  # value -> the task that brings it back
+        inputs = tuple(index for index, value in enumerate(graph.values) if value.kind is Kind.INPUT)
+        self.start = self._add(Task(Step(Action.RUN, -1), (), inputs, optional=False))
+        self.forward = [self.start, *self._forward_tasks()]
+        self.turn = self._add(Task(Step(Action.TURN, 0), (), (), workspace=gap_bytes, optional=False))
+        self.backward = [self._run(index) for index in range(graph.boundary, len(graph.ops))]
+        self.wished = {index for index in self.rerun.keys() | self.load.keys() if graph.values[index].wish}
+        self._build_arrays()
+
+    def _add(self, task: Task) -> int:
+        self.all.append(task)
+        return len(self.all) - 1
+
+    def _new_value(self, size: int) -> int:
+        self.bytes.append(size)
+        return len(self.bytes) - 1
+
+    def _run(self, index: int) -> int:
+        op, values = self.graph.ops[index], self.graph.values
+        results = any(values[value].kind in (Kind.OUTPUT, Kind.GRADIENT) for value in op.outputs)
+        task = Task(
+            Step(Action.RUN, index),
+            op.inputs,
+            op.outputs,
+            op.seconds,
+            op.workspace,
+            op.overwrites,
+            optional=not (op.ordered or results or op.backward),
+            movable=op.backward and not op.ordered,
+        )
+        return self._add(task)
+
+    def _forward_tasks(self) -> Iterable[int]:
+        graph = self.graph
+        uncopied = {index: None for index, value in enumerate(graph.values) if value.volatile}
+        for index, op in enumerate(graph.ops[: graph.boundary]):
+            for value in op.mutates:
+                if uncopied.pop(value, True) is None:
+                    yield self._copy(value)
+            if not op.ban:
+                yield from self._prepare_rerun(index, op)
+            yield self._run(index)
+            for value in op.outputs:
+                if graph.values[value].offloadable:
+                    yield from self._prepare_load(value)
+        yield from map(self._copy, uncopied)
+
+    def _copy(self, value: int) -> int:
+        return self._add(Task(Step(Action.COPY, value), (value,), (value,)))
+
+    def _prepare_rerun(self, index: int, op: Op) -> Iterable[int]:
+        values = self.graph.values
+        state = (self._new_value(op.state_bytes),) if op.state_bytes else ()
+        if state:
+            yield self._add(Task(Step(Action.SAVE_STATE, index), (), state))
+        outputs = tuple(value for value in op.outputs if not values[value].keep)
+        discarded = sum(values[value].bytes for value in op.outputs if values[value].keep)
+        # A replay holds the generator's current state while it runs.
+        workspace = op.workspace + discarded + op.state_bytes
+        task = Task(Step(Action.RERUN, index), op.inputs + state, outputs, op.seconds, workspace, op.overwrites)
+        self.rerun.update(dict.fromkeys(outputs, self._add(task)))
+
+    def _prepare_load(self, value: int) -> Iterable[int]:
+        leaving, left = self._new_value(0), self._new_value(0)
+        yield self._add(Task(Step(Action.STORE, value), (value,), (leaving,)))
+        yield self._add(Task(Step(Action.SETTLE, value), (value, leaving), (left,)))
+        seconds = self.bytes[value] * self.graph.offload_seconds_per_byte
+        self.load[value] = self._add(Task(Step(Action.LOAD, value), (left,), (value,), seconds))
+
+    def remakers(self, value: int) -> list[int]:
+        """The tasks that can give the backward a value that was not kept."""
+        wish = self.graph.values[value].wish if value < len(self.graph.values) else None
+        if wish is Wish.OFFLOAD and value in self.load:
+            return [self.load[value]]
+        if wish is Wish.RECOMPUTE and value in self.rerun:
+            return [self.rerun[value]]
+        return [table[value] for table in (self.rerun, self.load) if value in table]
+
+    def _build_arrays(self) -> None:
+        tasks, values = self.all, self.graph.values
+        self.inputs, self.outputs = Ragged([t.inputs for t in tasks]), Ragged([t.outputs for t in tasks])
+        self.input_overwritten = np.array([v in t.overwrites for t in tasks for v in t.inputs], dtype=bool)
+        self.output_bytes = np.array(self.bytes, dtype=np.int64)[self.outputs.values]
+        self.output_bytes[: len(tasks[self.start].outputs)] = 0
+        held = (Kind.OUTPUT, Kind.GRADIENT)
+        self.output_held = np.array(
+            [t.step.action is Action.RUN and values[v].kind in held for t in tasks for v in t.outputs], dtype=bool
+        )
+        self.seconds = np.array([task.seconds for task in tasks])
+        self.workspace = np.array([task.workspace for task in tasks], dtype=np.int64)
+        self.optional = np.array([task.optional for task in tasks])
+        self.movable = np.array([task.movable for task in tasks])
+        self.repeats = np.array([task.step.action in (Action.RERUN, Action.LOAD) for task in tasks])
+        # The least that it can cost to have a value again. Making a backward value later costs nothing.
+        self.least_seconds = np.full(len(self.bytes), np.inf)
+        for value in self.rerun.keys() | self.load.keys():
+            self.least_seconds[value] = min(tasks[task].seconds for task in self.remakers(value))
+        self.least_seconds[[t.outputs[0] for t in tasks if t.movable and len(t.outputs) == 1]] = 0
+
+    def just_in_time(self, saved: set[int]) -> np.ndarray:
+        """The schedule that keeps `saved`, and makes all else once more, just before the backward first reads it."""
+        schedule = [*self.forward, self.turn]
+        present = saved - self.wished
+        for task in self.backward:
+            missing, wanted = set(), list(self.all[task].inputs)
+            while wanted:
+                value = wanted.pop()
+                if value not in present and (remakers := self.remakers(value)):
+                    missing.add(remakers[0])
+                    present.update(self.all[remakers[0]].outputs)
+                    wanted += self.all[remakers[0]].inputs
+            schedule += [*sorted(missing), task]
+        return np.array(schedule)
+
+    def schedule_without_repeats(self) -> np.ndarray:
+        return np.array([*self.forward, self.turn, *self.backward])

@@ -1,0 +1,203 @@
+"""One joint graph on its way to a plan: the passes in order, and the plans that it can have."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import fx
+
+from remat.adapter import aot
+from remat.adapter.ops import tree_leaves
+from remat.adapter.symbols import Symbol, symbols_of
+from remat.options import Options
+from remat.passes.clean import clean, remove_dead_nodes
+from remat.passes.emit import emit
+from remat.passes.legality import called_op, find_legality, is_unknown
+from remat.passes.lowering import Facts, Lowering
+from remat.passes.nodes import in_backward, is_tensor, val
+from remat.passes.sizes import Sizes
+from remat.passes.tangents import likely_unused
+from remat.passes.tile_variants import tilings
+from remat.passes.transfers import HOST, check_place
+from remat.passes.wishes import find_wishes, matching
+from remat.passes.workspace import Workspaces
+from remat.plan.check import check
+from remat.plan.cost import priced
+from remat.plan.devices import DEVICES, GENERIC_GPU, Device
+from remat.plan.epochs import assign_epochs
+from remat.plan.fuse import choose_kernels, fuse, unfused
+from remat.plan.graph import Graph, Plan
+from remat.plan.search import Frontier
+
+WORTH_TILING = 0.97  # smaller tiles must bring the lowest peak down to this share of what it was
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the graph alone does not say."""
+
+    options: Options
+    inductor: bool
+    is_parameter: Callable[[fx.Node], bool]
+    replay_rng: bool = True
+    spare_tangents: bool = False
+    run_ops: bool = True
+    device: Device | None = None  # to plan for, if not the one that the tensors are on
+
+
+class Program:
+    def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
+        clean(joint, num_fwd_outputs)
+        self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
+        values = [val(node) for node in joint.graph.nodes]
+        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+        self.torch_device = next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu"))
+        self.device = setting.device or _profile_of(self.torch_device)
+        self.offload_to = str(setting.options.offload or "")
+        if self.offload_to and setting.run_ops:
+            check_place(self.offload_to, self.torch_device.type)
+        self.symbols = symbols_of(values)
+        self.hints = self._hints(tensors)
+        self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
+        self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
+        self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
+        self.untiled = Variant(self, joint, ())
+        self._tiled: list[Variant] = []
+
+    def _hints(self, tensors: list[torch.Tensor]) -> Sizes:
+        """The sizes of this call. One that depends on data has its bound, or else the largest known dimension."""
+        known = Sizes({symbol.expr: symbol.hint for symbol in self.symbols if symbol.hint is not None})
+        unknown = [symbol for symbol in self.symbols if symbol.hint is None]
+        largest = max((size for tensor in tensors for size in known.shape(tensor)), default=1) if unknown else 0
+        return Sizes(known.values | {s.expr: largest if s.upper is None else s.upper for s in unknown})
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return [n for n in self.joint.graph.find_nodes(op="placeholder") if is_tensor(n) and not in_backward(n)]
+
+    @cached_property
+    def _tilings(self) -> Iterator["Variant"]:
+        keep = self.setting.options.keep
+        found = tilings(self.joint, self.num_fwd_outputs, self.hints, lambda node: bool(matching(node, keep)))
+        for tiling in found if self.setting.options.tile else ():
+            remove_dead_nodes(tiling.joint)
+            yield Variant(self, tiling.joint, tiling.descriptions)
+
+    def variants(self, sizes: Sizes) -> Iterator["Variant"]:
+        """Untiled, and then in ever smaller tiles for as long as that lowers the floor."""
+        yield self.untiled
+        floor, failures, place = self.untiled.frontier(sizes).lowest.peak_bytes, 0, 0
+        while failures < 2:
+            if place == len(self._tiled):
+                if (variant := next(self._tilings, None)) is None:
+                    return
+                self._tiled.append(variant)
+            variant, place = self._tiled[place], place + 1
+            lowest = variant.frontier(sizes).lowest.peak_bytes
+            failures = 0 if lowest <= floor * WORTH_TILING else failures + 1
+            if not failures:
+                floor = lowest
+                yield variant
+
+    def fastest(self, sizes: Sizes) -> "Choice":
+        return Choice(self.untiled, self.untiled.frontier(sizes).fastest, sizes)
+
+    def baseline(self, sizes: Sizes) -> Plan:
+        return self.untiled.frontier(sizes).baseline
+
+    def within(self, budget: int, sizes: Sizes) -> "Choice | None":
+        plans = ((variant, variant.frontier(sizes).within(budget)) for variant in self.variants(sizes))
+        return next((Choice(variant, plan, sizes) for variant, plan in plans if plan), None)
+
+    def lowest(self, sizes: Sizes) -> "Choice":
+        *_, variant = self.variants(sizes)
+        return Choice(variant, variant.frontier(sizes).lowest, sizes)
+
+    def choices(self, sizes: Sizes, tiled: bool) -> list["Choice"]:
+        """For a graph that is a part of a step, where what it holds for its backward matters as much as its peak."""
+        variants = self.variants(sizes) if tiled else [self.untiled]
+        frontiers = [(variant, variant.frontier(sizes, in_step)) for variant in variants for in_step in (False, True)]
+        return [Choice(variant, plan, sizes) for variant, frontier in frontiers for plan in frontier.plans()]
+
+    def notes(self) -> list[str]:
+        notes = [_assumption(symbol, self.hints) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
+        if unknown := sorted(self.custom_ops - self.pure):
+            notes.append(f"Memory that these ops use inside themselves is not counted: {', '.join(unknown)}.")
+        if self.device is GENERIC_GPU and not self.setting.device and "a100" not in _name_of(self.torch_device):
+            notes.append(f"There is no profile of {_name_of(self.torch_device)}; times are those of {self.device.name}.")
+        return notes + list(self.untiled.wishes.overruled)
+
+
+class Variant:
+    """The graph in one tiling, with its kernels chosen."""
+
+    def __init__(self, program: Program, joint: fx.GraphModule, tiles: tuple[str, ...]) -> None:
+        setting, options, count = program.setting, program.setting.options, program.num_fwd_outputs
+        self.tiles, self.device, self.offload_to = tiles, program.device, program.offload_to
+        parameters = set(filter(setting.is_parameter, joint.graph.find_nodes(op="placeholder")))
+        legality = find_legality(joint, count, parameters, program.pure, setting.replay_rng)
+        self.wishes = find_wishes(joint.graph, options.keep, options.recompute, bool(self.offload_to), legality)
+        facts = Facts(
+            count,
+            legality,
+            self.wishes.of,
+            program.absent_tangents,
+            Workspaces(program.hints, program.pure, setting.inductor, setting.run_ops),
+            self.device,
+            program.torch_device.type,
+            offload=bool(self.offload_to),
+        )
+        self.lowering = Lowering(joint, facts)
+        ops = self.lowering.at(program.hints)
+        self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
+        self._graphs = {program.hints.key: self._fused(ops)}
+        self._frontiers: dict[tuple[object, bool], Frontier] = {}
+
+    def _fused(self, ops: Graph) -> Graph:
+        return priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST)
+
+    def graph(self, sizes: Sizes) -> Graph:
+        if sizes.key not in self._graphs:
+            self._graphs[sizes.key] = self._fused(self.lowering.at(sizes))
+        return self._graphs[sizes.key]
+
+    def frontier(self, sizes: Sizes, in_step: bool = False) -> Frontier:
+        if (sizes.key, in_step) not in self._frontiers:
+            gap = self.frontier(sizes).baseline.peak_bytes if in_step else 0
+            self._frontiers[sizes.key, in_step] = Frontier(self.graph(sizes), gap)
+        return self._frontiers[sizes.key, in_step]
+
+
+@dataclass(frozen=True)
+class Choice:
+    variant: Variant
+    plan: Plan
+    sizes: Sizes
+
+    def emit(self, barriers: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
+        variant, graph = self.variant, self.variant.graph(self.sizes)
+        playback = check(graph, self.plan)
+        epochs = assign_epochs(graph, self.plan, playback) if barriers else [0] * len(self.plan.steps)
+        return emit(variant.lowering, variant.kernels, graph, self.plan, epochs, variant.offload_to)
+
+
+def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> tuple[fx.GraphModule, ...]:
+    """The body of a nested region saves what is fastest. The graph around it decides whether to run it again."""
+    assert aot.is_nested_region(joint)
+    program = Program(joint, num_fwd_outputs, setting)
+    return program.fastest(program.hints).emit(barriers=False)
+
+
+def _assumption(symbol: Symbol, hints: Sizes) -> str:
+    basis = "has no known bound, and is assumed to be at most" if symbol.upper is None else "is planned at its bound,"
+    return f"The data-dependent size {symbol.source} {basis} {hints.values[symbol.expr]}."
+
+
+def _name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device).lower() if device.type == "cuda" else device.type
+
+
+def _profile_of(device: torch.device) -> Device:
+    words = _name_of(device).replace("rtx ", "rtx").replace("-", " ").split()
+    return next((DEVICES[word] for word in words if word in DEVICES), GENERIC_GPU)

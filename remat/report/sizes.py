@@ -1,0 +1,14 @@
+"""Sizes as people read them."""
+
+import math
+
+UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+
+
+def size_text(size: float, round_up: bool = False) -> str:
+    """About three digits. Rounded up, the text is a budget that is no smaller than `size`."""
+    for unit, scale in UNITS:
+        if size >= scale:
+            grain = 1 if size >= 100 * scale else 10 if size >= 10 * scale else 100
+            return f"{(math.ceil if round_up else round)(size * grain / scale) / grain:g} {unit}"
+    return f"{math.ceil(size)} B"
