@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from remat.adapter.tracing import FloorDiv, empty_graph_like
 from remat.passes.tile_rules import FILLS, aten, is_view, size_query
-from remat.passes.tile_sizes import Size, Symbols, as_size, shape_of
+from remat.passes.tile_sizes import Size, Symbols, shape_of
 
 # A helper belongs to the same module and line as the node that it serves, but is a different op.
 _PLACE_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
@@ -117,7 +117,8 @@ class Builder:
         return self.whole[node].meta.get("val") is not node.meta.get("val")
 
     def _as_argument(self, argument: Any) -> Any:
-        return self.size(as_size(argument)) if isinstance(argument, sympy.Expr) else argument
+        # Factored, a flattened size reads as the product of its parts, which torch then need not prove.
+        return self.size(sympy.factor_terms(argument)) if isinstance(argument, sympy.Expr) else argument
 
     def _compute(self, size: sympy.Expr) -> Any:
         if size.is_Pow:

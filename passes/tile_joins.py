@@ -39,7 +39,9 @@ class Total:
     def __init__(self, builder: Builder, node: fx.Node) -> None:
         self._builder = builder
         self._node = node
-        self._like: Any = tensor_of(node)
+        like = tensor_of(node)
+        assert like is not None
+        self._like = like
         low_precision = self._like.is_floating_point() and self._like.element_size() < torch.float32.itemsize
         self._dtype = torch.float32 if low_precision else self._like.dtype
         self._total: Any = None

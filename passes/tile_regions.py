@@ -14,7 +14,7 @@ from torch import fx
 from remat.adapter.tracing import OpOverload, is_mutation
 from remat.passes.tile_rows import RESULT, Rows, Step, factors, follow
 from remat.passes.tile_rules import FILLS, MATMULS, aten, is_view, operands_of, size_query
-from remat.passes.tile_sizes import Size, Symbols, as_size, memory_order, product, shape_of
+from remat.passes.tile_sizes import Size, Symbols, as_size, memory_order, product, shape_of, tensor_of
 
 MIN_INNER_BYTES = 2**20
 MIN_WIDENING = 2  # of the first product's result over its input, and of the inner values over what leaves a pass
@@ -123,6 +123,8 @@ class _Growth:
         axis = self._axis()
         if axis is None or not self._operands_agree() or not all(self._can_run(stage) for stage in stages):
             return None
+        if whole and any(map(self._compares_floats, stages[1].nodes)):
+            return None  # a product that is repeated in tiles can round differently from the whole one
         inner_bytes = self._largest(node for node in self.wide - whole if not is_view(node))
         if inner_bytes < MIN_INNER_BYTES or any(self._bytes_leaving(s) * MIN_WIDENING > inner_bytes for s in stages):
             return None
@@ -212,7 +214,13 @@ class _Growth:
     def _repeated(self, whole: set[fx.Node]) -> tuple[fx.Node, ...]:
         forward = self._members(backward=False)
         derived = self.graph.downstream(whole, forward)
-        return tuple(node for node in forward if node in derived and node in self.wide)
+        return tuple(node for node in forward if node in derived and self.steps[node].result)
+
+    def _compares_floats(self, node: fx.Node) -> bool:
+        """As the backward of `amax` does, to find the maximum again in a value that it expects to the last bit."""
+        operands = zip(operands_of(node), self.steps[node].operands)
+        floats = sum(bool(rows) and _dtype(operand).is_floating_point for operand, rows in operands)
+        return _dtype(node) == torch.bool and floats > 1
 
     def _stage(self, backward: bool, whole: set[fx.Node]) -> Stage:
         nodes = tuple(node for node in self._members(backward) if node not in whole)
@@ -298,7 +306,7 @@ def _grow(graph: _Graph, seed: fx.Node, visited: set[fx.Node]) -> Region | None:
     if not found:
         return None
     longest = max(found, key=lambda region: graph.symbols.planned(region.axes[0].length))
-    alike = [region.axes[0] for region in found if region.axes[0].steps.keys() == longest.axes[0].steps.keys()]
+    alike = [region.axes[0] for region in found if replace(region, axes=longest.axes) == longest]
     return replace(longest, axes=tuple(alike))
 
 
@@ -316,6 +324,12 @@ def _rows_operand(matmul: fx.Node) -> fx.Node:
 
 def _has_several_results(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (tuple, list))
+
+
+def _dtype(node: fx.Node) -> torch.dtype:
+    tensor = tensor_of(node)
+    assert tensor is not None
+    return tensor.dtype
 
 
 def _base(node: fx.Node) -> fx.Node:

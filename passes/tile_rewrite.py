@@ -74,6 +74,8 @@ class _Tile:
         start, end = (as_size(bound - rows.start) for bound in self._tiles.bounds(rows, self._index))
         whole = self._builder.reshape(self._builder.whole[node], shape)
         piece = self._builder.call(aten.slice.Tensor, whole, dim, start, end)
+        if rows.outer != 1:  # the piece has gaps, and so cannot be flattened again as a view
+            piece = self._builder.contiguous(piece)
         return self._builder.reshape(piece, self._tiles.shape(node, rows, self._index))
 
     def _emit(self, node: fx.Node, step: Step) -> fx.Node:

@@ -42,9 +42,11 @@ def follow(node: fx.Node, value: int, rows: Rows) -> Step | None:
     shapes = [shape_of(each) for each in (*operands_of(node), node)]
     if node.target in RESHAPES:
         other = _reshaped(rows, shapes[value], shapes[RESULT if value == 0 else 0])
-        return other and (Step((rows,), other) if value == 0 else Step((other,), rows))
+        if other is None:
+            return None
+        return Step((rows,), other) if value == 0 else Step((other,), rows)
     rule = rule_of(node)
-    return rule and _by_labels(rule, shapes, value % len(shapes), rows)
+    return _by_labels(rule, shapes, value % len(shapes), rows) if rule else None
 
 
 def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:

@@ -172,7 +172,8 @@ def _along(position: int, default: int = 0) -> Callable[[fx.Node], Rule]:
 
 
 def _window(node: fx.Node) -> Rule:
-    position, value = {aten.slice.Tensor: (1, 1), aten.slice_scatter.default: (2, 1)}.get(node.target, (2, 0))
+    position = 1 if node.target is aten.slice.Tensor else 2  # of the arguments dim, start, end and step
+    value = 0 if node.target is aten.slice_backward.default else 1
     values = [*operands_of(node), node]
     rank = _rank(node)
     dim = argument(node, position, "dim", 0) % rank

@@ -4,6 +4,7 @@ Tiling runs the ops around a wide value, such as a language model's logits, on a
 tile of it has to exist at once. It changes the order in which sums over rows are taken, and nothing else.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -81,8 +82,21 @@ def _cuts(axis: Axis, count: int) -> list[Size]:
     if isinstance(axis.length, int):
         cuts = {axis.length * tile // count for tile in range(1, count)}
         return sorted(cut for cut in cuts if axis.start < cut < axis.end)
-    # These stay in order and within every value whatever the length turns out to be, so they need no guard.
-    return [as_size(axis.start + FloorDiv((axis.end - axis.start) * tile, count)) for tile in range(1, count)]
+    lengths = _symbolic_lengths(axis.end - axis.start, count)
+    return [as_size(axis.start + cut) for cut in itertools.accumulate(lengths[:-1])]
+
+
+def _symbolic_lengths(total: Size, count: int) -> list[Size]:
+    """Lengths that add up to `total` and differ by at most one, whatever it turns out to be, so they need no guard.
+
+    Each distinct expression costs tracing time and kernels of its own. Sharing out the remainder by its binary digits
+    keeps them few: `group` tiles are each one longer if the remainder has the digit that is worth `group`.
+    """
+    shortest = FloorDiv(total, count)
+    lengths = [shortest]
+    for group in (2**digit for digit in range(count.bit_length() - 1)):
+        lengths += [shortest + FloorDiv(total, group) - 2 * FloorDiv(total, 2 * group)] * group
+    return lengths[::-1]
 
 
 def _describe(tiles: Tiles, symbols: Symbols) -> str:
