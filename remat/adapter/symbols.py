@@ -33,7 +33,9 @@ def symbols_of(values: Iterable[Any]) -> list[Symbol]:
             if isinstance(part, Symbolic):
                 found.update(dict.fromkeys(free_symbols(part), part.node.shape_env))
                 in_shapes.update(free_symbols(part) if _is_strided(value) and place < value.ndim else ())
-    return [_describe(expr, found[expr], expr in in_shapes) for expr in sorted(found, key=str) if expr.is_integer]
+    # The ragged dimension of a nested tensor is a symbol too, but has no range and sizes no storage.
+    ranged = [expr for expr in sorted(found, key=str) if expr.is_integer and expr in found[expr].var_to_range]
+    return [_describe(expr, found[expr], expr in in_shapes) for expr in ranged]
 
 
 def _is_strided(value: object) -> bool:
