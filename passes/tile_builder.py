@@ -9,10 +9,10 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from remat.adapter.tracing import FloorDiv, empty_graph_like
-from remat.passes.tile_rules import FILLS, aten, is_view, size_query
+from remat.passes.nodes import BACKWARD, is_getitem, viewed
+from remat.passes.tile_rules import FILLS, aten, size_query
 from remat.passes.tile_sizes import Size, Symbols, shape_of
 
 # A helper belongs to the same module and line as the node that it serves, but is a different op.
@@ -48,7 +48,7 @@ class Builder:
         if size_query(node) is not None and node.args[0] not in self.whole:
             with self.serving(node, "size", backward=False):
                 self.whole[node] = self.size(size_query(node))
-        elif node.target is operator.getitem and isinstance(self.whole[node.all_input_nodes[0]], tuple):
+        elif is_getitem(node) and isinstance(self.whole[node.all_input_nodes[0]], tuple):
             self.whole[node] = self.whole[node.all_input_nodes[0]][node.args[1]]
         else:
             self.whole[node] = self._copy_as_it_is(node)
@@ -83,7 +83,7 @@ class Builder:
         if shape_of(node) == tuple(shape):
             return node
         view = self.call(aten.reshape.default, node, list(shape))
-        if _storage(view) == _storage(node):
+        if viewed(view):
             return view
         return self.call(aten.reshape.default, self.contiguous(node), list(shape))
 
@@ -106,7 +106,7 @@ class Builder:
 
     def _copy_as_it_is(self, node: fx.Node) -> fx.Node:
         copied = self.graph.node_copy(node, self.whole.__getitem__)
-        aliases = is_view(node) or node.target is operator.getitem
+        aliases = viewed(node) is not None or is_getitem(node)
         if aliases and self._has_new_storage(node.all_input_nodes[0]):
             copied.meta["val"] = _evaluate(copied)
         if node.users and (aliases or node.target in FILLS or size_query(node) is not None):
@@ -131,7 +131,7 @@ class Builder:
 
 
 def _pass_meta(backward: bool) -> dict[str, Any]:
-    return {"remat_backward": backward, "partitioner_tag": "is_backward" if backward else "is_forward"}
+    return {BACKWARD: backward, "partitioner_tag": "is_backward" if backward else "is_forward"}
 
 
 def _name(target: Any) -> str:
@@ -141,7 +141,3 @@ def _name(target: Any) -> str:
 def _evaluate(node: fx.Node) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     return node.target(*args, **kwargs)  # type: ignore[operator]
-
-
-def _storage(node: fx.Node) -> StorageWeakRef:
-    return StorageWeakRef(node.meta["val"].untyped_storage())

@@ -4,16 +4,16 @@ A region grows from a matrix product that widens its rows. It takes in every op 
 forward and in the backward, and so it ends at narrow values: those can exist whole at little cost.
 """
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
 
-from remat.adapter.tracing import OpOverload, is_mutation
+from remat.adapter.ops import written_arguments
+from remat.passes.nodes import in_backward, is_getitem, is_random, is_scalar_expression, namespace, storage_root, viewed
 from remat.passes.tile_rows import RESULT, Rows, Step, factors, follow
-from remat.passes.tile_rules import FILLS, MATMULS, aten, is_view, operands_of, size_query
+from remat.passes.tile_rules import FILLS, MATMULS, TORCH_NAMESPACES, aten, operands_of, size_query
 from remat.passes.tile_sizes import Size, Symbols, as_size, memory_order, product, shape_of, tensor_of
 
 MIN_INNER_BYTES = 2**20
@@ -63,10 +63,10 @@ class _Graph:
         results: list[object] = []
         fx.node.map_aggregate(self.nodes[-1].args[0], results.append)  # type: ignore[arg-type]
         self.returned = {node for node in results[:outputs] if isinstance(node, fx.Node)}
-        self.mutated = {_base(node.all_input_nodes[0]) for node in self.nodes if _mutates_a_node(node)}
+        self.mutated = {storage_root(written) for node in self.nodes for written in written_arguments(node)}
         self.backward: set[fx.Node] = set()
         for node in self.nodes:
-            if node.meta.get("remat_backward") or not self.backward.isdisjoint(self.inputs(node)):
+            if in_backward(node) or not self.backward.isdisjoint(self.inputs(node)):
                 self.backward.add(node)
 
     def inputs(self, node: fx.Node) -> list[fx.Node]:
@@ -125,7 +125,7 @@ class _Growth:
             return None
         if whole and any(map(self._compares_floats, stages[1].nodes)):
             return None  # a product that is repeated in tiles can round differently from the whole one
-        inner_bytes = self._largest(node for node in self.wide - whole if not is_view(node))
+        inner_bytes = self._largest(node for node in self.wide - whole if not viewed(node))
         if inner_bytes < MIN_INNER_BYTES or any(self._bytes_leaving(s) * MIN_WIDENING > inner_bytes for s in stages):
             return None
         if not stages[1].delayed.isdisjoint(stages[0].nodes) or not stages[0].delayed.isdisjoint(stages[1].nodes):
@@ -172,7 +172,7 @@ class _Growth:
         return _has_several_results(node) or self.graph.symbols.elements(node) > self._narrow_elements
 
     def _is_view_of_large(self, node: fx.Node) -> bool:
-        return is_view(node) and self._is_large(_base(node))
+        return viewed(node) is not None and self._is_large(storage_root(node))
 
     def _members(self, backward: bool) -> tuple[fx.Node, ...]:
         return self.graph.in_order(node for node in self.steps if (node in self.graph.backward) == backward)
@@ -201,7 +201,7 @@ class _Growth:
     def _can_supply(self, operand: fx.Node, rows: Rows | None, reader: fx.Node) -> bool:
         if operand not in self.steps:
             computable = all(self.graph.symbols.can_compute(size) for size in shape_of(operand))
-            return computable and not _has_several_results(operand) and _base(operand) not in self.graph.mutated
+            return computable and not _has_several_results(operand) and storage_root(operand) not in self.graph.mutated
         made = self.steps[operand].result
         if made is None:  # a sum over the rows is complete only after the last tile of its pass
             return rows is None and reader in self.graph.backward and operand not in self.graph.backward
@@ -232,7 +232,7 @@ class _Growth:
     def _can_run(self, stage: Stage) -> bool:
         return (
             not any(map(_must_keep_its_place, stage.delayed))
-            and not any(is_mutation(node.target) for node in self.graph.span(stage.nodes))
+            and not any(written_arguments(node) for node in self.graph.span(stage.nodes))
             and all(self._can_join(node) for node in stage.leaving)
         )
 
@@ -332,19 +332,8 @@ def _dtype(node: fx.Node) -> torch.dtype:
     return tensor.dtype
 
 
-def _base(node: fx.Node) -> fx.Node:
-    while is_view(node):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _mutates_a_node(node: fx.Node) -> bool:
-    return is_mutation(node.target) and bool(node.all_input_nodes)
-
-
 def _must_keep_its_place(node: fx.Node) -> bool:
     """Random ops, collectives and effects depend on their order, and any op from outside torch might."""
-    target = node.target
-    if isinstance(target, OpOverload):
-        return target.namespace not in ("aten", "prims") or torch.Tag.nondeterministic_seeded in target.tags
-    return getattr(target, "__module__", None) != operator.getitem.__module__
+    return is_random(node) or not (
+        namespace(node) in TORCH_NAMESPACES or is_getitem(node) or is_scalar_expression(node)
+    )

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from remat.adapter.tracing import OpOverload, is_mutation
+from remat.adapter.ops import has_tag, written_arguments
+from remat.passes.nodes import is_random, namespace
 from remat.passes.tile_sizes import Shape, as_size, shape_of, tensor_of
 
 aten = torch.ops.aten
@@ -20,6 +21,7 @@ prims = torch.ops.prims
 
 Labels: TypeAlias = tuple[int | None, ...]
 
+TORCH_NAMESPACES = ("aten", "prims")
 MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
 MEANS = (aten.mean.default, aten.mean.dim)
@@ -68,17 +70,11 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    return node.target in RESHAPES or (isinstance(node.target, OpOverload) and node.target.is_view)
-
-
 def rule_of(node: fx.Node) -> Rule | None:
     tensor = tensor_of(node)
     if node.op != "call_function" or tensor is None or tensor.layout != torch.strided:
         return None
-    make = _RULES.get(node.target, _pointwise if _is_pointwise(node.target) else None)
+    make = _RULES.get(node.target, _pointwise if _is_pointwise(node) else None)
     rule = make(node) if make else None
     return rule if rule and _has_the_ranks(rule, node) else None
 
@@ -88,14 +84,9 @@ def _has_the_ranks(rule: Rule, node: fx.Node) -> bool:
     return ranks == [len(labels) for labels in (*rule.operands, rule.result)]
 
 
-def _is_pointwise(target: object) -> bool:
-    return (
-        isinstance(target, OpOverload)
-        and target.namespace in ("aten", "prims")
-        and torch.Tag.pointwise in target.tags
-        and torch.Tag.nondeterministic_seeded not in target.tags
-        and not is_mutation(target)
-    )
+def _is_pointwise(node: fx.Node) -> bool:
+    tagged = namespace(node) in TORCH_NAMESPACES and has_tag(node.target, torch.Tag.pointwise)
+    return tagged and not is_random(node) and not written_arguments(node)
 
 
 def _rank(node: fx.Node) -> int:

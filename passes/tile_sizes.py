@@ -12,7 +12,8 @@ import sympy
 import torch
 from torch import fx
 
-from remat.adapter.tracing import FloorDiv, expression_of
+from remat.adapter.symbols import expression
+from remat.adapter.tracing import FloorDiv
 
 Size: TypeAlias = Any  # an int, or a sympy expression that is not a number
 Shape: TypeAlias = tuple[Size, ...]
@@ -21,7 +22,7 @@ Shape: TypeAlias = tuple[Size, ...]
 def as_size(size: Any) -> Size:
     if isinstance(size, int):
         return size
-    expanded = sympy.expand(expression_of(size) if isinstance(size, torch.SymInt) else size)
+    expanded = sympy.expand(expression(size))
     return int(expanded) if expanded.is_Integer else expanded
 
 
@@ -72,8 +73,8 @@ def _stride(tensor: torch.Tensor, dim: int) -> Size:
     return as_size(stride.replace(_is_at_least_one, lambda clamp: clamp.args[1]))
 
 
-def _is_at_least_one(expression: sympy.Expr) -> bool:
-    return type(expression).__name__ == "Max" and len(expression.args) == 2 and expression.args[0] == 1
+def _is_at_least_one(term: sympy.Expr) -> bool:
+    return type(term).__name__ == "Max" and len(term.args) == 2 and term.args[0] == 1
 
 
 class Symbols:

@@ -5,7 +5,6 @@ tile of it has to exist at once. It changes the order in which sums over rows ar
 """
 
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ import torch
 from torch import fx
 
 from remat.adapter.tracing import FloorDiv
+from remat.passes.nodes import module_path
 from remat.passes.tile_regions import Axis, Region, find_regions
 from remat.passes.tile_rewrite import Tiles, rewrite
 from remat.passes.tile_sizes import Size, Symbols, as_size, product, shape_of
@@ -100,11 +100,5 @@ def _symbolic_lengths(total: Size, count: int) -> list[Size]:
 
 
 def _describe(tiles: Tiles, symbols: Symbols) -> str:
-    return f"{_place(tiles.region.product)}: {_row_count(tiles.region, symbols)} rows in {tiles.count} tiles"
-
-
-def _place(node: fx.Node) -> str:
-    """The path of the module that ran `node`, without Dynamo's name for the root; else the node's own name."""
-    modules = list(node.meta.get("nn_module_stack", {}).values())
-    path = re.sub(r"^[LG]\[.*?\]\.?", "", modules[-1][0]) if modules else ""
-    return path or node.name
+    place = module_path(tiles.region.product) or tiles.region.product.name
+    return f"{place}: {_row_count(tiles.region, symbols)} rows in {tiles.count} tiles"

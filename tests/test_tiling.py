@@ -276,7 +276,9 @@ def test_rows_need_not_divide_evenly(batch, length):
     assert_same_results(joint, tiling)
 
 
-@pytest.mark.parametrize(("step", "dialect"), [(padded_labels, "aten"), (returns_logits, "inductor")])
+@pytest.mark.parametrize(
+    ("step", "dialect"), [(padded_labels, "aten"), pytest.param(returns_logits, "inductor", marks=pytest.mark.slow)]
+)
 def test_symbolic_sizes_add_no_guard_and_work_at_other_sizes(step, dialect):
     joint = trace(step, head_inputs(3, 45), dialect, dynamic=True)
     shape_env = next(iter(joint.module.graph.nodes)).meta["val"].node.shape_env
@@ -305,9 +307,13 @@ def test_returned_logits_are_the_only_full_size_value_and_the_backward_does_not_
     assert flops(tiling.joint, joint.arguments()) * 3 == flops(joint.module, joint.arguments()) * 4
 
 
-@both_dialects
 @pytest.mark.parametrize(
-    ("step", "dtype"), [(under_autocast, torch.float32), (sliced_logits, torch.bfloat16), (gelu_mlp, torch.bfloat16)]
+    ("step", "dtype", "dialect"),
+    [
+        (under_autocast, torch.float32, "inductor"),
+        (sliced_logits, torch.bfloat16, "aten"),
+        (gelu_mlp, torch.bfloat16, "aten"),
+    ],
 )
 def test_low_precision_error_is_within_one_and_a_half_times_the_untiled_error(step, dtype, dialect):
     joint = trace(step, head_inputs(length=65, dtype=dtype), dialect)

@@ -5,22 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
 from torch.utils._sympy.functions import FloorDiv
 
-__all__ = ["FloorDiv", "OpOverload", "empty_graph_like", "expression_of", "faking", "is_mutation"]
-
-
-def expression_of(size: torch.SymInt) -> sympy.Expr:
-    return size.node.expr
-
-
-def is_mutation(target: object) -> bool:
-    return isinstance(target, OpOverload) and target._schema.is_mutable
+__all__ = ["FloorDiv", "empty_graph_like", "faking"]
 
 
 def empty_graph_like(graph: fx.Graph) -> fx.Graph:

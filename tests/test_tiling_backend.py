@@ -1,0 +1,75 @@
+"""Tiling as a user meets it: a budget that recomputation alone cannot meet."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import remat
+
+ROWS, HIDDEN, VOCABULARY = 512, 16, 2048
+LOGITS_BYTES = ROWS * VOCABULARY * 4
+
+
+class Head(torch.nn.Module):
+    def __init__(self, returns_logits: bool):
+        super().__init__()
+        torch.manual_seed(0)
+        self.returns_logits = returns_logits
+        self.embed = torch.nn.Embedding(VOCABULARY, HIDDEN)
+        self.head = torch.nn.Linear(HIDDEN, VOCABULARY)
+        self.tokens = torch.randint(VOCABULARY, (2, ROWS // 2))
+
+    def forward(self):
+        logits = self.head(self.embed(self.tokens))
+        loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), self.tokens[:, 1:].flatten())
+        return loss, logits if self.returns_logits else None
+
+
+def compiled(model, budget, **options):
+    torch.compiler.reset()
+    return torch.compile(model, backend="remat", options={"budget": budget, "compiler": "eager", **options})
+
+
+def gradients(model, forward, objective=lambda loss, logits: loss):
+    outputs = forward()
+    return torch.autograd.grad(objective(*outputs), list(model.parameters()))
+
+
+def assert_close(actual, expected):
+    for tiled, untiled in zip(actual, expected, strict=True):
+        assert (tiled - untiled).norm() <= 1e-5 * untiled.norm()
+
+
+@pytest.mark.parametrize(("returns_logits", "budget"), [(False, LOGITS_BYTES), (True, 2 * LOGITS_BYTES)])
+def test_tiles_fit_a_budget_below_the_floor_of_recomputation(returns_logits, budget):
+    model = Head(returns_logits)
+    forward = compiled(model, budget)
+
+    assert_close(gradients(model, forward), gradients(model, model))
+    assert remat.measure(lambda: gradients(model, forward)).peak_bytes <= budget
+
+
+def test_without_tiles_that_budget_is_refused():
+    with pytest.raises(remat.BudgetError):
+        compiled(Head(returns_logits=False), LOGITS_BYTES, tile=False)()
+
+
+def test_a_caller_can_differentiate_through_the_returned_logits():
+    def objective(loss, logits):
+        return loss + logits.sin().mean()
+
+    model = Head(returns_logits=True)
+    forward = compiled(model, 2 * LOGITS_BYTES)
+
+    assert_close(gradients(model, forward, objective), gradients(model, model, objective))
+
+
+def test_a_caller_can_overwrite_the_returned_logits_before_the_backward():
+    def objective(loss, logits):
+        logits.detach().zero_()
+        return loss
+
+    model = Head(returns_logits=True)
+    forward = compiled(model, 2 * LOGITS_BYTES)
+
+    assert_close(gradients(model, forward, objective), gradients(model, model))
