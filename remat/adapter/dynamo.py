@@ -18,6 +18,7 @@ from remat import errors
 
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
+RETIRED = "<no local>"  # a cache entry that is tied to this name does not count towards the limit of compilations
 
 
 class _Unwrapped(ShortenTraceback):
@@ -86,7 +87,8 @@ def compilations_left() -> int:
     """How many more times Dynamo will compile this frame before it runs new inputs eagerly."""
     compile_id = CompileContext.current_compile_id()
     code = frame_code()
-    done = len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)) if code and compile_id else 0
+    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code and compile_id else []
+    done = sum(RETIRED not in entry.guard_manager.id_matched_objs for entry in entries)
     return torch._dynamo.config.recompile_limit - done - 1
 
 
