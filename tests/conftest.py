@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# pytest gives a handler to each logger that does not propagate, and with one torch writes out every graph.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)
