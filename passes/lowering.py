@@ -11,6 +11,7 @@ from remat.adapter.ops import is_dense, op_name, tree_leaves, written_arguments
 from remat.passes import work
 from remat.passes.autocast import autocast_of
 from remat.passes.clean import is_pinned, results
+from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
 from remat.passes.nodes import (
     in_backward,
@@ -201,6 +202,7 @@ class Lowering:
             same = str((tensor.shape, tensor.stride(), tensor.dtype)) == str((result.shape, result.stride(), result.dtype))
             if root in self.value_of:
                 same = same and root.op != "placeholder" and sizes.span_bytes(val(root)) == sizes.span_bytes(result)
+                same = same and not work.scatters(root) and not source.meta.get(OTHER_LAYOUT)
                 aligned[self.value_of[root]] = same and aligned.get(self.value_of[root], True)
         return tuple(value for value, same in aligned.items() if same)
 

@@ -90,6 +90,12 @@ def is_elementwise(node: fx.Node) -> bool:
     return has_tag(node.target, torch.Tag.pointwise) or op_name(node.target) in ELEMENTWISE
 
 
+def scatters(node: fx.Node) -> bool:
+    """Inductor writes these in place, and never writes another result over theirs."""
+    name = op_name(node.target)
+    return "index_put" in name or name.startswith("aten.scatter")
+
+
 def fusion(node: fx.Node) -> Fusion:
     name = op_name(node.target)
     tensors = [val(other) for other in (node, *node.all_input_nodes) if is_tensor(other)]

@@ -141,8 +141,10 @@ def estimate(node: fx.Node, sizes: Sizes) -> int:
         weight = sizes.span_bytes(inputs[2 if "backward" in name else 1])
         return weight * (2 if "backward" in name else 1) + (0 if inputs[0].is_cpu else sizes.span_bytes(inputs[0]))
     if work.is_attention(node) and "backward" in name:
-        # A copy of the incoming gradient on a CPU; an fp32 accumulator for the query's gradient on a GPU.
-        return sizes.elements(inputs[0]) * (inputs[0].itemsize if inputs[0].is_cpu else 4)
+        if not inputs[0].is_cpu:
+            return sizes.elements(inputs[0]) * 4  # an fp32 accumulator for the query's gradient
+        # The CPU kernel wants the incoming gradient with its heads innermost.
+        return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
     if node.meta.get("unbacked_bindings") or name in ("aten.sort", "aten.multinomial"):
         return sum(map(sizes.span_bytes, _tensors(node)))
     return 0

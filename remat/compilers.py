@@ -117,6 +117,7 @@ class InductorCompiler(Compiler):
         from remat.adapter import inductor
 
         def forward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
+            inductor.save_inputs_as_they_are(graph)
             self.forward_outputs = [val(n) if isinstance(n, fx.Node) else n for n in results(graph.graph)]
             return self._lower(lower, graph, examples)
 

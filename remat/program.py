@@ -13,6 +13,7 @@ from remat.adapter.symbols import Symbol, symbols_of
 from remat.options import Options
 from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.emit import emit
+from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
 from remat.passes.nodes import in_backward, is_tensor, val
@@ -49,6 +50,7 @@ class Setting:
 class Program:
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
         clean(joint, num_fwd_outputs)
+        self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
         values = [val(node) for node in joint.graph.nodes]
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
@@ -135,8 +137,9 @@ class Variant:
     def __init__(self, program: Program, joint: fx.GraphModule, tiles: tuple[str, ...]) -> None:
         setting, options, count = program.setting, program.setting.options, program.num_fwd_outputs
         self.tiles, self.device, self.offload_to = tiles, program.device, program.offload_to
-        parameters = set(filter(setting.is_parameter, joint.graph.find_nodes(op="placeholder")))
-        legality = find_legality(joint, count, parameters, program.pure, setting.replay_rng)
+        inputs = joint.graph.find_nodes(op="placeholder")
+        readable = {node for node in inputs if setting.is_parameter(node) or node.name in program.copied_inputs}
+        legality = find_legality(joint, count, readable, program.pure, setting.replay_rng)
         self.wishes = find_wishes(joint.graph, options.keep, options.recompute, bool(self.offload_to), legality)
         facts = Facts(
             count,

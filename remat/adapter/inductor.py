@@ -54,6 +54,13 @@ def uses_cuda_graphs(config: dict[str, Any]) -> bool:
     return bool(config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
 
 
+def save_inputs_as_they_are(forward: fx.GraphModule) -> None:
+    """Inductor would otherwise save a channels-last copy, made as the forward starts, of one that feeds a convolution."""
+    output = forward.graph.output_node()
+    inputs = [place for place, node in enumerate(output.args[0]) if getattr(node, "op", "") == "placeholder"]  # type: ignore
+    output.meta["user_visible_output_idxs"] = sorted({*output.meta.get("user_visible_output_idxs", ()), *inputs})
+
+
 def compile_with(
     module: fx.GraphModule,
     inputs: Sequence[Any],

@@ -61,6 +61,12 @@ def inductor_generates(target: object) -> bool:
     return target in lowerings and target not in fallbacks
 
 
+def convolutions_run_channels_last(module: fx.GraphModule) -> bool:
+    from torch._inductor.graph import GraphLowering
+
+    return GraphLowering.decide_layout_opt(module, is_inference=False)
+
+
 def fake_mode_of(graph: fx.Graph) -> Any:
     values = (value for node in graph.nodes for value in tree_leaves(node.meta.get("val")))
     return next(value.fake_mode for value in values if isinstance(value, FakeTensor))

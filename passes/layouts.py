@@ -1,0 +1,59 @@
+"""Writes into the graph the copies that Inductor makes to run convolutions channels last, so that the plan has them."""
+
+import torch
+from torch import fx
+
+from remat.adapter import aot
+from remat.adapter.ops import convolutions_run_channels_last, fake_mode_of
+from remat.passes import work
+from remat.passes.nodes import BACKWARD, in_backward, is_tensor, storage_root, val, viewed
+
+OTHER_LAYOUT = "remat_other_layout"  # a convolution's input cannot be written over such a value
+CONVOLUTION = torch.ops.aten.convolution.default
+CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
+
+
+def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
+    """Returns the names of the inputs that the backward read before it was given their copies."""
+    convolutions = [node for node in joint.graph.find_nodes(op="call_function", target=CONVOLUTION) if val(node).ndim == 4]
+    if not convolutions or not convolutions_run_channels_last(joint):
+        return set()
+    read_by_backward = set()
+    for convolution in convolutions:
+        for source in convolution.args[:2]:
+            if _needs_copy(source):
+                readers = [user for user in source.users if user.target in (CONVOLUTION, CONVOLUTION_BACKWARD)]
+                read_by_backward |= {storage_root(source).name} if any(map(in_backward, readers)) else set()
+                _copy_for(source, readers)
+    _mark_other_layouts(joint.graph)
+    return read_by_backward
+
+
+def _needs_copy(node: fx.Node) -> bool:
+    is_input = storage_root(node).op == "placeholder" and not aot.is_backward_input(storage_root(node))
+    return is_input and not val(node).is_contiguous(memory_format=torch.channels_last)
+
+
+def _copy_for(source: fx.Node, readers: list[fx.Node]) -> None:
+    first, graph = min(readers), source.graph
+    with graph.inserting_before(first), fake_mode_of(graph):
+        copied = graph.call_function(torch.ops.aten.clone.default, (source,), {"memory_format": torch.channels_last})
+        copied.meta = first.meta | {"val": val(source).clone(memory_format=torch.channels_last)}
+    copied.meta[BACKWARD] = in_backward(first)
+    for reader in readers:
+        reader.replace_input_with(source, copied)
+
+
+def _mark_other_layouts(graph: fx.Graph) -> None:
+    """Marks the images that come from a reshape, a scatter or the caller, and what is computed from them."""
+    for node in graph.nodes:
+        if not is_tensor(node) or val(node).ndim != 4:
+            continue
+        sources = [source for source in node.all_input_nodes if is_tensor(source)]
+        if viewed(node):
+            node.meta[OTHER_LAYOUT] = True
+        elif work.is_elementwise(node):
+            whole = [source for source in sources if str(val(source).shape) == str(val(node).shape)]
+            node.meta[OTHER_LAYOUT] = any(source.meta.get(OTHER_LAYOUT) for source in whole)
+        else:
+            node.meta[OTHER_LAYOUT] = node.op == "placeholder" or work.scatters(node)
