@@ -4,7 +4,7 @@ import heapq
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -33,6 +33,11 @@ def evict(timeline: Timeline, limit: int, foresight: float, spared: Container[in
     Steps within `foresight` x `limit` under the limit count too: a lower limit would have to relieve them next.
     """
     return _Round(timeline, limit, foresight).run(spared)
+
+
+def gambles(timeline: Timeline) -> Iterator[Timeline]:
+    """Single evictions across the peak, whatever they do to other steps. Later rounds may be able to repair that."""
+    return _Round(timeline, timeline.peak - 1, 0).gambles()
 
 
 class _Round:
@@ -72,6 +77,13 @@ class _Round:
             else:
                 rejections += 1
         return self.timeline.edited(self.inserted, self.removed) if self.inserted else None
+
+    def gambles(self) -> Iterator[Timeline]:
+        for _, instance, _, end in self._candidates():
+            for task in self.tasks.remakers(self.values[instance]):
+                thrifty, lavish = (_Cook(self, end, price).recipe(task) for price in (1e12, 0))
+                for recipe in [thrifty] if thrifty.tasks == lavish.tasks else [thrifty, lavish]:
+                    yield self.timeline.edited({end: recipe.tasks}, recipe.removed)
 
     def _candidates(self) -> list[tuple[float, int, int, int]]:
         timeline = self.timeline

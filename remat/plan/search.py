@@ -6,8 +6,9 @@ a budget above a feasible one is never refused.
 
 from collections.abc import Container, Iterator
 from functools import cached_property
+from itertools import islice
 
-from remat.plan.evict import evict
+from remat.plan.evict import evict, gambles
 from remat.plan.graph import Graph, Plan
 from remat.plan.memory import Timeline
 from remat.plan.order import hoist
@@ -29,6 +30,7 @@ class Frontier:
         forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
         self._most_extra_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._fastest.extra_seconds)
         self._gap_bytes = gap_bytes
+        self._small = len(graph.ops) <= SMALL_GRAPH_OPS
 
     @cached_property
     def baseline(self) -> Plan:
@@ -59,7 +61,7 @@ class Frontier:
         seeds = [seed for seed in cut_plans(self._tasks) if seed.extra_seconds <= self._most_extra_seconds]
         ops = len(self.graph.ops)
         found = list(seeds)
-        for foresight in (0.15, 0.0, 0.4) if ops <= SMALL_GRAPH_OPS else (0.15,):
+        for foresight in (0.15, 0.0, 0.4) if self._small else (0.15,):
             found += self._descend(seeds, foresight, stride=0.015 if ops <= 600 else 0.03)
         kept = [self._fastest]
         for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
@@ -76,11 +78,20 @@ class Frontier:
             reached = [self._fit(current, limit, foresight)]
             if fitting := [seed for seed in seeds if seed.peak <= limit]:
                 reached.append(spend(min(fitting, key=lambda seed: seed.seconds), limit))
+            if misses and all(timeline.peak > limit for timeline in reached):
+                reached += self._escapes(reached[0], limit, foresight)
             best = min(reached, key=lambda timeline: (max(timeline.peak, limit), timeline.seconds))
             misses = 0 if best.peak <= limit else misses + 1
             if best.peak < current.peak:
-                current = self._exchange(best, limit, foresight) if len(self.graph.ops) <= SMALL_GRAPH_OPS else best
+                current = self._exchange(best, limit, foresight) if self._small else best
                 yield from (best, current)
+
+    def _escapes(self, stuck: Timeline, limit: int, foresight: float) -> Iterator[Timeline]:
+        """Where no single eviction helps, one that does harm may still open a way down."""
+        for gamble in islice(gambles(stuck), 12 if self._small else 3):
+            repaired = self._fit(gamble, limit, foresight)
+            if repaired.extra_seconds <= self._most_extra_seconds:
+                yield repaired
 
     def _fit(self, timeline: Timeline, limit: int, foresight: float, spared: Container[int] = ()) -> Timeline:
         """A timeline within the limit, or else the lowest that was met on the way."""
