@@ -1,6 +1,5 @@
 """Says what the backward may compute again, and what it may read. Where that can't be proved, the value is saved."""
 
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -9,6 +8,7 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_name, tree_leaves, written_arguments
+from remat.passes import drift
 from remat.passes.clean import has_effect, results
 from remat.passes.nodes import (
     in_backward,
@@ -17,7 +17,6 @@ from remat.passes.nodes import (
     is_random,
     is_scalar_expression,
     is_tensor,
-    namespace,
     storage_root,
     val,
     viewed,
@@ -26,12 +25,11 @@ from remat.passes.nodes import (
 KNOWN_NAMESPACES = ("aten", "prims", "inductor")
 TRANSPARENT_CALLS = ("higher_order.cond", "higher_order.invoke_subgraph", "higher_order.flex_attention")
 FUNCTIONALIZED = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
-COMPARISONS = {f"aten.{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-ROUNDINGS = {f"aten.{name}" for name in ("round", "floor", "ceil", "trunc", "sign", "floor_divide")}
-SEEDED = ("prims.inductor_random", "prims.inductor_randint")
-CASTS = ("prims.convert_element_type", "aten._to_copy")
 
 UNKNOWN = "it is a custom op that is not known to be safe to run again (name it in `pure` if it is)"
+DISCRETE = "it is a discrete choice, which a recomputation might make otherwise"
+COMPARED = "the backward compares it with another value, so both must be the forward's own"
+READ_AS_NUMBER = "a number or a size is read from it"
 
 
 @dataclass
@@ -49,7 +47,8 @@ def find_legality(
     for node in joint.graph.nodes:
         if node.op == "call_function" and not in_backward(node) and (ban := _ban(node, joint, pure, replay_rng)):
             legality.bans[node] = ban
-    _guard_against_mutation(joint, num_fwd_outputs, parameters, legality)
+    _guard_inputs(joint, parameters, legality)
+    _guard_outputs(results(joint.graph)[:num_fwd_outputs], legality)
     _guard_against_drift(joint.graph, legality)
     return legality
 
@@ -120,64 +119,45 @@ def _autograd_keeps(node: fx.Node) -> bool:
     )
 
 
-def _guard_against_mutation(
-    joint: fx.GraphModule, num_fwd_outputs: int, parameters: set[fx.Node], legality: Legality
-) -> None:
+def _guard_inputs(joint: fx.GraphModule, parameters: set[fx.Node], legality: Legality) -> None:
     written = [(storage_root(target), in_backward(n)) for n in joint.graph.nodes for target in written_arguments(n)]
     overwritten = {root for root, late in written if not late} | set(aot.mutated_after_the_graph(joint))
     changed_later = {root for root, late in written if late}
-    inputs = [node for node in joint.graph.find_nodes(op="placeholder") if is_tensor(node) and not in_backward(node)]
-    for node in inputs:
-        if any(alias.meta.get(aot.UNCHECKED) for alias in _aliases(node)):
+    for node in joint.graph.find_nodes(op="placeholder"):
+        if not is_tensor(node) or in_backward(node):
+            continue
+        if node in parameters and node not in changed_later:
+            # Dynamo takes a weight that a custom Function saves for one that it stashes. An edit of either raises.
+            for alias in _aliases(node):
+                alias.meta.pop(aot.UNCHECKED, None)
+        elif any(alias.meta.get(aot.UNCHECKED) for alias in _aliases(node)):
             node.meta[aot.UNCHECKED] = True
             changed_later.add(node)
         if node in overwritten or not (node in parameters or node in changed_later or _autograd_keeps(node)):
             legality.volatile.add(node)
+            for view in filter(_addresses_storage, _aliases(node)):
+                _ban_readers(view, "it reads an input's storage by offset, which a copy would not preserve", legality)
         elif node in changed_later:
-            for reader in _readers(node):
-                legality.bans.setdefault(reader, "it reads an input that may change before the backward ends")
-    for output in results(joint.graph)[:num_fwd_outputs]:
-        root = storage_root(output) if isinstance(output, fx.Node) and is_tensor(output) else None
-        if root and root.op == "call_function" and not _autograd_keeps(root):
-            legality.volatile.add(root)
+            _ban_readers(node, "it reads an input that may change before the backward ends", legality)
+
+
+def _addresses_storage(node: fx.Node) -> bool:
+    return op_name(node.target) == "aten.as_strided"
+
+
+def _ban_readers(node: fx.Node, reason: str, legality: Legality) -> None:
+    for reader in _readers(node):
+        legality.bans.setdefault(reader, reason)
+
+
+def _guard_outputs(outputs: list[object], legality: Legality) -> None:
+    roots = (storage_root(output) for output in outputs if isinstance(output, fx.Node) and is_tensor(output))
+    legality.volatile.update(root for root in roots if root.op == "call_function" and not _autograd_keeps(root))
 
 
 def _guard_against_drift(graph: fx.Graph, legality: Legality) -> None:
-    """A recomputed float may differ in its last bit, so no decision is taken again from one."""
-    inexact: set[fx.Node] = set()  # floats that depend on data, and not on seeds and constants alone
-    for node in graph.nodes:
-        name, sources = op_name(node.target), [n for n in node.all_input_nodes if n in inexact]
-        if name in SEEDED or (name in CASTS and legality.stored.get(storage_root(node.args[0])) is False):
-            # Inductor compares the unrounded number in the forward; a stored bf16 copy would give another mask.
-            legality.stored[node] = False
-        if (node.op == "placeholder" or sources) and (not is_tensor(node) or val(node).is_floating_point()):
-            if node.op != "placeholder" or is_tensor(node):
-                inexact.add(node)
-            if name not in ROUNDINGS:
-                continue
-        if not sources or viewed(node) or namespace(node) == "" and not is_getitem(node):
-            continue
-        if not in_backward(node) and not _tests_for_infinity(node):
-            legality.kept[node] = "it is a discrete choice, which a recomputation might make otherwise"
-        elif in_backward(node) and name in COMPARISONS and len(sources) == 2:
-            for source in sources:
-                _keep_operand(storage_root(source), legality)
-    for node in graph.nodes:
-        if is_scalar_expression(node) or (viewed(node) and node.meta.get("unbacked_bindings")):
-            for source in filter(is_tensor, node.all_input_nodes):
-                legality.kept[storage_root(source)] = "a number or a size is read from it"
-                legality.stored[storage_root(source)] = True
-
-
-def _tests_for_infinity(node: fx.Node) -> bool:
-    is_infinite = (isinstance(argument, float) and math.isinf(argument) for argument in node.args)
-    return op_name(node.target) in ("aten.isnan", "aten.isinf", "aten.isneginf") or any(is_infinite)
-
-
-def _keep_operand(node: fx.Node, legality: Legality) -> None:
-    if in_backward(node):
-        for source in filter(is_tensor, node.all_input_nodes):
-            _keep_operand(storage_root(source), legality) if op_name(node.target) in CASTS else None
-    elif node.op == "call_function":
-        legality.kept[node] = "the backward compares it with another value, so both must be the forward's own"
-        legality.stored[node] = True
+    legality.stored |= dict.fromkeys(drift.unrounded_draws(graph), False)
+    legality.kept |= dict.fromkeys(drift.decisions(graph), DISCRETE)
+    for nodes, reason in ((drift.compared_values(graph), COMPARED), (drift.read_as_numbers(graph), READ_AS_NUMBER)):
+        legality.kept |= dict.fromkeys(nodes, reason)
+        legality.stored |= dict.fromkeys(nodes, True)

@@ -1,5 +1,6 @@
 """The ops that copy a value for the backward, and that move it off the device and back."""
 
+import errno
 import mmap
 import tempfile
 from functools import cache
@@ -43,10 +44,10 @@ def _write_file(data: bytes | memoryview, directory: str) -> mmap.mmap:
             file.flush()
             return mmap.mmap(file.fileno(), len(data), access=mmap.ACCESS_COPY)
     except OSError as error:
-        raise RematError(
-            f"cannot offload {len(data)} bytes to {directory}: {error.strerror}. "
-            "Give the `offload` option a writable directory with room, or leave it out."
-        ) from error
+        advice = "Give the `offload` option a writable directory with room, or leave it out."
+        if error.errno == errno.EMFILE:
+            advice = "Each offloaded value holds a file open until the backward: raise the limit with `ulimit -n`."
+        raise RematError(f"cannot offload {len(data)} bytes to {directory}: {error.strerror}. {advice}") from error
 
 
 @cache
