@@ -74,7 +74,9 @@ class _Schedules:
 
     def minimise(self, objective: Terms, *limits: tuple[Terms, float]) -> float:
         rows = self.rows + [(terms, -np.inf, most) for terms, most in limits]
-        entries = [(row, self.columns[name], factor) for row, (t, _, _) in enumerate(rows) for name, factor in t.items()]
+        entries = [
+            (row, self.columns[name], factor) for row, (t, _, _) in enumerate(rows) for name, factor in t.items()
+        ]
         matrix = lil_array((len(rows), len(self.columns)))
         for row, column, factor in entries:
             matrix[row, column] = factor

@@ -15,7 +15,9 @@ CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
 
 def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
     """Returns the names of the inputs that the backward read before it was given their copies."""
-    convolutions = [node for node in joint.graph.find_nodes(op="call_function", target=CONVOLUTION) if val(node).ndim == 4]
+    convolutions = [
+        node for node in joint.graph.find_nodes(op="call_function", target=CONVOLUTION) if val(node).ndim == 4
+    ]
     if not convolutions or not convolutions_run_channels_last(joint):
         return set()
     read_by_backward = set()

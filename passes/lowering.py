@@ -94,10 +94,14 @@ class Lowering:
         kinds = {storage_root(node): Kind.GRADIENT for node in self.gradients if in_backward(storage_root(node))}
         kinds |= {storage_root(node): Kind.OUTPUT for node in self.returned}
         values = tuple(self._value(node, kinds.get(node), sizes, usages) for node in self.value_nodes)
-        first = Op("tangents", (), tuple(self.value_of[n] for n in self.tangents if n in self.value_of), True, ordered=True)
+        first = Op(
+            "tangents", (), tuple(self.value_of[n] for n in self.tangents if n in self.value_of), True, ordered=True
+        )
         handed_over = [*self.gradients, *(node for node in tangents_of(self.joint.graph) if is_held(node))]
         inputs = tuple({value: None for node in handed_over for value in self._reads[node]})
-        last = Op("gradients", inputs, (), True, workspace=self.delivery_bytes(sizes), ordered=True, reads=(0,) * len(inputs))
+        last = Op(
+            "gradients", inputs, (), True, workspace=self.delivery_bytes(sizes), ordered=True, reads=(0,) * len(inputs)
+        )
         autograd = iter((first, last))
         ops = (self._op(node, values, sizes, usages[node]) if node else next(autograd) for node in self.op_nodes)
         return Graph(values, tuple(ops))
@@ -179,7 +183,9 @@ class Lowering:
             autocast=str(autocast_of(node)),
         )
 
-    def _bytes_read(self, inputs: list[fx.Node], op: fx.Node, values: tuple[Value, ...], sizes: Sizes) -> dict[int, int]:
+    def _bytes_read(
+        self, inputs: list[fx.Node], op: fx.Node, values: tuple[Value, ...], sizes: Sizes
+    ) -> dict[int, int]:
         reads: dict[int, int] = {}
         for node in inputs:
             size = sizes.elements(val(node)) * val(node).itemsize if is_tensor(node) else 0
@@ -199,7 +205,9 @@ class Lowering:
         aligned: dict[int, bool] = {}
         for source in filter(is_tensor, node.all_input_nodes):
             root, tensor = storage_root(source), val(source)
-            same = str((tensor.shape, tensor.stride(), tensor.dtype)) == str((result.shape, result.stride(), result.dtype))
+            same = str((tensor.shape, tensor.stride(), tensor.dtype)) == str(
+                (result.shape, result.stride(), result.dtype)
+            )
             if root in self.value_of:
                 same = same and root.op != "placeholder" and sizes.span_bytes(val(root)) == sizes.span_bytes(result)
                 same = same and not work.scatters(root) and not source.meta.get(OTHER_LAYOUT)

@@ -47,7 +47,9 @@ def _is_only_added(node: fx.Node) -> bool:
 
 
 def _same_layout(first: object, second: torch.Tensor) -> bool:
-    return isinstance(first, torch.Tensor) and str((first.shape, first.stride())) == str((second.shape, second.stride()))
+    return isinstance(first, torch.Tensor) and str((first.shape, first.stride())) == str(
+        (second.shape, second.stride())
+    )
 
 
 def without_tangents(

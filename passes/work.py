@@ -54,7 +54,9 @@ def flops(node: fx.Node, sizes: Sizes) -> int:
     name = op_name(node.target)
     if name not in MATMULS and name not in CONVOLUTIONS and not is_attention(node):
         return 0
-    shapes = [sizes.shape(val(argument)) for argument in node.args if isinstance(argument, fx.Node) and is_tensor(argument)]
+    shapes = [
+        sizes.shape(val(argument)) for argument in node.args if isinstance(argument, fx.Node) and is_tensor(argument)
+    ]
     if name in MATMULS:
         left, right = shapes[1:3] if "add" in name else shapes[:2]
         return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)

@@ -51,7 +51,10 @@ class Compiler:
         return None
 
     def _backward(
-        self, module: fx.GraphModule, examples: Sequence[Any], compile_: Callable[[fx.GraphModule, Sequence[Any]], Boxed]
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        compile_: Callable[[fx.GraphModule, Sequence[Any]], Boxed],
     ) -> Boxed:
         graph, watch = self.graph, self.watch
         if absent := graph.program.absent_tangents:
@@ -62,7 +65,7 @@ class Compiler:
             compiled = compile_(module, examples)
 
         def backward(inputs: list[Any]) -> Any:
-            watch.backward_called()
+            watch.backward_called(graph)
             # The graph has its casts. A caller's autocast around backward() must not add more.
             with aot.autocast_off():
                 return compiled(inputs)

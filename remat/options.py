@@ -52,7 +52,9 @@ def _parse_text(text: str) -> Budget:
     if not match or (match[3] and match[2] in ("%", "")):
         raise ValueError("not a budget")
     number, unit, total = match.groups()
-    if unit == "%" and 0 < float(number) <= 100:
+    if unit == "%":
+        if not 0 < float(number) <= 100:
+            raise ValueError("not a share")
         return Budget("share", float(number) / 100)
     if not unit and "." in number:
         return parse_budget(float(number))

@@ -54,7 +54,9 @@ class Program:
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
         values = [val(node) for node in joint.graph.nodes]
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-        self.torch_device = next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu"))
+        self.torch_device = next(
+            (t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu")
+        )
         self.device = setting.device or _profile_of(self.torch_device)
         self.offload_to = str(setting.options.offload or "")
         if self.offload_to and setting.run_ops:
@@ -127,7 +129,9 @@ class Program:
         if unknown := sorted(self.custom_ops - self.pure):
             notes.append(f"Memory that these ops use inside themselves is not counted: {', '.join(unknown)}.")
         if self.device is GENERIC_GPU and not self.setting.device and "a100" not in _name_of(self.torch_device):
-            notes.append(f"There is no profile of {_name_of(self.torch_device)}; times are those of {self.device.name}.")
+            notes.append(
+                f"There is no profile of {_name_of(self.torch_device)}; times are those of {self.device.name}."
+            )
         return notes + list(self.untiled.wishes.overruled)
 
 

@@ -53,7 +53,9 @@ class _Player:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.instances: list[Instance] = []
-        self.latest = {i: Instance(i, 0, Action.RUN, -1, -1) for i, v in enumerate(graph.values) if v.kind is Kind.INPUT}
+        self.latest = {
+            i: Instance(i, 0, Action.RUN, -1, -1) for i, v in enumerate(graph.values) if v.kind is Kind.INPUT
+        }
         self.states: dict[int, Instance] = {}
         self.transfers: dict[int, Action] = {}
         self.ran: dict[int, None] = {}

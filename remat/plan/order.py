@@ -17,7 +17,9 @@ def hoist(timeline: Timeline, limit: int) -> Timeline | None:
     # A step can follow the birth of all its inputs, and frees those of them that nothing in between reads.
     ready = np.full(length, timeline.turn + 1)
     np.maximum.at(ready, ends, timeline.birth[instances])
-    large = dying & (timeline.bytes[instances] * 4 >= np.bincount(ends, timeline.bytes[instances] * dying, length)[ends])
+    large = dying & (
+        timeline.bytes[instances] * 4 >= np.bincount(ends, timeline.bytes[instances] * dying, length)[ends]
+    )
     np.maximum.at(ready, ends[large], starts[large])
     freed = np.bincount(ends[large], timeline.bytes[instances[large]], length)
     made = np.bincount(timeline.birth, timeline.bytes, length)

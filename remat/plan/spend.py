@@ -36,7 +36,9 @@ def _affordable(timeline: Timeline, limit: int) -> list[int]:
     deaths, sizes = timeline.death.tolist(), timeline.full_bytes.tolist()
 
     def worth(time: int) -> float:
-        return spared[time] / (1 + sum(sizes[instance] * (time - deaths[instance]) ** 0.5 for instance in earlier[time]))
+        return spared[time] / (
+            1 + sum(sizes[instance] * (time - deaths[instance]) ** 0.5 for instance in earlier[time])
+        )
 
     memory, removed = timeline.memory.copy(), []
     for time in sorted(earlier, key=worth, reverse=True):

@@ -1,0 +1,60 @@
+import pytest
+
+from remat.plan.check import check
+from remat.plan.cost import priced
+from remat.plan.devices import DEVICES, MIB
+from remat.plan.epochs import assign_epochs
+from remat.plan.fuse import choose_kernels, fuse
+from remat.plan.graph import Fusion
+from remat.plan.search import Frontier
+from tests.plan.graphs import graph_of
+
+INLINE, ROOT = {"fusion": Fusion.INLINE}, {"fusion": Fusion.ROOT}
+
+
+def kernels_of(graph):
+    return [" ".join(graph.ops[i].name for i in kernel.members) for kernel in choose_kernels(graph, DEVICES["cpu"])]
+
+
+def test_an_elementwise_chain_is_one_kernel_and_the_backward_inlines_it_again():
+    graph = graph_of(
+        ("mm", "x", MIB), ("neg", "mm", MIB, INLINE), ("exp", "neg", MIB, INLINE), ("out", "exp", 4),
+        ("d1", "neg mm", MIB, INLINE), ("d0", "d1", 4),
+    )  # fmt: skip
+    assert kernels_of(graph) == ["mm", "neg exp", "out", "neg d1", "d0"]
+
+
+def test_a_sum_is_stored_rather_than_keep_its_terms_across_a_library_call():
+    graph = graph_of(
+        ("a", "x", MIB), ("b", "x", MIB), ("ab", "a b", MIB, INLINE), ("c", "x", MIB), ("abc", "ab c", 4, ROOT),
+        ("d0", "abc", 4),
+    )  # fmt: skip
+    assert "ab" in kernels_of(graph)
+
+
+def test_a_mask_that_needs_no_gradient_is_made_in_the_forward():
+    graph = graph_of(
+        ("mm", "x", 4 * MIB), ("out", "mm", 4),
+        ("d2", "out", 4 * MIB), ("dmask", "mm", MIB, {**INLINE, "dtype": "bool"}), ("d0", "dmask d2", 4 * MIB, INLINE),
+    )  # fmt: skip
+    fused = fuse(graph, choose_kernels(graph, DEVICES["cpu"]))
+    assert [op.name for op in fused.ops if not op.backward] == ["mm", "dmask", "out"]
+
+
+def test_a_barrier_goes_only_where_fusing_would_pass_the_peak():
+    def epochs(workspace):
+        graph = graph_of(
+            ("a", "x", 8, ROOT), ("b", "a", 8, ROOT), ("c", "b", 8, ROOT), ("d0", "c", 1, {"workspace": workspace})
+        )
+        plan = Frontier(graph).fastest
+        return assign_epochs(graph, plan, check(graph, plan))[:3]
+
+    assert epochs(workspace=0) == [1, 1, 2]  # the peak is 16, and all three at once take 24
+    assert epochs(workspace=15) == [1, 1, 1]
+
+
+def test_an_op_takes_the_longer_of_its_arithmetic_and_its_memory_traffic():
+    h100 = DEVICES["h100"]
+    graph = priced(graph_of(("mm", "x", 1000, {"flops": 10**12, "dtype": "bfloat16"}), ("d0", "mm", 10**9)), h100)
+    assert graph.ops[0].seconds == pytest.approx(1e12 / (0.75 * 989e12), rel=0.01)
+    assert graph.ops[1].seconds == pytest.approx(1e9 / 3350e9, rel=0.02)

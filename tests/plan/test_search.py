@@ -1,0 +1,123 @@
+import math
+import random
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bench.optimum import compare, random_graph
+from remat.plan.check import check
+from remat.plan.graph import Action, Kind, Wish
+from remat.plan.search import Frontier
+from tests.plan.graphs import chain, graph_of, reruns
+
+
+def test_a_chain_that_fits_recomputes_nothing():
+    graph = chain(4)  # four results of 4 bytes and the first gradient: 20
+    plan = Frontier(graph).within(20)
+    assert (plan.peak_bytes, plan.held_bytes, reruns(graph, plan)) == (20, 16, [])
+
+
+def test_one_byte_less_recomputes_one_value_just_before_its_use():
+    graph = chain(4)
+    plan = Frontier(graph).within(19)
+    assert (plan.peak_bytes, reruns(graph, plan)) == (16, ["f0"])
+    assert [graph.ops[index].name for _, index in plan.steps[-2:]] == ["f0", "d0"]
+
+
+def test_a_budget_below_one_op_and_its_inputs_is_refused():
+    frontier = Frontier(chain(4))  # a gradient, a result and the next gradient: 12
+    assert frontier.within(11) is None
+    assert frontier.lowest.peak_bytes == 12
+
+
+def test_the_cheaper_of_two_equal_values_is_recomputed():
+    graph = graph_of(
+        ("a", "x", 8, {"seconds": 10}),
+        ("b", "x", 8, {"seconds": 1}),
+        ("c", "a b", 1),
+        ("d2", "c", 8),
+        ("d1", "d2", 1),
+        ("d0", "d1 a b", 1),
+    )
+    assert reruns(graph, Frontier(graph).within(24)) == ["b"]
+
+
+def test_a_banned_op_is_never_run_again():
+    graph = chain(4, ban="it is random")
+    plans = Frontier(graph).plans()
+    assert len(plans) > 1
+    assert all("f0" not in reruns(graph, plan) for plan in plans)
+
+
+def test_a_wish_to_recompute_holds_with_memory_to_spare():
+    graph = chain(4, wish=Wish.RECOMPUTE)
+    frontier = Frontier(graph)
+    assert reruns(graph, frontier.within(10**6)) == ["f0"]
+    assert reruns(graph, frontier.baseline) == []
+
+
+def test_a_dear_value_is_offloaded_rather_than_recomputed():
+    graph = chain(4, offloadable=True, seconds=50)
+    plan = Frontier(graph).within(16)
+    check(graph, plan)
+    assert [action for action, value in plan.steps if value == 1 and action is not Action.RUN] == [
+        Action.STORE,
+        Action.SETTLE,
+        Action.LOAD,
+    ]
+
+
+def test_an_output_that_the_caller_may_edit_is_copied_or_recomputed():
+    graph = graph_of(
+        ("y", "x", 8, {"kind": Kind.OUTPUT, "volatile": True}), ("d1", "x", 8), ("d2", "d1", 1), ("d0", "d2 y", 1)
+    )
+    frontier = Frontier(graph)
+    assert (Action.COPY, 1) in frontier.fastest.steps
+    assert (frontier.fastest.peak_bytes, frontier.lowest.peak_bytes) == (25, 18)
+    assert reruns(graph, frontier.lowest) == ["y"]
+
+
+def test_an_op_that_frees_memory_moves_ahead_of_one_that_takes_it():
+    graph = graph_of(("a", "x", 1), ("d3", "a", 10), ("d2", "a", 10), ("d1", "d3", 1), ("d0", "d1 d2", 1))
+    frontier = Frontier(graph)
+    assert (frontier.baseline.peak_bytes, frontier.within(12).extra_seconds) == (21, 0)
+
+
+def test_an_op_may_write_over_an_input_that_dies():
+    rows = [("a", "x", 8), ("b", "a", 8, {"overwrites": "a"}), ("d0", "b", 1)]
+    assert Frontier(graph_of(*rows)).baseline.forward_peak_bytes == 8
+
+
+@pytest.mark.parametrize("depth", [64, 256])
+def test_a_deep_chain_needs_less_than_the_square_root_of_its_depth(depth):
+    graph = chain(depth, size=1)
+    plan = Frontier(graph).lowest
+    check(graph, plan)
+    assert plan.peak_bytes <= 1.25 * math.sqrt(depth)
+    assert max(Counter(reruns(graph, plan)).values()) > 1
+    assert plan.extra_seconds <= 2 * depth
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 10**6), st.integers(3, 14))
+def test_a_larger_budget_is_never_slower_and_never_refused(seed, depth):
+    graph = random_graph(random.Random(seed), depth)
+    frontier = Frontier(graph)
+    budgets = range(frontier.lowest.peak_bytes, frontier.baseline.peak_bytes + 2)
+    plans = [frontier.within(budget) for budget in budgets]
+    assert all(max(check(graph, plan).memory) <= budget for plan, budget in zip(plans, budgets))
+    assert all(tighter.seconds >= looser.seconds for tighter, looser in pairwise(plans))
+
+
+def test_the_same_graph_always_gives_the_same_plans():
+    first, second = (Frontier(random_graph(random.Random(7), 40)).plans() for _ in range(2))
+    assert len(first) > 5
+    assert first == second
+
+
+def test_plans_are_close_to_the_exact_optimum():
+    ratios = [compare(seed) for seed in range(6)]
+    assert sum(ratios) / len(ratios) <= 1.03

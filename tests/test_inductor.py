@@ -1,0 +1,99 @@
+"""Inductor keeps the schedule, and its code is checked against the budget."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+import remat
+from bench.workloads import WORKLOADS
+from remat.passes import barriers
+from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
+
+
+def seeded_step(model, run, x):
+    """The measured peak and the gradients of a warm step."""
+    run(x).backward()
+    torch.manual_seed(1)
+    return measured_peak(model, lambda: run(x).backward()), [parameter.grad for parameter in model.parameters()]
+
+
+def dropout_mlp():
+    return WithLoss(mlp(8, 32, lambda: nn.Dropout(0.2))), torch.randn(512, 32)
+
+
+def test_budgets_hold_with_the_gradients_of_stock_inductor_and_dropout_on():
+    model, x = dropout_mlp()
+    _, expected = seeded_step(model, torch.compile(model), x)
+    for budget in ("auto", "60%", "min"):
+        peak, found = seeded_step(model, compiled(model, "inductor", budget=budget), x)
+        report = remat.report()
+        assert 0.95 * report.peak_bytes <= peak <= report.peak_bytes <= (report.budget_bytes or report.peak_bytes)
+        assert bool(recomputed_ops()) == (budget != "auto")
+        torch.testing.assert_close(found, expected)
+
+
+def test_a_warm_cache_gives_each_budget_its_own_plan_and_report():
+    model, x = dropout_mlp()
+    peaks = []
+    for budget in ("60%", "min", "60%", "min"):
+        torch.compiler.reset()
+        counters.clear()
+        peaks.append((seeded_step(model, compiled(model, "inductor", budget=budget), x)[0], remat.report().peak_bytes))
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
+    assert peaks[:2] == peaks[2:]
+    assert peaks[1] < peaks[0]
+
+
+def test_code_that_overshoots_its_plan_is_planned_again(monkeypatch):
+    """The planner is told that every matrix product writes over its input, which none does."""
+    from remat.passes.lowering import Lowering
+
+    def optimistic(self, node, *_):
+        inputs = [self.value_of[n] for n in node.all_input_nodes if n in self.value_of and n.op != "placeholder"]
+        return tuple(inputs[:1]) if "mm" in node.name else ()
+
+    monkeypatch.setattr(Lowering, "_overwritable", optimistic)
+    model, x = dropout_mlp()
+    with pytest.raises(remat.BudgetError) as caught:
+        compiled(model, "inductor", budget=1)(x)
+    peak, _ = seeded_step(model, compiled(model, "inductor", budget=caught.value.lowest_peak_bytes), x)
+    assert remat.report().graphs[0].plan.peak_bytes < peak <= caught.value.lowest_peak_bytes
+
+
+@pytest.mark.slow
+def test_without_barriers_inductor_undoes_the_plan_and_the_audit_sees_it(monkeypatch):
+    model, x = dropout_mlp()
+    held, _ = seeded_step(model, compiled(model, "inductor", budget="min"), x)
+    torch.compiler.reset()
+    monkeypatch.setattr(barriers, "add_barriers", lambda module: None)
+    loose, _ = seeded_step(model, compiled(model, "inductor", budget="min"), x)
+    assert held < loose <= remat.report().peak_bytes
+
+
+def test_stock_inductor_is_unaffected_in_the_same_process():
+    model, x = dropout_mlp()
+    before = seeded_step(model, torch.compile(model), x)
+    seeded_step(model, compiled(model, "inductor", budget="min"), x)
+    assert recomputed_ops()
+    torch.compiler.reset()
+    torch.testing.assert_close(seeded_step(model, torch.compile(model), x), before, rtol=0, atol=0)
+
+
+def test_a_changing_batch_stays_within_the_budget():
+    model = WithLoss(mlp(8))
+    run, budget = compiled(model, "inductor", dynamic=True, budget="500KiB"), 500 * 1024
+    for rows in (500, 512, 300):
+        assert seeded_step(model, run, torch.randn(rows, 32))[0] <= budget
+    assert recomputed_ops()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "bert", "resnet", "t5", "unet", "lora"])
+def test_a_real_architecture_keeps_its_budget(name):
+    workload = WORKLOADS[name](small=True)
+    workload.model.compile(backend="remat", options={"budget": "70%"})
+    workload.step()
+    peak, report = measured_peak(workload.model, workload.accumulate), remat.report()
+    assert 0.95 * report.peak_bytes <= peak <= report.budget_bytes
+    assert recomputed_ops()

@@ -1,0 +1,105 @@
+"""The layers of the code, the docs' snippets, and the packages that users install."""
+
+import ast
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+MAY_IMPORT = {
+    "remat/plan": ("remat.plan",),
+    "remat/report": ("remat.plan", "remat.report", "remat.errors"),
+    "remat/adapter": ("remat.adapter", "remat.plan", "remat.errors", "torch"),
+    "passes": ("remat.passes", "remat.adapter", "remat.plan", "remat.errors", "torch"),
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_point_one_way(layer):
+    ours = {
+        name for path in (ROOT / layer).glob("*.py") for name in imports(path) if name.startswith(("remat", "torch"))
+    }
+    assert ours
+    assert {name for name in ours if not name.startswith((*MAY_IMPORT[layer], "remat.__version__"))} == set()
+
+
+def test_only_the_adapter_names_private_torch_modules():
+    sources = [*ROOT.glob("remat/**/*.py"), *ROOT.glob("passes/*.py")]
+    naming = {
+        path.parent.name for path in sources if any(re.match(r"torch(\.\w+)*\._", name) for name in imports(path))
+    }
+    assert naming == {"adapter"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    snippets, namespace = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": "snippet"}
+    for snippet in snippets:
+        exec(compile(snippet, page.name, "exec"), namespace)
+    assert len(namespace) > 2
+
+
+JOB = """
+import torch
+
+def make():
+    layers = [layer for _ in range(8) for layer in (torch.nn.Linear(32, 32), torch.nn.Tanh())]
+    return torch.nn.Sequential(*layers), (torch.randn(512, 32),)
+
+if __name__ == "__main__":
+    model, inputs = make()
+    torch.compile(model, backend="remat", options={"budget": "70%"})(*inputs).sum().backward()
+    import remat
+    print(remat.__file__, remat.report().extra_flops > 0)
+"""
+
+
+def run(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run("git", "clone", "--quiet", ROOT, "clone", cwd=folder)
+    run(sys.executable, "-m", "build", "--outdir", folder, "clone", cwd=folder)
+    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.mark.slow
+def test_the_wheel_has_one_top_level_name_its_types_and_its_licence(sources):
+    names = zipfile.ZipFile(sources["wheel"]).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"remat"}
+    assert {"remat/py.typed", "remat/passes/emit.py"} <= set(names)
+    assert any(name.endswith("LICENSE") for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_an_install_trains_and_analyses_outside_the_checkout(sources, kind, tmp_path):
+    venv.create(tmp_path / "env", with_pip=True)
+    python = tmp_path / "env/bin/python"
+    run(python, "-m", "pip", "install", "--no-deps", sources[kind], cwd=tmp_path)
+    # The dependencies are borrowed, since torch is gigabytes. A path entry runs none of that folder's editable hooks.
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "job.py").write_text(JOB)
+    assert re.fullmatch(rf"{re.escape(str(tmp_path))}/env/.* True\n", run(python, "job.py", cwd=tmp_path))
+    assert "peak_bytes" in run(tmp_path / "env/bin/remat", "analyze", "job.py:make", "--json", cwd=tmp_path)
