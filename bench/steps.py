@@ -16,7 +16,8 @@ from remat.adapter.profiling import graphs_compiled
 
 BUDGET_BYTES, SMALL_BUDGET_BYTES = 250 * MIB, 6 * MIB
 SHORTEST_SHARE = 96 / 512
-GROWING_LENGTHS = 14
+GROWING_LENGTHS = 6
+MOST_COLD_STEPS = 4
 SETUPS = ("one-graph", "each-block", "three-breaks", "growing", "random")
 
 
@@ -61,7 +62,9 @@ def _over_lengths(trial: Trial, lengths: Sequence[int], eager_flops: int) -> Row
     for length in lengths:
         with workload.device:
             workload.batch = token_batch(workload.model.config.vocab_size, len(workload.batch["labels"]), length)
-        steps.append(_warm_figures(trial, eager_flops, may_be_warm=bool(steps)))
+        if not steps:
+            trial.time_step()
+        steps.append(_warm_figures(trial, eager_flops))
     return {
         **steps[-1],
         "peak_bytes": max(step["peak_bytes"] for step in steps),
@@ -70,10 +73,10 @@ def _over_lengths(trial: Trial, lengths: Sequence[int], eager_flops: int) -> Row
     }
 
 
-def _warm_figures(trial: Trial, eager_flops: int, may_be_warm: bool) -> Row:
-    """Warm up only for a length that needs compiling. Any other error comes again in the warm-up."""
-    if may_be_warm:
+def _warm_figures(trial: Trial, eager_flops: int) -> Row:
+    """Of the first step that compiles nothing: tracing allocates too. Any other error comes again in the cold step."""
+    for _ in range(MOST_COLD_STEPS):
         with suppress(RuntimeError), torch.compiler.set_stance("fail_on_recompile"):
             return trial.figures(eager_flops)
-    trial.warm_up()
-    return trial.figures(eager_flops)
+        trial.time_step()
+    raise RuntimeError(f"still compiling after {MOST_COLD_STEPS} steps of one length")

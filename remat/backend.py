@@ -55,6 +55,7 @@ def compile_under(
         compiler = make_compiler(ledger.options, graph, watch)
         compiled = compiler.compile(module, inputs, _partition_fn(ledger, graph, compiler, inputs))
         if not graph.attempts:
+            _warn_near_the_limit(graph)
             return compiled  # there is no backward, and nothing to plan
         if ledger.review(graph, compiler.footprint()):
             break
@@ -64,7 +65,8 @@ def compile_under(
 
         capture(ledger.options.capture, graph.report(at_latest_sizes=False))
     _guard(graph)
-    return _watched(compiled, graph, watch, module)
+    _warn_near_the_limit(graph)
+    return _watched(compiled, graph, watch, inputs)
 
 
 def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inputs: Sequence[Any]) -> aot.PartitionFn:
@@ -74,7 +76,7 @@ def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inpu
         compiler.inductor,
         is_parameter=lambda node: aot.input_position(node) in parameters,
         replay_rng=compiler.replay_rng,
-        spare_tangents=graph.place not in ledger.all_outputs_used,
+        spare_tangents=not ledger.place_of(graph).all_outputs_used,
         run_ops=compiler.run_ops,
         device=compiler.device,
     )
@@ -91,7 +93,14 @@ def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inpu
 
 def _guard(graph: CompiledGraph) -> None:
     guard_at_most([val(node) for node in graph.program.joint.graph.nodes], graph.bounds)
-    dynamo.recompile_unless(lambda: not graph.stale, "remat has learned the whole step, and plans this graph again")
+    # A checkpoint that runs the graph again during the backward needs the plan that its forward had.
+    dynamo.recompile_unless(
+        lambda: not graph.stale or autograd.in_backward(),
+        "remat has learned the whole step, and plans this graph again",
+    )
+
+
+def _warn_near_the_limit(graph: CompiledGraph) -> None:
     if dynamo.compilations_left() <= 1:
         warnings.warn(
             f"Dynamo has nearly reached its limit of compilations for {graph.name}. Past it, new inputs run eagerly, "
@@ -101,18 +110,16 @@ def _guard(graph: CompiledGraph) -> None:
         )
 
 
-def _watched(compiled: Callable[..., Any], graph: CompiledGraph, watch: Watch, module: fx.GraphModule) -> Any:
-    examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    known = graph.program.hints.values
-    symbols = {i: expression(v) for i, v in enumerate(examples) if isinstance(v, torch.SymInt) and expression(v) in known}
+def _watched(compiled: Callable[..., Any], graph: CompiledGraph, watch: Watch, inputs: Sequence[Any]) -> Any:
+    sizes = {place: expression(value) for place, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
+    symbols = {place: symbol for place, symbol in sizes.items() if symbol in graph.program.hints.values}
     spares_tangents = bool(graph.program.absent_tangents)
 
     def forward(*args: Any) -> Any:
         outputs = compiled(*args)
         # DDP tries each piece on fake tensors while it compiles the next.
         if not (dynamo.is_compiling() and any(map(is_fake, args))):
-            graph.latest_sizes = {symbol: args[place] for place, symbol in symbols.items()}
-            watch.forward_called(graph)
+            watch.forward_called(graph, {symbol: args[place] for place, symbol in symbols.items()})
         if spares_tangents:
             autograd.pass_unused_gradients_as_none(outputs, graph)
         return outputs

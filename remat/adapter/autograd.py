@@ -1,5 +1,6 @@
 """The autograd graph of the backward that is running."""
 
+import math
 import sys
 from types import FrameType
 from typing import Any
@@ -8,6 +9,17 @@ import torch
 from torch.autograd.graph import Node, _engine_run_backward
 
 backward_id = torch._C._current_graph_task_id
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def local_bytes(tensor: torch.Tensor) -> int:
+    """Of this rank's shard, for a DTensor; at this call's sizes, for a symbolic tensor."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    shape: Any = () if local.is_nested else local.shape
+    return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape) * local.itemsize
 
 
 def running_backward(thread: int) -> list[Node]:
@@ -50,7 +62,7 @@ def saves_its_inputs(node: Node) -> bool:
 def pass_unused_gradients_as_none(outputs: Any, backward_marker: object) -> None:
     """Stops autograd from making zeros for the outputs of this call that the loss does not use."""
     pending = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
-    for node in [*pending, *(n for node in pending if node for n, _ in node.next_functions[:1])]:
+    for node in [*pending, *(source for last in pending if last for source, _ in last.next_functions[:1])]:
         if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
             node.materialize_grads = False  # type: ignore[union-attr]
             return

@@ -1,6 +1,7 @@
 """Dynamo: the frame being compiled, its guards, and how errors get past it."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -18,6 +19,7 @@ from remat import errors
 
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
+RESUMED = "torch_dynamo_resume_in"  # starts the name of the code after a graph break
 RETIRED = "<no local>"  # a cache entry that is tied to this name does not count towards the limit of compilations
 
 
@@ -68,7 +70,7 @@ def frame_code() -> CodeType | None:
 def is_fragment(module: fx.GraphModule) -> bool:
     """Whether a graph ends at a graph break or a DDP bucket, or resumes after one."""
     reason, code = getattr(module, "compile_subgraph_reason", None), frame_code()
-    return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith("torch_dynamo_resume_in"))
+    return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith(RESUMED))
 
 
 def calling_modules() -> list[nn.Module]:
@@ -81,6 +83,23 @@ def calling_modules() -> list[nn.Module]:
             modules.insert(0, frame.f_locals["self"])
         frame = frame.f_back
     return modules
+
+
+def class_name(module: nn.Module) -> str:
+    """Of the user's own module, inside torch.compile's wrapper."""
+    return type(getattr(module, "_orig_mod", module)).__name__
+
+
+def retirement() -> Callable[[], None]:
+    """What to call once the frame being compiled is of no more use, so that it leaves the limit to the user's own."""
+    code, compile_id = frame_code(), CompileContext.current_compile_id()
+
+    def retire() -> None:
+        for entry in torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code else ():
+            if entry.compile_id == compile_id:
+                entry.guard_manager.id_matched_objs[RETIRED] = weakref.ref(retirement)
+
+    return retire
 
 
 def compilations_left() -> int:

@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 PRICES = 40
+LIKELY_CALLS = 8  # of a graph whose step is unknown
 
 
 class Offer(NamedTuple):
@@ -18,22 +19,29 @@ class Offer(NamedTuple):
     seconds: float = 0.0
 
 
+NOTHING = Offer(0, 0, 0)
+
+
 @dataclass(frozen=True)
 class Stage:
     """A call of a graph, or an uncompiled op, in the forward's order."""
 
     graph: Hashable | None
-    fixed: Offer = Offer(0, 0, 0)  # noqa: RUF009 (immutable); what it takes beyond its graph's plan
-    left_bytes: float = 0  # what is live from the end of its backward on: gradients of parameters, and outputs
+    fixed: Offer = NOTHING  # what it takes beyond its graph's plan
+    output_bytes: float = 0  # that the caller may still hold once its backward has ended
+    gradient_bytes: float = 0  # of parameters, live from the end of its backward on
     waiting_bytes: float = 0  # gradients for earlier stages that are live during its backward
+    grows: bool = True  # with the sizes of the step's inputs
 
 
 class Allotment:
-    def __init__(self, stages: Sequence[Stage], offers: Mapping[Hashable, Sequence[Offer]]) -> None:
+    """A step's memory is one figure for each stage of its forward and of its backward, and its peak is the highest."""
+
+    def __init__(self, stages: Sequence[Stage], offers: Mapping[Any, Sequence[Offer]]) -> None:
         self.offers = {graph: np.array(found, dtype=float) for graph, found in offers.items()}
         self.calls = {graph: np.array([stage.graph == graph for stage in stages], dtype=float) for graph in offers}
         forward, held, backward, _ = np.array([stage.fixed for stage in stages], dtype=float).T
-        left = np.array([stage.left_bytes for stage in stages], dtype=float)
+        left = np.array([stage.output_bytes + stage.gradient_bytes for stage in stages], dtype=float)
         later = left[::-1].cumsum()[::-1] - left + [stage.waiting_bytes for stage in stages]
         before = held.cumsum() - held
         self.fixed = np.concatenate([before + forward, before + later + backward])
@@ -44,7 +52,7 @@ class Allotment:
         before = np.outer(held, calls.cumsum() - calls)
         return np.hstack([before + np.outer(forward, calls), before + np.outer(backward, calls)])
 
-    def peak(self, picks: Mapping[Hashable, int]) -> int:
+    def peak(self, picks: Mapping[Any, int]) -> int:
         return int(np.ceil((self.fixed + sum(self._memory(graph)[pick] for graph, pick in picks.items())).max()))
 
     def pick(self, budget: int) -> dict[Hashable, int]:
@@ -75,4 +83,4 @@ class Allotment:
 def most_frugal(offers: np.ndarray | Sequence[Offer]) -> int:
     """For a graph whose step is unknown: what it holds may be held many times over, and its peak is reached once."""
     forward, held, backward, _ = np.array(offers, dtype=float).T
-    return int((8 * held + np.maximum(forward, backward)).argmin())
+    return int((LIKELY_CALLS * held + np.maximum(forward, backward)).argmin())

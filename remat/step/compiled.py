@@ -1,6 +1,6 @@
 """A compiled graph, as its step sees it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -11,8 +11,11 @@ from remat.plan.audit import Footprint
 from remat.plan.graph import Kind, Plan
 from remat.plan.memory import replanned_for
 from remat.program import Choice, Program
-from remat.report.model import GraphReport
+from remat.report.model import GraphReport, Tiling
 from remat.report.sizes import size_text
+from remat.step.room import Room
+
+MOST_ATTEMPTS = 3  # compilations that may overshoot before the lowest plan is the only one left
 
 
 class Standing(Enum):
@@ -29,38 +32,69 @@ class CompiledGraph:
     name: str
     standing: Standing
     input_bytes: int = 0  # all its arguments, parameters included
+    parameter_bytes: int = 0
+    model_bytes: int = 0  # the parameters and buffers of the whole model, if that is known
     trained_bytes: int = 0  # the parameters that need gradients, in the whole model if that is known
+    on_stale: Callable[[], None] = lambda: None
+
     program: Program = field(init=False)
     choice: Choice = field(init=False)
     bounds: dict[Any, int] = field(default_factory=dict)  # symbol -> the size up to which the plan is guarded
+    room: Room | None = None
     budget: int | None = None  # of its step
-    limit: int | None = None  # for its own peak, where it has the budget to itself
-    excess: int = 0  # by which compiled code has overshot the prediction
-    attempts: int = 0
-    last_resort: bool = False
-    footprint: Footprint = field(init=False)
-    provisional: bool = False  # planned before its step was known
+    limit: int | None = None  # for its own peak, where that is known
+
+    attempts: int = 0  # within this compilation
+    replans: int = 0  # compilations before this one that a step sent back
+    audits: dict[Plan, Footprint] = field(default_factory=dict)  # what the code of each plan tried really takes
+
+    provisional: bool = False  # planned with caution, before its step was known
+    settled: bool = False  # planned for a known step, or accepted by one
+    last_resort: bool = False  # no plan is lower
     stale: bool = False  # to be compiled again at its next call
     latest_sizes: dict[Any, int] = field(default_factory=dict)
 
     @property
-    def offer(self) -> Offer:
-        return Offer(*self.footprint, self.choice.plan.seconds)
+    def footprint(self) -> Footprint:
+        return self.audits[self.choice.plan]
 
     @property
     def baseline(self) -> Plan:
         return self.program.baseline(self.choice.sizes)
 
     @property
-    def headroom(self) -> float:
-        """How many times larger its inputs may be than in the latest call, under the same plan."""
-        planned, headroom = self.choice.sizes.values, 1.0
-        for symbol, bound in self.bounds.items():
-            headroom *= bound / max(self.latest_sizes.get(symbol, planned[symbol]), 1)
+    def excess(self) -> int:
+        """The most by which its code has overshot a plan's peak."""
+        return max([0, *(found.peak_bytes - plan.peak_bytes for plan, found in self.audits.items())])
+
+    def offer(self, plan: Plan | None = None) -> Offer:
+        """What a plan, by default its own, takes once compiled. One that never was may overshoot as others did."""
+        plan = plan or self.choice.plan
+        if plan in self.audits:
+            return Offer(*self.audits[plan], plan.seconds)
+        overshoots = [[real - told for real, told in zip(found, predicted(p))] for p, found in self.audits.items()]
+        sizes = (size + max([0, *(over[part] for over in overshoots)]) for part, size in enumerate(predicted(plan)))
+        return Offer(*Footprint(*sizes), plan.seconds)
+
+    def headroom(self, sizes: dict[Any, int]) -> float:
+        """How many times larger than `sizes` the inputs are that it is planned for."""
+        headroom = 1.0
+        for symbol in self.program.symbols:
+            if symbol.is_size and symbol.expr in sizes:
+                headroom *= self.choice.sizes.values[symbol.expr] / max(sizes[symbol.expr], 1)
         return headroom
+
+    def mark_stale(self) -> None:
+        self.stale = True
+        self.on_stale()
 
     def bytes_of(self, kind: Kind) -> int:
         return sum(value.bytes for value in self.choice.variant.graph(self.choice.sizes).values if value.kind is kind)
+
+    def unused_output_bytes(self) -> int:
+        lowering = self.choice.variant.lowering
+        absent = [node.meta["val"] for node in lowering.tangents if node.name in self.program.absent_tangents]
+        return sum(map(self.choice.sizes.span_bytes, absent))
 
     def report(self, calls: int = 1, at_latest_sizes: bool = True) -> GraphReport:
         variant, planned = self.choice.variant, self.choice.sizes
@@ -72,27 +106,29 @@ class CompiledGraph:
             plan,
             self.program.baseline(sizes),
             self.program.untiled.graph(sizes),
-            lambda: variant.frontier(sizes).plans(),
+            lambda: (Tiling(other.tiles, other.frontier(sizes)) for other in self.program.variants(sizes)),
             round(self.footprint.peak_bytes * plan.peak_bytes / max(self.choice.plan.peak_bytes, 1)),
             self.budget,
             self.program.device.name,
             calls,
             tuple(self._notes()),
+            variant.tiles,
         )
 
     def _notes(self) -> list[str]:
-        program = self.program
+        program, planned = self.program, self.choice.sizes.values
         notes = [f"Tiled {tiles}." for tiles in self.choice.variant.tiles]
-        if self.bounds:
-            limits = ", ".join(f"{s.source} <= {self.bounds[s.expr]}" for s in program.symbols if s.expr in self.bounds)
-            notes.append(f"The plan holds for {limits}, where its peak is {size_text(self.footprint.peak_bytes)}.")
+        limits = {s.source: self.bounds.get(s.expr, planned[s.expr]) for s in program.symbols if s.expr in self.bounds}
+        limits |= {s.source: s.upper for s in program.symbols if s.declared and s.upper}
+        if limits:
+            text = ", ".join(f"{source} <= {bound}" for source, bound in limits.items())
+            notes.append(f"The plan holds for {text}. It is made for a peak of {size_text(self.footprint.peak_bytes)}.")
         if spare := self.unused_output_bytes():
             notes.append(f"Returning only the loss would save up to {size_text(spare)} of outputs.")
         if self.provisional:
             notes.append("This is a first plan, made before the rest of the step was known.")
         return notes + program.notes()
 
-    def unused_output_bytes(self) -> int:
-        lowering = self.choice.variant.lowering
-        absent = [node.meta["val"] for node in lowering.tangents if node.name in self.program.absent_tangents]
-        return sum(map(self.choice.sizes.span_bytes, absent))
+
+def predicted(plan: Plan) -> Footprint:
+    return Footprint(plan.forward_peak_bytes, plan.held_bytes, plan.backward_peak_bytes)

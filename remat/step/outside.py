@@ -4,21 +4,21 @@ Uncompiled ops are sized from their results, and from whether their kind saves i
 """
 
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd.graph import Node
 
 from remat.adapter import autograd
-
-if TYPE_CHECKING:
-    from remat.step.compiled import CompiledGraph
+from remat.step.compiled import CompiledGraph
 
 VIEWS = re.compile(
     r"(View|UnsafeView|ReshapeAlias|Alias|T|Transpose|Permute|Slice|Select|Expand|Squeeze|Unsqueeze|Split\w*|Unbind|"
-    r"AsStrided|BackwardHookFunction|RegisterPostBackwardFunction|_(To|From)TorchTensor)Backward\d*"
+    r"AsStrided|BackwardHookFunction|RegisterPostBackwardFunction|_DDPSink|_(To|From)TorchTensor)Backward\d*"
 )
 FSDP_MARK = "RegisterPostBackwardFunctionBackward"
 
@@ -27,9 +27,10 @@ FSDP_MARK = "RegisterPostBackwardFunctionBackward"
 class Event:
     """A call of a compiled graph, or one uncompiled op."""
 
-    graph: "CompiledGraph | None"
+    graph: CompiledGraph | None
     result_bytes: int
     held: bool  # until its backward
+    saves_inputs: bool
     input_gradient_bytes: int = 0
     parameter_bytes: int = 0  # of the gradients that it is the first to give
     resident_bytes: int = 0  # of those parameters that are whole in memory as the backward starts
@@ -39,42 +40,45 @@ class Event:
 class Observed:
     events: list[Event]
     sharded: bool  # FSDP gathers parameters around each call
+    trained_bytes: int
+    is_gone: Callable[[], bool]  # whether its model has been freed
 
     @property
-    def graphs(self) -> list["CompiledGraph"]:
+    def graphs(self) -> list[CompiledGraph]:
         return [event.graph for event in self.events if event.graph]
 
 
-def local_bytes(tensor: torch.Tensor) -> int:
-    local = getattr(tensor, "_local_tensor", tensor)
-    sizes = [size if isinstance(size, int) else size.node.hint or 1 for size in (() if local.is_nested else local.shape)]
-    return torch.Size(sizes).numel() * local.itemsize
-
-
-def observe(nodes: list[Node], graph_of: Callable[[Node], "CompiledGraph | None"]) -> Observed:
+def observe(nodes: list[Node], graph_of: Callable[[Node], CompiledGraph | None]) -> Observed:
+    leaves = {node: node.variable for node in nodes if hasattr(node, "variable")}
+    parameters = [leaf for leaf in leaves.values() if isinstance(leaf, nn.Parameter)]
+    without_gradient = dict(leaves)
     events: list[Event] = []
     saved: set[Node] = set()
-    given: set[Node] = set()
-    for node in reversed(nodes):
-        if hasattr(node, "variable"):
-            continue
+    for node in (node for node in reversed(nodes) if node not in leaves):
         graph, is_view = graph_of(node), bool(VIEWS.fullmatch(node.name()))
-        sources = [source for source, _ in node.next_functions if source]
-        if graph or (node in saved if is_view else autograd.saves_its_inputs(node)):
-            saved.update(sources)
+        sources = [(source, place) for source, place in node.next_functions if source]
+        saves_inputs = bool(graph) or (node in saved if is_view else autograd.saves_its_inputs(node))
+        saved.update(source for source, _ in sources if saves_inputs)
         size = 0 if is_view else autograd.result_bytes(node)
-        event = Event(graph, size, held=node in saved or autograd.saves_its_result(node))
-        for source, place in node.next_functions:
-            if hasattr(source, "variable") and source not in given:
-                given.add(source)  # type: ignore[arg-type]
-                _add_parameter(event, source.variable)  # type: ignore[union-attr]
-            elif source and not is_view and not hasattr(source, "variable"):
+        event = Event(graph, size, node in saved or autograd.saves_its_result(node), saves_inputs)
+        for source, place in sources:
+            if source in without_gradient:
+                _add_parameter(event, without_gradient.pop(source))
+            elif not is_view:
                 event.input_gradient_bytes += autograd.result_bytes(source, place)
         events.append(event)
-    return Observed(events[::-1], sharded=any(node.name() == FSDP_MARK for node in nodes))
+    sharded = any(node.name() == FSDP_MARK for node in nodes)
+    return Observed(events[::-1], sharded, sum(map(autograd.local_bytes, parameters)), _freed(parameters))
 
 
 def _add_parameter(event: Event, parameter: torch.Tensor) -> None:
-    event.parameter_bytes += local_bytes(parameter)
-    if type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided:
-        event.resident_bytes += min(local_bytes(parameter), parameter.untyped_storage().nbytes())
+    event.parameter_bytes += autograd.local_bytes(parameter)
+    if type(parameter) is nn.Parameter and parameter.layout is torch.strided:
+        event.resident_bytes += min(autograd.local_bytes(parameter), parameter.untyped_storage().nbytes())
+
+
+def _freed(parameters: list[Any]) -> Callable[[], bool]:
+    """Follows a storage, because a weak reference to a parameter would stop `Module.to` from swapping it."""
+    strided = [parameter for parameter in parameters if parameter.layout is torch.strided]
+    reference = weakref.ref(strided[0].untyped_storage()) if strided else None
+    return lambda: reference is not None and reference() is None

@@ -1,85 +1,171 @@
-"""Chooses plans for the graphs of a step whose calls are known."""
+"""A step whose calls are known, and how its graphs would share a budget."""
 
 from collections import Counter
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from remat.plan.allot import Allotment, Offer, Stage
 from remat.plan.graph import Kind, Plan
 from remat.program import Choice
-from remat.step.compiled import CompiledGraph
+from remat.step.compiled import CompiledGraph, predicted
+from remat.step.room import Room
 from remat.step.stages import outside_bytes, scaled
 
 SAME_SIZES = 1.02
 
 
-def offer_of(plan: Plan, excess: int = 0) -> Offer:
-    return Offer(plan.forward_peak_bytes + excess, plan.held_bytes, plan.backward_peak_bytes + excess, plan.seconds)
-
-
-@dataclass
+@dataclass(eq=False)
 class KnownStep:
+    calls: list[CompiledGraph]
     stages: list[Stage]
-    observed: dict[Hashable, CompiledGraph]  # as they were when the stages were sized
-    latest: dict[Hashable, CompiledGraph]
+    room: Room | None
+    is_gone: Callable[[], bool]  # whether its model has been freed
+    loose: set[CompiledGraph]  # guarded to larger sizes than they were called with
+    successors: dict[CompiledGraph, CompiledGraph] = field(default_factory=dict)
+    last_resort: bool = False  # its graphs are to take their lowest plans
+    unresolved: bool = False  # over its budget, and to be refused if it comes again
 
     @property
-    def calls(self) -> Counter[Hashable]:
-        return Counter(stage.graph for stage in self.stages if stage.graph is not None)
-
-    def _growth(self, graph: CompiledGraph) -> float:
-        """How much more its activations weigh than when the step was observed."""
-        return max(graph.baseline.held_bytes, 1) / max(self.observed[graph.place].baseline.held_bytes, 1)
-
-    def _peak(self, offers: dict[Hashable, Offer], growth: float = 1) -> int:
-        allotment = Allotment(scaled(self.stages, growth), {place: [offer] for place, offer in offers.items()})
-        return allotment.peak(dict.fromkeys(offers, 0))
+    def graphs(self) -> list[CompiledGraph]:
+        return list(dict.fromkeys(self.calls))
 
     def peak(self) -> int:
-        return self._peak({place: graph.offer for place, graph in self.observed.items()})
+        return _peak(self.stages, {graph: graph.offer() for graph in self.graphs})
 
-    def baseline_peak(self, newcomer: CompiledGraph | None = None) -> int:
-        growth = self._growth(newcomer) if newcomer else 1
-        offers = {place: _grown(offer_of(g.baseline), g, growth) for place, g in self.observed.items()}
-        return self._peak(offers | ({newcomer.place: offer_of(newcomer.baseline)} if newcomer else {}), growth)
+    def baseline_peak(self) -> int:
+        return Sharing(self).baseline_peak()
 
-    def share(self, budget: int, newcomer: CompiledGraph | None = None) -> tuple[dict[Hashable, Choice], int]:
-        """A plan for each graph that is open to one, and the step's peak with them.
+    def seconds(self) -> float:
+        return sum(graph.choice.plan.seconds for graph in self.calls)
 
-        With a `newcomer`, graphs that are already compiled for its sizes keep their plans, and those that have yet to
-        meet such sizes are taken to grow as it did.
-        """
-        growth = self._growth(newcomer) if newcomer else 1
-        graphs = self.latest | {newcomer.place: newcomer} if newcomer else self.observed
-        for tiled in (False, True):
-            choices, offers = {}, {}
-            for place, graph in graphs.items():
-                behind = growth / self._growth(graph)
-                if newcomer and graph is not newcomer and not graph.stale and behind <= SAME_SIZES:
-                    offers[place] = [graph.offer]
-                    continue
-                choices[place] = graph.program.choices(graph.choice.sizes, tiled)
-                offers[place] = [_grown(offer_of(c.plan, graph.excess), graph, max(behind, 1)) for c in choices[place]]
-            allotment = Allotment(scaled(self.stages, growth), offers)
-            picks = allotment.pick(budget)
-            if allotment.peak(picks) <= budget:
-                break
-        return {place: found[picks[place]] for place, found in choices.items()}, allotment.peak(picks)
+    def replaced_by(self, newcomer: CompiledGraph) -> list[CompiledGraph]:
+        """The graphs whose calls will go to a new compilation. One with symbolic sizes takes all in its place."""
+        peers = [graph for graph in self.graphs if graph.place == newcomer.place]
+        same = [graph for graph in peers if graph.baseline == newcomer.baseline]
+        return same if same and not newcomer.program.symbols else peers
 
     def live(self) -> Counter[str]:
         """Roughly what fills the step, for a refusal."""
-        live: Counter[str] = Counter({"uncompiled code": int(outside_bytes(self.stages))})
-        for place, calls in self.calls.items():
-            graph = self.observed[place]
-            plans = [choice.plan for choice in graph.program.choices(graph.choice.sizes, tiled=False)]
-            least = min(plan.held_bytes for plan in plans)
-            live[f"what {calls} call(s) of {graph.name} hold"] += calls * least
-            working = min(plan.peak_bytes for plan in plans) - least
-            live["one backward at work"] = max(live["one backward at work"], working)
+        live = Counter({"uncompiled code": int(outside_bytes(self.stages))})
+        for graph, calls in Counter(self.calls).items():
+            footprint, name = graph.footprint, graph.name if calls == 1 else f"{calls} calls of {graph.name}"
+            live[name] += calls * footprint.held_bytes
+            live["one graph at work"] = max(live["one graph at work"], footprint.peak_bytes - footprint.held_bytes)
         return +live
 
 
-def _grown(offer: Offer, graph: CompiledGraph, factor: float) -> Offer:
-    gradients = min(graph.trained_bytes, graph.bytes_of(Kind.GRADIENT)) if factor != 1 else 0
-    backward = max((offer.backward_peak_bytes - gradients) * factor + gradients, 0)
-    return Offer(offer.forward_peak_bytes * factor, offer.held_bytes * factor, backward, offer.seconds * factor)
+class Search(Enum):
+    """Which plans a graph offers. Each kind takes longer to find than the one before."""
+
+    FASTEST = auto()
+    UNTILED = auto()
+    TILED = auto()
+
+
+@dataclass(frozen=True)
+class Share:
+    choices: dict[CompiledGraph, Choice]  # for each graph that was open to another plan
+    peak: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Party:
+    """What will run in the place of one of the step's graphs."""
+
+    graph: CompiledGraph
+    growth: float = 1  # that its sizes have yet to go through
+    is_open: bool = True  # to another plan
+    most_held: float = float("inf")
+
+    def choices(self, search: Search) -> list[Choice]:
+        program, sizes = self.graph.program, self.graph.choice.sizes
+        if not self.is_open:
+            return [self.graph.choice]
+        found = [program.fastest(sizes)] if search is Search.FASTEST else program.choices(sizes, search is Search.TILED)
+        return [choice for choice in found if choice.plan.held_bytes <= self.most_held]
+
+    def offer(self, plan: Plan, audited: bool = True) -> Offer:
+        offer = self.graph.offer(plan) if audited else Offer(*predicted(plan), plan.seconds)
+        if self.growth == 1:
+            return offer
+        unchanged = min(self.graph.trained_bytes, self.graph.bytes_of(Kind.GRADIENT))
+        forward, held, backward, seconds = (figure * self.growth for figure in offer)
+        return Offer(forward, held, max(backward - unchanged * (self.growth - 1), held), seconds)
+
+
+class Sharing:
+    """A step as it was seen or, with a `newcomer` that is being compiled for it, as it is about to be.
+
+    Graphs that run before the newcomer have their plans by then. Those after it are taken to grow as it did.
+    """
+
+    def __init__(self, step: KnownStep, newcomer: CompiledGraph | None = None) -> None:
+        self.step, self.growth = step, 1.0
+        self.parties = {graph: _Party(graph, most_held=_most_held(graph)) for graph in step.graphs}
+        if newcomer:
+            self._take_in(newcomer, step.replaced_by(newcomer))
+
+    def _take_in(self, newcomer: CompiledGraph, replaced: list[CompiledGraph]) -> None:
+        largest = max(replaced, key=_weight)
+        growth = _weight(newcomer) / _weight(largest)
+        # Smaller inputs leave the other graphs as they are, unless the step has asked for narrower ranges.
+        self.growth = growth if growth > 1 or (largest.stale and largest.bounds) else 1
+        first = self.step.graphs.index(replaced[0])
+        for position, graph in enumerate(self.step.graphs):
+            if graph in replaced:
+                same = graph.stale and graph.baseline == newcomer.baseline
+                party = _Party(newcomer, most_held=_most_held(graph) if same else float("inf"))
+            elif position < first:
+                party = _Party(self.step.successors.get(graph, graph), is_open=False)
+            elif self.growth > SAME_SIZES or (graph.stale and graph.bounds and self.growth != 1):
+                party = _Party(graph, self.growth)
+            else:
+                party = _Party(graph, max(self.growth, 1), graph.stale, _most_held(graph))
+            self.parties[graph] = party
+
+    def baseline_peak(self) -> int:
+        offers = {graph: party.offer(party.graph.baseline, audited=False) for graph, party in self.parties.items()}
+        return _peak(scaled(self.step.stages, self.growth), offers)
+
+    def within(
+        self, budget: int, searches: Sequence[Search] = tuple(Search), fixed: CompiledGraph | None = None
+    ) -> Share | None:
+        """The fastest plans that fit together, if any do. The `fixed` graph keeps its plan."""
+        parties = {g: _Party(fixed, is_open=False) if p.graph is fixed else p for g, p in self.parties.items()}
+        shares = (self._allot(parties, search, budget, audited=True) for search in searches)
+        return next((share for share in shares if share and share.peak <= budget), None)
+
+    def lowest(self) -> Share:
+        """Depends on the step alone, not on its budget or its history, so that any run can get back to it."""
+        parties = {graph: _Party(party.graph, party.growth) for graph, party in self.parties.items()}
+        share = self._allot(parties, Search.TILED, 0, audited=False)
+        assert share
+        return share
+
+    def _allot(self, parties: dict[CompiledGraph, _Party], search: Search, budget: int, audited: bool) -> Share | None:
+        distinct = {party.graph: party for party in parties.values()}
+        choices = {graph: party.choices(search) for graph, party in distinct.items()}
+        if not all(choices.values()):
+            return None
+        offers = {graph: [distinct[graph].offer(c.plan, audited) for c in found] for graph, found in choices.items()}
+        renamed: dict[Hashable, Hashable] = {graph: party.graph for graph, party in parties.items()}
+        allotment = Allotment(scaled(self.step.stages, self.growth, renamed), offers)
+        picks = allotment.pick(budget)
+        chosen = {graph: found[picks[graph]] for graph, found in choices.items()}
+        seconds = sum(chosen[parties[graph].graph].plan.seconds for graph in self.step.calls)
+        return Share(chosen, allotment.peak(picks), seconds)
+
+
+def _most_held(graph: CompiledGraph) -> float:
+    """A graph that one step has accepted may only shrink for another, or two steps could undo each other for ever."""
+    return graph.choice.plan.held_bytes if graph.settled else float("inf")
+
+
+def _weight(graph: CompiledGraph) -> int:
+    return max(graph.baseline.forward_peak_bytes, 1)
+
+
+def _peak(stages: list[Stage], offers: Mapping[CompiledGraph, Offer]) -> int:
+    return Allotment(stages, {graph: [offer] for graph, offer in offers.items()}).peak(dict.fromkeys(offers, 0))

@@ -1,42 +1,65 @@
 """What the call being compiled tells of the step that it belongs to."""
 
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from remat.adapter import dynamo
+from remat.adapter.autograd import local_bytes
 from remat.adapter.ops import tree_leaves
 from remat.step.compiled import CompiledGraph, Standing
-from remat.step.outside import local_bytes
 
 
 def meet(module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
-    arguments = [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]
-    trained = sum(local_bytes(parameter) for parameter in parameters if parameter.requires_grad)
+    parameters = [tensor for tensor in tensors if _is_state(tensor)]
     callers = dynamo.calling_modules()
-    in_model = sum(local_bytes(p) for p in callers[0].parameters() if p.requires_grad) if callers else 0
-    if dynamo.is_fragment(module) or any(tensor.grad_fn for tensor in arguments):
-        standing = Standing.PART
-    elif _returns_a_loss(module):
-        standing = Standing.WHOLE
-    else:
-        unsure = in_model > trained or _could_feed_itself(module, arguments)
-        standing = Standing.UNSURE if unsure else Standing.WHOLE
     _warn_of_model_checkpointing(callers)
-    code = dynamo.frame_code()
-    # Sizes and integer arguments come and go between compilations; names of parameters and their shapes do not.
-    names = [node.name for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs) if _is_state(value)]
-    shapes = tuple(str(parameter.shape) for parameter in parameters)
-    place = (code, tuple(names), shapes, sum(tensor.requires_grad for tensor in tensors))
-    name = getattr(code, "co_qualname", "graph")
-    if callers and standing is not Standing.PART:
-        name = type(getattr(callers[-1], "_orig_mod", callers[-1])).__name__
-    return CompiledGraph(place, name, standing, sum(map(local_bytes, tensors)), max(trained, in_model))
+    in_model = [*callers[0].parameters(), *callers[0].buffers()] if callers else []
+    return CompiledGraph(
+        _place(module, inputs),
+        _name(callers),
+        _standing(module, tensors, callers),
+        input_bytes=sum(map(local_bytes, tensors)),
+        parameter_bytes=sum(map(local_bytes, parameters)),
+        model_bytes=sum(map(local_bytes, in_model)),
+        trained_bytes=_trained_bytes(in_model) or _trained_bytes(parameters),
+        on_stale=dynamo.retirement(),
+    )
+
+
+def _trained_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(local_bytes(tensor) for tensor in tensors if tensor.requires_grad and _is_state(tensor))
+
+
+def _standing(module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module]) -> Standing:
+    arguments = [tensor for tensor in tensors if not _is_state(tensor)]
+    if dynamo.is_fragment(module) or any(tensor.grad_fn for tensor in arguments):
+        return Standing.PART
+    if _returns_a_loss(module):
+        return Standing.WHOLE
+    if callers and (in_model := _trained_bytes(callers[0].parameters())) > _trained_bytes(tensors):
+        return Standing.PART if in_model > _trained_bytes(callers[-1].parameters()) else Standing.UNSURE
+    return Standing.UNSURE if _could_feed_itself(module, arguments) else Standing.WHOLE
+
+
+def _place(module: fx.GraphModule, inputs: Sequence[Any]) -> Hashable:
+    """Sizes and integer arguments come and go between compilations; names of parameters and their shapes do not."""
+    named = zip(module.graph.find_nodes(op="placeholder"), inputs)
+    parameters = tuple((node.name, str(value.shape)) for node, value in named if _is_state(value))
+    differentiable = sum(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs)
+    return dynamo.frame_code(), parameters, differentiable
+
+
+def _name(callers: list[nn.Module]) -> str:
+    function = getattr(dynamo.frame_code(), "co_qualname", "graph")
+    if resumed := re.search(f"{dynamo.RESUMED}_(.*)_at_(\\d+)$", function):
+        return f"{resumed[1]} after line {resumed[2]}"
+    return dynamo.class_name(callers[-1]) if callers else function
 
 
 def _is_state(value: object) -> bool:

@@ -3,75 +3,87 @@
 import threading
 import warnings
 from collections import deque
-from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from remat.adapter import autograd
 from remat.report import latest
-from remat.report.sizes import size_text
+from remat.step import notices
 from remat.step.compiled import CompiledGraph
 from remat.step.ledger import Ledger
-from remat.step.outside import observe
+from remat.step.outside import Observed, observe
+from remat.step.room import Room
 from remat.step.sharing import KnownStep
-from remat.step.stages import outside_bytes, stages_of
+from remat.step.stages import stages_of
 
 MOST_CALLS = 4096  # remembered between two backwards
 MOST_KINDS = 64  # of steps
-WORTH_A_WARNING = 2**20  # bytes
 
 
 class Watch:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.calls: deque[CompiledGraph] = deque(maxlen=MOST_CALLS)
+        self.sizes: deque[dict[Any, int]] = deque(maxlen=MOST_CALLS)  # of each of those calls
         self.thread = threading.get_ident()
         self.backward_id = -1
         self.kinds: dict[tuple[CompiledGraph, ...], tuple[list[CompiledGraph], KnownStep]] = {}
         self.warned: set[str] = set()
 
-    def forward_called(self, graph: CompiledGraph) -> None:
+    def forward_called(self, graph: CompiledGraph, sizes: dict[Any, int]) -> None:
+        graph.latest_sizes = sizes
         self.calls.append(graph)
+        self.sizes.append(sizes)
         self.thread = threading.get_ident()
 
-    def backward_called(self) -> None:
-        if self.backward_id == autograd.backward_id() or not self.calls:
+    def backward_called(self, graph: CompiledGraph) -> None:
+        """Steps are of one kind if the same calls came before the same first backward."""
+        if self.backward_id == (running := autograd.backward_id()):
             return
-        self.backward_id = autograd.backward_id()
-        kind = tuple(self.calls)
-        self.calls.clear()
-        if kind not in self.kinds and (seen := self._learn()):
-            if len(self.kinds) == MOST_KINDS:
-                del self.kinds[next(iter(self.kinds))]
-            self.kinds[kind] = seen
-        if seen := self.kinds.get(kind):
+        self.backward_id, kind = running, (graph, *self.calls)
+        seen = self.kinds.get(kind)
+        try:
+            if seen is None or seen[1].unresolved or seen[1].is_gone():
+                seen = self._learn(kind)
+        finally:
+            self.calls.clear()
+            self.sizes.clear()
+        if seen:
             latest.publish(lambda: self.ledger.report(*seen))
+
+    def _learn(self, kind: tuple[CompiledGraph, ...]) -> tuple[list[CompiledGraph], KnownStep] | None:
+        observed = observe(autograd.running_backward(self.thread), self._graph_of)
+        if not observed.graphs:
+            return None
+        step = self._step_of(observed)
+        self.ledger.learn(step)
+        if len(self.kinds) == MOST_KINDS:
+            del self.kinds[next(iter(self.kinds))]
+        self.kinds[kind] = step.calls, step
+        for message in self.ledger.unmet_wishes(step.graphs) + notices.out_of_reach(step):
+            # Figures change with the sizes, and the rest need only be said once.
+            if (gist := "".join(filter(str.isalpha, message)) if "iB" in message else message) not in self.warned:
+                self.warned.add(gist)
+                warnings.warn(message, stacklevel=2)
+        return self.kinds[kind]
 
     def _graph_of(self, node: Any) -> CompiledGraph | None:
         compiled = autograd.compiled_backward_of(node)
         return compiled.remat_graph if getattr(compiled, "remat_watch", None) is self else None
 
-    def _learn(self) -> tuple[list[CompiledGraph], KnownStep] | None:
-        observed = observe(autograd.running_backward(self.thread), self._graph_of)
-        if not observed.graphs:
-            return None
-        stages = stages_of(observed)
-        # Of several compilations of one place, the largest stands for all.
-        by_size = sorted(observed.graphs, key=lambda graph: graph.footprint.held_bytes)
-        graphs: dict[Hashable, CompiledGraph] = {graph.place: graph for graph in observed.graphs + by_size}
-        step = KnownStep(stages, graphs, dict(graphs))
-        self.ledger.learn(step)
-        for graph in observed.graphs:
-            graph.stale = graphs[graph.place].stale
-        outside, inside = outside_bytes(stages), sum(graph.baseline.held_bytes for graph in observed.graphs)
-        messages = self.ledger.unmet_wishes(observed.graphs)
-        if outside > max(inside, WORTH_A_WARNING):
-            messages.append(
-                f"Most of this step's memory, about {size_text(outside)}, is held by code that remat did not compile, "
-                "where it cannot be fitted to the budget. Compile the whole model with its loss, and see "
-                "TORCH_LOGS=graph_breaks for code that Dynamo skips."
-            )
-        for message in messages:
-            if message not in self.warned:
-                self.warned.add(message)
-                warnings.warn(message, stacklevel=2)
-        return observed.graphs, step
+    def _step_of(self, observed: Observed) -> KnownStep:
+        headrooms = {graph: graph.headroom(graph.latest_sizes) for graph in observed.graphs if graph.latest_sizes}
+        for graph, sizes in zip(self.calls, self.sizes):
+            if graph in headrooms:
+                headrooms[graph] = min(headrooms[graph], graph.headroom(sizes))
+        loose = {graph for graph, headroom in headrooms.items() if graph.bounds and headroom > 1}
+        return KnownStep(observed.graphs, stages_of(observed, headrooms), _room_of(observed), observed.is_gone, loose)
+
+
+def _room_of(observed: Observed) -> Room | None:
+    """The first graph saw the device before the step had put anything on it."""
+    room = observed.graphs[0].room
+    if room is None or observed.sharded:
+        return room
+    trained = max(room.trained_bytes, observed.trained_bytes)
+    return replace(room, in_use=max(room.in_use, trained), trained_bytes=trained)

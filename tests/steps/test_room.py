@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+import remat
+from remat.step.room import SLACK
+from tests.steps.models import UNIT, Stack, batch, by_block, notes, peak, train, whole
+from tests.support import recomputed_ops
+
+
+def parameter_bytes(model):
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("compile_", "depth", "units"), [(whole, 3, 17), (by_block, 8, 42)])
+def test_a_total_leaves_room_for_an_optimizer_that_has_no_state_yet(compile_, depth, units):
+    total = units * UNIT
+    model, x = compile_(Stack(depth), budget=f"{total}B total"), batch()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        train(model, x)
+        optimizer.step()
+    state = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+    assert parameter_bytes(model) + state + peak(model, x) <= (1 - SLACK / 2) * total
+    assert recomputed_ops()
+    assert "for optimizer state" in notes()
+
+
+def test_auto_takes_what_the_device_has_free(monkeypatch):
+    memory = type("Memory", (), {"total": 1000 * UNIT, "available": 16 * UNIT})
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    model, x = whole(Stack(3)), batch()
+    train(model, x)
+    assert remat.report().budget_bytes == 16 * UNIT - int(SLACK * 16 * UNIT) - 3 * parameter_bytes(model)
+    assert peak(model, x) <= remat.report().budget_bytes
+    assert recomputed_ops()
+
+
+def test_the_budget_holds_under_gradient_accumulation():
+    model, x = by_block(Stack(8), budget=34 * UNIT), batch()
+    train(model, x, steps=2)
+    single = [parameter.grad.clone() for parameter in model.parameters()]
+    peaks = [remat.measure(lambda: model(x).backward()).peak_bytes for _ in range(3)]
+    assert max(peaks) <= 34 * UNIT
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], [4 * grad for grad in single])
