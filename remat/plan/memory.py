@@ -74,6 +74,12 @@ class Timeline:
         starts[again] = ends[again - 1]
         return instances, starts, ends
 
+    @property
+    def defies_a_wish(self) -> bool:
+        """Whether the backward reads a saved value that the user wants made again, as it may once a repeat is gone."""
+        saved = self.read_instance[(self.read_time > self.turn) & (self.birth[self.read_instance] < self.turn)]
+        return not self.tasks.wished.isdisjoint(self.value[saved].tolist())
+
     def edited(self, before: Mapping[int, Collection[int]], removed: Collection[int] = ()) -> "Timeline":
         """The timeline with tasks inserted before given times, and the steps at `removed` and dead repeats left out."""
         keep = self.active | ~self.tasks.repeats[self.schedule]

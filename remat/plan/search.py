@@ -65,7 +65,7 @@ class Frontier:
             found += self._descend(seeds, foresight, stride=0.015 if ops <= 600 else 0.03)
         kept = [self._fastest]
         for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
-            if timeline.peak < kept[-1].peak:
+            if timeline.peak < kept[-1].peak and not timeline.defies_a_wish:
                 kept.append(timeline)
         return kept
 
