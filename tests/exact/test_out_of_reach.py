@@ -1,0 +1,70 @@
+"""Four programs that Dynamo or AOTAutograd gets wrong before any partitioner sees them.
+
+Each is expected to fail, here as under PyTorch's own backends. One that starts to pass can leave docs/guarantees.md.
+"""
+
+import pytest
+import torch
+
+from tests.exact.cases import ROWS, WIDTH, backpropagate, batch, tower, weighted_sum
+from tests.exact.checks import assert_close
+from tests.support import compiled
+
+
+def inputs_that_overlap_only_in_a_later_call(compile_):
+    model, shared = tower(depth=1), torch.randn(ROWS + 8, WIDTH)
+    run = compile_(lambda first, second: model(first.add_(1) * second))
+    run(torch.randn(ROWS, WIDTH), torch.randn(ROWS, WIDTH))
+    return backpropagate(run(shared[:ROWS], shared[8:]), model)
+
+
+def backward_that_writes_to_a_saved_output(compile_):
+    class InPlaceGradient(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scratch):
+            ctx.save_for_backward(scratch)
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.saved_tensors[0].mul_(gradient).clone(), None
+
+    def run(x):
+        scratch = x.detach().cos()
+        return InPlaceGradient.apply(x, scratch), scratch
+
+    x = batch()
+    output, scratch = compile_(run)(x)
+    return [scratch.clone(), *backpropagate(output, x)]
+
+
+def gradient_of_one_output_with_respect_to_another(compile_):
+    encoder, decoder = tower(depth=2)
+    code, decoded = compile_(lambda x: ((code := encoder(x)), decoder(code)))(batch())
+    return list(torch.autograd.grad(weighted_sum(decoded), code))
+
+
+def parameters_behind_an_unused_output(compile_):
+    used, unused = tower(depth=2)
+    return backpropagate(compile_(lambda x: (used(x), unused(x)))(batch())[0], used, unused)
+
+
+BACKENDS = {"remat": compiled, "aot_eager": lambda function: torch.compile(function, backend="aot_eager")}
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(reason="wrong whatever the partitioner")
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "program",
+    [
+        inputs_that_overlap_only_in_a_later_call,
+        backward_that_writes_to_a_saved_output,
+        gradient_of_one_output_with_respect_to_another,
+        parameters_behind_an_unused_output,
+    ],
+)
+def test_the_program_matches_eager(program, backend):
+    expected = program(lambda function: function)
+    torch.manual_seed(0)
+    assert_close(program(BACKENDS[backend]), expected)

@@ -1,0 +1,138 @@
+"""Random ops are replayed from a seed or a generator state, and the generator ends where it would have."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from functorch.compile import aot_function, make_boxed_func
+from torch import nn
+
+import remat
+from remat.plan.graph import Action
+from tests.exact import custom_ops
+from tests.exact.cases import MANY_ROWS, WIDTH, batch, layers, low_precision, tower
+from tests.exact.checks import (
+    assert_close,
+    assert_identical,
+    both_compilers,
+    ignore_overruled,
+    recomputing_all,
+    recomputing_nothing,
+    saved_for_backward,
+    step,
+    steps_of,
+)
+from tests.support import compiled, recomputed_ops
+
+pytestmark = ignore_overruled
+
+NOISES = {
+    "dropout": lambda x: F.dropout(x, 0.3),
+    "dropout in memory order": lambda x: F.dropout(x.T, 0.3).T,
+    "channel dropout": lambda x: F.dropout1d(x, 0.3),
+    "a mask from rand_like": lambda x: x * (torch.rand_like(x) > 0.3),
+    "randn": lambda x: x * torch.randn(x.shape),
+    "randint": lambda x: x * torch.randint_like(x, 3),
+    "a permutation": lambda x: x[torch.randperm(len(x))],
+    "stochastic depth": lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.8),
+    "a seeded custom op": lambda x: x * custom_ops.declared_noise(x.detach()),
+}
+
+
+@both_compilers
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_draw_is_replayed_and_its_result_is_not_saved(noise, compiler):
+    model, x = layers(2), batch()
+
+    def noisy(x):
+        return model[1](NOISES[noise](model[0](x)).sin())
+
+    found = step(recomputing_all(noisy, compiler), x, model)
+    assert steps_of(Action.SAVE_STATE)
+    assert all(value.shape == (WIDTH,) for value in saved_for_backward())
+    assert_close(found, step(noisy, x, model))
+    if compiler == "eager":
+        assert_identical(found, step(recomputing_nothing(noisy), x, model))
+
+
+def test_the_lowest_peak_replays_masks_that_outweigh_a_generator_state():
+    model, x = tower(lambda: nn.Dropout(0.3), depth=6), batch(MANY_ROWS, WIDTH)
+    step(compiled(model, budget="min"), x, model)
+    assert sum(value.dtype == "bool" for value in saved_for_backward()) <= 2
+
+
+@both_compilers
+def test_several_forwards_before_a_backward_each_replay_their_own_masks(compiler):
+    model, x = tower(lambda: nn.Dropout(0.3), depth=2), batch()
+
+    def results(run):
+        return step(lambda x: run(x) + 2 * run(x) - run(x), x, model)
+
+    assert_close(results(recomputing_all(model, compiler)), results(model))
+
+
+def test_a_retained_graph_replays_the_same_masks_each_time():
+    model, x = tower(lambda: nn.Dropout(0.3), depth=2), batch()
+    loss = recomputing_all(model)(x).sum()
+    first = torch.autograd.grad(loss, x, retain_graph=True)
+    torch.rand(5)
+    assert_identical(torch.autograd.grad(loss, x), first)
+
+
+@both_compilers
+def test_a_draw_inside_a_nested_region_is_not_run_again_from_outside(compiler):
+    model, x = layers(2), batch()
+    region = torch.compiler.nested_compile_region(lambda x, weight: F.dropout(x @ weight, 0.3).sin())
+
+    def regions(x):
+        return region(region(x, model[0].weight), model[1].weight).sin()
+
+    assert_close(step(recomputing_all(regions, compiler), x, model), step(regions, x, model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_under_inductor_a_mask_costs_a_seed_and_is_the_forwards_own(dtype):
+    x = torch.ones(MANY_ROWS, WIDTH, dtype=dtype, requires_grad=True)
+    identity = torch.eye(WIDTH, dtype=dtype)
+
+    def masked(x):
+        return F.dropout(F.dropout(x, 0.3) @ identity, 0.3) @ identity
+
+    output = compiled(masked, "inductor", recompute="*")(x)
+    output.sum().backward()
+    assert torch.equal(output == 0, x.grad == 0)
+    assert all(value.bytes <= 64 for value in saved_for_backward())
+
+
+@pytest.mark.slow
+def test_under_inductor_attention_dropout_in_bf16_is_unchanged_by_recomputation():
+    model, x = layers(1), batch(4, 1, 12, WIDTH)
+
+    def attend(x):
+        return F.scaled_dot_product_attention(model[0](x), x, x, dropout_p=0.3)
+
+    found = step(compiled(attend, "inductor", recompute="*"), x, model, around=low_precision)
+    assert "aten.bmm" in recomputed_ops()
+    assert_close(found, step(recomputing_nothing(attend, "inductor"), x, model, around=low_precision))
+
+
+def test_compiling_draws_no_numbers():
+    model, x = tower(lambda: nn.Dropout(0.3), depth=2), batch()
+    run = compiled(model, budget="min")
+    assert_identical(step(run, x, model), step(run, x, model))
+
+
+def test_a_draw_from_a_generator_of_its_own_is_saved():
+    generator, x = torch.Generator(), batch()
+
+    def noisy(x):
+        return (x * torch.rand(x.shape, generator=generator)).sin()
+
+    def results(run):
+        generator.manual_seed(0)
+        return step(run, x)
+
+    partition = remat.partitioner(recompute="*")
+    run = aot_function(noisy, lambda graph, _: make_boxed_func(graph), partition_fn=partition)
+    results(run)
+    assert_identical(results(run), results(noisy))
