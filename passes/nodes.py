@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat.adapter.ops import has_tag, is_higher_order, is_operator, named_arguments, op_name, returns_view, same_storage
+from remat.adapter.ops import (
+    has_tag,
+    is_higher_order,
+    is_operator,
+    named_arguments,
+    op_name,
+    returns_view,
+    same_storage,
+)
 
 BACKWARD = "remat_backward"
 SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")

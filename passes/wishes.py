@@ -38,7 +38,9 @@ def find_wishes(
         policy = op.meta.get("recompute")
         asker = f"recompute pattern {recomputing[0]!r}" if recomputing else _checkpoint_asks(node, policy)
         if keeping or policy is CheckpointPolicy.MUST_SAVE:
-            legality.bans.setdefault(op, f"keep pattern {keeping[0]!r} names it" if keeping else "its policy is MUST_SAVE")
+            legality.bans.setdefault(
+                op, f"keep pattern {keeping[0]!r} names it" if keeping else "its policy is MUST_SAVE"
+            )
             asker = asker if recomputing else None
         elif policy in OFFLOAD_POLICIES and not recomputing:
             legality.bans.setdefault(op, "its policy is CPU_OFFLOAD")

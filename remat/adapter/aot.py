@@ -31,7 +31,9 @@ autocast_off = torch._C._DisableAutocast
 
 def is_backward_input(node: fx.Node) -> bool:
     return (
-        partitioners._is_tangent(node) or partitioners._is_bwd_seed_offset(node) or partitioners._is_backward_state(node)
+        partitioners._is_tangent(node)
+        or partitioners._is_bwd_seed_offset(node)
+        or partitioners._is_backward_state(node)
     )
 
 

@@ -123,7 +123,7 @@ def test_a_value_comes_back_from_a_file_with_its_numbers_and_strides(dtype, shap
 
 
 def test_host_is_refused_for_a_model_on_the_cpu():
-    with pytest.raises(remat.RematError, match="would free nothing. Give a directory"):
+    with pytest.raises(remat.RematError, match="Give a directory instead"):
         offloading(tower(depth=1), "host")(batch())
 
 
