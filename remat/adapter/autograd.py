@@ -50,13 +50,33 @@ def result_bytes(node: Node, place: int | None = None) -> int:
     return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in results)
 
 
+def _slots(node: Node, for_results: bool) -> list[str]:
+    names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    return [name for name in names if name.startswith(("_raw_saved_result", "_raw_saved_output")) == for_results]
+
+
 def saves_its_result(node: Node) -> bool:
-    return any(name.startswith(("_raw_saved_result", "_raw_saved_output")) for name in dir(type(node)))
+    return bool(_slots(node, for_results=True))
 
 
-def saves_its_inputs(node: Node) -> bool:
-    results = ("_raw_saved_result", "_raw_saved_output")
-    return any(name.startswith("_raw_saved_") and not name.startswith(results) for name in dir(type(node)))
+def may_save_its_inputs(node: Node) -> bool:
+    return bool(_slots(node, for_results=False))
+
+
+def saved_inputs(node: Node) -> list[torch.Tensor] | None:
+    """What a node that has yet to run holds, read without calling any hook. None if that cannot be told."""
+    try:
+        slots = [getattr(node, name) for name in _slots(node, for_results=False)]
+        saved = [one.data for slot in slots for one in (slot if isinstance(slot, tuple) else (slot,)) if one]
+    except RuntimeError:  # it has run
+        return None
+    return [tensor for tensor in saved if isinstance(tensor, torch.Tensor)]
+
+
+def is_activation_without_gradient(tensor: torch.Tensor) -> bool:
+    """Such as a mask or indices: no node of the autograd graph stands for it."""
+    base = tensor if tensor._base is None else tensor._base
+    return not (tensor.requires_grad or isinstance(base, torch.nn.Parameter)) and tensor.layout is torch.strided
 
 
 def pass_unused_gradients_as_none(outputs: Any, backward_marker: object) -> None:

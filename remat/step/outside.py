@@ -1,12 +1,12 @@
 """Reads a step from its autograd graph: which graphs it calls, and what uncompiled code around them holds.
 
-Uncompiled ops are sized from their results, and from whether their kind saves its inputs or its result.
+Uncompiled ops are sized from their results and from what they save. Their kernels' workspaces are not known.
 """
 
 import re
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Event:
     result_bytes: int
     held: bool  # until its backward
     saves_inputs: bool
+    mask_bytes: int = 0  # of the tensors without gradients that it saves
     input_gradient_bytes: int = 0
     parameter_bytes: int = 0  # of the gradients that it is the first to give
     resident_bytes: int = 0  # of those parameters that are whole in memory as the backward starts
@@ -50,25 +51,47 @@ class Observed:
 
 def observe(nodes: list[Node], graph_of: Callable[[Node], CompiledGraph | None]) -> Observed:
     leaves = {node: node.variable for node in nodes if hasattr(node, "variable")}
+    walk = _Walk(dict(leaves))
+    events = [walk.visit(node, graph_of(node)) for node in reversed(nodes) if node not in leaves]
     parameters = [leaf for leaf in leaves.values() if isinstance(leaf, nn.Parameter)]
-    without_gradient = dict(leaves)
-    events: list[Event] = []
-    saved: set[Node] = set()
-    for node in (node for node in reversed(nodes) if node not in leaves):
-        graph, is_view = graph_of(node), bool(VIEWS.fullmatch(node.name()))
-        sources = [(source, place) for source, place in node.next_functions if source]
-        saves_inputs = bool(graph) or (node in saved if is_view else autograd.saves_its_inputs(node))
-        saved.update(source for source, _ in sources if saves_inputs)
-        size = 0 if is_view else autograd.result_bytes(node)
-        event = Event(graph, size, node in saved or autograd.saves_its_result(node), saves_inputs)
-        for source, place in sources:
-            if source in without_gradient:
-                _add_parameter(event, without_gradient.pop(source))
-            elif not is_view:
-                event.input_gradient_bytes += autograd.result_bytes(source, place)
-        events.append(event)
     sharded = any(node.name() == FSDP_MARK for node in nodes)
     return Observed(events[::-1], sharded, sum(map(autograd.local_bytes, parameters)), _freed(parameters))
+
+
+@dataclass
+class _Walk:
+    """Goes through the nodes in the backward's order."""
+
+    leaves_left: dict[Node, torch.Tensor]  # that have no gradient yet
+    saved: set[Node | None] = field(default_factory=set)  # whose results are held
+    counted: set[torch.UntypedStorage] = field(default_factory=set)
+    past_the_tail: bool = False  # the nodes after the last compiled graph have run, and freed what they saved
+
+    def visit(self, node: Node, graph: CompiledGraph | None) -> Event:
+        self.past_the_tail |= graph is not None
+        is_view = bool(VIEWS.fullmatch(node.name()))
+        sources = [(source, place) for source, place in node.next_functions if source]
+        saves_inputs = bool(graph) or (node in self.saved if is_view else autograd.may_save_its_inputs(node))
+        held = node in self.saved or autograd.saves_its_result(node)
+        event = Event(graph, 0 if is_view else autograd.result_bytes(node), held, saves_inputs)
+        tensors = autograd.saved_inputs(node) if self.past_the_tail and not (graph or is_view) else None
+        if tensors is not None:
+            self.saved.update(tensor.grad_fn for tensor in tensors)
+            event.mask_bytes = sum(map(self._new_bytes, filter(autograd.is_activation_without_gradient, tensors)))
+        elif saves_inputs:
+            self.saved.update(source for source, _ in sources)
+        for source, place in sources:
+            if source in self.leaves_left:
+                _add_parameter(event, self.leaves_left.pop(source))
+            elif not is_view:
+                event.input_gradient_bytes += autograd.result_bytes(source, place)
+        return event
+
+    def _new_bytes(self, tensor: torch.Tensor) -> int:
+        storage = tensor.untyped_storage()
+        size = 0 if storage in self.counted else min(storage.nbytes(), autograd.local_bytes(tensor))
+        self.counted.add(storage)
+        return size
 
 
 def _add_parameter(event: Event, parameter: torch.Tensor) -> None:

@@ -57,11 +57,12 @@ def _to_fit_one(step: KnownStep, budget: int) -> list[CompiledGraph]:
 
 
 def _to_fit_several(step: KnownStep, budget: int) -> list[CompiledGraph]:
-    sharing, loose = Sharing(step), [graph for graph in step.graphs if graph in step.loose]
+    sharing, loose = Sharing(step), list(step.loose)
     if all(graph.replans < MOST_REPLANS for graph in step.graphs):
-        share = sharing.within(budget)
-        if stale := _changed(share) if share else loose:
+        if (share := sharing.within(budget)) and (stale := _changed(share)):
             return stale
+        if loose and sharing.lowest().peak <= budget * max(step.loose.values()):
+            return loose  # narrower ranges may do
     step.last_resort = True
     if stale := [graph for graph in dict.fromkeys(loose + _changed(sharing.lowest())) if not graph.last_resort]:
         return stale

@@ -21,7 +21,7 @@ class KnownStep:
     stages: list[Stage]
     room: Room | None
     is_gone: Callable[[], bool]  # whether its model has been freed
-    loose: set[CompiledGraph]  # guarded to larger sizes than they were called with
+    loose: dict[CompiledGraph, float]  # those guarded to larger sizes than they were called with, and by what factor
     successors: dict[CompiledGraph, CompiledGraph] = field(default_factory=dict)
     last_resort: bool = False  # its graphs are to take their lowest plans
     unresolved: bool = False  # over its budget, and to be refused if it comes again

@@ -58,9 +58,9 @@ def _scales(events: list[Event], headrooms: Mapping[CompiledGraph, float]) -> li
 
 def _uncompiled(event: Event, scale: float, returned: bool) -> Stage:
     result, inputs = event.result_bytes * scale, event.input_gradient_bytes * scale
-    held = result if event.held or returned else 0
+    held = (result if event.held or returned else 0) + event.mask_bytes * scale
     temporaries = ELEMENTWISE_TEMPORARIES * result if event.saves_inputs and inputs == result else 0
-    fixed = Offer(result + inputs, held, held + result + inputs + temporaries + event.parameter_bytes)
+    fixed = Offer(max(result, held) + inputs, held, held + result + inputs + temporaries + event.parameter_bytes)
     return Stage(None, fixed, output_bytes=result if returned else 0)
 
 

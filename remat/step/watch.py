@@ -76,7 +76,7 @@ class Watch:
         for graph, sizes in zip(self.calls, self.sizes):
             if graph in headrooms:
                 headrooms[graph] = min(headrooms[graph], graph.headroom(sizes))
-        loose = {graph for graph, headroom in headrooms.items() if graph.bounds and headroom > 1}
+        loose = {graph: headroom for graph, headroom in headrooms.items() if graph.bounds and headroom > 1}
         return KnownStep(observed.graphs, stages_of(observed, headrooms), _room_of(observed), observed.is_gone, loose)
 
 
