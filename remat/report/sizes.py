@@ -12,3 +12,8 @@ def size_text(size: float, round_up: bool = False) -> str:
             grain = 1 if size >= 100 * scale else 10 if size >= 10 * scale else 100
             return f"{(math.ceil if round_up else round)(size * grain / scale) / grain:g} {unit}"
     return f"{math.ceil(size)} B"
+
+
+def seconds_text(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+    return f"{float(f'{seconds / scale:.3g}'):g} {unit}"

@@ -1,0 +1,80 @@
+"""Reads and writes graph files, and converts between their records and the planner's graph."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from remat.errors import RematError
+from remat.offline import schema
+from remat.offline.schema import Header, OpRecord, Record, TilingRecord, ValueRecord
+from remat.plan.graph import Graph, Kind, Op, Unit, Value, Wish
+from remat.report.files import write_atomically
+from remat.report.sizes import size_text
+
+STEP_FILE = "step.json"
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def graph_path(directory: Path, number: int) -> Path:
+    return directory / f"graph-{number}.json"
+
+
+def write(path: Path, record: Record) -> None:
+    write_atomically(path, record.model_dump_json(exclude_defaults=True) + "\n")
+
+
+def read(path: Path, model: type[Model]) -> Model:
+    try:
+        if path.stat().st_size > schema.MOST_FILE_BYTES:
+            raise RematError(f"{path} is over the limit of {size_text(schema.MOST_FILE_BYTES)} for a graph file.")
+        if not path.is_file():
+            raise RematError(f"{path} is not a regular file.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise RematError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise RematError(f"{path} is not a graph file: it is not UTF-8 text.") from None
+    version = _parsed(path, text, Header).version
+    if version > schema.VERSION:
+        raise RematError(f"{path} is of version {version}, and this remat reads up to {schema.VERSION}. Upgrade remat.")
+    return _parsed(path, text, model)
+
+
+def _parsed(path: Path, text: str, model: type[Model]) -> Model:
+    try:
+        return model.model_validate_json(text)
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+    if fault["type"] == "json_invalid":
+        raise RematError(f"{path} is truncated, or is not JSON: {fault['ctx']['error']}.")
+    place, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+    what = "is not a graph file, as the `capture` option writes them" if model is Header else "is damaged"
+    raise RematError(f"{path} {what}: {place + ': ' if place else ''}{message}.")
+
+
+def _fields(source: object, record: type[Record]) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in record.model_fields}
+
+
+def record_of(graph: Graph, tiles: tuple[str, ...]) -> TilingRecord:
+    """A value that is computed inside its users takes no memory. Its entry is left blank, to keep the numbering."""
+    blank = Value("", 0)
+    stored = [
+        v if i in graph.producer or v.kind is Kind.INPUT or v.offloadable else blank for i, v in enumerate(graph.values)
+    ]
+    return TilingRecord.model_construct(
+        tiles=tiles,
+        offload_seconds_per_byte=graph.offload_seconds_per_byte,
+        values=[ValueRecord.model_construct(**_fields(value, ValueRecord)) for value in stored],
+        ops=[OpRecord.model_construct(**_fields(op, OpRecord)) for op in graph.ops],
+    )
+
+
+def graph_of(record: TilingRecord) -> Graph:
+    values = (
+        replace(Value(**vars(v)), kind=Kind(v.kind), wish=Wish(v.wish) if v.wish else None) for v in record.values
+    )
+    ops = (replace(Op(**vars(op)), unit=Unit(op.unit)) for op in record.ops)
+    return Graph(tuple(values), tuple(ops), record.offload_seconds_per_byte)

@@ -1,0 +1,153 @@
+"""Version 1 of the graph file and the step file. These must open for ever, so they share nothing with the planner."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+VERSION = 1
+MOST_FILE_BYTES = 512 * 2**20
+MOST_NODES = 250_000  # ops, and also values, of one graph
+MOST_TILINGS = 16
+MOST_BYTES = 2**53  # the planner adds sizes up in floats
+
+Index = Annotated[int, Field(ge=0, lt=MOST_NODES)]
+Bytes = Annotated[int, Field(ge=0, le=MOST_BYTES)]
+Count = Annotated[int, Field(ge=0, le=2**100)]
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Text = Annotated[str, Field(max_length=10_000)]
+Many = Field(max_length=MOST_NODES, fail_fast=True)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Header(BaseModel):
+    """What every version starts with."""
+
+    format: Literal["remat-graph", "remat-step"]
+    version: Annotated[int, Field(strict=True, ge=1)]
+
+
+class ValueRecord(Record):
+    name: Text
+    bytes: Bytes
+    kind: Literal["input", "activation", "output", "temporary", "gradient"] = "activation"
+    dtype: Text = ""
+    shape: tuple[Count, ...] = ()
+    volatile: bool = False
+    keep: Text | None = None
+    wish: Literal["recompute", "offload"] | None = None
+    offloadable: bool = False
+
+
+class OpRecord(Record):
+    name: Text
+    inputs: tuple[Index, ...]
+    outputs: tuple[Index, ...]
+    backward: bool = False
+    seconds: Seconds = 0.0
+    workspace: Bytes = 0
+    ban: Text | None = None
+    ordered: bool = False
+    mutates: tuple[Index, ...] = ()
+    state_bytes: Bytes = 0
+    overwrites: tuple[Index, ...] = ()
+    flops: Count = 0
+    unit: Literal["matmul", "convolution", "attention"] = "matmul"
+    arithmetic: Count = 0
+    reads: tuple[Bytes, ...] = ()
+    target: Text = ""
+    module: Text = ""
+    source: Text = ""
+    autocast: Text = ""
+
+
+class TilingRecord(Record):
+    tiles: tuple[Text, ...] = ()
+    offload_seconds_per_byte: Annotated[float, Field(ge=0, le=1)] = 0.0
+    values: Annotated[list[ValueRecord], Many]
+    ops: Annotated[list[OpRecord], Many]
+
+    @model_validator(mode="after")
+    def _is_a_training_step(self) -> Self:
+        passes = [op.backward for op in self.ops]
+        _require(any(passes) and passes == sorted(passes), "the ops must be a forward and then a backward")
+        made = {index for index, value in enumerate(self.values) if value.kind == "input"}
+        for op in self.ops:
+            self._check_op(op, made)
+            made.update(op.outputs)
+        for index, value in enumerate(self.values):
+            _require(index in made or value.kind not in ("output", "gradient"), f"no op makes {value.name!r}")
+        total = sum(value.bytes for value in self.values) + sum(op.workspace + op.state_bytes for op in self.ops)
+        _require(total <= MOST_BYTES, f"its sizes add up to more than {MOST_BYTES} bytes")
+        return self
+
+    def _check_op(self, op: OpRecord, made: set[int]) -> None:
+        name = f"op {op.name!r}"
+        for index in (*op.inputs, *op.outputs, *op.mutates):
+            _require(index < len(self.values), f"{name} refers to value {index}, and there are {len(self.values)}")
+        _require(
+            made.issuperset(op.inputs), f"{name} reads a value before it is made: the ops are cyclic or out of order"
+        )
+        _require(made.isdisjoint(op.outputs), f"{name} makes a value that exists already")
+        _require(len({*op.inputs, *op.outputs}) == len(op.inputs) + len(op.outputs), f"{name} lists a value twice")
+        _require(set(op.overwrites) <= set(op.inputs), f"{name} overwrites a value that it does not read")
+        _require(len(op.reads) in (0, len(op.inputs)), f"{name} needs one entry in `reads` for each input")
+
+
+class PlanRecord(Record):
+    tiling: Index
+    peak_bytes: Bytes
+    steps: Annotated[
+        list[tuple[Literal["run", "rerun", "save state", "turn", "copy", "store", "settle", "load"], Index]],
+        Field(max_length=8 * MOST_NODES, fail_fast=True),
+    ]
+
+
+class GraphFile(Record):
+    format: Literal["remat-graph"]
+    version: Literal[1]
+    name: Text
+    device: Text
+    budget_bytes: Count | None
+    resident_bytes: Bytes
+    trained_bytes: Bytes
+    offload_to_host: bool = False
+    notes: tuple[Text, ...] = ()
+    plan: PlanRecord
+    tilings: Annotated[list[TilingRecord], Field(min_length=1, max_length=MOST_TILINGS, fail_fast=True)]
+
+    @model_validator(mode="after")
+    def _plans_a_tiling(self) -> Self:
+        _require(self.plan.tiling < len(self.tilings), f"the plan is for tiling {self.plan.tiling}, which is missing")
+        return self
+
+
+class StageRecord(Record):
+    graph: Index | None = None
+    forward_peak_bytes: Bytes = 0
+    held_bytes: Bytes = 0
+    backward_peak_bytes: Bytes = 0
+    left_bytes: Bytes = 0
+    waiting_bytes: Bytes = 0
+
+
+class StepFile(Record):
+    format: Literal["remat-step"]
+    version: Literal[1]
+    budget_bytes: Count | None
+    peak_bytes: Bytes
+    resident_bytes: Bytes
+    trained_bytes: Bytes
+    stages: Annotated[list[StageRecord], Many]
+
+    @model_validator(mode="after")
+    def _calls_a_graph(self) -> Self:
+        _require(any(stage.graph is not None for stage in self.stages), "no stage calls a graph")
+        return self
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
