@@ -1,6 +1,7 @@
 """The report of the latest step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from remat.errors import RematError
@@ -15,6 +16,16 @@ def publish(describe: "Callable[[], Report | None] | None") -> None:
     """Says where the next report comes from. It is made only if somebody asks."""
     global _describe
     _describe = describe
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """What is planned inside does not count as the latest step."""
+    before = _describe
+    try:
+        yield
+    finally:
+        publish(before)
 
 
 def report() -> "Report":

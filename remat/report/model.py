@@ -1,12 +1,22 @@
 """What a report holds."""
 
+import os
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Kind, Plan
+from remat.plan.search import Frontier
+from remat.report.files import write_atomically
+
+
+class Tiling(NamedTuple):
+    tiles: tuple[str, ...]  # what is tiled, in words
+    frontier: Frontier
 
 
 @dataclass(frozen=True)
@@ -18,12 +28,13 @@ class GraphReport:
     plan: Plan = field(repr=False)
     baseline: Plan = field(repr=False)  # nothing recomputed, on `baseline_graph`
     baseline_graph: Graph = field(repr=False)  # differs from `graph` where that is tiled
-    frontier: Callable[[], list[Plan]] = field(repr=False)
+    tilings: Callable[[], Iterable[Tiling]] = field(repr=False)  # untiled first; searches the first time it is read
     peak_bytes: int  # under Inductor, from the allocations in its code
     budget_bytes: int | None
     device: str  # the name of the profile that priced it
     calls: int = 1  # in one step
     notes: tuple[str, ...] = ()
+    tiles: tuple[str, ...] = ()
 
     @property
     def baseline_peak_bytes(self) -> int:
@@ -43,6 +54,12 @@ class GraphReport:
     def playback(self) -> Playback:
         return check(self.graph, self.plan)
 
+    @cached_property
+    def baseline_playback(self) -> Playback:
+        # The baseline saves even what the user wished to have recomputed, which the checker would refuse.
+        values = tuple(replace(value, wish=None) if value.wish else value for value in self.baseline_graph.values)
+        return check(Graph(values, self.baseline_graph.ops), self.baseline)
+
     def live_at_peak(self) -> Counter[str]:
         """Bytes by module, with gradients, outputs and workspace apart."""
         playback, graph = self.playback, self.graph
@@ -61,6 +78,46 @@ class GraphReport:
 
 
 @dataclass(frozen=True)
+class DeviceMemory:
+    """All that training takes, by the same count as the budget "auto"."""
+
+    resident_bytes: int  # parameters, buffers and inputs
+    optimizer_bytes: int
+    temporary_bytes: int
+    peak_bytes: int
+    gradient_bytes: int  # a part of the step's own memory
+    slack_bytes: int
+    capacity_bytes: int | None
+
+    @property
+    def total_bytes(self) -> int:
+        return self.resident_bytes + self.optimizer_bytes + self.temporary_bytes + self.peak_bytes + self.slack_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.capacity_bytes is None or self.total_bytes <= self.capacity_bytes
+
+
+@dataclass(frozen=True)
+class PyTorchPlan:
+    activation_memory_budget: float
+    peak_bytes: int
+    extra_time: float
+    extra_flops: float
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """What an offline analysis adds to a report."""
+
+    subject: str = ""
+    device_memory: DeviceMemory | None = None
+    pytorch: tuple[PyTorchPlan, ...] = ()
+    max_batch: int | None = None
+    explain: str | None = None
+
+
+@dataclass(frozen=True)
 class Report:
     """A step: its graphs, and the figures of all their calls together."""
 
@@ -69,9 +126,35 @@ class Report:
     baseline_peak_bytes: int
     budget_bytes: int | None
     notes: tuple[str, ...] = ()
+    analysis: Analysis = field(default=Analysis(), repr=False)
 
     @property
     def extra_flops(self) -> float:
         """FLOPs spent on recomputation, as a share of the step's FLOPs without it."""
         total = sum(graph.flops * graph.calls for graph in self.graphs)
         return sum(graph.extra_flops * graph.calls for graph in self.graphs) / total if total else 0.0
+
+    def __str__(self) -> str:
+        from remat.report.text import to_text
+
+        return to_text(self)
+
+    def to_json(self) -> str:
+        """The document that `remat analyze --json` prints."""
+        from remat.report.summary import to_json
+
+        return to_json(self)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page, which is also written to `path` if that is given."""
+        from remat.report.page import to_html
+
+        page = to_html(self)
+        if path is not None:
+            write_atomically(Path(path).expanduser(), page)
+        return page
+
+    def _repr_html_(self) -> str:
+        from remat.report.page import for_notebook
+
+        return for_notebook(self)

@@ -1,0 +1,141 @@
+"""What a plan does with each value of the forward, added up by module, by reason and by region."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from remat.plan.check import Instance, Playback
+from remat.plan.graph import Action, Graph, Op
+from remat.report.model import GraphReport
+
+TOP_LEVEL = "(top level)"
+INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@dataclass
+class ModuleRow:
+    module: str  # with * for the indices of repeated layers
+    count: int
+    baseline_saved_bytes: int = 0
+    saved_bytes: int = 0
+    recomputed_bytes: int = 0  # each value once, however often it is made
+    offloaded_bytes: int = 0
+    extra_flops: int = 0
+    extra_seconds: float = 0
+
+
+@dataclass
+class Reason:
+    reason: str
+    values: int
+    bytes: int
+    modules: list[str]
+
+
+@dataclass
+class Region:
+    """Ops that run again in a row, between two ops of the backward."""
+
+    modules: list[str]  # in the order that they run
+    ops: int
+    bytes: int
+    flops: int
+    seconds: float
+    before: str  # the module whose backward follows
+
+
+def maker(graph: Graph, value: int | None) -> Op | None:
+    return graph.ops[graph.producer[value]] if value in graph.producer else None
+
+
+def module_of(op: Op | None) -> str:
+    return (op.module or TOP_LEVEL) if op else "(inputs)"
+
+
+def is_saved(instance: Instance, playback: Playback) -> bool:
+    return instance.birth < playback.turn < instance.death and not instance.held
+
+
+def folded(graph: Graph, modules: Iterable[str]) -> dict[str, str]:
+    """A label for each module. Those share one that differ only in their indices."""
+    calls: dict[str, set[str]] = defaultdict(set)
+    for op in graph.ops[: graph.boundary]:
+        if op.module.rpartition(".")[2].isdigit():  # the members of a Sequential are told apart by their ops
+            calls[op.module].add(op.target)
+    groups: dict[object, list[str]] = defaultdict(list)
+    for module in dict.fromkeys(modules):
+        groups[INDEX.sub("*", module), module.count("."), frozenset(calls[module])].append(module)
+    uses = Counter(map(_label, groups.values()))
+    labels = {}
+    for group in groups.values():
+        label = _label(group)
+        labels |= dict.fromkeys(group, label if uses[label] == 1 else f"{label} (like {group[0]})")
+    return labels
+
+
+def _label(group: list[str]) -> str:
+    places = zip(*(module.split(".") for module in group))
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in places)
+
+
+def by_module(report: GraphReport) -> list[ModuleRow]:
+    """The largest first. Modules that hold nothing for the backward are left out."""
+    entries = _entries(report)
+    labels = folded(report.baseline_graph, (module for module, _, _ in entries))
+    rows = {label: ModuleRow(label, count) for label, count in Counter(labels.values()).items()}
+    for module, column, amount in entries:
+        row = rows[labels[module]]
+        setattr(row, column, getattr(row, column) + amount)
+    return sorted(rows.values(), key=lambda row: (-row.baseline_saved_bytes, -row.recomputed_bytes, row.module))
+
+
+def _entries(report: GraphReport) -> list[tuple[str, str, float]]:
+    graph, entries = report.graph, list[tuple[str, str, float]]()
+    for column, of, playback in (
+        ("baseline_saved_bytes", report.baseline_graph, report.baseline_playback),
+        ("saved_bytes", graph, report.playback),
+    ):
+        saved = [i for i in playback.instances if is_saved(i, playback) and i.bytes and i.value is not None]
+        entries += [(module_of(maker(of, i.value)), column, i.bytes) for i in saved]
+    for column, action in (("recomputed_bytes", Action.RERUN), ("offloaded_bytes", Action.LOAD)):
+        sizes = {i.value: i.bytes for i in report.playback.instances if i.action is action}
+        entries += [(module_of(maker(graph, value)), column, size) for value, size in sizes.items()]
+    for op in (graph.ops[index] for action, index in report.plan.steps if action is Action.RERUN):
+        entries += [(module_of(op), "extra_flops", op.flops), (module_of(op), "extra_seconds", op.seconds)]
+    return entries
+
+
+def reasons(report: GraphReport) -> list[Reason]:
+    """Why saved values could not have been recomputed, whatever the budget."""
+    graph, playback = report.graph, report.playback
+    found: dict[str, list[Instance]] = defaultdict(list)
+    for instance in playback.instances:
+        if instance.value is not None and is_saved(instance, playback) and (reason := graph.why_kept(instance.value)):
+            found[reason].append(instance)
+    rows = []
+    for reason, instances in found.items():
+        labels = folded(graph, (module_of(maker(graph, instance.value)) for instance in instances))
+        rows.append(
+            Reason(reason, len(instances), sum(i.bytes for i in instances), list(dict.fromkeys(labels.values())))
+        )
+    return sorted(rows, key=lambda row: -row.bytes)
+
+
+def regions(report: GraphReport) -> list[Region]:
+    graph = report.graph
+    steps = [step for step in report.plan.steps[report.playback.turn :] if step.action in (Action.RUN, Action.RERUN)]
+    runs = [(action, [graph.ops[i] for _, i in run]) for action, run in groupby(steps, key=lambda step: step.action)]
+    return [
+        Region(
+            list(dict.fromkeys(map(module_of, ops))),
+            len(ops),
+            sum(graph.values[value].bytes for op in ops for value in op.outputs),
+            sum(op.flops for op in ops),
+            sum(op.seconds for op in ops),
+            module_of(following[0]),
+        )
+        for (action, ops), (_, following) in pairwise(runs)
+        if action is Action.RERUN
+    ]

@@ -1,0 +1,114 @@
+"""The geometry of the page's charts, in the units of their SVG."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from remat.report.model import GraphReport, PyTorchPlan
+from remat.report.sizes import UNITS, seconds_text, size_text
+from remat.report.summary import Point
+from remat.report.timeline import KINDS, Timeline, timeline
+
+WIDTH, HEIGHT = 460, 200  # of the area inside the axes
+HEADROOM = 1.1
+FAR_ABOVE = 1.5  # a budget beyond this many times the highest peak would flatten the chart
+
+
+class Mark(NamedTuple):
+    x: float
+    y: float
+    label: str
+    style: str = ""
+
+
+@dataclass
+class Chart:
+    title: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    areas: list[tuple[str, str]] = field(default_factory=list)  # a kind and its polygon, to be drawn in order
+    line: str = ""
+    marks: list[Mark] = field(default_factory=list)
+    budget: Mark | None = None
+    turn: float = 0
+
+
+def _round_values(top: float) -> list[float]:
+    power = 10 ** math.floor(math.log10(top / 2.5))
+    step = next(factor * power for factor in (5, 2, 1) if factor * power <= top / 2.5 or factor == 1)
+    return [step * count for count in range(int(top / step) + 1)]
+
+
+def _size_ticks(top: float) -> list[tuple[float, str]]:
+    """Each as a share of `top`, with its label."""
+    unit, scale = next((found for found in UNITS if top >= 2 * found[1]), ("B", 1))
+    return [(value * scale / top, f"{value:g} {unit}" if value else "0") for value in _round_values(top / scale)]
+
+
+def _points(xs: np.ndarray | list[float], ys: np.ndarray | list[float]) -> str:
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys))
+
+
+def _shown(budget: int | None, highest: int) -> int:
+    return budget if budget and budget <= FAR_ABOVE * highest else 0
+
+
+def memory_charts(report: GraphReport, budget: int | None) -> list[Chart]:
+    """Before and after, on the same axes."""
+    timelines = {
+        "Nothing recomputed": timeline(report.baseline_graph, report.baseline, report.baseline_playback),
+        "With the plan": timeline(report.graph, report.plan, report.playback),
+    }
+    highest = max(report.baseline.peak_bytes, report.plan.peak_bytes, 1)
+    budget = _shown(budget, highest)
+    seconds = max(*(float(found.ends[-1]) for found in timelines.values()), 1e-9)
+    return [
+        _memory_chart(title, found, seconds, max(highest, budget) * HEADROOM, budget)
+        for title, found in timelines.items()
+    ]
+
+
+def _memory_chart(title: str, steps: Timeline, seconds: float, top: float, budget: int) -> Chart:
+    chart = Chart(
+        title,
+        [(value / seconds * WIDTH, seconds_text(value) if value else "0") for value in _round_values(seconds)],
+        [(HEIGHT * (1 - share), label) for share, label in _size_ticks(top)],
+        budget=Mark(0, HEIGHT * (1 - budget / top), f"budget {size_text(budget)}") if budget else None,
+        turn=steps.ends[steps.turn] / seconds * WIDTH,
+    )
+    edges = np.concatenate([[0], steps.ends / seconds * WIDTH])
+    total = steps.memory.sum(axis=0)
+    # Of the steps that start in one pixel, the highest is drawn, so that no peak is lost.
+    firsts = np.unique(edges[:-1].astype(int), return_index=True)[1]
+    drawn = [first + int(group.argmax()) for first, group in zip(firsts, np.split(total, firsts[1:]))]
+    xs = np.repeat(np.append(edges[firsts], edges[-1]), 2)
+    for kind, stack in reversed(list(zip(KINDS, steps.memory[:, drawn].cumsum(axis=0)))):
+        chart.areas.append((kind, _points(xs, [HEIGHT, *np.repeat(HEIGHT * (1 - stack / top), 2), HEIGHT])))
+    peak = int(total.argmax())
+    chart.marks = [Mark(edges[peak], HEIGHT * (1 - total[peak] / top), f"peak {size_text(total[peak])}")]
+    return chart
+
+
+def frontier_chart(points: list[Point], pytorch: tuple[PyTorchPlan, ...], budget: int | None) -> Chart:
+    """Extra time against the peak."""
+    everyone: list[Point | PyTorchPlan] = [*points, *pytorch]
+    highest = max(1, *(plan.peak_bytes for plan in everyone))
+    budget = _shown(budget, highest)
+    right, top = max(highest, budget) * 1.04, max(0.01, *(plan.extra_time for plan in everyone)) * HEADROOM
+
+    def mark(plan: Point | PyTorchPlan, style: str, prefix: str = "") -> Mark:
+        label = f"{prefix}{size_text(plan.peak_bytes)}, +{plan.extra_time:.1%} time"
+        return Mark(plan.peak_bytes / right * WIDTH, HEIGHT * (1 - plan.extra_time / top), label, style)
+
+    ours = [mark(point, "chosen" if point.chosen else "tiled" if point.tiled else "plan") for point in points]
+    theirs = [mark(plan, "pytorch", f"PyTorch at {plan.activation_memory_budget:g}: ") for plan in pytorch]
+    return Chart(
+        "The frontier: extra time for each peak",
+        [(share * WIDTH, label) for share, label in _size_ticks(right)],
+        [(HEIGHT * (1 - value / top), f"{100 * value:g}%") for value in _round_values(top)],
+        line=_points([point.x for point in ours], [point.y for point in ours]),
+        marks=sorted([*ours, *theirs], key=lambda point: point.style == "chosen"),
+        budget=Mark(budget / right * WIDTH, 0, "budget") if budget else None,
+    )

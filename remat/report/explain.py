@@ -1,0 +1,70 @@
+"""Why each value of the forward is saved, recomputed or offloaded."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from remat.plan.check import Instance
+from remat.plan.graph import Action, Kind
+from remat.report.breakdown import is_saved, module_of
+from remat.report.model import GraphReport
+from remat.report.sizes import seconds_text, size_text
+
+
+@dataclass
+class Explanation:
+    graph: str
+    name: str
+    op: str
+    module: str
+    source: str
+    dtype: str
+    shape: tuple[int, ...]
+    autocast: str | None  # the dtype of the autocast block that the op ran in
+    bytes: int
+    flops: int
+    seconds: float  # to run the op once
+    fate: str
+    reason: str
+
+
+def explain(report: GraphReport, pattern: str) -> list[Explanation]:
+    """`pattern` is a glob for any run of parts of a module path, an op's or a value's name, or a source line."""
+    graph, glob = report.graph, f"*.{pattern.strip().lower().replace('::', '.').replace(':', '.')}.*"
+    lives: dict[int | None, list[Instance]] = defaultdict(list)
+    for instance in report.playback.instances:
+        lives[instance.value].append(instance)
+    found = []
+    for op in graph.ops[: graph.boundary]:
+        for index, value in ((index, graph.values[index]) for index in op.outputs if index in lives):
+            names = (op.module, op.target, op.source.replace(":", "."), value.name)
+            if any(fnmatchcase(f".{name.lower()}.", glob) for name in names):
+                place = (report.name, value.name, op.target, module_of(op), op.source)
+                tensor = (value.dtype, value.shape, op.autocast.rpartition(" ")[2] or None, value.bytes)
+                found.append(Explanation(*place, *tensor, op.flops, op.seconds, *_fate(report, index, lives[index])))
+    return found
+
+
+def _fate(report: GraphReport, index: int, instances: list[Instance]) -> tuple[str, str]:
+    graph, value, playback = report.graph, report.graph.values[index], report.playback
+    op, actions = graph.ops[graph.producer[index]], [instance.action for instance in instances]
+    trade = f"{size_text(value.bytes)} for {seconds_text(op.seconds)}"
+    if Action.LOAD in actions:
+        return "offloaded", "that was asked for" if value.wish else "moving it costs less than the other ways to fit"
+    if repeats := actions.count(Action.RERUN):
+        saved_too = is_saved(instances[0], playback)
+        fate = "saved, then " * saved_too + "recomputed" + f" {repeats} times" * (repeats > 1)
+        if not any(graph.ops[user].backward for user in graph.users[index]):
+            return fate, "other recomputed values are made from it"
+        return fate, "that was asked for" if value.wish else f"that frees {trade}, which the budget calls for"
+    if value.kind is Kind.OUTPUT:
+        return "returned", "the caller holds it until the backward ends"
+    if not any(is_saved(instance, playback) for instance in instances):
+        return "freed", "the backward does not read it"
+    if reason := graph.why_kept(index):
+        return "saved", f"it may not be recomputed: {reason}"
+    if any(graph.ops[i].inputs.count(index) for action, i in report.plan.steps if action is Action.RERUN):
+        return "saved", "recomputation starts from it"
+    if instances[0].birth <= playback.peak_time <= instances[0].death and report.plan.extra_seconds:
+        return "saved", f"freeing {trade}, and remaking its inputs, is a worse trade than those taken"
+    return "saved", "the budget has room for it" if report.budget_bytes is not None else "it does not add to the peak"

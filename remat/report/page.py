@@ -1,0 +1,60 @@
+"""A report as one HTML page that needs nothing else."""
+
+import html
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from remat.report import charts, summary, tables
+from remat.report.model import GraphReport, Report
+from remat.report.sizes import size_text
+from remat.report.timeline import KINDS
+
+NOTEBOOK_HEIGHT = 820  # pixels
+
+
+@cache
+def _template() -> Template:
+    loader = PackageLoader("remat.report")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["size"] = size_text
+    return environment.get_template("page.html")
+
+
+def to_html(report: Report) -> str:
+    device = report.analysis.device_memory
+    return _template().render(
+        report=report,
+        fits=summary.fits(report),
+        extra_time=summary.extra_time(report),
+        verdict=f"{tables.max_batch_sentence(report)} {tables.verdict(report)}",
+        device_table=device and tables.device_table(device),
+        pytorch_table=tables.pytorch_table(report),
+        explanations=[tables.explanation_lines(row) for row in summary.explanations(report)],
+        sections=[_section(report, graph) for graph in report.graphs],
+        notes=tables.all_notes(report),
+        kinds=KINDS,
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+    )
+
+
+def _section(report: Report, graph: GraphReport) -> dict[str, Any]:
+    # The budget and PyTorch's figures are the step's, and would mislead on the chart of a part of it.
+    whole = len(report.graphs) == 1 and graph.calls == 1
+    budget, pytorch = (report.budget_bytes, report.analysis.pytorch) if whole else (None, ())
+    return {
+        "heading": "" if whole else tables.graph_sentence(graph),
+        "memory": charts.memory_charts(graph, budget),
+        "frontier": charts.frontier_chart(summary.frontier(graph), pytorch, budget),
+        "live": tables.live_table(graph),
+        "tables": [tables.module_table(graph), tables.reason_table(graph), tables.region_table(graph)],
+    }
+
+
+def for_notebook(report: Report) -> str:
+    """In a frame of its own, so that the page's styles and script do not touch the notebook's."""
+    style = f"width: 100%; height: {NOTEBOOK_HEIGHT}px; border: 0"
+    source = html.escape(to_html(report))
+    return f'<iframe title="remat report" sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'

@@ -1,0 +1,110 @@
+"""A report's figures as plain records, and as JSON."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from remat.plan.graph import Action, Graph, Plan
+from remat.report import breakdown
+from remat.report.explain import Explanation, explain
+from remat.report.model import GraphReport, Report
+from remat.report.timeline import live_at_peak
+
+JSON_VERSION = 1
+
+
+@dataclass
+class Point:
+    """One plan of a frontier."""
+
+    peak_bytes: int
+    extra_time: float
+    extra_flops: float
+    tiled: bool
+    chosen: bool = False
+
+
+def frontier(report: GraphReport) -> list[Point]:
+    """From the fastest plan down to the lowest peak. As in the backend, tiles are for what no untiled plan reaches."""
+    points: list[Point] = []
+    for tiling in report.tilings():
+        for plan in tiling.frontier.plans():
+            if not points or plan.peak_bytes < points[-1].peak_bytes:
+                points.append(_point(report, tiling.frontier.graph, plan, bool(tiling.tiles)))
+    chosen = _point(report, report.graph, report.plan, bool(report.tiles))
+    chosen.chosen = True
+    return sorted([chosen, *(p for p in points if p.peak_bytes != chosen.peak_bytes)], key=lambda p: -p.peak_bytes)
+
+
+def _point(report: GraphReport, graph: Graph, plan: Plan, tiled: bool) -> Point:
+    flops = sum(graph.ops[index].flops for action, index in plan.steps if action in (Action.RUN, Action.RERUN))
+    extra_time = share(plan.seconds - report.baseline.seconds, report.baseline.seconds)
+    return Point(plan.peak_bytes, extra_time, share(flops - report.flops, report.flops), tiled)
+
+
+def share(part: float, whole: float) -> float:
+    return max(part, 0) / whole if whole else 0.0
+
+
+def extra_time(report: Report) -> float:
+    """As a share of the step's predicted time with nothing recomputed."""
+    before = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
+    return share(sum(graph.plan.seconds * graph.calls for graph in report.graphs) - before, before)
+
+
+def within_budget(report: Report) -> bool:
+    return report.budget_bytes is None or report.peak_bytes <= report.budget_bytes
+
+
+def fits(report: Report) -> bool:
+    device = report.analysis.device_memory
+    return within_budget(report) and (device is None or device.fits)
+
+
+def explanations(report: Report) -> list[Explanation]:
+    pattern = report.analysis.explain
+    return [row for graph in report.graphs for row in explain(graph, pattern)] if pattern is not None else []
+
+
+def to_json(report: Report) -> str:
+    analysis, device = report.analysis, report.analysis.device_memory
+    document = {
+        "version": JSON_VERSION,
+        "fits": fits(report),
+        "budget_bytes": report.budget_bytes,
+        "peak_bytes": report.peak_bytes,
+        "baseline_peak_bytes": report.baseline_peak_bytes,
+        "extra_flops": report.extra_flops,
+        "extra_time": extra_time(report),
+        "device": report.graphs[0].device,
+        "device_memory": device and asdict(device) | {"total_bytes": device.total_bytes},
+        "max_batch": analysis.max_batch,
+        "pytorch": [asdict(plan) for plan in analysis.pytorch],
+        "explained": [asdict(row) for row in explanations(report)],
+        "notes": report.notes,
+        "graphs": [_graph_document(graph) for graph in report.graphs],
+    }
+    return json.dumps(document, indent=1)
+
+
+def _graph_document(graph: GraphReport) -> dict[str, Any]:
+    tables: dict[str, list[Any]] = {
+        "frontier": frontier(graph),
+        "live_at_peak": live_at_peak(graph),
+        "modules": breakdown.by_module(graph),
+        "not_recomputable": breakdown.reasons(graph),
+        "regions": breakdown.regions(graph),
+    }
+    return {
+        "name": graph.name,
+        "calls": graph.calls,
+        "budget_bytes": graph.budget_bytes,
+        "peak_bytes": graph.peak_bytes,
+        "baseline_peak_bytes": graph.baseline_peak_bytes,
+        "extra_flops": share(graph.extra_flops, graph.flops),
+        "flops": graph.flops,
+        "seconds": graph.plan.seconds,
+        "tiles": graph.tiles,
+        "notes": graph.notes,
+        **{name: [asdict(row) for row in rows] for name, rows in tables.items()},
+    }

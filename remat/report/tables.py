@@ -1,0 +1,169 @@
+"""The sentences and tables that the terminal and the page have in common."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from remat.report import breakdown, summary
+from remat.report.explain import Explanation
+from remat.report.model import DeviceMemory, GraphReport, Report
+from remat.report.sizes import seconds_text, size_text
+from remat.report.timeline import live_at_peak
+
+
+class Number(NamedTuple):
+    value: float  # to sort by
+    text: str
+
+
+@dataclass
+class Table:
+    name: str
+    title: str
+    headings: Sequence[str]
+    rows: list[list[str | Number]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [isinstance(cell, Number) for cell in self.rows[0]]
+
+
+def _size(size: int) -> Number:
+    return Number(size, size_text(size) if size else "-")
+
+
+def _share(share: float) -> Number:
+    return Number(share, f"{share:.1%}")
+
+
+def _count(count: int) -> Number:
+    return Number(count, f"{count:,}")
+
+
+def _seconds(seconds: float) -> Number:
+    return Number(seconds, seconds_text(seconds) if seconds else "-")
+
+
+def verdict(report: Report) -> str:
+    budget, device = report.budget_bytes, report.analysis.device_memory
+    baseline = f"({size_text(report.baseline_peak_bytes)} with nothing recomputed)"
+    cost = f"{summary.extra_time(report):.1%} more time and {report.extra_flops:.1%} more FLOPs"
+    if device and device.capacity_bytes and not device.fits:
+        need, capacity = size_text(device.total_bytes, round_up=True), size_text(device.capacity_bytes)
+        peak = f"{'peak' if summary.within_budget(report) else 'lowest peak'} is {size_text(report.peak_bytes)}"
+        return (
+            f"Does not fit: training needs {need} of the device's {capacity}. The step's {peak} {baseline}, for {cost}."
+        )
+    if budget is not None and report.peak_bytes > budget:
+        lowest = size_text(report.peak_bytes, round_up=True)
+        return f"Does not fit a budget of {size_text(budget)}: the lowest peak is {lowest} {baseline}, for {cost}."
+    if budget is None:
+        return f"The lowest peak is {size_text(report.peak_bytes)} {baseline}, for {cost}."
+    return f"Fits a budget of {size_text(budget)}: the peak is {size_text(report.peak_bytes)} {baseline}, for {cost}."
+
+
+def max_batch_sentence(report: Report) -> str:
+    batch = report.analysis.max_batch
+    if batch is None:
+        return ""
+    return f"The largest batch that fits is {batch}." if batch else "No batch fits. These figures are for a batch of 1."
+
+
+def device_table(device: DeviceMemory) -> Table:
+    parts = {
+        "parameters, buffers and inputs": device.resident_bytes,
+        "optimizer state (Adam)": device.optimizer_bytes,
+        "optimizer temporaries or accumulated gradients": device.temporary_bytes,
+        f"the step's peak (with {size_text(device.gradient_bytes)} of gradients by its end)": device.peak_bytes,
+        "allocator's slack": device.slack_bytes,
+        "total": device.total_bytes,
+        "the device has": device.capacity_bytes or 0,
+    }
+    return Table("device", "Memory on the device", ["use", "size"], [[use, _size(n)] for use, n in parts.items() if n])
+
+
+def frontier_table(points: list[summary.Point]) -> Table:
+    rows: list[list[str | Number]] = []
+    for point in points:
+        remarks = ", ".join(["tiled"] * point.tiled + ["chosen"] * point.chosen)
+        peak = Number(point.peak_bytes, size_text(point.peak_bytes, round_up=True))
+        rows.append([peak, _share(point.extra_time), _share(point.extra_flops), remarks])
+    return Table("frontier", "The frontier", ["peak", "extra time", "extra FLOPs", ""], rows)
+
+
+def pytorch_table(report: Report) -> Table:
+    headings = ["activation_memory_budget", "peak", "extra time", "extra FLOPs"]
+    rows: list[list[str | Number]] = [
+        [Number(setting, f"{setting:g}"), _size(plan.peak_bytes), _share(plan.extra_time), _share(plan.extra_flops)]
+        for plan in report.analysis.pytorch
+        for setting in [plan.activation_memory_budget]
+    ]
+    return Table("pytorch", "PyTorch's own partitioner, estimated on the same graph", headings, rows)
+
+
+def live_table(graph: GraphReport) -> Table:
+    rows: list[list[str | Number]] = [
+        [row.module, row.source, row.kind, _count(row.values), _size(row.bytes)] for row in live_at_peak(graph)
+    ]
+    return Table("live", "Live at the peak", ["module", "source", "kind", "values", "size"], rows)
+
+
+def module_table(graph: GraphReport) -> Table:
+    found = breakdown.by_module(graph)
+    columns = {
+        "module": [row.module for row in found],
+        "copies": [_count(row.count) for row in found],
+        "saved before": [_size(row.baseline_saved_bytes) for row in found],
+        "saved": [_size(row.saved_bytes) for row in found],
+        "recomputed": [_size(row.recomputed_bytes) for row in found],
+        "offloaded": [_size(row.offloaded_bytes) for row in found],
+        "extra FLOPs": [_share(summary.share(row.extra_flops, graph.flops)) for row in found],
+    }
+    if not any(row.offloaded_bytes for row in found):
+        del columns["offloaded"]
+    return Table("modules", "By module", list(columns), [list(row) for row in zip(*columns.values())])
+
+
+def reason_table(graph: GraphReport) -> Table:
+    rows: list[list[str | Number]] = [
+        [row.reason, ", ".join(row.modules), _count(row.values), _size(row.bytes)] for row in breakdown.reasons(graph)
+    ]
+    return Table("reasons", "Saved because it may not be recomputed", ["reason", "modules", "values", "size"], rows)
+
+
+def region_table(graph: GraphReport) -> Table:
+    rows: list[list[str | Number]] = [
+        [_count(number), _span(row.modules), row.before, _count(row.ops), _size(row.bytes), _seconds(row.seconds)]
+        for number, row in enumerate(breakdown.regions(graph), 1)
+    ]
+    headings = ["region", "recomputes", "for the backward of", "ops", "size", "time"]
+    return Table("regions", "Recompute regions", headings, rows)
+
+
+def _span(modules: list[str]) -> str:
+    shared = os.path.commonprefix([modules[0], modules[-1]]).rfind(".") + 1  # noqa: RUF071 (not file paths)
+    return modules[0] if len(modules) == 1 else f"{modules[0]} to {modules[-1][shared:]}"
+
+
+def explanation_lines(row: Explanation) -> tuple[str, str, str]:
+    """Where the value is, what it is, and its fate."""
+    tensor = f"{row.dtype}[{', '.join(map(str, row.shape))}], {size_text(row.bytes)}"
+    cost = f"{seconds_text(row.seconds)} and {row.flops:.3g} matrix FLOPs to make"
+    where = f"{row.name} = {row.op} in {row.module}" + f" ({row.source})" * bool(row.source)
+    return where, f"{tensor}; {cost}; autocast {row.autocast or 'off'}", f"{row.fate}: {row.reason}"
+
+
+def graph_sentence(graph: GraphReport) -> str:
+    calls = f", called {graph.calls} times" * (graph.calls > 1)
+    budget = "" if graph.budget_bytes is None else f" in the step's budget of {size_text(graph.budget_bytes)}"
+    return (
+        f"{graph.name}{calls}: peak {size_text(graph.peak_bytes)}{budget} ({size_text(graph.baseline_peak_bytes)} "
+        f"with nothing recomputed), {summary.share(graph.extra_flops, graph.flops):.1%} more FLOPs"
+    )
+
+
+def all_notes(report: Report) -> list[str]:
+    several = len(report.graphs) > 1
+    own = [f"{graph.name}: " * several + note for graph in report.graphs for note in graph.notes]
+    return list(dict.fromkeys([*own, *report.notes]))

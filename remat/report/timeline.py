@@ -1,0 +1,83 @@
+"""What fills memory: by kind over the step, and by module and source line at its peak."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from remat.plan.check import Instance, Playback
+from remat.plan.graph import Action, Graph, Kind, Plan
+from remat.report.breakdown import folded, is_saved, maker, module_of
+from remat.report.model import GraphReport
+
+KINDS = ("outputs", "gradients", "saved", "recomputed", "temporaries")  # from the bottom of a stack
+
+
+@dataclass(frozen=True)
+class Timeline:
+    ends: np.ndarray  # the second at which each step ends
+    memory: np.ndarray  # bytes of each kind, at each step
+    turn: int
+
+
+@dataclass
+class LiveRow:
+    module: str
+    source: str
+    kind: str
+    values: int
+    bytes: int
+
+
+def kind_of(graph: Graph, playback: Playback, instance: Instance) -> str:
+    if instance.held and instance.value is not None:
+        return "gradients" if graph.values[instance.value].kind is Kind.GRADIENT else "outputs"
+    if instance.action in (Action.RERUN, Action.LOAD):
+        return "recomputed"
+    return "saved" if is_saved(instance, playback) else "temporaries"
+
+
+def _spans(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Instance, int]]:
+    """Each instance with the last step at which it counts. One that an op writes over counts as that op's result."""
+    change = np.zeros(len(plan.steps) + 1, dtype=np.int64)
+    for instance in playback.instances:
+        change[instance.birth] += instance.bytes
+        change[instance.death + 1] -= instance.bytes
+    overwritten = (change.cumsum()[:-1] + playback.workspace - playback.memory).tolist()
+    spans = []
+    for instance in playback.instances:
+        last = instance.death
+        if instance.bytes == overwritten[last] > 0 and instance.value in graph.ops[plan.steps[last].subject].overwrites:
+            overwritten[last], last = 0, last - 1
+        spans.append((instance, last))
+    return spans
+
+
+def timeline(graph: Graph, plan: Plan, playback: Playback) -> Timeline:
+    change = np.zeros((len(KINDS), len(plan.steps) + 1), dtype=np.int64)
+    for instance, last in _spans(graph, plan, playback):
+        kind = KINDS.index(kind_of(graph, playback, instance))
+        change[kind, instance.birth] += instance.bytes
+        change[kind, last + 1] -= instance.bytes
+    memory = change.cumsum(axis=1)[:, :-1]
+    memory[KINDS.index("temporaries")] += playback.workspace
+    seconds = [graph.ops[i].seconds if action in (Action.RUN, Action.RERUN) else 0.0 for action, i in plan.steps]
+    return Timeline(np.cumsum(seconds), memory, playback.turn)
+
+
+def live_at_peak(report: GraphReport) -> list[LiveRow]:
+    """The largest first. The rows add up to the plan's peak."""
+    graph, playback = report.graph, report.playback
+    time = playback.peak_time
+    live = [i for i, last in _spans(graph, report.plan, playback) if i.birth <= time <= last and i.bytes]
+    labels = folded(graph, (module_of(maker(graph, instance.value)) for instance in live))
+    sizes: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for instance in live:
+        op = maker(graph, instance.value)
+        module = "(generator states)" if instance.value is None else labels[module_of(op)]
+        sizes[module, op.source if op else "", kind_of(graph, playback, instance)].append(instance.bytes)
+    if workspace := playback.workspace[time]:
+        op = graph.ops[report.plan.steps[time].subject]
+        sizes[module_of(op), op.source, "workspace"].append(workspace)
+    rows = [LiveRow(*key, len(found), sum(found)) for key, found in sizes.items()]
+    return sorted(rows, key=lambda row: -row.bytes)
