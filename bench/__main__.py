@@ -8,9 +8,15 @@ from pathlib import Path
 
 import torch
 
-from bench import accumulation, budgets, compare, results, steps
+from bench import accumulation, budgets, compare, offline, results, steps
 
-MEASURING_COMMANDS = {"compare": compare, "budgets": budgets, "accumulation": accumulation, "steps": steps}
+MEASURING_COMMANDS = {
+    "compare": compare,
+    "budgets": budgets,
+    "accumulation": accumulation,
+    "steps": steps,
+    "offline": offline,
+}
 IMAGES = Path(__file__).parent.parent / "docs" / "img"
 
 

@@ -42,7 +42,7 @@ def random_graph(rng: random.Random, depth: int) -> Graph:
 
 
 class _Schedules:
-    """Variables: ("run", stage, op); ("live", stage, op, value), for a value that is live once the op's turn is over."""
+    """Variables: ("run", stage, op); ("live", stage, op, value), if it is live once the op's turn is over."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -125,8 +125,9 @@ def main() -> None:
     results = [compare(args.seed + number) for number in range(args.graphs)]
     ratios = [ratio for ratio in results if ratio is not None]
     print(
-        f"{len(results)} graphs: {statistics.mean(ratios) - 1:.2%} over the optimum on average, {max(ratios) - 1:.2%} at "
-        f"worst, optimal on {sum(ratio < 1 + 1e-6 for ratio in ratios)}, refused on {len(results) - len(ratios)}"
+        f"{len(results)} graphs: {statistics.mean(ratios) - 1:.2%} over the optimum on average, "
+        f"{max(ratios) - 1:.2%} at worst, optimal on {sum(ratio < 1 + 1e-6 for ratio in ratios)}, "
+        f"refused on {len(results) - len(ratios)}"
     )
 
 

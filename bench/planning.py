@@ -99,13 +99,14 @@ def main() -> None:
         few, many = measure(args.scaling, False), measure(10 * args.scaling, False)
         print(
             f"{args.scaling} to {10 * args.scaling} layers: {many['seconds'] / few['seconds']:.1f} x the time "
-            f"({many['seconds']:.1f} s), {many['bytes'] / few['bytes']:.1f} x the memory ({many['bytes'] / 2**20:.0f} MiB)"
+            f"({many['seconds']:.1f} s), {many['bytes'] / few['bytes']:.1f} x the memory "
+            f"({many['bytes'] / 2**20:.0f} MiB)"
         )
     else:
         found = measure(args.layers, True)
         print(
-            f"{args.layers} layers, {found['nodes']} nodes: remat {found['seconds']:.1f} s, PyTorch {found['stock']:.1f} s, "
-            f"ratio {found['seconds'] / found['stock']:.2f}"
+            f"{args.layers} layers, {found['nodes']} nodes: remat {found['seconds']:.1f} s, "
+            f"PyTorch {found['stock']:.1f} s, ratio {found['seconds'] / found['stock']:.2f}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Adds the barriers that make Inductor keep a plan: a fence between epochs, and a hold on each value that crosses one."""
+"""The barriers that make Inductor keep a plan: a fence between epochs, and a hold on each value that crosses one."""
 
 import torch
 from torch import fx

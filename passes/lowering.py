@@ -20,6 +20,7 @@ from remat.passes.nodes import (
     is_random,
     is_scalar_expression,
     is_tensor,
+    maker,
     module_path,
     source_line,
     storage_root,
@@ -142,14 +143,14 @@ class Lowering:
             return tensor.itemsize if node.name in self.facts.absent_tangents else sizes.span_bytes(tensor)
         if written_arguments(node):
             return 0
-        maker = node.args[0] if is_getitem(node) else node
-        made = [leaf for leaf in tree_leaves(val(maker)) if isinstance(leaf, torch.Tensor)]
-        measured = usages[maker].result_bytes if maker in usages else ()  # type: ignore[index]
-        place = [leaf is not None for leaf in val(maker)[: node.args[1]]].count(True) if is_getitem(node) else 0
-        if len(measured) == len(made) > place and not maker.meta.get("unbacked_bindings"):
+        call = maker(node)
+        made = [leaf for leaf in tree_leaves(val(call)) if isinstance(leaf, torch.Tensor)]
+        measured = usages[call].result_bytes if call in usages else ()
+        place = [leaf is not None for leaf in val(call)[: node.args[1]]].count(True) if is_getitem(node) else 0
+        if len(measured) == len(made) > place and not call.meta.get("unbacked_bindings"):
             return measured[place]
         # Inductor lays out what it generates densely, whatever storage the traced op would have had.
-        generated = self.facts.workspaces.inductor and not work.calls_a_library(maker)
+        generated = self.facts.workspaces.inductor and not work.calls_a_library(call)
         return sizes.elements(tensor) * tensor.itemsize if generated else sizes.storage_bytes(tensor)
 
     def _op(self, node: fx.Node, values: tuple[Value, ...], sizes: Sizes, usage: Usage) -> Op:

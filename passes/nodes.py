@@ -44,6 +44,11 @@ def is_getitem(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def maker(node: fx.Node) -> fx.Node:
+    """The call whose result this is."""
+    return node.all_input_nodes[0] if is_getitem(node) else node
+
+
 def viewed(node: fx.Node) -> fx.Node | None:
     """The node whose storage this one shares, if it is a view."""
     if node.op != "call_function" or not node.args or not isinstance(base := node.args[0], fx.Node):
@@ -91,7 +96,7 @@ def module_path(node: fx.Node) -> str:
 def _dotted(source: str) -> str:
     """From Dynamo's `L['self']._modules['layers'][0]` to `layers.0`."""
     path = re.sub(r"^[LG]\['(self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)", "", source.replace("getattr(", ""))
-    path = re.sub(r"\['?(.*?)'?\]|, '(.*?)'\)", lambda match: "." + (match[1] or match[2] or ""), path)
+    path = re.sub(r"\['(.*?)'\]|\[(-?\d+)\]|, '(.*?)'\)", lambda match: "." + "".join(match.groups("")), path)
     return ".".join(part for part in path.split(".") if part not in ("", "_modules", "_orig_mod"))
 
 

@@ -40,5 +40,5 @@ def replay(node: fx.Node, state: fx.Node) -> None:
 def _wrap(node: fx.Node, wrapper: object, *first: fx.Node) -> None:
     for source in node.all_input_nodes:
         source.meta[STRIDES_MATTER] = True
-    node.args, node.target = (*first, node.target, *node.args), wrapper  # type: ignore[assignment]
+    node.args, node.target = (*first, node.target, *node.args), wrapper  # type: ignore[assignment,arg-type]
     node.meta.pop("eager_input_vals", None)

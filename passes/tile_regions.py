@@ -209,7 +209,9 @@ class _Growth:
 
     def _whole(self) -> set[fx.Node]:
         returned = self.wide & self.graph.returned
-        return self.graph.upstream(returned, self.graph.span(self._members(backward=False))).intersection(self.steps)
+        whole = self.graph.upstream(returned, self.graph.span(self._members(backward=False)))
+        other_results = (user for node in whole for user in node.users if is_getitem(user))
+        return whole.union(other_results).intersection(self.steps)
 
     def _repeated(self, whole: set[fx.Node]) -> tuple[fx.Node, ...]:
         forward = self._members(backward=False)

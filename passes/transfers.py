@@ -3,6 +3,7 @@
 import errno
 import mmap
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def _store(value: torch.Tensor, place: str) -> torch.Tensor:
     strides = torch.empty_like(value, device="meta").stride()
     dense = value if value.stride() == strides else torch.empty_like(value).copy_(value)
     data = dense.detach().as_strided((value.numel(),), (1,)).cpu().view(torch.uint8).numpy()
-    mapped = _write_file(memoryview(data), place)
+    mapped = _write_file(data.data, place)
     return torch.frombuffer(mapped, dtype=value.dtype).as_strided(value.shape, strides)
 
 
@@ -93,7 +94,7 @@ def _snapshot(value: torch.Tensor) -> torch.Tensor:
     return copied
 
 
-_KERNELS = {
+_KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]] = {
     "snapshot": (_snapshot, lambda value: value.new_empty_strided(value.shape, value.stride())),
     "store": (_store, lambda value, place: torch.empty_like(value, device="cpu")),
     "settle": (_finish_copy, lambda stored, value: torch.ops.aten.alias(stored)),

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from remat.adapter.ops import op_name
 from remat.passes.legality import Legality
-from remat.passes.nodes import in_backward, is_getitem, module_path, viewed
+from remat.passes.nodes import in_backward, is_getitem, maker, module_path, viewed
 from remat.plan.graph import Wish
 
 OFFLOAD_POLICIES = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)
@@ -30,7 +30,7 @@ def find_wishes(
     for node in graph.nodes:
         if node.op != "call_function" or in_backward(node):
             continue
-        op = node.args[0] if is_getitem(node) else node
+        op = maker(node)
         keeping, recomputing = matching(op, keep), matching(op, recompute)
         wishes.matched.update(keeping + recomputing)
         if viewed(node):
@@ -72,7 +72,7 @@ def _matching(ops: tuple[str, ...], module: str, patterns: tuple[str, ...]) -> l
 def _checkpoint_asks(node: fx.Node, policy: CheckpointPolicy | None) -> str | None:
     if policy is CheckpointPolicy.MUST_RECOMPUTE:
         return "MUST_RECOMPUTE policy"
-    op = node.args[0] if is_getitem(node) else node
+    op = maker(node)
     inside = policy is CheckpointPolicy.PREFER_RECOMPUTE and not _leaves_region(node, op.meta.get("ac_graph_id"))
     return "checkpoint" if inside else None
 

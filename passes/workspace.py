@@ -1,6 +1,6 @@
 """What an op allocates beyond its results: measured by running it once on scratch tensors, or else estimated."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -70,7 +70,7 @@ class Workspaces:
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
         remaining = list(layouts or ())
 
-        def describe(argument: fx.Node) -> Hashable:
+        def describe(argument: fx.Node) -> Any:
             value = val(argument)
             if not isinstance(value, torch.Tensor):
                 return sizes(value) if isinstance(value, torch.SymInt) else 1.0 if isinstance(value, Symbolic) else None

@@ -1,6 +1,7 @@
 """The torch.compile backend."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from remat.adapter import aot, autograd, dynamo
 from remat.adapter.ops import is_fake
 from remat.adapter.symbols import expression, guard_at_most
 from remat.compilers import Compiler, InductorCompiler
+from remat.offline.capture import Capture
 from remat.options import Options, parse_options
 from remat.passes.autocast import stamp
 from remat.passes.nodes import val
@@ -30,8 +32,15 @@ def compile_graph(
 ) -> Callable[..., Any]:
     with dynamo.errors_unwrapped():
         parsed = parse_options({"mode": mode, **(options or {})})
-        watch = _watches.setdefault(repr(parsed), Watch(Ledger(parsed)))
+        watch = _watches.setdefault(repr(parsed), watch_for(Ledger(parsed)))
         return compile_under(watch, module, inputs, InductorCompiler if parsed.compiler == "inductor" else Compiler)
+
+
+def watch_for(ledger: Ledger) -> Watch:
+    if ledger.options.capture is None:
+        return Watch(ledger)
+    capture = Capture(ledger.options.capture)
+    return Watch(ledger, capture.graph, capture.step)
 
 
 def _forget_everything() -> None:
@@ -60,10 +69,7 @@ def compile_under(
         if ledger.review(graph, compiler.footprint()):
             break
     ledger.admit(graph)
-    if ledger.options.capture:
-        from remat.offline.graph_file import capture
-
-        capture(ledger.options.capture, graph.report(at_latest_sizes=False))
+    watch.on_graph(graph)
     _guard(graph)
     _warn_near_the_limit(graph)
     return _watched(compiled, graph, watch, inputs)
@@ -93,9 +99,10 @@ def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inpu
 
 def _guard(graph: CompiledGraph) -> None:
     guard_at_most([val(node) for node in graph.program.joint.graph.nodes], graph.bounds)
+    reference = weakref.ref(graph)  # Dynamo's guards can outlive a reset
     # A checkpoint that runs the graph again during the backward needs the plan that its forward had.
     dynamo.recompile_unless(
-        lambda: not graph.stale or autograd.in_backward(),
+        lambda: not getattr(reference(), "stale", True) or autograd.in_backward(),
         "remat has learned the whole step, and plans this graph again",
     )
 

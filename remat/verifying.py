@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from remat.adapter import dynamo
+from remat.adapter.autograd import leaves_under
 from remat.adapter.isolation import compiling_aside, named_leaves, tree_map_only
 from remat.adapter.ops import tree_leaves
 from remat.backend import compile_under
@@ -167,7 +168,7 @@ def _step(compiled: Callable[..., Any], inputs: Any, state: _State) -> Results:
         raise RematError(
             "there is no backward to verify: the model returned no loss, and no tensor that requires grad."
         )
-    leaves = _leaves_under(roots)
+    leaves = leaves_under(roots)
     gradients = torch.autograd.grad(roots, leaves, [_tangent(root) for root in roots], allow_unused=True)
     for place, (leaf, gradient) in enumerate(zip(leaves, gradients)):
         name = input_names.get(id(leaf)) or state.name_of(leaf) or f"leaf {place}, of shape {list(leaf.shape)}"
@@ -203,15 +204,6 @@ def _tangent(output: Tensor) -> Tensor:
     if output.ndim == 0:
         return torch.ones_like(output)
     return torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(output)
-
-
-def _leaves_under(roots: list[Tensor]) -> list[Tensor]:
-    pending, seen = [torch.autograd.graph.get_gradient_edge(root).node for root in roots], {}
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen[node] = getattr(node, "variable", None)
-            pending += [following for following, _ in reversed(node.next_functions)]
-    return [leaf for leaf in seen.values() if leaf is not None]
 
 
 def _cuda_devices() -> range:

@@ -42,7 +42,7 @@ def test_an_impossible_budget_is_refused_with_a_figure_that_works():
     model, x = WithLoss(mlp(8)), torch.randn(256, 32)
     before = {name: value.clone() for name, value in model.state_dict().items()}
     with pytest.raises(
-        remat.BudgetError, match=r"no plan fits a budget of 1 KiB.*\nLive at that peak: .*gradients"
+        remat.BudgetError, match=r"no plan fits a budget of 1 KiB.*\nLive at that peak: 32 KiB in body\."
     ) as caught:
         compiled(model, budget="1KiB")(x)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())

@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 import remat
 from bench.workloads import WORKLOADS
 from remat.passes import barriers
+from remat.passes.lowering import Lowering
 from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
 
@@ -15,7 +16,7 @@ def seeded_step(model, run, x):
     """The measured peak and the gradients of a warm step."""
     run(x).backward()
     torch.manual_seed(1)
-    return measured_peak(model, lambda: run(x).backward()), [parameter.grad for parameter in model.parameters()]
+    return measured_peak(model, lambda: run(x).backward()), [weight.grad.clone() for weight in model.parameters()]
 
 
 def dropout_mlp():
@@ -46,19 +47,14 @@ def test_a_warm_cache_gives_each_budget_its_own_plan_and_report():
 
 
 def test_code_that_overshoots_its_plan_is_planned_again(monkeypatch):
-    """The planner is told that every matrix product writes over its input, which none does."""
-    from remat.passes.lowering import Lowering
-
-    def optimistic(self, node, *_):
-        inputs = [self.value_of[n] for n in node.all_input_nodes if n in self.value_of and n.op != "placeholder"]
-        return tuple(inputs[:1]) if "mm" in node.name else ()
-
-    monkeypatch.setattr(Lowering, "_overwritable", optimistic)
-    model, x = dropout_mlp()
-    with pytest.raises(remat.BudgetError) as caught:
-        compiled(model, "inductor", budget=1)(x)
-    peak, _ = seeded_step(model, compiled(model, "inductor", budget=caught.value.lowest_peak_bytes), x)
-    assert remat.report().graphs[0].plan.peak_bytes < peak <= caught.value.lowest_peak_bytes
+    """The planner is told that every value is a fifth smaller than it is."""
+    true_bytes = Lowering._bytes
+    monkeypatch.setattr(Lowering, "_bytes", lambda *args: true_bytes(*args) * 4 // 5)
+    model, budget = WithLoss(mlp(8)), 480 * 1024
+    peak, _ = seeded_step(model, compiled(model, "inductor", budget=budget), torch.randn(512, 32))
+    assert remat.report().graphs[0].plan.peak_bytes < 0.9 * peak
+    assert peak <= budget
+    assert recomputed_ops()
 
 
 @pytest.mark.slow

@@ -326,6 +326,17 @@ def test_low_precision_error_is_within_one_and_a_half_times_the_untiled_error(st
         assert relative_error(tiled, reference) <= 1.5 * relative_error(untiled, reference) + 1e-6
 
 
+def test_an_op_with_several_results_can_feed_the_returned_value():
+    def shifted_by_the_maximum(hidden, weight):
+        logits = F.linear(hidden, weight)
+        shifted = logits - logits.max(-1, keepdim=True).values
+        return shifted.exp().mean(), shifted
+
+    joint = trace(shifted_by_the_maximum, head_inputs()[:2], "inductor")
+
+    assert_same_results(joint, joint.in_four_tiles())
+
+
 def test_the_original_graph_is_left_alone_and_its_inputs_and_outputs_are_kept():
     joint = trace(smoothed_and_weighted, head_inputs(), "inductor")
     before = str(joint.module.graph), [dict(node.meta) for node in joint.module.graph.nodes]

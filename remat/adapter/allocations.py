@@ -92,7 +92,7 @@ class Recorder:
     def _call_events(self, call: Any) -> list[Event]:
         if isinstance(call, ir.MultiOutput):
             return [] if call.should_allocate() else [Event("alias", call.get_name(), 0, [f"{call.get_name()}'"])]
-        if not isinstance(call, ir.Buffer):
+        if not isinstance(call, ir.ExternKernel):
             return []
         name = call.get_name()
         aliases = [self._real_name(alias) for alias in call.get_inputs_that_alias_output()]

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node, _engine_run_backward
 
+LEAF_MARK = "torch::autograd::AccumulateGrad"
+
 backward_id = torch._C._current_graph_task_id
 
 
@@ -86,3 +88,14 @@ def pass_unused_gradients_as_none(outputs: Any, backward_marker: object) -> None
         if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
             node.materialize_grads = False  # type: ignore[union-attr]
             return
+
+
+def leaves_under(roots: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that a backward from `roots` would give a `.grad`."""
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    seen: dict[Any, None] = {}
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = None
+            pending += [following for following, _ in reversed(node.next_functions)]
+    return [node.variable for node in seen if node.name() == LEAF_MARK]

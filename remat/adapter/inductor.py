@@ -55,7 +55,7 @@ def uses_cuda_graphs(config: dict[str, Any]) -> bool:
 
 
 def save_inputs_as_they_are(forward: fx.GraphModule) -> None:
-    """Inductor would otherwise save a channels-last copy, made as the forward starts, of one that feeds a convolution."""
+    """Of one that feeds a convolution, Inductor would save a channels-last copy, made as the forward starts."""
     output = forward.graph.output_node()
     inputs = [place for place, node in enumerate(output.args[0]) if getattr(node, "op", "") == "placeholder"]  # type: ignore
     output.meta["user_visible_output_idxs"] = sorted({*output.meta.get("user_visible_output_idxs", ()), *inputs})
@@ -82,6 +82,33 @@ def compile_with(
 
         return (backward if kwargs.get("is_backward") else forward)(graph, examples, lower)
 
+    return _compile_fx(module, inputs, config, partition, compile_one)
+
+
+def trace_with(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    config: dict[str, Any],
+    partition: PartitionFn,
+    forward: Callable[[fx.GraphModule], Boxed],
+    backward: Callable[[fx.GraphModule], Boxed],
+) -> Callable[..., Any]:
+    """With Inductor's decompositions and passes up to the partitioner, and none of its code generation."""
+
+    def compile_one(graph: fx.GraphModule, _: Sequence[Any], **kwargs: Any) -> Any:
+        allow_retained_graph()
+        return (backward if kwargs.get("is_backward") else forward)(graph)
+
+    return _compile_fx(module, inputs, config, partition, compile_one)
+
+
+def _compile_fx(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    config: dict[str, Any],
+    partition: PartitionFn,
+    compile_one: Callable[..., Any],
+) -> Callable[..., Any]:
     partitioner = _Partitioner(partition)
     try:
         with tracing_for_remat():

@@ -26,7 +26,7 @@ class Symbol:
 
 def symbols_of(values: Iterable[Any]) -> list[Symbol]:
     found: dict[sympy.Symbol, Any] = {}
-    in_shapes = set()
+    in_shapes: set[sympy.Symbol] = set()
     for value in tree_leaves(list(values)):
         parts = (*value.shape, *value.stride()) if _is_strided(value) else (value,)
         for place, part in enumerate(parts):

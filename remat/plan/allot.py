@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from remat.plan.graph import Plan
+
 PRICES = 40
 LIKELY_CALLS = 8  # of a graph whose step is unknown
 
@@ -17,6 +19,10 @@ class Offer(NamedTuple):
     held_bytes: float
     backward_peak_bytes: float
     seconds: float = 0.0
+
+    @staticmethod
+    def of(plan: Plan) -> "Offer":
+        return Offer(plan.forward_peak_bytes, plan.held_bytes, plan.backward_peak_bytes, plan.seconds)
 
 
 NOTHING = Offer(0, 0, 0)
@@ -78,6 +84,10 @@ class Allotment:
         for price in [*np.geomspace(dearest, dearest * 1e-6, PRICES), 0]:
             sweep(budget, price)
         return picks
+
+
+def step_peak(stages: Sequence[Stage], offers: Mapping[Any, Offer]) -> int:
+    return Allotment(stages, {graph: [offer] for graph, offer in offers.items()}).peak(dict.fromkeys(offers, 0))
 
 
 def most_frugal(offers: np.ndarray | Sequence[Offer]) -> int:

@@ -69,7 +69,8 @@ class _Heap:
 
     def restart(self, variables: dict[str, set[int]]) -> None:
         self.variables = variables
-        self.last_bound = {name: storages for name, storages in variables.items()}
+        self.last_bound.clear()
+        self.last_bound.update(variables.items())
         self.references = Counter(storage for storages in variables.values() for storage in storages)
         self.peak = self.live = sum(self.sizes[storage] for storage in self.references)
 

@@ -223,7 +223,8 @@ class _Cook:
         instance = bisect_left(round_.births, time, round_.first[value], round_.first[value + 1]) - 1
         cost = self.price * round_.sizes[instance] * round_._weight(round_.deaths[instance], time)
         forbidden = value in tasks.wished and round_.births[instance] < round_.timeline.turn
-        self.choices[value] = choice = (math.inf if forbidden else cost, None, instance, False)
+        self.choices[value] = (math.inf if forbidden else cost, None, instance, False)
+        choice = self.choices[value]
         if not forbidden and (not cost or len(self.choices) > LONGEST_RECIPE):
             return cost
         for task in tasks.remakers(value):

@@ -43,6 +43,7 @@ class Timeline:
         step_seconds = tasks.seconds[schedule] * self.active
         self.seconds = float(step_seconds.sum())
         self.extra_seconds = float(step_seconds[tasks.repeats[schedule]].sum())
+        self.rerun_seconds = float(step_seconds[tasks.reruns[schedule]].sum())
 
     def _active_steps(self, times: np.ndarray, instances: np.ndarray) -> np.ndarray:
         required = ~self.tasks.optional[self.schedule]

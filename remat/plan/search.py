@@ -17,7 +17,7 @@ from remat.plan.regions import cut_plans
 from remat.plan.spend import needless_repeats, spend
 from remat.plan.tasks import Tasks
 
-MOST_RECOMPUTATION = 2.0  # times the forward's seconds
+MOST_RECOMPUTATION = 2.0  # times the forward's seconds; offloading does not count
 MOST_ROUNDS = 12  # of evictions for one limit
 SMALL_GRAPH_OPS = 60  # up to here, the search can afford to try exchanges
 
@@ -28,7 +28,7 @@ class Frontier:
         self._tasks = tasks = Tasks(graph, gap_bytes)
         self._fastest = Timeline(tasks, tasks.just_in_time(set(range(len(graph.values)))))
         forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
-        self._most_extra_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._fastest.extra_seconds)
+        self._most_rerun_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._fastest.rerun_seconds)
         self._gap_bytes = gap_bytes
         self._small = len(graph.ops) <= SMALL_GRAPH_OPS
 
@@ -58,7 +58,7 @@ class Frontier:
 
     @cached_property
     def _timelines(self) -> list[Timeline]:
-        seeds = [seed for seed in cut_plans(self._tasks) if seed.extra_seconds <= self._most_extra_seconds]
+        seeds = [seed for seed in cut_plans(self._tasks) if seed.rerun_seconds <= self._most_rerun_seconds]
         ops = len(self.graph.ops)
         found = list(seeds)
         for foresight in (0.15, 0.0, 0.4) if self._small else (0.15,):
@@ -90,7 +90,7 @@ class Frontier:
         """Where no single eviction helps, one that does harm may still open a way down."""
         for gamble in islice(gambles(stuck), 12 if self._small else 3):
             repaired = self._fit(gamble, limit, foresight)
-            if repaired.extra_seconds <= self._most_extra_seconds:
+            if repaired.rerun_seconds <= self._most_rerun_seconds:
                 yield repaired
 
     def _fit(self, timeline: Timeline, limit: int, foresight: float, spared: Container[int] = ()) -> Timeline:
@@ -107,7 +107,7 @@ class Frontier:
                 if lowered is None and timeline is not reordered:
                     break
                 timeline = lowered or timeline
-            if timeline.peak < best.peak and timeline.extra_seconds <= self._most_extra_seconds:
+            if timeline.peak < best.peak and timeline.rerun_seconds <= self._most_rerun_seconds:
                 best = timeline
         return spend(best, max(limit, best.peak))
 

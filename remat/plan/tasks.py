@@ -136,6 +136,7 @@ class Tasks:
         self.workspace = np.array([task.workspace for task in tasks], dtype=np.int64)
         self.optional = np.array([task.optional for task in tasks])
         self.movable = np.array([task.movable for task in tasks])
+        self.reruns = np.array([task.step.action is Action.RERUN for task in tasks])
         self.repeats = np.array([task.step.action in (Action.RERUN, Action.LOAD) for task in tasks])
         # The least that it can cost to have a value again. Making a backward value later costs nothing.
         self.least_seconds = np.full(len(self.bytes), np.inf)

@@ -55,6 +55,10 @@ class CompiledGraph:
     latest_sizes: dict[Any, int] = field(default_factory=dict)
 
     @property
+    def resident_bytes(self) -> int:
+        return max(self.input_bytes, self.model_bytes)
+
+    @property
     def footprint(self) -> Footprint:
         return self.audits[self.choice.plan]
 

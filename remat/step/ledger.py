@@ -48,8 +48,8 @@ class Ledger:
         """Gives the graph a plan, and the range of sizes for which it holds."""
         graph.program, graph.attempts = program, graph.attempts + 1
         place, budget = self.place_of(graph), self.options.budget
-        resident = max(graph.input_bytes, graph.model_bytes)
-        graph.room = place.room = place.room or room_for(budget, program.torch_device, resident, graph.trained_bytes)
+        place.room = place.room or room_for(budget, program.torch_device, graph.resident_bytes, graph.trained_bytes)
+        graph.room = place.room
         step = place.step
         if step:
             graph.standing = Standing.WHOLE if len(step.calls) == 1 else Standing.PART

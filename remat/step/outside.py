@@ -50,7 +50,7 @@ class Observed:
 
 
 def observe(nodes: list[Node], graph_of: Callable[[Node], CompiledGraph | None]) -> Observed:
-    leaves = {node: node.variable for node in nodes if hasattr(node, "variable")}
+    leaves = {node: node.variable for node in nodes if node.name() == autograd.LEAF_MARK}  # type: ignore[attr-defined]
     walk = _Walk(dict(leaves))
     events = [walk.visit(node, graph_of(node)) for node in reversed(nodes) if node not in leaves]
     parameters = [leaf for leaf in leaves.values() if isinstance(leaf, nn.Parameter)]

@@ -29,6 +29,10 @@ class Room:
             "for the allocator's slack": int(SLACK * max(self.total - self.in_use, 0)),
         }
 
+    @property
+    def left(self) -> int:
+        return max(self.total - sum(self.reserves.values()), 0)
+
     def describe(self) -> str:
         reserves = ", ".join(f"{size_text(size)} {use}" for use, size in self.reserves.items())
         return f"The budget is the device's {size_text(self.total)}, less {reserves}."
@@ -56,7 +60,7 @@ def room_for(budget: Budget, device: torch.device, resident_bytes: int, trained_
 def in_bytes(budget: Budget, room: Room | None, baseline_peak: int) -> int | None:
     """None for "min"."""
     if room:
-        return max(room.total - sum(room.reserves.values()), 0)
+        return room.left
     if budget.kind == "share":
         return int(budget.amount * baseline_peak)
     return None if budget.kind == "min" else int(budget.amount)

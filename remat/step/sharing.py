@@ -1,14 +1,14 @@
 """A step whose calls are known, and how its graphs would share a budget."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from remat.plan.allot import Allotment, Offer, Stage
+from remat.plan.allot import Allotment, Offer, Stage, step_peak
 from remat.plan.graph import Kind, Plan
 from remat.program import Choice
-from remat.step.compiled import CompiledGraph, predicted
+from remat.step.compiled import CompiledGraph
 from remat.step.room import Room
 from remat.step.stages import outside_bytes, scaled
 
@@ -31,7 +31,7 @@ class KnownStep:
         return list(dict.fromkeys(self.calls))
 
     def peak(self) -> int:
-        return _peak(self.stages, {graph: graph.offer() for graph in self.graphs})
+        return step_peak(self.stages, {graph: graph.offer() for graph in self.graphs})
 
     def baseline_peak(self) -> int:
         return Sharing(self).baseline_peak()
@@ -87,7 +87,7 @@ class _Party:
         return [choice for choice in found if choice.plan.held_bytes <= self.most_held]
 
     def offer(self, plan: Plan, audited: bool = True) -> Offer:
-        offer = self.graph.offer(plan) if audited else Offer(*predicted(plan), plan.seconds)
+        offer = self.graph.offer(plan) if audited else Offer.of(plan)
         if self.growth == 1:
             return offer
         unchanged = min(self.graph.trained_bytes, self.graph.bytes_of(Kind.GRADIENT))
@@ -127,7 +127,7 @@ class Sharing:
 
     def baseline_peak(self) -> int:
         offers = {graph: party.offer(party.graph.baseline, audited=False) for graph, party in self.parties.items()}
-        return _peak(scaled(self.step.stages, self.growth), offers)
+        return step_peak(scaled(self.step.stages, self.growth), offers)
 
     def within(
         self, budget: int, searches: Sequence[Search] = tuple(Search), fixed: CompiledGraph | None = None
@@ -165,7 +165,3 @@ def _most_held(graph: CompiledGraph) -> float:
 
 def _weight(graph: CompiledGraph) -> int:
     return max(graph.baseline.forward_peak_bytes, 1)
-
-
-def _peak(stages: list[Stage], offers: Mapping[CompiledGraph, Offer]) -> int:
-    return Allotment(stages, {graph: [offer] for graph, offer in offers.items()}).peak(dict.fromkeys(offers, 0))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch.distributed
 
+from remat.passes.clean import results
 from remat.passes.nodes import val
 from remat.passes.tangents import tangents_of
 from remat.plan.allot import Offer, Stage
@@ -76,7 +77,7 @@ def _plain_input_bytes(graphs: list[CompiledGraph]) -> int:
     found: Counter[int] = Counter()
     for graph in graphs:
         program = graph.program
-        gradients = program.joint.graph.output_node().args[0][program.num_fwd_outputs :]  # type: ignore[index]
+        gradients = results(program.joint.graph)[program.num_fwd_outputs :]
         placeholders = program.joint.graph.find_nodes(op="placeholder")
         differentiable = {node for node, gradient in zip(placeholders, gradients) if gradient is not None}
         plain = [node for node in program.inputs if not (node in differentiable or program.setting.is_parameter(node))]

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +22,13 @@ MOST_KINDS = 64  # of steps
 
 
 class Watch:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(
+        self,
+        ledger: Ledger,
+        on_graph: Callable[[CompiledGraph], None] = lambda graph: None,
+        on_step: Callable[[KnownStep], None] = lambda step: None,
+    ) -> None:
+        self.ledger, self.on_graph, self.on_step = ledger, on_graph, on_step
         self.calls: deque[CompiledGraph] = deque(maxlen=MOST_CALLS)
         self.sizes: deque[dict[Any, int]] = deque(maxlen=MOST_CALLS)  # of each of those calls
         self.thread = threading.get_ident()
@@ -57,6 +63,7 @@ class Watch:
             return None
         step = self._step_of(observed)
         self.ledger.learn(step)
+        self.on_step(step)
         if len(self.kinds) == MOST_KINDS:
             del self.kinds[next(iter(self.kinds))]
         self.kinds[kind] = step.calls, step

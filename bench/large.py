@@ -1,0 +1,44 @@
+"""The time and memory of `remat analyze` on a Llama of 8B parameters at 8,192 tokens: `python -m bench.large`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import transformers
+
+CONFIG = transformers.LlamaConfig(
+    num_hidden_layers=32,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    vocab_size=128_256,
+    max_position_embeddings=8192,
+    dtype="bfloat16",
+)
+
+
+def timed(name: str, *arguments: str) -> None:
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "remat", "analyze", *arguments, "--json"], stdout=subprocess.PIPE)
+    found = json.load(process.stdout)
+    usage = os.wait4(process.pid, 0)[2]
+    print(
+        f"{name}: {time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 2**20:.2f} GiB of RAM; "
+        f"peak {found['peak_bytes'] / 2**30:.1f} GiB of {found['baseline_peak_bytes'] / 2**30:.1f}"
+    )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        CONFIG.save_pretrained(folder)
+        traced = (f"hf:{folder}", "--seq", "8192", "--device", "h200", "--budget", "24GiB")
+        timed("from its config", *traced, "--capture", f"{folder}/graphs")
+        timed("from its graph file", f"{folder}/graphs/graph-0.json", "--budget", "20GiB")
+
+
+if __name__ == "__main__":
+    main()

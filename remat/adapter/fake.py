@@ -1,0 +1,120 @@
+"""Runs a copy of a model on fake tensors."""
+
+import copy
+import logging
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo.config
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+from torch._dynamo.exc import TorchDynamoException
+from torch._subclasses import fake_tensor
+from torch.overrides import TorchFunctionMode
+
+from remat.adapter.isolation import compiling_aside
+from remat.adapter.ops import tree_leaves
+
+NeedsData = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+class Fakes(fake_tensor.FakeTensorMode):
+    """Fake CPU tensors. Python code that reads a number out of one gets zero, and `on_read` is told."""
+
+    def __init__(self, on_read: Callable[[], None]) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self.on_read = on_read
+        self.copied: list[torch.Tensor] = []
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        try:
+            return super().dispatch(func, types, args, kwargs or {})
+        except fake_tensor.DataDependentOutputException:
+            if func is not torch.ops.aten._local_scalar_dense.default:
+                raise
+            self.on_read()
+            return False if args[0].dtype is torch.bool else 0.0 if args[0].is_floating_point() else 0
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self:
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        return fake.requires_grad_(tensor.requires_grad)
+
+    def copy_of(self, model: Callable[..., Any], inputs: Any) -> tuple[Callable[..., Any], Any]:
+        """Copies that share no state with the originals, whose tensors may be on any device, or on none."""
+        model = model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
+        memo: dict[int, Any] = {}
+        with _Copying(self):
+            copies = _copy_with_its_models(model, memo), copy.deepcopy(inputs, memo)
+        self.copied = [value for value in memo.values() if isinstance(value, torch.Tensor)]
+        return copies
+
+
+class _Copying(TorchFunctionMode):
+    def __init__(self, fakes: Fakes) -> None:
+        self.fakes = fakes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A parameter copies itself with `clone`.
+        if func in (torch.Tensor.__deepcopy__, torch.Tensor.clone):
+            return self.fakes.like(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _copy_with_its_models(value: Any, memo: dict[int, Any]) -> Any:
+    """`deepcopy` leaves a function as it is, with the modules and tensors that it refers to."""
+    if not isinstance(value, types.FunctionType) or id(value) in memo:
+        return copy.deepcopy(value, memo)
+    scope, cells = dict(value.__globals__), tuple(types.CellType() for _ in value.__closure__ or ())
+    # Dynamo would look for the globals in the module of this name.
+    scope.pop("__name__", None)
+    memo[id(value)] = function = types.FunctionType(value.__code__.replace(), scope, None, value.__defaults__, cells)
+    function.__kwdefaults__ = value.__kwdefaults__
+
+    def copied(used: Any) -> Any:
+        helper = isinstance(used, types.FunctionType) and used.__globals__ is value.__globals__
+        stateful = any(isinstance(leaf, nn.Module | torch.Tensor) for leaf in tree_leaves(used))
+        used = used._orig_mod if isinstance(used, OptimizedModule) else used
+        return _copy_with_its_models(used, memo) if helper or stateful else used
+
+    scope.update({name: copied(scope[name]) for name in _names_in(value.__code__) if name in scope})
+    for cell, original in zip(cells, value.__closure__ or ()):
+        cell.cell_contents = copied(original.cell_contents)
+    return function
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*code.co_names, *(name for nested in inner for name in _names_in(nested))]
+
+
+@contextmanager
+def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """`torch.compile` for fixed sizes, which other compilations will not notice."""
+    with compiling_aside(backend), torch._dynamo.config.patch(suppress_errors=False):
+        yield torch.compile(model, backend=backend, dynamic=False)
+
+
+def original_error(error: BaseException) -> tuple[BaseException, traceback.StackSummary]:
+    """What the model's own code raised, and where. Dynamo reports it inside an error of its own."""
+    stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
+    while isinstance(error, TorchDynamoException) and error.__context__:
+        error = error.__context__
+    while isinstance(error.__cause__, Exception) and str(error).startswith("Dynamo failed to run"):
+        error = error.__cause__
+    return error, traceback.StackSummary.from_list(stack)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Fake tensors log a traceback for each op that rejects its arguments, and then raise it."""
+    log = logging.getLogger(fake_tensor.__name__)
+    disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = disabled

@@ -1,0 +1,123 @@
+"""The `remat` command. It imports what it needs only once its flags are parsed, so that `--help` is instant."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+
+from remat import __version__
+from remat.errors import RematError
+
+FITS, DOES_NOT_FIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+EPILOG = """examples:
+  remat analyze train.py:make --budget 20GiB --device h100 --autocast bf16 --html plan.html
+  remat analyze hf:openai-community/gpt2 --batch 8 --seq 1024 --budget 4GiB --max-batch
+  remat analyze graphs/graph-0.json --budget 40% --json
+
+The exit status is 0 if the step fits, 1 if it does not, and 2 for bad input."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return _analyze(args)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:  # Python's own status for a crash is 1, which would read as "does not fit"
+        from remat.report.text import plain
+
+        if args.traceback:
+            traceback.print_exc()
+        unexpected = f"{type(error).__name__}: {error}. Run with --traceback to see where."
+        print(f"remat: error: {plain(str(error) if isinstance(error, RematError) else unexpected)}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def _analyze(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from remat.offline.command import run
+    from remat.report import summary, text
+
+    console = Console(width=None if sys.stdout.isatty() else text.WIDTH)
+    # What the model prints must not end up in the JSON.
+    with redirect_stdout(sys.stderr), _progress() as progress:
+        report = run(args, progress)
+        progress("Searching the frontier")
+        for graph in report.graphs:
+            summary.frontier(graph)
+        if args.html:
+            report.to_html(args.html)
+    if args.json:
+        print(report.to_json())
+    else:
+        text.show(report, console, with_frontier=True)
+    return FITS if summary.fits(report) else DOES_NOT_FIT
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and a line for each stage in a log."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    from remat.report.text import plain
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda stage: print(f"{plain(stage)}...", file=sys.stderr)
+        return
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as spinner:
+        task = spinner.add_task("", total=None)
+        yield lambda stage: spinner.update(task, description=str(plain(stage)))
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 1024")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    layout = {"epilog": EPILOG, "formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    parser = argparse.ArgumentParser("remat", description="Fit a training step into a memory budget.", **layout)  # type: ignore[arg-type]
+    parser.add_argument("--version", action="version", version=f"remat {__version__}")
+    purpose = "show the plan, the peak and the trade-off, with no GPU"
+    analyze = parser.add_subparsers(required=True, dest="command").add_parser("analyze", help=purpose, **layout)  # type: ignore[arg-type]
+    analyze.add_argument("target", help="file.py:function, package.module:function, hf:name, a graph file or a folder")
+    _add_step_flags(analyze.add_argument_group("the step").add_argument)
+    _add_output_flags(analyze.add_argument_group("the answer").add_argument)
+    _add_backend_flags(analyze.add_argument_group("the backend's other options").add_argument)
+    return parser
+
+
+def _add_step_flags(add: Callable[..., object]) -> None:
+    add("--budget", help="20GiB, 40%%, min, auto or '24GiB total' (default: auto, or a graph file's own)")
+    add("--device", help="a profile, such as h100, a100 or rtx4090; fitting then includes the optimizer (default: cpu)")
+    add("--autocast", metavar="DTYPE", help="bf16 or fp16")
+    add("--batch", type=_count, metavar="N", help="the inputs' first dimension (default: their own, or 1 for hf:)")
+    add("--seq", type=_count, metavar="N", help="tokens in a row, for hf:")
+    add("--dtype", help="of the parameters, for hf: (default: the config's)")
+
+
+def _add_output_flags(add: Callable[..., object]) -> None:
+    add("--max-batch", action="store_true", help="find the largest batch that fits")
+    add("--compare", action="store_true", help="add what PyTorch's own partitioner would reach")
+    add(
+        "--explain", metavar="PATTERN", help="say why the values of a module, op or source line are saved or recomputed"
+    )
+    add("--html", metavar="FILE", help="also write one self-contained page")
+    add("--json", action="store_true", help="print only JSON")
+    add("--traceback", action="store_true", help="show the traceback of an error")
+
+
+def _add_backend_flags(add: Callable[..., object]) -> None:
+    add("--compiler", help="inductor (default) or eager")
+    add("--keep", action="append", metavar="PATTERN", help="never recompute these modules or ops")
+    add("--recompute", action="append", metavar="PATTERN", help="always recompute these, where that is safe")
+    add("--pure", action="append", metavar="OP", help="a custom op that is safe to run again")
+    add("--no-tile", action="store_true", help="never run a region in tiles")
+    add("--offload", metavar="PLACE", help="host, or a directory")
+    add("--capture", metavar="DIRECTORY", help="write the traced graphs there, to analyse again in seconds")

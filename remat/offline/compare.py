@@ -1,0 +1,76 @@
+"""What PyTorch's own partitioner would reach, judged by remat's model of memory and time.
+
+It chooses what to save, and its backward makes everything else once, at its first use, and keeps it until its last.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+
+from remat.adapter.stock import saved_by_pytorch
+from remat.passes.nodes import storage_root
+from remat.plan.allot import Offer, step_peak
+from remat.plan.cost import priced
+from remat.plan.fuse import choose_kernels, fuse, unfused
+from remat.plan.graph import Graph, Plan
+from remat.plan.memory import Timeline
+from remat.plan.tasks import Tasks
+from remat.report.model import PyTorchPlan, Report
+from remat.report.summary import share
+from remat.step.compiled import CompiledGraph
+from remat.step.sharing import KnownStep
+
+SETTINGS = (1.0, 0.7, 0.5, 0.2, 0.1)  # of activation_memory_budget; 1 is its default
+
+
+class Comparison:
+    def __init__(self) -> None:
+        self.saved: dict[tuple[CompiledGraph, float], set[str]] = {}
+
+    def partition(self, graph: CompiledGraph, joint: fx.GraphModule, context: dict[str, Any]) -> None:
+        for setting in SETTINGS:
+            self.saved[graph, setting] = {storage_root(node).name for node in saved_by_pytorch(joint, context, setting)}
+
+    def results(self, report: Report, step: KnownStep) -> tuple[PyTorchPlan, ...]:
+        seconds = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
+        flops = sum(graph.flops * graph.calls for graph in report.graphs)
+        results = []
+        for setting in SETTINGS:
+            plans = {graph: _plan(graph, self.saved[graph, setting]) for graph in step.graphs}
+            peak = max(plan.peak_bytes for plan in plans.values())
+            if len(step.calls) > 1:
+                peak = step_peak(step.stages, {graph: Offer.of(plan) for graph, plan in plans.items()})
+            calls = [plans[graph] for graph in step.calls]
+            extra_time = share(sum(plan.seconds for plan in calls) - seconds, seconds)
+            results.append(
+                PyTorchPlan(setting, peak, extra_time, share(sum(plan.extra_flops for plan in calls), flops))
+            )
+        return tuple(results)
+
+
+def _plan(compiled: CompiledGraph, names: set[str]) -> Plan:
+    program = compiled.program
+    ops = program.untiled.lowering.at(compiled.choice.sizes)
+    saved = {index for index, value in enumerate(ops.values) if value.name in names}
+    values = (replace(v, wish=None, stored=True if i in saved else v.stored) for i, v in enumerate(ops.values))
+    # PyTorch also moves into the forward the backward's ops that need no gradient, and saves their results.
+    early = _ancestors(ops, saved) | set(range(ops.boundary))
+    reordered = (
+        replace(ops.ops[i], backward=i not in early) for i in sorted(range(len(ops.ops)), key=lambda i: i not in early)
+    )
+    graph = Graph(tuple(values), tuple(reordered))
+    kernels = choose_kernels(graph, program.device) if program.setting.inductor else unfused(graph)
+    tasks = Tasks(priced(fuse(graph, kernels), program.device))
+    return Timeline(tasks, tasks.just_in_time(saved)).plan()
+
+
+def _ancestors(graph: Graph, values: set[int]) -> set[int]:
+    found: set[int] = set()
+    pending = list(values)
+    while pending:
+        index = graph.producer.get(pending.pop())
+        if index is not None and index not in found:
+            found.add(index)
+            pending += graph.ops[index].inputs
+    return found

@@ -1,0 +1,101 @@
+"""From `file.py:function` or `package.module:function` to a model and its inputs."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from remat.adapter.isolation import tree_map_only
+from remat.adapter.ops import tree_leaves
+from remat.errors import RematError
+from remat.offline.tracing import failure
+from remat.offline.weightless import Weightless
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    model: Callable[..., Any]
+    inputs: Any
+
+    @property
+    def batch(self) -> int:
+        """The first dimension of the first input tensor."""
+        tensors = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim]
+        if not tensors:
+            raise RematError(f"the inputs of {self.name} hold no tensor, so their batch size cannot be changed.")
+        return len(tensors[0])
+
+    def with_batch(self, batch: int) -> "Target":
+        before, resized = self.batch, dict[int, torch.Tensor]()
+
+        def resize(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.ndim or len(tensor) != before:
+                return tensor
+            empty = torch.empty(batch, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+            return resized.setdefault(id(tensor), empty.requires_grad_(tensor.requires_grad))
+
+        return Target(self.name, self.model, tree_map_only(torch.Tensor, resize, self.inputs))
+
+
+def load_function(target: str) -> Target:
+    place, _, name = (part.strip() for part in target.rpartition(":"))
+    with Weightless(), _as_a_script(place):
+        with _blamed(f"importing {place}"):
+            module = _imported(place)
+        if not callable(make := getattr(module, name, None)):
+            own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+            raise RematError(f"{place} has no function {name!r}. It defines: {', '.join(own) or 'none'}.")
+        with _blamed(f"{name}()"):
+            made = make()
+    if not isinstance(made, tuple | list) or len(made) != 2:
+        raise RematError(
+            f"{name}() must return a model and its inputs, as in `return model, (x,)`, not a {type(made).__name__}."
+        )
+    return Target(target, made[0], dict(made[1]) if isinstance(made[1], Mapping) else made[1])
+
+
+def _imported(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    path = Path(place).expanduser()
+    if not path.is_file():
+        raise RematError(f"there is no file {place}.")
+    # Dynamo finds a function's globals by its module's name, which must not be that of another module.
+    name = (
+        path.stem if path.stem.isidentifier() and path.stem not in sys.modules else f"remat_target_{len(sys.modules)}"
+    )
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _as_a_script(place: str) -> Iterator[None]:
+    """It can import what lies beside it, and if it parses flags, it does not see remat's."""
+    folders = [Path(place).expanduser().parent] * place.endswith(".py") + [Path()]
+    sys.path[:0] = [name for name in (str(folder.absolute()) for folder in folders) if name not in sys.path]
+    arguments, sys.argv = sys.argv, [place]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
+@contextmanager
+def _blamed(who: str) -> Iterator[None]:
+    try:
+        yield
+    except RematError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise RematError(failure(who, error)) from error

@@ -1,0 +1,142 @@
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import remat
+from remat.offline import schema
+from remat.offline.replay import analyze_files
+from remat.options import parse_budget
+from tests.offline import jobs
+from tests.offline.jobs import analyze
+from tests.steps.models import Stack, batch, by_block, train
+from tests.support import compiled, recomputed_ops
+
+# Captured by remat 0.1.0. Never write these again: they prove that such files still open.
+VERSION_1 = Path(__file__).parent / "version-1"
+GRAPH = VERSION_1 / "graph-0.json"
+
+
+def plans(report):
+    return [(graph.plan.steps, graph.calls) for graph in report.graphs], report.peak_bytes
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_captured_graph_gives_the_plans_of_live_runs_at_any_budget(tmp_path, compiler):
+    model, (x,) = jobs.chain()
+    compiled(model, compiler, budget="60%", capture=tmp_path)(x).backward()
+    assert recomputed_ops()
+    assert plans(analyze_files(tmp_path / "graph-0.json", None, None)) == plans(remat.report())
+    compiled(model, compiler, budget="min")(x).backward()
+    assert plans(analyze_files(tmp_path, parse_budget("min"), None))[0] == plans(remat.report())[0]
+
+
+def test_a_folder_gives_the_plans_of_a_step_with_several_calls(tmp_path):
+    train(by_block(Stack(), budget="2MiB", capture=tmp_path), batch(), steps=2)
+    assert recomputed_ops()
+    assert plans(analyze_files(tmp_path, None, None)) == plans(remat.report())
+    assert remat.report().peak_bytes < analyze_files(tmp_path, parse_budget("100%"), None).peak_bytes
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["graph-0.json", "step.json"]
+
+
+def test_a_directory_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    model, (x,) = jobs.chain()
+    with pytest.raises(remat.RematError, match=r"cannot write .*graph-0\.json"):
+        compiled(model, capture=tmp_path / "file")(x)
+    assert torch.isfinite(model(x))
+
+
+def test_files_of_version_1_open(capsys):
+    step, stored = analyze(capsys, VERSION_1, "--json").json, json.loads((VERSION_1 / "step.json").read_text())
+    assert (step["peak_bytes"], step["budget_bytes"]) == (stored["peak_bytes"], stored["budget_bytes"])
+    assert len(step["graphs"]) == 2
+    assert step["extra_flops"] > 0
+    assert analyze(capsys, GRAPH, "--device", "a100", "--budget", "100%", "--json").json["extra_flops"] == 0
+
+
+def test_a_file_saved_by_a_windows_editor_reads_the_same(capsys, tmp_path):
+    path = tmp_path / "graph.json"
+    path.write_text(json.dumps(json.loads(GRAPH.read_text()), indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert analyze(capsys, path, "--json").json == analyze(capsys, GRAPH, "--json").json
+
+
+def cyclic(document):
+    ops = document["tilings"][0]["ops"]
+    ops[0]["inputs"], ops[0]["reads"] = ops[3]["outputs"], []
+    return json.dumps(document)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda document: json.dumps(document)[:999], "is truncated"),
+        (lambda document: "", "is truncated"),
+        (lambda document: "[1, 2]", "is not a graph file"),
+        (lambda document: json.dumps(document | {"version": 2}), "is of version 2"),
+        (cyclic, "cyclic"),
+    ],
+)
+def test_a_damaged_file_gets_one_message(capsys, tmp_path, damage, cause):
+    (tmp_path / "graph.json").write_text(damage(json.loads(GRAPH.read_text())))
+    status, out, err = analyze(capsys, tmp_path / "graph.json")
+    assert (status, out) == (2, "")
+    assert cause in err.splitlines()[-1]
+
+
+def test_a_file_past_a_limit_is_refused(capsys, tmp_path):
+    path, document = tmp_path / "graph.json", json.loads(GRAPH.read_text())
+    document["tilings"][0]["values"] = [{"name": "", "bytes": 0}] * (schema.MOST_NODES + 1)
+    path.write_text(json.dumps(document))
+    assert "at most 250000 items" in analyze(capsys, path).err
+    with path.open("wb") as file:
+        file.truncate(schema.MOST_FILE_BYTES + 1)
+    assert "over the limit of 512 MiB" in analyze(capsys, path).err
+
+
+def places(node):
+    for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+        yield node, key
+        yield from places(node[key])
+
+
+ODD = [None, True, False, -1, 0, 1, 2**53, 2**70, 1e300, "", "input", "output", "rerun", "recompute", [], [0], {}]
+FLAGS = ["backward", "ordered", "volatile", "offloadable", "ban", "keep", "wish", "mutates", "state_bytes"]
+
+
+def mutate(document, rng):
+    node, key = rng.choice(list(places(document)))
+    move = rng.randrange(5)
+    if move == 0:
+        del node[key]
+    elif move == 1 and isinstance(node, list):
+        node.insert(rng.randrange(len(node)), copy.deepcopy(node[key]))
+    elif move == 2 and isinstance(node, dict):
+        node[rng.choice(FLAGS)] = copy.deepcopy(rng.choice(ODD))
+    else:
+        node[key] = rng.randrange(40) if type(node[key]) is int and move == 3 else copy.deepcopy(rng.choice(ODD))
+
+
+def test_no_mutation_of_a_file_crashes_the_command(capsys, tmp_path):
+    statuses = set()
+
+    @settings(max_examples=150)
+    @given(st.randoms(use_true_random=True), st.sampled_from([[], ["--budget", "min"], ["--device", "t4"]]))
+    def check(rng, flags):
+        folder = shutil.copytree(VERSION_1, tmp_path / "graphs", dirs_exist_ok=True)
+        path = folder / rng.choice(["graph-0.json", "graph-1.json", "step.json"])
+        document = json.loads(path.read_text())
+        for _ in range(rng.randint(1, 2)):
+            mutate(document, rng)
+        path.write_text(json.dumps(document))
+        status, _, err = analyze(capsys, rng.choice([path, folder]), *flags, "--html", tmp_path / "plan.html")
+        assert "--traceback" not in err
+        statuses.add(status)
+
+    check()
+    assert statuses >= {0, 2}
