@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import accumulation, budgets, compare, offline, results, steps
+from bench import accumulation, budgets, compare, offline, offload, results, steps
 
 MEASURING_COMMANDS = {
     "compare": compare,
@@ -16,6 +16,7 @@ MEASURING_COMMANDS = {
     "accumulation": accumulation,
     "steps": steps,
     "offline": offline,
+    "offload": offload,
 }
 IMAGES = Path(__file__).parent.parent / "docs" / "img"
 

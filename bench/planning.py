@@ -4,9 +4,11 @@ Times are CPU seconds from the joint graph to the forward and backward graphs. N
 """
 
 import argparse
-import copy
+import gc
+import math
 import time
 import tracemalloc
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +20,12 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from bench.workloads import token_batch
 from remat.adapter import inductor
+from remat.adapter.stock import copy_of
 from remat.options import Options
 from remat.program import Program, Setting
 
 BUDGET = 0.2
+ROUNDS = 3
 
 
 class _Done(BaseException):
@@ -49,12 +53,6 @@ def at_partition(layers: int, action: Callable[..., None]) -> None:
         return
 
 
-def _copy(joint: fx.GraphModule) -> fx.GraphModule:
-    graph = copy.deepcopy(joint.graph)
-    graph.output_node().meta = joint.graph.output_node().meta
-    return fx.GraphModule(joint, graph)
-
-
 def _remat(joint: fx.GraphModule, num_fwd_outputs: int, static: set[str]) -> None:
     """All that the backend does between the joint graph and the two graphs."""
     program = Program(joint, num_fwd_outputs, Setting(Options(), True, lambda node: node.name in static))
@@ -62,25 +60,27 @@ def _remat(joint: fx.GraphModule, num_fwd_outputs: int, static: set[str]) -> Non
     (choice or program.lowest(program.hints)).emit(barriers=True)
 
 
-def _cpu_seconds(work: Callable[..., object], *args: Any, **kwargs: Any) -> float:
-    start = time.process_time()
-    work(*args, **kwargs)
-    return time.process_time() - start
-
-
 def measure(layers: int, with_stock: bool) -> dict[str, float]:
-    figures: dict[str, float] = {}
+    """The best of a few rounds, taken in turn."""
+    figures: dict[str, float] = defaultdict(lambda: math.inf)
+
+    def note(name: str, work: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        gc.collect()
+        start = time.process_time()
+        work(*args, **kwargs)
+        figures[name] = min(figures[name], time.process_time() - start)
 
     def action(joint: fx.GraphModule, inputs: Sequence[Any], *, num_fwd_outputs: int, **kwargs: Any) -> None:
         primals = joint.graph.find_nodes(op="placeholder")
         static = {primals[place].name for place in kwargs["static_lifetime_input_indices"]}
         figures["nodes"] = len(joint.graph.nodes)
-        figures["seconds"] = _cpu_seconds(_remat, _copy(joint), num_fwd_outputs, static)
-        if with_stock:
-            with torch._functorch.config.patch(activation_memory_budget=BUDGET):
-                stock = min_cut_rematerialization_partition
-                figures["stock"] = _cpu_seconds(stock, joint, inputs, num_fwd_outputs=num_fwd_outputs, **kwargs)
-        else:
+        for _ in range(ROUNDS):
+            note("seconds", _remat, copy_of(joint), num_fwd_outputs, static)
+            if with_stock:
+                with torch._functorch.config.patch(activation_memory_budget=BUDGET):
+                    stock = min_cut_rematerialization_partition
+                    note("stock", stock, copy_of(joint), inputs, num_fwd_outputs=num_fwd_outputs, **kwargs)
+        if not with_stock:
             tracemalloc.start()
             _remat(joint, num_fwd_outputs, static)
             figures["bytes"] = tracemalloc.get_traced_memory()[1]

@@ -37,7 +37,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "predicted_bytes": ("predicted\nMiB", _mebibytes),
     "offline_bytes": ("offline\nMiB", _mebibytes),
     "same_plan": ("captured graph\ngives its plan", str),
-    "resident_bytes": ("resident\nMiB", _mebibytes),
+    "resident_bytes": ("resident memory\ngrows, MiB", _mebibytes),
     "extra_flops": ("extra\nFLOPs", "{:.1%}".format),
     "gradient_error": ("gradient\nerror", "{:.1e}".format),
     "compilations": ("compilations", str),

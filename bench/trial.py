@@ -48,7 +48,10 @@ class Trial:
         if reference_flops:
             figures["extra_flops"] = measurement.flops / reference_flops - 1
         if self.uses_remat:
-            figures["predicted_bytes"] = remat.report().peak_bytes
+            report = remat.report()
+            figures["predicted_bytes"] = report.peak_bytes
+            figures["planned_bytes"] = max(graph.plan.peak_bytes for graph in report.graphs)
+            figures["predicted_seconds"] = sum(graph.plan.seconds * graph.calls for graph in report.graphs)
         return figures
 
     def time_step(self) -> float:

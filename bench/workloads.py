@@ -74,7 +74,7 @@ def token_batch(vocabulary: int, rows: int, length: int) -> dict[str, Tensor]:
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 
-def _causal_lm(layers: int, hidden: int, vocabulary: int, rows: int, length: int) -> Workload:
+def causal_lm(layers: int, hidden: int, vocabulary: int, rows: int, length: int) -> Workload:
     config = transformers.LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=hidden,
@@ -96,16 +96,16 @@ def _instances(model: nn.Module, kind: type[nn.Module]) -> list[nn.Module]:
 def llama(small: bool) -> Workload:
     """A decoder whose memory is in its layers."""
     if small:
-        return _causal_lm(layers=4, hidden=64, vocabulary=128, rows=4, length=128)
-    return _causal_lm(layers=8, hidden=256, vocabulary=512, rows=8, length=512)
+        return causal_lm(layers=4, hidden=64, vocabulary=128, rows=4, length=128)
+    return causal_lm(layers=8, hidden=256, vocabulary=512, rows=8, length=512)
 
 
 @_workload
 def lm(small: bool) -> Workload:
     """A decoder whose memory is in its logits."""
     if small:
-        return _causal_lm(layers=2, hidden=64, vocabulary=4096, rows=2, length=128)
-    return _causal_lm(layers=4, hidden=256, vocabulary=32_000, rows=4, length=512)
+        return causal_lm(layers=2, hidden=64, vocabulary=4096, rows=2, length=128)
+    return causal_lm(layers=4, hidden=256, vocabulary=32_000, rows=4, length=512)
 
 
 @_workload
@@ -169,7 +169,7 @@ def lora(small: bool) -> Workload:
     """A frozen decoder with PEFT's adapters on its attention."""
     import peft  # Slow to import, and no other workload needs it.
 
-    base = llama(small=True) if small else _causal_lm(layers=6, hidden=256, vocabulary=512, rows=8, length=256)
+    base = llama(small=True) if small else causal_lm(layers=6, hidden=256, vocabulary=512, rows=8, length=256)
     # Random adapters, since the usual zeros would make half of the gradients zero.
     adapters = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     return Workload(peft.get_peft_model(base.model, adapters), base.batch, base.blocks)
@@ -179,9 +179,9 @@ def lora(small: bool) -> Workload:
 def llama_1b(small: bool) -> Workload:
     """About a billion parameters at 4,096 tokens a row, under bf16 autocast: for a GPU."""
     if small:
-        workload = _causal_lm(layers=2, hidden=64, vocabulary=512, rows=2, length=128)
+        workload = causal_lm(layers=2, hidden=64, vocabulary=512, rows=2, length=128)
     else:
-        workload = _causal_lm(layers=8, hidden=3072, vocabulary=32_000, rows=4, length=4096)
+        workload = causal_lm(layers=8, hidden=3072, vocabulary=32_000, rows=4, length=4096)
     workload.autocast = torch.bfloat16
     return workload
 
@@ -190,5 +190,5 @@ def llama_1b(small: bool) -> Workload:
 def wide(small: bool) -> Workload:
     """A decoder with many parameters and a short batch, whose memory is in its gradients."""
     if small:
-        return _causal_lm(layers=2, hidden=128, vocabulary=128, rows=1, length=32)
-    return _causal_lm(layers=6, hidden=512, vocabulary=512, rows=2, length=256)
+        return causal_lm(layers=2, hidden=128, vocabulary=128, rows=1, length=32)
+    return causal_lm(layers=6, hidden=512, vocabulary=512, rows=2, length=256)

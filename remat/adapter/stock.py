@@ -7,10 +7,14 @@ from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 
+def copy_of(joint: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(joint.graph, {})).meta = joint.graph.output_node().meta
+    return fx.GraphModule(joint, graph)
+
+
 def saved_by_pytorch(joint: fx.GraphModule, context: dict[str, Any], activation_memory_budget: float) -> list[fx.Node]:
     """The forward's nodes that reach the backward. They are copies, with the names that they have in `joint`."""
-    scratch = fx.GraphModule(joint, fx.Graph())
-    scratch.graph.output(scratch.graph.graph_copy(joint.graph, {})).meta = joint.graph.output_node().meta
     with torch._functorch.config.patch(activation_memory_budget=activation_memory_budget):
-        forward, _ = min_cut_rematerialization_partition(scratch, (), **context)
+        forward, _ = min_cut_rematerialization_partition(copy_of(joint), (), **context)
     return list(forward.graph.output_node().args[0][context["num_fwd_outputs"] :])  # type: ignore[arg-type,index]

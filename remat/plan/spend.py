@@ -16,10 +16,16 @@ def spend(timeline: Timeline, limit: int) -> Timeline:
     return timeline
 
 
-def needless_repeats(timeline: Timeline) -> dict[int, list[int]]:
-    """For each repeated step that the user's wishes allow to go, by time: the earlier instances that would serve."""
+def needless_repeats(timeline: Timeline, limit: float = np.inf) -> dict[int, list[int]]:
+    """For each repeated step that the user's wishes allow to go, by time: the earlier instances that would serve.
+
+    A step is left out if holding just one of those would pass the limit.
+    """
     tasks = timeline.tasks
     repeated = tasks.repeats[timeline.schedule[timeline.birth]] & (timeline.death > timeline.birth)
+    again = np.flatnonzero(repeated)
+    highest = _range_maxima(timeline.memory, timeline.death[again - 1] + 1, timeline.birth[again])
+    repeated &= ~np.isin(timeline.birth, timeline.birth[again[highest + timeline.full_bytes[again] > limit]])
     births, values = timeline.birth.tolist(), timeline.value.tolist()
     earlier: dict[int, list[int]] = {}
     wished = set()
@@ -30,9 +36,21 @@ def needless_repeats(timeline: Timeline) -> dict[int, list[int]]:
     return {time: instances for time, instances in earlier.items() if time not in wished}
 
 
+def _range_maxima(values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The largest of `values[start:end]` for each pair, or minus infinity if that is empty."""
+    maxima, width = np.full(len(starts), -np.inf), 1
+    while (wide := ends - starts >= width).any():
+        maxima[wide] = np.maximum(values[starts[wide]], values[ends[wide] - width])
+        values = np.maximum(values[:-width], values[width:])  # each now stands for twice as many
+        width *= 2
+    return maxima
+
+
 def _affordable(timeline: Timeline, limit: int) -> list[int]:
     """Times of repeated steps whose results can be held from earlier on instead, best first."""
-    earlier, spared = needless_repeats(timeline), _seconds_spared(timeline)
+    if not (earlier := needless_repeats(timeline, limit)):
+        return []
+    spared = _seconds_spared(timeline)
     deaths, sizes = timeline.death.tolist(), timeline.full_bytes.tolist()
 
     def worth(time: int) -> float:

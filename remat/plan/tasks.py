@@ -51,6 +51,7 @@ class Tasks:
         self.turn = self._add(Task(Step(Action.TURN, 0), (), (), workspace=gap_bytes, optional=False))
         self.backward = [self._run(index) for index in range(graph.boundary, len(graph.ops))]
         self.wished = {index for index in self.rerun.keys() | self.load.keys() if graph.values[index].wish}
+        self._remakers = {value: self._find_remakers(value) for value in self.rerun.keys() | self.load.keys()}
         self._build_arrays()
 
     def _add(self, task: Task) -> int:
@@ -115,7 +116,10 @@ class Tasks:
 
     def remakers(self, value: int) -> list[int]:
         """The tasks that can give the backward a value that was not kept."""
-        wish = self.graph.values[value].wish if value < len(self.graph.values) else None
+        return self._remakers.get(value, [])
+
+    def _find_remakers(self, value: int) -> list[int]:
+        wish = self.graph.values[value].wish
         if wish is Wish.OFFLOAD and value in self.load:
             return [self.load[value]]
         if wish is Wish.RECOMPUTE and value in self.rerun:
