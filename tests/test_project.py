@@ -8,11 +8,15 @@ import sysconfig
 import venv
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+
+from tests.support import WithLoss, mlp
 
 ROOT = Path(__file__).parent.parent
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MAY_IMPORT = {
     "remat/plan": ("remat.plan",),
     "remat/report": ("remat.plan", "remat.report", "remat.errors"),
@@ -46,13 +50,33 @@ def test_only_the_adapter_names_private_torch_modules():
     assert naming == {"adapter"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+class Regression(WithLoss):
+    def __init__(self):
+        super().__init__(mlp())
+
+    def forward(self, x):
+        return SimpleNamespace(loss=super().forward(x))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name)
 def test_the_snippets_of_a_page_run(page, tmp_path, monkeypatch):
+    """Every page may take a `model` and a `batch` for granted."""
     monkeypatch.chdir(tmp_path)
-    snippets, namespace = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": "snippet"}
+    namespace = {"__name__": "snippet", "model": Regression(), "batch": {"x": torch.randn(256, 32)}}
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert snippets
     for snippet in snippets:
         exec(compile(snippet, page.name, "exec"), namespace)
-    assert len(namespace) > 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 JOB = """

@@ -29,6 +29,9 @@ class _Unwrapped(ShortenTraceback):
     first_useful_frame = None
     __init__ = Exception.__init__  # type: ignore[assignment]
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return type(self), self.args  # without the frames that Dynamo attaches, which cannot be pickled
+
 
 class RematError(errors.RematError, _Unwrapped):
     pass

@@ -54,9 +54,8 @@ def _affordable(timeline: Timeline, limit: int) -> list[int]:
     deaths, sizes = timeline.death.tolist(), timeline.full_bytes.tolist()
 
     def worth(time: int) -> float:
-        return spared[time] / (
-            1 + sum(sizes[instance] * (time - deaths[instance]) ** 0.5 for instance in earlier[time])
-        )
+        # An output is held anyway, until after its repeat.
+        return spared[time] / (1 + sum(sizes[i] * max(time - deaths[i], 0) ** 0.5 for i in earlier[time]))
 
     memory, removed = timeline.memory.copy(), []
     for time in sorted(earlier, key=worth, reverse=True):

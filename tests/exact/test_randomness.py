@@ -122,6 +122,7 @@ def test_compiling_draws_no_numbers():
     assert_identical(step(run, x, model), step(run, x, model))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FX cannot trace a generator")
 def test_a_draw_from_a_generator_of_its_own_is_saved():
     generator, x = torch.Generator(), batch()
 

@@ -1,6 +1,6 @@
 """Plain graphs written as data."""
 
-from remat.plan.graph import Action, Graph, Kind, Op, Value
+from remat.plan.graph import Action, Graph, Kind, Op, Value, Wish
 
 
 def graph_of(*rows):
@@ -27,3 +27,38 @@ def chain(depth, size=4, **first):
 
 def reruns(graph, plan):
     return [graph.ops[index].name for action, index in plan.steps if action is Action.RERUN]
+
+
+def awkward_graph(rng, depth):
+    """With all that a real graph has: several results, outputs, bans, wishes, workspaces and empty values."""
+    values, ops = [Value("x", 0, Kind.INPUT), Value("y", 4, Kind.INPUT, volatile=True)], []
+
+    def sometimes(what, chance, otherwise=None):
+        return what if rng.random() < chance else otherwise
+
+    def add(inputs, made, **fields):
+        inputs, outputs = tuple(dict.fromkeys(inputs)), tuple(range(len(values), len(values) + len(made)))
+        values.extend(made)
+        overwrites = tuple(v for v in inputs if len(made) == 1 and v > 1 and values[v].bytes == made[0].bytes)
+        fields |= {"seconds": rng.choice([0.1, 1, 10]), "workspace": sometimes(6, 0.1, 0), "overwrites": overwrites}
+        ops.append(Op(f"op{len(ops)}", inputs, outputs, **fields))
+        return outputs
+
+    def result(ban):
+        size, keep = rng.choice([0, 1, 4, 4, 8]), sometimes("it is discrete", 0.1)
+        if rng.random() < 0.15:
+            return Value("out", size, Kind.OUTPUT, keep=keep, volatile=rng.random() < 0.6)
+        wish = None if ban or keep else sometimes(Wish.RECOMPUTE, 0.08)
+        return Value("v", size, keep=keep, wish=wish, offloadable=rng.random() < 0.1)
+
+    for _ in range(depth):
+        ban, inputs = sometimes("it has an effect", 0.1), [len(values) - 1, *rng.sample(range(len(values)), 1)]
+        made = [result(ban) for _ in range(sometimes(2, 0.3, 1))]
+        add(inputs[: rng.randint(1, 2)], made, ban=ban, ordered=bool(ban), state_bytes=sometimes(1, 0.1, 0))
+    incoming = ()
+    for op in reversed(ops[:]):
+        saved = [value for value in op.inputs + op.outputs if rng.random() < 0.6]
+        if rng.random() < 0.4:
+            add([*incoming, *saved], [Value("dw", 1, Kind.GRADIENT)], backward=True)
+        incoming = add([*incoming, *saved], [Value("d", rng.choice([1, 4]), Kind.TEMPORARY)], backward=True)
+    return Graph(tuple(values), tuple(ops), offload_seconds_per_byte=0.5)

@@ -11,7 +11,7 @@ from bench.optimum import compare, random_graph
 from remat.plan.check import check
 from remat.plan.graph import Action, Kind, Wish
 from remat.plan.search import Frontier
-from tests.plan.graphs import chain, graph_of, reruns
+from tests.plan.graphs import awkward_graph, chain, graph_of, reruns
 
 
 def test_a_chain_that_fits_recomputes_nothing():
@@ -110,6 +110,14 @@ def test_a_larger_budget_is_never_slower_and_never_refused(seed, depth):
     plans = [frontier.within(budget) for budget in budgets]
     assert all(max(check(graph, plan).memory) <= budget for plan, budget in zip(plans, budgets))
     assert all(tighter.seconds >= looser.seconds for tighter, looser in pairwise(plans))
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 10**6), st.integers(2, 20), st.sampled_from([0, 30]))
+def test_every_plan_of_an_awkward_graph_passes_the_checker(seed, depth, gap):
+    graph = awkward_graph(random.Random(seed), depth)
+    for plan in Frontier(graph, gap).plans():
+        assert max(check(graph, plan).memory) == plan.peak_bytes
 
 
 def test_the_same_graph_always_gives_the_same_plans():
