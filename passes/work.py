@@ -26,7 +26,7 @@ INLINED = _names(
 )
 ROOTS = _names(
     "sum mean prod amax amin max min any var var_mean argmax argmin cat copy_ prims.sum prims.var _assert_scalar "
-    "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate"
+    "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate scatter_add"
 ) | frozenset(SIZE_OPS)
 # Additions that one element costs, where it is far from one.
 ARITHMETIC = (

@@ -27,7 +27,7 @@ IN_PLACE = [
     "({a} * 0.5).add_({b}).tanh_()",
     "track_({a}, centre)",
     "({a} - centre).cos()",
-    "({a} * mask.mul_(0.9)).sin()",
+    "({a} * mask.mul_(0.9).cos()).sin()",
     "({a} + mask).sin()",
 ]
 SEVERAL_RESULTS = [

@@ -258,6 +258,10 @@ def test_a_data_dependent_size_is_not_found_twice():
     assert "aten.cos" in recomputed_ops() and "aten.nonzero" not in recomputed_ops()
 
 
+def bans():
+    return {op.ban for op in remat.report().graphs[0].graph.ops}
+
+
 def runs_in_a_step(op, compiler="eager", **options):
     x = batch()
     run = recomputing_all(lambda x: op(x.cos()).sin(), compiler, **options)
@@ -281,6 +285,7 @@ def test_a_custom_op_named_as_pure_is_recomputed(name):
 def test_a_declared_effect_outranks_pure():
     with pytest.warns(UserWarning):
         assert runs_in_a_step(custom_ops.effectful_copy, pure="exact::effectful_copy") == 1
+    assert "it has a side effect" in bans()
 
 
 def test_an_unknown_op_inside_a_branch_keeps_the_whole_branch_from_running_again():
@@ -333,3 +338,4 @@ def test_a_collective_runs_once():
     finally:
         dist.destroy_process_group()
     assert recomputed_ops() == ["aten.mul"]
+    assert "it communicates with other ranks" in bans()

@@ -116,6 +116,16 @@ def test_under_inductor_attention_dropout_in_bf16_is_unchanged_by_recomputation(
     assert_close(found, step(recomputing_nothing(attend, "inductor"), x, model, around=low_precision))
 
 
+@pytest.mark.parametrize(("mode", "states"), [(None, 1), ("reduce-overhead", 0)])
+def test_inductors_seeds_are_saved_and_a_cuda_graph_never_rewinds_a_generator(mode, states):
+    def noisy(x):
+        return (F.dropout(x, 0.3) * custom_ops.declared_noise(x.detach())).sin()
+
+    (graph,) = remat.analyze(noisy, batch(), recompute="*", mode=mode, budget="min").graphs
+    assert sum(step.action is Action.SAVE_STATE for step in graph.plan.steps) == states
+    assert any(step.action is Action.RERUN for step in graph.plan.steps)
+
+
 def test_compiling_draws_no_numbers():
     model, x = tower(lambda: nn.Dropout(0.3), depth=2), batch()
     run = compiled(model, budget="min")

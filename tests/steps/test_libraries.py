@@ -50,9 +50,10 @@ def peak_of(trainer):
 
 
 @pytest.mark.slow
-def test_distilgpt2_fine_tunes_through_trainer_with_the_same_losses_and_a_lower_peak(tmp_path):
+@pytest.mark.parametrize(("compiler", "backend"), [("eager", "aot_eager"), ("inductor", "inductor")])
+def test_distilgpt2_fine_tunes_through_trainer_with_the_same_losses_and_a_lower_peak(tmp_path, compiler, backend):
     script = example("trainer_finetune")
-    ours = script["main"](["--compiler", "eager", "--output", str(tmp_path / "ours")])
+    ours = script["main"](["--compiler", compiler, "--output", str(tmp_path / "ours")])
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours" / "checkpoint-20")
     torch.testing.assert_close(saved.state_dict(), ours.model.state_dict(), rtol=0, atol=0)
     our_peak = peak_of(ours)
@@ -60,7 +61,7 @@ def test_distilgpt2_fine_tunes_through_trainer_with_the_same_losses_and_a_lower_
 
     torch.compiler.reset()
     model = transformers.AutoModelForCausalLM.from_pretrained(script["MODEL"], use_cache=False)
-    model.compile(backend="aot_eager")
+    model.compile(backend=backend)
     stock = script["make_trainer"](model, str(tmp_path / "stock"), 20)
     stock.train()
     stock_peak = peak_of(stock)

@@ -1,0 +1,149 @@
+"""Tracing a joint graph, running it op by op, and comparing it with a tiled one."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+import pytest
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.flop_counter import FlopCounterMode
+
+from remat.passes.tile_variants import Tiling, tilings
+
+aten = torch.ops.aten
+HIDDEN, WIDE = 16, 2100  # 132 rows of 2100 floats are just over the 1 MiB below which nothing is tiled
+
+
+def hint(size) -> int:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+class Captured(BaseException):
+    """Leaves the compiler as soon as the joint graph exists."""
+
+
+class Capture(CustomPartitionerFn):
+    def __call__(self, joint, inputs, *, num_fwd_outputs, **_):
+        raise Captured(joint, num_fwd_outputs)
+
+    def uuid(self):
+        return None
+
+
+@dataclasses.dataclass
+class Joint:
+    module: fx.GraphModule
+    outputs: int
+    inputs: list
+
+    def variants(self, frozen: Callable[[fx.Node], bool] = lambda node: False):
+        return tilings(self.module, self.outputs, hint, frozen)
+
+    def in_four_tiles(self) -> Tiling:
+        return next(itertools.islice(self.variants(), 1, None))
+
+    def finest(self) -> Tiling:
+        return list(self.variants())[-1]
+
+    def arguments(self, tensors=None) -> list:
+        """A value for every placeholder: the sizes and tensors given, then random tangents."""
+        tensors = list(tensors or self.inputs)
+        values = [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
+        fakes = [value for value in values if isinstance(value, torch.Tensor)]
+        sizes = {str(fake): real for pair in zip(fakes, tensors) for fake, real in zip(pair[0].shape, pair[1].shape)}
+        generator = torch.Generator().manual_seed(1)
+        for fake in fakes[len(tensors) :]:
+            tensors.append(
+                torch.randn([sizes.get(str(size), size) for size in fake.shape], generator=generator).to(fake.dtype)
+            )
+        return [tensors.pop(0) if isinstance(value, torch.Tensor) else sizes[str(value)] for value in values]
+
+
+def trace(function, inputs, dialect, dynamic=False) -> Joint:
+    real = []
+
+    def backend(module, example_inputs):
+        real.extend(each.detach() for each in example_inputs if isinstance(each, torch.Tensor))
+        if dialect == "inductor":
+            return compile_fx(module, example_inputs, config_patches={"custom_partitioner_fn": Capture()})
+        return aot_autograd(fw_compiler=None, partition_fn=Capture(), keep_inference_input_mutations=True)(
+            module, example_inputs
+        )
+
+    torch.compiler.reset()
+    with pytest.raises(Captured) as captured, torch._functorch.config.patch(enable_autograd_cache=False):
+        torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*inputs)
+    module, outputs = captured.value.args
+    module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:
+        late = any(source.meta["remat_backward"] for source in node.all_input_nodes)
+        node.meta["remat_backward"] = late or node.meta.get("partitioner_tag") == "is_backward"
+    return Joint(module, outputs, real)
+
+
+def run(module, arguments, interpreter=fx.Interpreter) -> list:
+    torch.manual_seed(0)
+    results = interpreter(module).run(*arguments, enable_io_processing=False)
+    return [result for result in results if result is not None]
+
+
+class CheckedInterpreter(fx.Interpreter):
+    """Holds every node's metadata to what really happens."""
+
+    def run_node(self, node):
+        real, fake = super().run_node(node), node.meta.get("val")
+        if node.op == "call_function" and isinstance(real, torch.Tensor):
+            assert isinstance(node.meta["remat_backward"], bool)
+            assert (real.dtype, layout(real)) == (fake.dtype, layout(fake)), node
+            for source in node.all_input_nodes:
+                assert node.meta["remat_backward"] or not source.meta["remat_backward"], node
+                if isinstance(self.env[source], torch.Tensor):
+                    assert aliases(real, self.env[source]) == aliases(fake, source.meta["val"]), node
+        return real
+
+
+def layout(tensor) -> list:
+    pairs = [(hint(size), hint(stride)) for size, stride in zip(tensor.shape, tensor.stride())]
+    return [(size, stride * (size > 1)) for size, stride in pairs]
+
+
+def aliases(first, second) -> bool:
+    return StorageWeakRef(first.untyped_storage()) == StorageWeakRef(second.untyped_storage())
+
+
+def relative_error(actual, expected) -> float:
+    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp_min(1e-30))
+
+
+def assert_same_results(joint, tiling, tensors=None, tolerance=1e-5):
+    arguments = joint.arguments(tensors)
+    actual = run(tiling.joint, arguments, fx.Interpreter if tensors else CheckedInterpreter)
+    for tiled, untiled in zip(actual, run(joint.module, arguments), strict=True):
+        assert (tiled.dtype, layout(tiled)) == (untiled.dtype, layout(untiled))
+        assert relative_error(tiled, untiled) <= tolerance
+
+
+def full_size_values(module, rows=120) -> list[fx.Node]:
+    """The nodes that allocate about as much as the untiled wide value."""
+    return [
+        node
+        for node in module.graph.nodes
+        if node.op == "call_function"
+        and isinstance(value := node.meta["val"], torch.Tensor)
+        and hint(value.numel()) >= rows * WIDE
+        and not any(
+            torch.is_tensor(source.meta["val"]) and aliases(value, source.meta["val"])
+            for source in node.all_input_nodes
+        )
+    ]
+
+
+def flops(module, arguments) -> int:
+    with FlopCounterMode(display=False) as counter:
+        run(module, arguments)
+    return counter.get_total_flops()
