@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from remat.adapter.scheduler import fence, hold
-from remat.passes.emit import EPOCH, STORED
+from remat.passes.emit import COMPUTED_ONCE, EPOCH, STORED
 from remat.passes.nodes import is_tensor, val, viewed
 from remat.passes.rng import STRIDES_MATTER
 
@@ -20,6 +20,16 @@ def add_barriers(module: fx.GraphModule) -> None:
         if is_tensor(node) and (crosses or node.meta.get(STRIDES_MATTER)) and not node.is_impure(False):
             _hold(node)
     module.recompile()
+
+
+def hold_values_computed_once(module: fx.GraphModule) -> None:
+    """Inductor would inline these into each reader, and its scalar and vector code can round differently."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in [node for node in part.graph.nodes if node.op == "call_function"]:
+                if node.meta.get(COMPUTED_ONCE) and is_tensor(node):
+                    _hold(node)
+            part.recompile()
 
 
 def _hold(node: fx.Node) -> None:

@@ -20,6 +20,7 @@ from remat.plan.graph import Action, Graph, Plan
 
 EPOCH = "remat_epoch"
 STORED = "remat_stored"
+COMPUTED_ONCE = "remat_computed_once"
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class _Emitter:
             if not (again and original in self.lowering.facts.legality.kept):
                 value = self.lowering.value_of[original]
                 self.latest[value], node.meta[STORED] = node, True
+                node.meta[COMPUTED_ONCE] = self.lowering.facts.legality.stored.get(original)
                 self.first.setdefault(value, node)
                 self.in_transit.discard(value)
             return

@@ -59,10 +59,10 @@ def compile_under(
 ) -> Callable[..., Any]:
     ledger = watch.ledger
     stamp(module)
-    graph = meet(module, inputs)
+    graph, unbacked = meet(module, inputs), dynamo.unbacked_inputs(module)
     while True:
         compiler = make_compiler(ledger.options, graph, watch)
-        compiled = compiler.compile(module, inputs, _partition_fn(ledger, graph, compiler, inputs))
+        compiled = compiler.compile(module, inputs, _partition_fn(ledger, graph, compiler, inputs, unbacked))
         if not graph.attempts:
             _warn_near_the_limit(graph)
             return compiled  # there is no backward, and nothing to plan
@@ -70,12 +70,18 @@ def compile_under(
             break
     ledger.admit(graph)
     watch.on_graph(graph)
-    _guard(graph)
+    _guard(graph, unbacked)
     _warn_near_the_limit(graph)
     return _watched(compiled, graph, watch, inputs)
 
 
-def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inputs: Sequence[Any]) -> aot.PartitionFn:
+def _partition_fn(
+    ledger: Ledger,
+    graph: CompiledGraph,
+    compiler: Compiler,
+    inputs: Sequence[Any],
+    unbacked: Mapping[Any, dynamo.UnbackedInput],
+) -> aot.PartitionFn:
     parameters = {place for place, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
     setting = Setting(
         ledger.options,
@@ -85,6 +91,7 @@ def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inpu
         spare_tangents=not ledger.place_of(graph).all_outputs_used,
         run_ops=compiler.run_ops,
         device=compiler.device,
+        hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
     )
 
     def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **__: Any) -> Any:
@@ -97,8 +104,11 @@ def _partition_fn(ledger: Ledger, graph: CompiledGraph, compiler: Compiler, inpu
     return partition
 
 
-def _guard(graph: CompiledGraph) -> None:
-    guard_at_most([val(node) for node in graph.program.joint.graph.nodes], graph.bounds)
+def _guard(graph: CompiledGraph, unbacked: Mapping[Any, dynamo.UnbackedInput]) -> None:
+    backed = {symbol: bound for symbol, bound in graph.bounds.items() if symbol not in unbacked}
+    guard_at_most([val(node) for node in graph.program.joint.graph.nodes], backed)
+    for symbol in graph.bounds.keys() & unbacked.keys():
+        unbacked[symbol].guard_at_most(graph.bounds[symbol])
     reference = weakref.ref(graph)  # Dynamo's guards can outlive a reset
     # A checkpoint that runs the graph again during the backward needs the plan that its forward had.
     dynamo.recompile_unless(

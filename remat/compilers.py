@@ -135,7 +135,7 @@ class InductorCompiler(Compiler):
 
     def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
         from remat.adapter import allocations, scheduler
-        from remat.passes.barriers import add_barriers
+        from remat.passes.barriers import add_barriers, hold_values_computed_once
 
         sizes, lowering = self.graph.choice.sizes, self.graph.choice.variant.lowering
         workspaces, device = lowering.facts.workspaces, lowering.facts.device
@@ -147,6 +147,7 @@ class InductorCompiler(Compiler):
         )
         if self.barriers:
             add_barriers(module)
+        hold_values_computed_once(module)
         compiled = lower(module, examples, scheduler.config_for(sizing, self.barriers))
         self.traces.append(allocations.recorded_trace(compiled))
         return compiled

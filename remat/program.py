@@ -1,8 +1,9 @@
 """One joint graph on its way to a plan: the passes in order, and the plans that it can have."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import fx
@@ -45,6 +46,7 @@ class Setting:
     spare_tangents: bool = False
     run_ops: bool = True
     device: Device | None = None  # to plan for, if not the one that the tensors are on
+    hidden_sizes: Mapping[Any, int] = field(default_factory=dict)  # of this call's inputs, where a symbol has no hint
 
 
 class Program:
@@ -61,7 +63,10 @@ class Program:
         self.offload_to = str(setting.options.offload or "")
         if self.offload_to and setting.run_ops:
             check_place(self.offload_to, self.torch_device.type)
-        self.symbols = symbols_of(values)
+        self.symbols = [
+            replace(symbol, hint=setting.hidden_sizes.get(symbol.expr, symbol.hint)) if symbol.upper is None else symbol
+            for symbol in symbols_of(values)
+        ]
         self.hints = self._hints(tensors)
         self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}

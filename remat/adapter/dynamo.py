@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo.config
@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import CompileContext, Guard, TracingContext
+from torch._guards import CompileContext, Guard, Source, TracingContext
 
 from remat import errors
 
@@ -112,6 +112,37 @@ def compilations_left() -> int:
     entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code and compile_id else []
     done = sum(RETIRED not in entry.guard_manager.id_matched_objs for entry in entries)
     return torch._dynamo.config.recompile_limit - done - 1
+
+
+class UnbackedInput(NamedTuple):
+    """A dimension given to `mark_unbacked`. Dynamo hides its size, and puts no guard on it."""
+
+    size: int
+    source: Source
+    dim: int
+
+    def guard_at_most(self, bound: int) -> None:
+        dim, reason = self.dim, f"remat planned for {self.source.name}.size()[{self.dim}] <= {bound}"
+
+        def install(builder: Any, guard: Guard) -> None:
+            def holds(value: object) -> bool:
+                return isinstance(value, torch.Tensor) and value.ndim > dim and value.size(dim) <= bound
+
+            builder.get_guard_manager(guard).add_lambda_guard(holds, [reason], None)
+
+        TracingContext.get().guards_context.dynamo_guards.add(Guard(self.source, install))
+
+
+def unbacked_inputs(module: fx.GraphModule) -> dict[Any, UnbackedInput]:
+    """By their symbols."""
+    found = {}
+    for node in module.graph.find_nodes(op="placeholder"):
+        argument, traced = node.meta.get("grapharg"), node.meta.get("example_value")
+        if argument and argument.source and isinstance(traced, torch.Tensor) and not traced.is_nested:
+            for dim, size in enumerate(traced.shape):
+                if isinstance(size, torch.SymInt) and size.node.hint is None and size.node.expr.is_Symbol:
+                    found[size.node.expr] = UnbackedInput(argument.example.size(dim), argument.source, dim)
+    return found
 
 
 def recompile_unless(holds: Callable[[], bool], reason: str) -> None:

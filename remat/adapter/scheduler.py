@@ -77,11 +77,20 @@ class _Hook(InConfig, _SchedulerPass):
         return None if self.users_pass else super().uuid()
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
+        _protect_what_regions_may_return()
         if getattr(V.graph, "parent", None) is None:
             if _fences():
                 _keep_epochs_apart(V.graph.scheduler)
             Recorder(V.graph, self.sizing).install()
         return self.users_pass(nodes) if self.users_pass else nodes
+
+
+def _protect_what_regions_may_return() -> None:
+    """A nested region returns what it saves, its inputs included. Inductor takes these for new buffers."""
+    for call in V.graph.operations:
+        if isinstance(call, ir.InvokeSubgraph):
+            parts = [part for part in call.outputs or () if isinstance(part, ir.Buffer)]
+            V.graph.never_reuse_buffers.update([*call.get_read_names(), *(part.get_name() for part in parts)])
 
 
 def _keep_epochs_apart(scheduler: Any) -> None:

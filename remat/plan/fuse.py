@@ -172,7 +172,14 @@ class _Chooser:
         (value,) = op.outputs
         smaller = any(self.graph.values[v].bytes > self.graph.values[value].bytes for v in op.inputs)
         wished = any(self.graph.values[v].wish for v in op.inputs)
-        return smaller and not wished and value not in self.stored and self.graph.values[value].dtype == "bool"
+        # Fused with the forward, a comparison could see one operand rounded and the other not.
+        from_memory = any(self.graph.values[v].stored for v in op.inputs)
+        return (
+            smaller
+            and not (wished or from_memory)
+            and value not in self.stored
+            and self.graph.values[value].dtype == "bool"
+        )
 
     def _save_cost(self, index: int, saved_anyway: bool) -> float:
         value = self.graph.values[index]

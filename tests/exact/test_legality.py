@@ -339,3 +339,16 @@ def test_a_collective_runs_once():
         dist.destroy_process_group()
     assert recomputed_ops() == ["aten.mul"]
     assert "it communicates with other ranks" in bans()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"recompute": "*"}])
+def test_inductor_does_not_overwrite_what_a_nested_region_saved(options):
+    model, x = layers(2), batch()
+    region = torch.compiler.nested_compile_region(lambda x, weight: (x @ weight).tanh().view(-1, WIDTH))
+
+    def regions(x):
+        return region(region(x, model[0].weight), model[1].weight).sin()
+
+    assert_close(step(compiled(regions, "inductor", **options), x, model), step(regions, x, model))
+    assert recomputed_ops() or not options

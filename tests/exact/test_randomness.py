@@ -32,7 +32,7 @@ NOISES = {
     "a mask from rand_like": lambda x: x * (torch.rand_like(x) > 0.3),
     "randn": lambda x: x * torch.randn(x.shape),
     "randint": lambda x: x * torch.randint_like(x, 3),
-    "a permutation": lambda x: x[torch.randperm(len(x))],
+    "a permutation": lambda x: x * torch.randperm(len(x))[:, None],  # Inductor 2.13 cannot compile x[randperm(n)]
     "stochastic depth": lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.8),
     "a seeded custom op": lambda x: x * custom_ops.declared_noise(x.detach()),
 }

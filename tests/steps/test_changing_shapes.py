@@ -60,6 +60,16 @@ def test_a_declared_maximum_is_planned_for_at_once():
     assert recomputed_ops()
 
 
+def test_an_unbacked_dimension_of_an_input_is_planned_for_and_guarded_like_any_other():
+    model = whole(Stack(3), budget=14 * UNIT)
+    for rows, compilations in ((100, 1), (120, 0), (512, 1)):
+        x = batch(rows)
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        assert train(model, x) == compilations
+        assert peak(model, x) <= 14 * UNIT
+    assert recomputed_ops()
+
+
 def test_with_memory_to_spare_one_dynamic_graph_serves_all_lengths():
     model = whole(Stack(1))
     assert sum(train(model, batch(rows)) for rows in (8, 16, 100, 1000)) == 2
