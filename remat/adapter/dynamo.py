@@ -135,7 +135,7 @@ class UnbackedInput(NamedTuple):
 
 def unbacked_inputs(module: fx.GraphModule) -> dict[Any, UnbackedInput]:
     """By their symbols."""
-    found = {}
+    found: dict[Any, UnbackedInput] = {}
     for node in module.graph.find_nodes(op="placeholder"):
         argument, traced = node.meta.get("grapharg"), node.meta.get("example_value")
         if argument and argument.source and isinstance(traced, torch.Tensor) and not traced.is_nested:

@@ -68,7 +68,7 @@ def folded(graph: Graph, modules: Iterable[str]) -> dict[str, str]:
     for module in dict.fromkeys(modules):
         groups[INDEX.sub("*", module), module.count("."), frozenset(calls[module])].append(module)
     uses = Counter(map(_label, groups.values()))
-    labels = {}
+    labels: dict[str, str] = {}
     for group in groups.values():
         label = _label(group)
         labels |= dict.fromkeys(group, label if uses[label] == 1 else f"{label} (like {group[0]})")
