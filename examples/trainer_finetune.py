@@ -15,7 +15,7 @@ def make_trainer(model: torch.nn.Module, output: str, steps: int) -> transformer
     tokenizer.pad_token = tokenizer.eos_token
     # Text that needs no download, in passages of different lengths.
     passages = [inspect.getdoc(member) for _, member in inspect.getmembers(inspect, inspect.isfunction)]
-    rows = [tokenizer(passage, truncation=True, max_length=64) for passage in passages if passage]
+    rows = [tokenizer(passage, truncation=True, max_length=128) for passage in passages if passage]
     arguments = TrainingArguments(
         output,
         max_steps=steps,

@@ -1,6 +1,7 @@
 """The layers of the code, the docs' snippets, and the packages that users install."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -95,7 +96,8 @@ if __name__ == "__main__":
 
 
 def run(*command, cwd):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": ""}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

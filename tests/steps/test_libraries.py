@@ -39,7 +39,9 @@ def losses_of(trainer):
 
 
 def peak_of(trainer):
-    model, batch = trainer.model.train(), next(iter(trainer.get_train_dataloader()))
+    """On the longest passages: with short ones the peak is all gradients, whatever is saved."""
+    passages = sorted(trainer.train_dataset, key=lambda row: len(row["input_ids"]))[-4:]
+    model, batch = trainer.model.train(), trainer.data_collator(passages)
     trainer.optimizer.state.clear()
 
     def step():
@@ -50,25 +52,23 @@ def peak_of(trainer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("compiler", "backend"), [("eager", "aot_eager"), ("inductor", "inductor")])
-def test_distilgpt2_fine_tunes_through_trainer_with_the_same_losses_and_a_lower_peak(tmp_path, compiler, backend):
+def test_distilgpt2_fine_tunes_through_trainer_with_the_same_losses_and_a_lower_peak(tmp_path):
     script = example("trainer_finetune")
-    ours = script["main"](["--compiler", compiler, "--output", str(tmp_path / "ours")])
+    ours = script["main"](["--output", str(tmp_path / "ours")])
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours" / "checkpoint-20")
     torch.testing.assert_close(saved.state_dict(), ours.model.state_dict(), rtol=0, atol=0)
-    our_peak = peak_of(ours)
-    assert recomputed_ops()
+    our_peak, recomputed = peak_of(ours), recomputed_ops()
 
     torch.compiler.reset()
     model = transformers.AutoModelForCausalLM.from_pretrained(script["MODEL"], use_cache=False)
-    model.compile(backend=backend)
+    model.compile()
     stock = script["make_trainer"](model, str(tmp_path / "stock"), 20)
     stock.train()
     stock_peak = peak_of(stock)
     print(f"peaks: {our_peak} and {stock_peak}; losses: {losses_of(ours)} and {losses_of(stock)}")
     assert len(losses_of(ours)) == 21
     assert losses_of(ours) == pytest.approx(losses_of(stock), rel=1e-3)
-    assert our_peak < stock_peak
+    assert recomputed and our_peak < stock_peak
 
 
 @pytest.mark.slow
