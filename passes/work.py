@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name, tree_leaves
-from remat.passes.nodes import SIZE_OPS, is_tensor, val
+from remat.passes.nodes import SIZE_OPS, is_random, is_tensor, namespace, val
 from remat.passes.sizes import Sizes
 from remat.plan.graph import Fusion, Unit
 
@@ -112,4 +112,5 @@ def fusion(node: fx.Node) -> Fusion:
 def calls_a_library(node: fx.Node) -> bool:
     """Under Inductor."""
     name = op_name(node.target)
-    return name in MATMULS or name in CONVOLUTIONS or not inductor_generates(node.target)
+    draws = namespace(node) == "aten" and is_random(node)  # its own draws are prims by now
+    return name in MATMULS or name in CONVOLUTIONS or draws or not inductor_generates(node.target)

@@ -45,11 +45,12 @@ class Workspaces:
     run_ops: bool  # False where there is no device, or no memory, to run them on
 
     def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
+        """`layouts` come from generated code, which has shown that the op is a library call."""
         if is_higher_order(node.target) and is_operator(node.args[0]):
             return self.usage(_unwrapped(node), sizes, layouts) if "rng" in op_name(node.target) else Usage(0)
         if is_higher_order(node.target):
             return Usage(max((_body_bytes(body, sizes) for body in _bodies(node)), default=0))
-        if self.inductor and not work.calls_a_library(node):
+        if self.inductor and layouts is None and not work.calls_a_library(node):
             return Usage(0)
         if self.run_ops and self._may_run(node):
             growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in _tensors(node))

@@ -67,6 +67,13 @@ def test_without_barriers_inductor_undoes_the_plan_and_the_audit_sees_it(monkeyp
     assert held < loose <= remat.report().peak_bytes
 
 
+def test_the_workspace_of_an_op_that_inductor_leaves_to_torch_is_counted():
+    model, x = nn.Dropout(0.3), torch.randn(1024, 16, requires_grad=True)
+    run = compiled(lambda x: model(x).sum(), "inductor", inductor={"fallback_random": True})
+    mask_and_its_cast_and_result = x.numel() * (1 + 4 + 4)
+    assert mask_and_its_cast_and_result <= seeded_step(model, run, x)[0] <= remat.report().peak_bytes
+
+
 def test_stock_inductor_is_unaffected_in_the_same_process():
     model, x = dropout_mlp()
     before = seeded_step(model, torch.compile(model), x)
