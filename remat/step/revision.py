@@ -19,7 +19,9 @@ def stale_graphs(step: KnownStep, budget: int | None) -> list[CompiledGraph]:
         return _to_improve_one(step.calls[0], budget)
     if budget is None:
         lowest = Sharing(step).lowest()
-        return _changed(lowest) if lowest.peak < step.peak() * WORTH_RECOMPILING else []
+        is_lower = lowest.peak < step.peak() * WORTH_RECOMPILING
+        is_faster = lowest.peak <= step.peak() and lowest.seconds < step.seconds() * WORTH_RECOMPILING
+        return _changed(lowest) if is_lower or is_faster else []
     share = Sharing(step).within(budget)
     return _changed(share) if share and share.seconds < step.seconds() * WORTH_RECOMPILING else []
 

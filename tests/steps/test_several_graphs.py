@@ -93,6 +93,15 @@ def test_min_holds_little_more_than_the_input_of_each_block():
     assert peak(model, x) <= (8 + 9) * UNIT
 
 
+def test_min_stops_recomputing_once_the_peak_turns_out_to_be_a_gradient():
+    model, tokens = Stack(2, broken=True), torch.zeros(512, dtype=torch.long)
+    model.stem = nn.Embedding(2**15, 32)
+    train(whole(model, budget="min"), tokens)
+    assert recomputed_ops()
+    train(model, tokens, steps=2)
+    assert not recomputed_ops()
+
+
 class Overshooting(Compiler):
     """Its code holds two units more than planned, unless the plan holds next to nothing."""
 
