@@ -89,7 +89,12 @@ def is_collective(node: fx.Node) -> bool:
 
 def module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    return _dotted(next(reversed(stack.values()))[0]) if stack else ""
+    if not stack:
+        return ""
+    # A global module that a layer calls, such as one of transformers' kernels, counts as a part of that layer.
+    sources = [source for source, _ in stack.values()]
+    root = sources[0].partition("]")[0]
+    return _dotted(next(source for source in reversed(sources) if "G[" not in source or root in source))
 
 
 @lru_cache(maxsize=4096)

@@ -94,6 +94,21 @@ def test_recompute_names_a_module_and_all_inside_it(compiler):
     assert "1.0" in recomputed_modules() and all(name.startswith("1.") for name in recomputed_modules())
 
 
+GLOBAL_ACTIVATION = nn.SiLU()
+
+
+class CallsAGlobal(nn.Module):
+    def forward(self, x):
+        return GLOBAL_ACTIVATION(x)
+
+
+def test_a_global_module_belongs_to_the_layer_that_calls_it():
+    model, x = tower(CallsAGlobal), batch()
+    step(compiled(model, recompute="1"), x, model)
+    assert "aten.silu" in recomputed_ops()
+    assert all(name.startswith("1.") for name in recomputed_modules())
+
+
 def test_keep_outranks_a_checkpoint():
     model = tower()
     step(compiled(lambda x: checkpointed(model, x), keep="*"), batch(), model)
