@@ -7,6 +7,8 @@ from remat.plan.graph import Graph, Op, Unit
 
 # The share of a device's nominal rate that library kernels reach.
 EFFICIENCY = {Unit.MATMUL: 0.75, Unit.CONVOLUTION: 0.7, Unit.ATTENTION: 0.5}
+# A CPU's convolution computes at nearly its full rate, but waits for its memory traffic on top of that.
+CPU_CONVOLUTION_EFFICIENCY = 0.95
 # Elementwise code has no fused multiply-adds to count twice, and waits on its loads.
 ELEMENTWISE_EFFICIENCY = 0.25
 # A transfer that compute hides still costs launches and memory bandwidth.
@@ -24,9 +26,12 @@ def arithmetic_seconds(arithmetic: int, device: Device) -> float:
 def op_seconds(graph: Graph, op: Op, device: Device) -> float:
     moved = sum(bytes_read(graph, op)) + sum(graph.values[value].bytes for value in op.outputs)
     half = bool(op.outputs) and graph.values[op.outputs[0]].dtype in ("float16", "bfloat16")
-    matrix_rate = (device.half_flops if half else device.single_flops) * EFFICIENCY[op.unit]
-    compute = op.flops / matrix_rate + arithmetic_seconds(op.arithmetic, device)
-    return device.launch_seconds + max(compute, moved / device.bytes_per_second)
+    nominal = op.flops / (device.half_flops if half else device.single_flops)
+    traffic = moved / device.bytes_per_second
+    if op.unit is Unit.CONVOLUTION and device.type == "cpu":
+        return device.launch_seconds + nominal / CPU_CONVOLUTION_EFFICIENCY + traffic
+    compute = nominal / EFFICIENCY[op.unit] + arithmetic_seconds(op.arithmetic, device)
+    return device.launch_seconds + max(compute, traffic)
 
 
 def priced(graph: Graph, device: Device, offload_to_host: bool = False) -> Graph:
