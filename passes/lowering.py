@@ -120,7 +120,7 @@ class Lowering:
         size = self.allocation(self._bytes(node, sizes, usages), tensor.device)
         wish = facts.wishes.get(node) if kind is Kind.ACTIVATION else None
         hints = facts.workspaces.hints
-        movable = facts.offload and kind is Kind.ACTIVATION and _fills_its_storage(tensor, hints)
+        movable = facts.offload and kind not in (Kind.INPUT, Kind.OUTPUT) and _fills_its_storage(tensor, hints)
         stored = facts.legality.stored.get(node)
         if node in facts.legality.bans and any(user in facts.wishes for user in node.users):
             stored = True  # or its ban would spread to the kernel that the user wants recomputed

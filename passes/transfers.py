@@ -16,12 +16,13 @@ HOST = "host"
 _library = torch.library.Library("remat", "FRAGMENT")
 for _schema in (
     "snapshot(Tensor value) -> Tensor",
-    "store(Tensor value, str place) -> Tensor",
     "settle(Tensor(a) stored, Tensor value) -> Tensor(a)",
     "load(Tensor stored, Device device) -> Tensor",
     "arrive(Tensor(a) value) -> Tensor(a)",
 ):
     _library.define(_schema, tags=[torch.Tag.flexible_layout])
+# Inductor gives what the forward returns its traced strides. Any others would have it copy the stored form into memory.
+_library.define("store(Tensor value, str place) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
 
 _copies_under_way: dict[int, torch.cuda.Event] = {}  # by the address that they write to
 

@@ -97,11 +97,12 @@ class _Player:
         self.mutated.update(op.mutates)
         for value in outputs:
             self.latest[value] = self._make(value, values[value].bytes, action, time)
-            self.latest[value].held = action is Action.RUN and values[value].kind in (Kind.OUTPUT, Kind.GRADIENT)
+            self.latest[value].held = action is Action.RUN and values[value].held
 
     def _transfer(self, time: int, action: Action, index: int) -> None:
         value = self.graph.values[index]
-        _require((self.turn is not None) == (action is Action.LOAD), f"{value.name} moves in the wrong pass")
+        backward = action is Action.LOAD or value.kind in (Kind.TEMPORARY, Kind.GRADIENT)
+        _require((self.turn is not None) == backward, f"{value.name} moves in the wrong pass")
         if action is Action.COPY:
             _require(index not in self.mutated, f"{value.name} is copied after it was overwritten")
         else:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from remat.plan.devices import DISK_BYTES_PER_SECOND, Device
-from remat.plan.graph import Graph, Op, Unit
+from remat.plan.graph import Graph, Kind, Op, Unit
 
 # The share of a device's nominal rate that library kernels reach.
 EFFICIENCY = {Unit.MATMUL: 0.75, Unit.CONVOLUTION: 0.7, Unit.ATTENTION: 0.5}
@@ -40,6 +40,7 @@ def priced(graph: Graph, device: Device, offload_to_host: bool = False) -> Graph
     if not offload_to_host or not device.link_bytes_per_second:
         return Graph(graph.values, ops, 2 / DISK_BYTES_PER_SECOND)
     # Transfers overlap with compute, so only the part that the forward is too short to hide is paid for.
-    transfer = sum(value.bytes for value in graph.values if value.offloadable) / device.link_bytes_per_second
+    saved = sum(value.bytes for value in graph.values if value.offloadable and value.kind is Kind.ACTIVATION)
+    transfer = saved / device.link_bytes_per_second
     hidden = sum(op.seconds for op in ops if not op.backward) / transfer if transfer else 1
     return Graph(graph.values, ops, 2 * max(LEAST_EXPOSED_SHARE, 1 - hidden) / device.link_bytes_per_second)

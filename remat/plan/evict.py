@@ -106,16 +106,15 @@ class _Round:
         value, maker = self.values[instance], int(self.timeline.schedule[self.births[instance]])
         # If nothing has read the instance yet, the step that makes it can move.
         moves = start == self.births[instance] > self.timeline.turn and len(self.tasks.all[maker].outputs) == 1
-        if self.tasks.all[maker].movable and not moves:
-            return None
+        options = [maker] * moves + self.tasks.remakers(value) * (self.tasks.all[maker].movable or not moves)
         size, weight = self.sizes[instance], self._weight(start, end)
         best = None
-        for task in [maker] if moves else self.tasks.remakers(value):
+        for task in options:
             # Dinkelbach's iteration: the price that one recipe reaches is the price of memory for the next.
             price = 100 * max(self.tasks.all[task].seconds, 1e-9) / (size * weight)
             for _ in range(2):
                 recipe = _Cook(self, end, price).recipe(task)
-                if moves:
+                if moves and task == maker:
                     recipe.removed.add(start)
                     recipe.seconds -= self.tasks.all[task].seconds
                 relief = size * weight - sum(extra * self._weight(a, b) for extra, a, b in recipe.spans)

@@ -2,7 +2,8 @@
 
 Memory use is defined once, here. A value is one storage; views are not values. Each step that makes a value makes a
 new *instance* of it, and a step reads the latest instance. An instance is live from the step that makes it to the
-last step that reads it. The first instance of an output, and every gradient, is live to the end. Inputs cost nothing.
+last step that reads it. The first instance of an output is live to the end. So is a gradient, unless it can be offloaded
+until the last op reads it. Inputs cost nothing.
 The memory at a step is the bytes of all live instances plus the step's workspace, less one input that dies there if
 the op can write its result over it. The peak is the highest memory at any step.
 """
@@ -56,6 +57,11 @@ class Value:
     wish: Wish | None = None
     offloadable: bool = False
     stored: bool | None = None  # True or False overrules the choice between memory and inlining
+
+    @property
+    def held(self) -> bool:
+        """Whether its first instance is live to the end."""
+        return self.kind is Kind.OUTPUT or (self.kind is Kind.GRADIENT and not self.offloadable)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from remat.plan.graph import Action, Graph, Plan
+from remat.plan.graph import Action, Graph, Plan, Step
 from remat.plan.tasks import Tasks
 
 
@@ -93,7 +93,7 @@ class Timeline:
 
     def plan(self) -> Plan:
         tasks, turn = self.tasks, self.turn
-        steps = tuple(tasks.all[task].step for task in self.schedule[self.active][1:].tolist())
+        steps = tuple(tasks.steps(self.schedule[self.active][1:].tolist()))
         held = int(self.after[turn - 1])
         return Plan(
             steps=steps,
@@ -110,4 +110,5 @@ def replanned_for(graph: Graph, plan: Plan) -> Plan:
     """The same steps, with the figures that they have on the same graph at other sizes."""
     tasks = Tasks(graph)
     number = {task.step: index for index, task in enumerate(tasks.all)}
-    return Timeline(tasks, np.array([tasks.start, *(number[step] for step in plan.steps)])).plan()
+    stores = {Step(action, value) for value in tasks.parked for action in (Action.STORE, Action.SETTLE)}
+    return Timeline(tasks, np.array([tasks.start, *(number[s] for s in plan.steps if s not in stores)])).plan()

@@ -50,6 +50,7 @@ class Tasks:
         self.forward = [self.start, *self._forward_tasks()]
         self.turn = self._add(Task(Step(Action.TURN, 0), (), (), workspace=gap_bytes, optional=False))
         self.backward = [self._run(index) for index in range(graph.boundary, len(graph.ops))]
+        self.parked = self._prepare_parking()
         self.wished = {index for index in self.rerun.keys() | self.load.keys() if graph.values[index].wish}
         self._remakers = {value: self._find_remakers(value) for value in self.rerun.keys() | self.load.keys()}
         self._build_arrays()
@@ -111,8 +112,29 @@ class Tasks:
         leaving, left = self._new_value(0), self._new_value(0)
         yield self._add(Task(Step(Action.STORE, value), (value,), (leaving,)))
         yield self._add(Task(Step(Action.SETTLE, value), (value, leaving), (left,)))
+        self._add_load(value, (left,))
+
+    def _prepare_parking(self) -> set[int]:
+        """The backward's own values that can be offloaded. Their ops move, so `steps` adds their stores afterwards."""
+        made = (value for task in self.backward if self.all[task].movable for value in self.all[task].outputs)
+        parked = {value for value in made if self.graph.values[value].offloadable}
+        for value in sorted(parked):
+            self._add_load(value, ())
+        return parked
+
+    def _add_load(self, value: int, inputs: tuple[int, ...]) -> None:
         seconds = self.bytes[value] * self.graph.offload_seconds_per_byte
-        self.load[value] = self._add(Task(Step(Action.LOAD, value), (left,), (value,), seconds))
+        self.load[value] = self._add(Task(Step(Action.LOAD, value), inputs, (value,), seconds))
+
+    def steps(self, schedule: list[int]) -> Iterable[Step]:
+        """A parked value leaves straight after the op that makes it, where it adds to no peak."""
+        running = set(schedule)
+        leaving = {value for value in self.parked if self.load[value] in running}
+        for task in map(self.all.__getitem__, schedule):
+            yield task.step
+            if leaving and task.movable:
+                for value in filter(leaving.__contains__, task.outputs):
+                    yield from (Step(Action.STORE, value), Step(Action.SETTLE, value))
 
     def remakers(self, value: int) -> list[int]:
         """The tasks that can give the backward a value that was not kept."""
@@ -132,9 +154,8 @@ class Tasks:
         self.input_overwritten = np.array([v in t.overwrites for t in tasks for v in t.inputs], dtype=bool)
         self.output_bytes = np.array(self.bytes, dtype=np.int64)[self.outputs.values]
         self.output_bytes[: len(tasks[self.start].outputs)] = 0
-        held = (Kind.OUTPUT, Kind.GRADIENT)
         self.output_held = np.array(
-            [t.step.action is Action.RUN and values[v].kind in held for t in tasks for v in t.outputs], dtype=bool
+            [t.step.action is Action.RUN and values[v].held for t in tasks for v in t.outputs], dtype=bool
         )
         self.seconds = np.array([task.seconds for task in tasks])
         self.workspace = np.array([task.workspace for task in tasks], dtype=np.int64)
@@ -151,7 +172,7 @@ class Tasks:
     def just_in_time(self, saved: set[int]) -> np.ndarray:
         """The schedule that keeps `saved`, and makes all else once more, just before the backward first reads it."""
         schedule = [*self.forward, self.turn]
-        present = saved - self.wished
+        present = (saved - self.wished) | self.parked
         for task in self.backward:
             missing, wanted = set(), list(self.all[task].inputs)
             while wanted:

@@ -67,8 +67,10 @@ class GraphReport:
         for instance in playback.live_at(playback.peak_time):
             if instance.value is None:
                 live["generator states"] += instance.bytes
+            elif graph.values[instance.value].kind is Kind.GRADIENT:
+                live["gradients"] += instance.bytes
             elif instance.held:
-                live["gradients" if graph.values[instance.value].kind is Kind.GRADIENT else "outputs"] += instance.bytes
+                live["outputs"] += instance.bytes
             elif instance.value in graph.producer:
                 op = graph.ops[graph.producer[instance.value]]
                 live[op.module or op.target or op.name] += instance.bytes

@@ -30,8 +30,10 @@ class LiveRow:
 
 
 def kind_of(graph: Graph, playback: Playback, instance: Instance) -> str:
-    if instance.held and instance.value is not None:
-        return "gradients" if graph.values[instance.value].kind is Kind.GRADIENT else "outputs"
+    if instance.value is not None and graph.values[instance.value].kind is Kind.GRADIENT:
+        return "gradients"
+    if instance.held:
+        return "outputs"
     if instance.action in (Action.RERUN, Action.LOAD):
         return "recomputed"
     return "saved" if is_saved(instance, playback) else "temporaries"

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy
 
 import remat
-from remat.plan.graph import Action
+from remat.plan.graph import Action, Kind
 from tests.exact.cases import MANY_ROWS, WIDTH, batch, checkpointed, layers, policy, tower
 from tests.exact.checks import (
     assert_close,
@@ -69,6 +69,37 @@ def test_offloading_lowers_the_measured_peak_to_the_planned_one(tmp_path):
         return measured_peak(model, lambda: run(x).backward())
 
     assert peak(offloading(model, tmp_path)) <= remat.report().peak_bytes < 0.6 * peak(recomputing_nothing(model))
+
+
+@both_compilers
+def test_finished_gradients_wait_outside_memory(compiler, tmp_path):
+    model = WithLoss(nn.Sequential(*(part for _ in range(6) for part in (nn.Linear(128, 128), nn.Tanh()))))
+    x = torch.randn(512, 128)
+    run = offloading(model, tmp_path, compiler)
+    found = step(run, x, model)
+    (report,) = remat.report().graphs
+    assert Kind.GRADIENT in {
+        report.graph.values[value].kind for action, value in report.plan.steps if action is Action.LOAD
+    }
+    # An op reads two activations and writes a third. Beside them, the six weights' gradients would take 384 KiB.
+    assert measured_peak(model, lambda: run(x).backward()) < 3 * x.nbytes + 128 * 1024
+    assert_same(found, step(recomputing_nothing(model, compiler), x, model), compiler)
+
+
+def test_a_value_that_inductor_would_lay_out_differently_leaves_memory(tmp_path):
+    def attend(x):
+        for _ in range(6):
+            heads = x.transpose(1, 2)
+            turned = heads + torch.cat([-heads[..., 16:], heads[..., :16]], -1)
+            x = F.scaled_dot_product_attention(turned, turned, heads).transpose(1, 2)
+        return x.sum()
+
+    x = batch(4, 64, 4, 32)
+    run = offloading(attend, tmp_path, "inductor")
+    run(x).backward()
+    assert steps_of(Action.LOAD)
+    (report,) = remat.report().graphs
+    assert remat.measure(lambda: run(x)).peak_bytes <= report.plan.forward_peak_bytes + x.nbytes
 
 
 @both_compilers

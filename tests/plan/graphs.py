@@ -59,6 +59,8 @@ def awkward_graph(rng, depth):
     for op in reversed(ops[:]):
         saved = [value for value in op.inputs + op.outputs if rng.random() < 0.6]
         if rng.random() < 0.4:
-            add([*incoming, *saved], [Value("dw", 1, Kind.GRADIENT)], backward=True)
-        incoming = add([*incoming, *saved], [Value("d", rng.choice([1, 4]), Kind.TEMPORARY)], backward=True)
+            add([*incoming, *saved], [Value("dw", 1, Kind.GRADIENT, offloadable=rng.random() < 0.3)], backward=True)
+        temporary = Value("d", rng.choice([1, 4]), Kind.TEMPORARY, offloadable=rng.random() < 0.3)
+        incoming = add([*incoming, *saved], [temporary], backward=True)
+    add([i for i, value in enumerate(values) if value.kind is Kind.GRADIENT], [], backward=True, ordered=True)
     return Graph(tuple(values), tuple(ops), offload_seconds_per_byte=0.5)
