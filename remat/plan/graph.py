@@ -2,8 +2,8 @@
 
 Memory use is defined once, here. A value is one storage; views are not values. Each step that makes a value makes a
 new *instance* of it, and a step reads the latest instance. An instance is live from the step that makes it to the
-last step that reads it. The first instance of an output is live to the end. So is a gradient, unless it can be offloaded
-until the last op reads it. Inputs cost nothing.
+last step that reads it. The first instance of an output is live to the end. So is a gradient, unless it can be
+offloaded until the last op reads it. Inputs cost nothing.
 The memory at a step is the bytes of all live instances plus the step's workspace, less one input that dies there if
 the op can write its result over it. The peak is the highest memory at any step.
 """
