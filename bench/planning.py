@@ -23,6 +23,7 @@ from remat.adapter import inductor
 from remat.adapter.stock import copy_of
 from remat.options import Options
 from remat.program import Program, Setting
+from remat.stack import with_room
 
 BUDGET = 0.2
 ROUNDS = 3
@@ -67,7 +68,7 @@ def measure(layers: int, with_stock: bool) -> dict[str, float]:
     def note(name: str, work: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         gc.collect()
         start = time.process_time()
-        work(*args, **kwargs)
+        with_room(work, *args, **kwargs)  # PyTorch's too, or both times depend on the depth of the stack
         figures[name] = min(figures[name], time.process_time() - start)
 
     def action(joint: fx.GraphModule, inputs: Sequence[Any], *, num_fwd_outputs: int, **kwargs: Any) -> None:

@@ -19,6 +19,7 @@ from remat.passes.autocast import stamp
 from remat.passes.nodes import val
 from remat.program import Program, Setting, partition_region
 from remat.report import latest
+from remat.stack import with_room
 from remat.step.compiled import CompiledGraph
 from remat.step.ledger import Ledger
 from remat.step.standing import meet
@@ -62,7 +63,8 @@ def compile_under(
     graph, unbacked = meet(module, inputs), dynamo.unbacked_inputs(module)
     while True:
         compiler = make_compiler(ledger.options, graph, watch)
-        compiled = compiler.compile(module, inputs, _partition_fn(ledger, graph, compiler, inputs, unbacked))
+        partition = _partition_fn(ledger, graph, compiler, inputs, unbacked)
+        compiled = with_room(compiler.compile, module, inputs, partition)
         if not graph.attempts:
             _warn_near_the_limit(graph)
             return compiled  # there is no backward, and nothing to plan
