@@ -1,11 +1,14 @@
 """The ops that copy a value for the backward, and that move it off the device and back."""
 
+import ctypes
 import errno
 import mmap
+import platform
 import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -25,6 +28,8 @@ for _schema in (
 _library.define("store(Tensor value, str place) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
 
 _copies_under_way: dict[int, torch.cuda.Event] = {}  # by the address that they write to
+_mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # by their address
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def check_place(place: str, device_type: str) -> None:
@@ -44,7 +49,7 @@ def _write_file(data: bytes | memoryview, directory: str) -> mmap.mmap:
         with tempfile.TemporaryFile(dir=directory) as file:
             file.write(data)
             file.flush()
-            return mmap.mmap(file.fileno(), len(data), access=mmap.ACCESS_COPY)
+            return mmap.mmap(file.fileno(), len(data))
     except OSError as error:
         advice = "Give the `offload` option a writable directory with room, or leave it out."
         if error.errno == errno.EMFILE:
@@ -84,7 +89,24 @@ def _store(value: torch.Tensor, place: str) -> torch.Tensor:
     dense = value if value.stride() == strides else torch.empty_like(value).copy_(value)
     data = dense.detach().as_strided((value.numel(),), (1,)).cpu().view(torch.uint8).numpy()
     mapped = _write_file(data.data, place)
-    return torch.frombuffer(mapped, dtype=value.dtype).as_strided(value.shape, strides)
+    stored = torch.frombuffer(mapped, dtype=value.dtype).as_strided(value.shape, strides)
+    _mappings[stored.data_ptr()] = mapped
+    _give_back_free_pages(value.device)
+    return stored
+
+
+def _load(stored: torch.Tensor, device: torch.device) -> torch.Tensor:
+    value = _start_copy(torch.empty_like(stored, device=device), stored)
+    if mapped := _mappings.get(stored.data_ptr()):
+        mapped.madvise(mmap.MADV_DONTNEED)  # or the pages that were read stay resident until the value's last load
+        _give_back_free_pages(device)
+    return value
+
+
+def _give_back_free_pages(device: torch.device) -> None:
+    """glibc keeps the pages of freed tensors, so offloading from a CPU would leave the process as large as before."""
+    if _GLIBC and device.type == "cpu":
+        _GLIBC.malloc_trim(0)
 
 
 def _snapshot(value: torch.Tensor) -> torch.Tensor:
@@ -99,10 +121,7 @@ _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[..., torch.Tenso
     "snapshot": (_snapshot, lambda value: value.new_empty_strided(value.shape, value.stride())),
     "store": (_store, lambda value, place: torch.empty_like(value, device="cpu")),
     "settle": (_finish_copy, lambda stored, value: torch.ops.aten.alias(stored)),
-    "load": (
-        lambda stored, device: _start_copy(torch.empty_like(stored, device=device), stored),
-        lambda stored, device: torch.empty_like(stored, device=device),
-    ),
+    "load": (_load, lambda stored, device: torch.empty_like(stored, device=device)),
     "arrive": (lambda value: _finish_copy(value, value), lambda value: torch.ops.aten.alias(value)),
 }
 for _name, (_kernel, _fake) in _KERNELS.items():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy
 
 import remat
+import remat.passes.transfers  # registers the ops that some tests call directly
 from remat.plan.graph import Action, Kind
 from tests.exact.cases import MANY_ROWS, WIDTH, batch, checkpointed, layers, policy, tower
 from tests.exact.checks import (
@@ -151,6 +153,15 @@ def test_a_value_comes_back_from_a_file_with_its_numbers_and_strides(dtype, shap
     value = (torch.randn(shape) * 9).to(dtype).permute(list(reversed(range(len(shape)))))
     loaded = torch.ops.remat.load(torch.ops.remat.store(value, str(tmp_path)), value.device)
     torch.testing.assert_close(loaded, value, rtol=0, atol=0, check_stride=True)
+
+
+def test_a_value_that_was_loaded_leaves_resident_memory_and_loads_again(tmp_path):
+    value, process = torch.randn(2**23), psutil.Process()
+    stored = torch.ops.remat.store(value, str(tmp_path))
+    torch.ops.remat.load(stored, value.device)
+    mapped = [region.rss for region in process.memory_maps() if str(tmp_path) in region.path]
+    assert mapped == [0]
+    assert torch.equal(torch.ops.remat.load(stored, value.device), value)
 
 
 def test_host_is_refused_for_a_model_on_the_cpu():
