@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
         Contender("blocks-eager", methods.eager_blocks),
         Contender("remat@min", methods.remat_model, options),
         Contender("remat-each-block@min", methods.remat_blocks, options),
+        Contender("remat-each-block@min, recompute=*", methods.remat_blocks, {**options, "recompute": "*"}),
     ):
         with recording(contender.name, rows) as row:
             forget_compiled_code()

@@ -4,7 +4,7 @@ import torch
 import remat
 from remat.step.room import SLACK
 from tests.steps.models import UNIT, Stack, batch, by_block, notes, peak, train, whole
-from tests.support import recomputed_ops
+from tests.support import measured_peak, recomputed_ops
 
 
 def parameter_bytes(model):
@@ -42,3 +42,11 @@ def test_the_budget_holds_under_gradient_accumulation():
     peaks = [remat.measure(lambda: model(x).backward()).peak_bytes for _ in range(3)]
     assert max(peaks) <= 34 * UNIT
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], [4 * grad for grad in single])
+
+
+def test_blocks_that_recompute_everything_accumulate_with_one_copy_of_the_gradients():
+    model, x = Stack(depth=16), batch(rows=16)
+    train(by_block(model, budget="min", recompute="*"), x, steps=2)
+    total = measured_peak(model, lambda: [model(x).backward() for _ in range(4)])
+    assert 1 < total / parameter_bytes(model) < 1.3
+    assert recomputed_ops()
