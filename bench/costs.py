@@ -36,10 +36,8 @@ def print_steps() -> None:
             rows = [row for row in json.loads(path.read_text())["rows"] if "predicted_seconds" in row]
             predicted, measured = ([row[key] for row in rows] for key in ("predicted_seconds", "step_seconds"))
             ratios = [ours / real for ours, real in zip(predicted, measured)]
-            print(
-                f"{name}, {len(rows)} plans: predicted / measured time {min(ratios):.2f} to {max(ratios):.2f}, "
-                f"correlation {statistics.correlation(predicted, measured):.2f}"
-            )
+            line = f"{name}, {len(rows)} plans: predicted / measured time {min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"{line}, correlation {statistics.correlation(predicted, measured):.2f}" if len(rows) > 2 else line)
 
 
 if __name__ == "__main__":
