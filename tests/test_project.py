@@ -8,8 +8,8 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from collections import namedtuple
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,14 +51,18 @@ def test_only_the_adapter_names_private_torch_modules():
     assert naming == {"adapter"}
 
 
+Output = namedtuple("Output", "loss")
+
+
 class Regression(WithLoss):
     def __init__(self):
         super().__init__(mlp())
 
     def forward(self, x):
-        return SimpleNamespace(loss=super().forward(x))
+        return Output(super().forward(x))
 
 
+@pytest.mark.filterwarnings("error:.*over the budget")
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name)
 def test_the_snippets_of_a_page_run(page, tmp_path, monkeypatch):
     """Every page may take a `model` and a `batch` for granted."""
