@@ -76,6 +76,7 @@ def _row(name: str, args: argparse.Namespace) -> Row:
     (spread, method), budget = SETUPS[name], SMALL_BUDGET_BYTES if args.small else BUDGET_BYTES
     forget_compiled_code()
     plain, ours = _trial(args.small, spread), _trial(args.small, spread)
+    plain.time_step()  # DTensor first runs each op on fake tensors of the global size, which would count as FLOPs.
     flops = plain.figures()["flops"]
     method(ours.workload, budget=budget, compiler=args.compiler)
     ours.uses_remat = True

@@ -29,8 +29,9 @@ def measure(step: Callable[[], object]) -> Measurement:
     """Run `step` once, and return its real peak memory, FLOPs and time.
 
     The peak is that of the CUDA device if the step allocates on one (whose peak statistics are reset), and otherwise
-    that of the CPU. Warm a compiled step up and unset its gradients first. FLOPs are those of PyTorch's own kernels,
-    which Inductor calls too; they miss matrix products that it generates under max-autotune, and CUDA graph replays.
+    that of the CPU. Warm up a step that is compiled or uses DTensors, and unset its gradients first. FLOPs are those
+    of PyTorch's own kernels, which Inductor calls too; they miss matrix products that it generates under max-autotune,
+    and CUDA graph replays.
     """
     cuda_bytes_before = _restart_cuda_peaks()
     with profile(record_shapes=True, profile_memory=True) as profiler:
