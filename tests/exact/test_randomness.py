@@ -105,6 +105,22 @@ def test_under_inductor_a_mask_costs_a_seed_and_is_the_forwards_own(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"budget": "min"}, {"keep": "*"}])
+def test_under_inductor_a_mask_is_not_made_again_from_rounded_draws(options):
+    x = torch.ones(MANY_ROWS, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    identity = torch.eye(WIDTH, dtype=x.dtype)
+
+    def masked(x):
+        draws = torch.rand_like(x)
+        return (x * draws * (draws > 0.3)) @ identity
+
+    output = compiled(masked, "inductor", **options)(x)
+    output.sum().backward()
+    assert torch.equal(output == 0, x.grad == 0)
+    assert "keep" in options or all(value.bytes <= 64 for value in saved_for_backward())
+
+
+@pytest.mark.slow
 def test_under_inductor_attention_dropout_in_bf16_is_unchanged_by_recomputation():
     model, x = layers(1), batch(4, 1, 12, WIDTH)
 
@@ -116,12 +132,16 @@ def test_under_inductor_attention_dropout_in_bf16_is_unchanged_by_recomputation(
     assert_close(found, step(recomputing_nothing(attend, "inductor"), x, model, around=low_precision))
 
 
+@pytest.mark.parametrize("live", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("mode", "states"), [(None, 1), ("reduce-overhead", 0)])
-def test_inductors_seeds_are_saved_and_a_cuda_graph_never_rewinds_a_generator(mode, states):
+def test_inductors_seeds_are_saved_and_a_cuda_graph_never_rewinds_a_generator(mode, states, live):
     def noisy(x):
         return (F.dropout(x, 0.3) * custom_ops.declared_noise(x.detach())).sin()
 
-    (graph,) = remat.analyze(noisy, batch(), recompute="*", mode=mode, budget="min").graphs
+    options = {"recompute": "*", "budget": "min", "mode": mode}
+    if live:
+        compiled(noisy, "inductor", **options)(batch()).sum().backward()
+    (graph,) = (remat.report() if live else remat.analyze(noisy, batch(), **options)).graphs
     assert sum(step.action is Action.SAVE_STATE for step in graph.plan.steps) == states
     assert any(step.action is Action.RERUN for step in graph.plan.steps)
 
