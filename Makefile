@@ -2,6 +2,8 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv-$(TORCH)
+# A CPU build of torch does not ask for the Triton that goes with it.
+TRITON_2.13.0 := triton==3.7.1
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-all lint
@@ -10,10 +12,12 @@ demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not gpu and not slow"
+	$(BIN)/python -m pytest -n 2 -m "gpu and not slow"
 
 test-all: $(VENV)/ready
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m "not gpu"
+	$(BIN)/python -m pytest -n 2 -m gpu
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -22,5 +26,5 @@ lint: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH) --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH) $(TRITON_$(TORCH)) --editable ".[dev]"
 	touch $@

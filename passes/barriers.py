@@ -3,6 +3,7 @@
 import torch
 from torch import fx
 
+from remat.adapter.ops import op_name
 from remat.adapter.scheduler import fence, hold
 from remat.passes.emit import COMPUTED_ONCE, EPOCH, STORED
 from remat.passes.nodes import is_tensor, val, viewed
@@ -19,7 +20,19 @@ def add_barriers(module: fx.GraphModule) -> None:
         crosses = node.meta.get(STORED) and any(user.meta.get(EPOCH) != epoch for user in node.users)
         if is_tensor(node) and (crosses or node.meta.get(STRIDES_MATTER)) and not node.is_impure(False):
             _hold(node)
+    for store in [node for node in graph.nodes if op_name(node.target) == "remat.store"]:
+        _hold_while_stored(store)
     module.recompile()
+
+
+def _hold_while_stored(store: fx.Node) -> None:
+    """If Inductor has to copy a value to give it its traced strides, the copy must last until the transfer is over."""
+    (value,), (settle,) = store.all_input_nodes, store.users
+    with store.graph.inserting_before(store):
+        held = store.graph.call_function(hold, (value, "traced"))
+    held.meta["val"] = val(value)
+    store.update_arg(0, held)
+    settle.update_arg(1, held)
 
 
 def hold_values_computed_once(module: fx.GraphModule) -> None:

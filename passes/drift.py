@@ -31,6 +31,7 @@ FILLS = _aten(
     "new_ones new_full uniform normal_functional exponential"
 ).union(SIZE_OPS)
 SEEDED = ("prims.inductor_random", "prims.inductor_randint")
+FUSED_ATTENTION = ("aten._scaled_dot_product_", "aten._flash_attention_", "aten._efficient_attention_")
 CASTS = ("prims.convert_element_type", "aten._to_copy")
 
 
@@ -83,7 +84,9 @@ def _data_of(node: fx.Node) -> list[fx.Node]:
     """The inputs whose numbers, and not only whose sizes, make the result."""
     name, inputs = op_name(node.target), node.all_input_nodes
     is_dropout_mask = is_getitem(node) and op_name(inputs[0].target) == "aten.native_dropout" and node.args[1] == 1
-    if is_dropout_mask or name in FILLS or (name == "aten.bernoulli" and "p" in named_arguments(node)):
+    is_attention_seed = is_getitem(node) and op_name(inputs[0].target).startswith(FUSED_ATTENTION) and _is_integer(node)
+    takes_a_shape = name in FILLS or (name == "aten.bernoulli" and "p" in named_arguments(node))
+    if is_dropout_mask or is_attention_seed or takes_a_shape:
         return inputs[1:]
     return inputs
 
@@ -96,6 +99,10 @@ def _is_discrete(node: fx.Node) -> bool:
 
 def _is_float(node: fx.Node) -> bool:
     return is_tensor(node) and (val(node).is_floating_point() or val(node).is_complex())
+
+
+def _is_integer(node: fx.Node) -> bool:
+    return is_tensor(node) and not _is_float(node)
 
 
 def _floats_from_data(graph: fx.Graph) -> set[fx.Node]:

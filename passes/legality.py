@@ -1,35 +1,56 @@
 """Says what the backward may compute again, and what it may read. Where that can't be proved, the value is saved."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_name, tree_leaves, written_arguments
+from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_name, written_arguments
+from remat.adapter.triton import is_triton_kernel, kernel_name, triton_ir
 from remat.passes import drift
 from remat.passes.clean import has_effect, results
 from remat.passes.nodes import (
+    device_of,
     in_backward,
     is_collective,
     is_getitem,
     is_random,
     is_scalar_expression,
     is_tensor,
+    readers,
     storage_root,
-    val,
+    tensors_of,
     viewed,
 )
 
 KNOWN_NAMESPACES = ("aten", "prims", "inductor")
 TRANSPARENT_CALLS = ("higher_order.cond", "higher_order.invoke_subgraph", "higher_order.flex_attention")
 FUNCTIONALIZED = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
+SEED_DRAWS = ("prims.inductor_seeds", "prims.inductor_rand_eager_offsets")
+# What makes a Triton kernel more than a function of its arguments, by how it shows in Triton's IR.
+TRITON_EFFECTS = {
+    "tt.atomic_": "uses atomics, whose order changes from run to run",
+    "tt.int_to_ptr": "makes a pointer from a number",
+    "!tt.ptr<!tt.ptr": "reads pointers from memory",
+    "isVolatile = true": "makes a volatile load",
+    "pure = false": "calls assembly or a library function that has side effects",
+    "tt.print": "prints",
+}
 
 UNKNOWN = "it is a custom op that is not known to be safe to run again (name it in `pure` if it is)"
 DISCRETE = "it is a discrete choice, which a recomputation might make otherwise"
 COMPARED = "the backward compares it with another value, so both must be the forward's own"
 READ_AS_NUMBER = "a number or a size is read from it"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Which kinds of random op give the same numbers again."""
+
+    from_state: bool = True  # torch's, from a saved generator state
+    from_seed: bool = True  # Inductor's own
 
 
 @dataclass
@@ -41,11 +62,11 @@ class Legality:
 
 
 def find_legality(
-    joint: fx.GraphModule, num_fwd_outputs: int, parameters: set[fx.Node], pure: Collection[str], replay_rng: bool
+    joint: fx.GraphModule, num_fwd_outputs: int, parameters: set[fx.Node], pure: Collection[str], replay: Replay
 ) -> Legality:
     legality = Legality()
     for node in joint.graph.nodes:
-        if node.op == "call_function" and not in_backward(node) and (ban := _ban(node, joint, pure, replay_rng)):
+        if node.op == "call_function" and not in_backward(node) and (ban := _ban(node, joint, pure, replay)):
             legality.bans[node] = ban
     _guard_inputs(joint, parameters, legality)
     _guard_outputs(results(joint.graph)[:num_fwd_outputs], legality)
@@ -54,6 +75,8 @@ def find_legality(
 
 
 def called_op(node: fx.Node) -> str:
+    if is_triton_kernel(node):
+        return kernel_name(node)
     return op_name(node.args[0] if op_name(node.target) in FUNCTIONALIZED else node.target)
 
 
@@ -64,45 +87,51 @@ def is_unknown(node: fx.Node, pure: Collection[str]) -> bool:
     return name.rpartition(".")[0] not in KNOWN_NAMESPACES and name not in pure and not is_collective(node)
 
 
-def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay_rng: bool) -> str | None:
+def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Replay) -> str | None:
     name = op_name(node.target)
     if is_getitem(node) or is_scalar_expression(node):
         return None
     if is_collective(node):
         return "it communicates with other ranks"
     if is_random(node) and not node.is_impure(impure_random=False):
-        return _random_ban(node, replay_rng)
+        return _random_ban(node, replay)
+    if name in drift.SEEDED and not replay.from_seed:
+        return "it is random, and this compiler is not known to draw the same numbers again"
     if has_effect(node):
         return "it has a side effect"
-    if node.meta.get("unbacked_bindings") or not any(isinstance(v, torch.Tensor) for v in tree_leaves(val(node))):
+    if node.meta.get("unbacked_bindings") or not tensors_of(node):
         return "a size is read from its result"
     if is_unknown(node, pure):
         return UNKNOWN
+    if is_triton_kernel(node):
+        return None if called_op(node) in pure else _triton_ban(node)
     if name in TRANSPARENT_CALLS:
         bodies = [getattr(owner, str(n.target)) for n in node.all_input_nodes if n.op == "get_attr"]
         inner = [(n, body) for body in bodies if isinstance(body, fx.GraphModule) for n in body.graph.nodes]
-        bans = (_ban(n, body, pure, replay_rng=False) for n, body in inner if n.op == "call_function")
+        bans = (_ban(n, body, pure, replace(replay, from_state=False)) for n, body in inner if n.op == "call_function")
         return next((f"of an op inside it, {ban}" for ban in bans if ban), None)
     if name not in FUNCTIONALIZED and (is_higher_order(node.target) or not is_operator(node.target)):
         return "remat cannot see what it does"
     return None
 
 
-def _random_ban(node: fx.Node, replay_rng: bool) -> str | None:
-    if op_name(node.target) == "prims.inductor_seeds":
+def _random_ban(node: fx.Node, replay: Replay) -> str | None:
+    if op_name(node.target) in SEED_DRAWS:
         return "it draws the seeds from which masks are made again"
     if named_arguments(node).get("generator") is not None:
         return "it draws from a generator of its own"
-    tensors = [value for value in tree_leaves(val(node)) if isinstance(value, torch.Tensor)]
-    if not replay_rng or not tensors or tensors[0].device.type not in ("cpu", "cuda"):
+    # torch picks the generator to rewind by the `device` argument, or else by the first tensor.
+    first = next((device_of(source) for source in node.all_input_nodes if is_tensor(source)), None)
+    rewound = torch.device(node.kwargs.get("device") or first or "meta").type  # type: ignore[arg-type]
+    if not (replay.from_state and tensors_of(node) and device_of(node).type == rewound in ("cpu", "cuda")):
         return "it is random, and its generator cannot be rewound here"
     return None
 
 
-def _readers(node: fx.Node) -> Iterable[fx.Node]:
-    """The ops that read a storage, through any views."""
-    for user in node.users:
-        yield from _readers(user) if viewed(user) is node else (user,)
+def _triton_ban(node: fx.Node) -> str | None:
+    code = triton_ir(node)
+    effects = ["cannot be inspected"] if code is None else [does for op, does in TRITON_EFFECTS.items() if op in code]
+    return f"it is a Triton kernel that {effects[0]} (name it in `pure` if it is safe)" if effects else None
 
 
 def _aliases(node: fx.Node) -> Iterable[fx.Node]:
@@ -115,7 +144,7 @@ def _autograd_keeps(node: fx.Node) -> bool:
     """If so, the caller cannot edit it before the backward in eager either."""
     return any(
         reader.op != "output" and (in_backward(reader) or (node.op == "placeholder" and "ac_graph_id" in reader.meta))
-        for reader in _readers(node)
+        for reader in readers(node)
     )
 
 
@@ -137,6 +166,9 @@ def _guard_inputs(joint: fx.GraphModule, parameters: set[fx.Node], legality: Leg
             legality.volatile.add(node)
             for view in filter(_addresses_storage, _aliases(node)):
                 _ban_readers(view, "it reads an input's storage by offset, which a copy would not preserve", legality)
+            for reader in readers(node):
+                if op_name(reader.target) == "aten.native_dropout" and device_of(reader).type == "cuda":
+                    legality.bans.setdefault(reader, "its mask depends on its input's alignment, which a copy loses")
         elif node in changed_later:
             _ban_readers(node, "it reads an input that may change before the backward ends", legality)
 
@@ -146,7 +178,7 @@ def _addresses_storage(node: fx.Node) -> bool:
 
 
 def _ban_readers(node: fx.Node, reason: str, legality: Legality) -> None:
-    for reader in _readers(node):
+    for reader in readers(node):
         legality.bans.setdefault(reader, reason)
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import is_dense, op_name, tree_leaves, written_arguments
+from remat.adapter.ops import is_dense, op_name, written_arguments
+from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
 from remat.passes import work
 from remat.passes.autocast import autocast_of
 from remat.passes.clean import is_pinned, results
@@ -24,6 +25,7 @@ from remat.passes.nodes import (
     module_path,
     source_line,
     storage_root,
+    tensors_of,
     val,
     viewed,
 )
@@ -84,7 +86,7 @@ class Lowering:
             maker = maker.args[0]  # type: ignore[assignment]
         outputs = self._outputs.setdefault(maker, []) if node.op == "call_function" else []
         self._reads[node] = {}
-        if not isinstance(val(node), list | tuple) and (val(node) is not None or node.users):
+        if not isinstance(val(node), list | tuple | dict) and (val(node) is not None or node.users):
             self.value_of[node] = len(self.value_nodes)
             self._reads[node] = {len(self.value_nodes): None}
             outputs.append(len(self.value_nodes))
@@ -144,11 +146,11 @@ class Lowering:
         if written_arguments(node):
             return 0
         call = maker(node)
-        made = [leaf for leaf in tree_leaves(val(call)) if isinstance(leaf, torch.Tensor)]
         measured = usages[call].result_bytes if call in usages else ()
-        place = [leaf is not None for leaf in val(call)[: node.args[1]]].count(True) if is_getitem(node) else 0
-        if len(measured) == len(made) > place and not call.meta.get("unbacked_bindings"):
-            return measured[place]
+        if measured and len(measured) == len(tensors_of(call)) and not call.meta.get("unbacked_bindings"):
+            place = [leaf is not None for leaf in val(call)[: node.args[1]]].count(True) if is_getitem(node) else 0
+            if place < len(measured):
+                return measured[place]
         # Inductor lays out what it generates densely, whatever storage the traced op would have had.
         generated = self.facts.workspaces.inductor and not work.calls_a_library(call)
         return sizes.elements(tensor) * tensor.itemsize if generated else sizes.storage_bytes(tensor)
@@ -158,7 +160,7 @@ class Lowering:
         written = written_arguments(node)
         reads = self._bytes_read([other for other in node.all_input_nodes if other not in written], node, values, sizes)
         fusion = work.fusion(node) if facts.workspaces.inductor else Fusion.OPAQUE
-        tensors = [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_of(node)
         made = sum(usage.result_bytes) or sum(map(sizes.span_bytes, tensors))
         unread = 0 if is_tensor(node) or fusion is not Fusion.OPAQUE else made - sum(values[v].bytes for v in outputs)
         ban = facts.legality.bans.get(node)
@@ -178,7 +180,7 @@ class Lowering:
             unit=work.unit(node),
             arithmetic=work.arithmetic(node, sizes),
             reads=tuple(reads.values()),
-            target=op_name(node.target),
+            target=kernel_name(node) if is_triton_kernel(node) else op_name(node.target),
             module=module_path(node),
             source=source_line(node),
             autocast=str(autocast_of(node)),
@@ -200,6 +202,11 @@ class Lowering:
         """The inputs that are read exactly where the result is written."""
         if op_name(node.target).endswith(".wait_tensor"):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
+        if is_triton_kernel(node) and self.facts.workspaces.inductor:
+            # Inductor lets the kernel write in place, unless the tensor is an input of the graph or saved.
+            roots = [storage_root(tensor) for tensor in written_tensors(node)]
+            own = (root for root in roots if root.op == "call_function" and in_backward(root) == in_backward(node))
+            return tuple({self.value_of[root]: None for root in own})
         if fusion is not Fusion.INLINE or not work.is_elementwise(node):
             return ()
         result = val(node)

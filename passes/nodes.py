@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
@@ -17,6 +18,7 @@ from remat.adapter.ops import (
     op_name,
     returns_view,
     same_storage,
+    tree_leaves,
 )
 
 BACKWARD = "remat_backward"
@@ -30,6 +32,15 @@ def val(node: fx.Node) -> Any:
 
 def is_tensor(node: object) -> bool:
     return isinstance(node, fx.Node) and isinstance(val(node), torch.Tensor)
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def device_of(node: fx.Node) -> torch.device:
+    """Of its first result."""
+    return tensors_of(node)[0].device
 
 
 def in_backward(node: fx.Node) -> bool:
@@ -65,6 +76,12 @@ def storage_root(node: fx.Node) -> fx.Node:
     while base := viewed(node):
         node = base
     return node
+
+
+def readers(node: fx.Node) -> Iterable[fx.Node]:
+    """The ops that read a storage, through any views."""
+    for user in node.users:
+        yield from readers(user) if viewed(user) is node else (user,)
 
 
 def is_scalar_expression(node: fx.Node) -> bool:

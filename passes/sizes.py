@@ -15,6 +15,12 @@ class Sizes:
         self._numbers = {symbol: sympy.Integer(value) for symbol, value in values.items()}
         self._known: dict[Any, int] = {}
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sizes) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     def __call__(self, size: Any) -> int:
         if isinstance(size, int):
             return size

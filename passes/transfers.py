@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import torch
 
+from remat.adapter.autograd import has_saved_tensor_hooks
 from remat.errors import RematError
 
 HOST = "host"
@@ -27,7 +28,7 @@ for _schema in (
 # Inductor gives what the forward returns its traced strides. Any others would have it copy the stored form into memory.
 _library.define("store(Tensor value, str place) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
 
-_copies_under_way: dict[int, torch.cuda.Event] = {}  # by the address that they write to
+_waits: dict[int, Callable[[], object]] = {}  # for each copy in flight, by the address that it writes to
 _mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # by their address
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -66,18 +67,31 @@ def _start_copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     host, gpu = (target, source) if source.is_cuda else (source, target)
     if not gpu.is_cuda or not host.is_pinned():
         return target.copy_(source)
-    side = _side_stream(gpu.device)
-    side.wait_stream(torch.cuda.current_stream(gpu.device))
+    side, main, address = _side_stream(gpu.device), torch.cuda.current_stream(gpu.device), target.data_ptr()
+    side.wait_stream(main)
     with torch.cuda.stream(side):
         target.copy_(source, non_blocking=True)
-    _copies_under_way[target.data_ptr()] = side.record_event()
+    done = side.record_event()
+
+    def wait() -> None:
+        _waits.pop(address, None)
+        main.wait_event(done)
+
+    # If an exception frees the GPU's tensor first, the kernels that reuse its memory still have to wait.
+    _waits[address] = finalize(gpu.untyped_storage(), wait)
     return target
 
 
-def _finish_copy(target: torch.Tensor, gpu: torch.Tensor) -> torch.Tensor:
-    if event := _copies_under_way.pop(target.data_ptr(), None):
-        torch.cuda.current_stream(gpu.device).wait_event(event)
+def _finish_copy(target: torch.Tensor) -> torch.Tensor:
+    if wait := _waits.get(target.data_ptr()):
+        wait()
     return torch.ops.aten.alias(target)
+
+
+def _settle(stored: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    if value.is_cuda and has_saved_tensor_hooks():
+        _side_stream(value.device).synchronize()  # a hook may read the stored form on the CPU
+    return _finish_copy(stored)
 
 
 def _store(value: torch.Tensor, place: str) -> torch.Tensor:
@@ -97,7 +111,7 @@ def _store(value: torch.Tensor, place: str) -> torch.Tensor:
 
 def _load(stored: torch.Tensor, device: torch.device) -> torch.Tensor:
     value = _start_copy(torch.empty_like(stored, device=device), stored)
-    if mapped := _mappings.get(stored.data_ptr()):
+    if (mapped := _mappings.get(stored.data_ptr())) and hasattr(mapped, "madvise"):  # Windows has none
         mapped.madvise(mmap.MADV_DONTNEED)  # or the pages that were read stay resident until the value's last load
         _give_back_free_pages(device)
     return value
@@ -120,9 +134,9 @@ def _snapshot(value: torch.Tensor) -> torch.Tensor:
 _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]] = {
     "snapshot": (_snapshot, lambda value: value.new_empty_strided(value.shape, value.stride())),
     "store": (_store, lambda value, place: torch.empty_like(value, device="cpu")),
-    "settle": (_finish_copy, lambda stored, value: torch.ops.aten.alias(stored)),
+    "settle": (_settle, lambda stored, value: torch.ops.aten.alias(stored)),
     "load": (_load, lambda stored, device: torch.empty_like(stored, device=device)),
-    "arrive": (lambda value: _finish_copy(value, value), lambda value: torch.ops.aten.alias(value)),
+    "arrive": (_finish_copy, lambda value: torch.ops.aten.alias(value)),
 }
 for _name, (_kernel, _fake) in _KERNELS.items():
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")

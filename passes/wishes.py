@@ -8,6 +8,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from remat.adapter.ops import op_name
+from remat.adapter.triton import is_triton_kernel, kernel_name
 from remat.passes.legality import Legality
 from remat.passes.nodes import in_backward, is_getitem, maker, module_path, viewed
 from remat.plan.graph import Wish
@@ -59,7 +60,8 @@ def matching(node: fx.Node, patterns: tuple[str, ...]) -> list[str]:
     if not patterns:
         return []
     ops = (node.target, node.meta.get("original_aten", node.target))
-    return _matching(tuple(name for op in ops for name in (op_name(op), str(op))), module_path(node), patterns)
+    names = (kernel_name(node),) if is_triton_kernel(node) else tuple(n for op in ops for n in (op_name(op), str(op)))
+    return _matching(names, module_path(node), patterns)
 
 
 @lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name, tree_leaves
+from remat.adapter.triton import is_triton_kernel, triton_ir
 from remat.passes.nodes import SIZE_OPS, is_random, is_tensor, namespace, val
 from remat.passes.sizes import Sizes
 from remat.plan.graph import Fusion, Unit
@@ -37,6 +38,8 @@ ARITHMETIC = (
     | dict.fromkeys(_names("native_dropout bernoulli rand rand_like randn randn_like"), 120)
     | dict.fromkeys(_names("sort topk"), 100)
 )
+# A kernel's loops are not counted. One that multiplies matrices is priced like a product with an inner size of 4,096.
+TRITON_PRODUCT_ARITHMETIC = 200
 
 
 def is_attention(node: fx.Node) -> bool:
@@ -85,7 +88,10 @@ def arithmetic(node: fx.Node, sizes: Sizes) -> int:
         return 0
     involved = [node] if name in GATHERS or name in INLINED else [node, *node.all_input_nodes]
     tensors = [value for value in tree_leaves([val(n) for n in involved]) if isinstance(value, torch.Tensor)]
-    return max(map(sizes.elements, tensors), default=0) * ARITHMETIC.get(name, 1)
+    each = ARITHMETIC.get(name, 1)
+    if is_triton_kernel(node):
+        each = TRITON_PRODUCT_ARITHMETIC if "tt.dot" in (triton_ir(node) or "") else ARITHMETIC["aten.exp"]
+    return max(map(sizes.elements, tensors), default=0) * each
 
 
 def is_elementwise(node: fx.Node) -> bool:

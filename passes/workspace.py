@@ -1,35 +1,25 @@
 """What an op allocates beyond its results: measured by running it once on scratch tensors, or else estimated."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import math
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from remat.adapter.ops import is_higher_order, is_operator, op_name, tree_leaves, written_arguments
+from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_name, tree_leaves
 from remat.adapter.probe import allocated_by
+from remat.adapter.rng import run_and_save_rng_state, run_with_rng_state
 from remat.adapter.symbols import Symbolic
 from remat.passes import work
-from remat.passes.nodes import is_getitem, is_tensor, namespace, val, viewed
+from remat.passes.nodes import is_getitem, is_tensor, storage_root, tensors_of, val, viewed
+from remat.passes.scratch import Call, Scratch, may_run, takes_structured_integers
 from remat.passes.sizes import Sizes
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 MOST_GROWTH = 4  # an op is not run at sizes that need more than this many times its memory in the current call
-# On a GPU, a kernel that rejects its input poisons the context, so only ops that take any numbers are run.
-HARMLESS = work.MATMULS - {"aten._grouped_mm"} | work.CONVOLUTIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
-
-
-class Scratch(NamedTuple):
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def make(self) -> torch.Tensor:
-        span = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride)) + 1
-        return torch.zeros(max(span, 0), dtype=self.dtype, device=self.device).as_strided(self.shape, self.stride)
+ALWAYS_AFFORDABLE = 16 * 2**20  # bytes; less than the CUDA allocator takes for one tensor of 2 MiB
 
 
 class Usage(NamedTuple):
@@ -37,38 +27,50 @@ class Usage(NamedTuple):
     result_bytes: tuple[int, ...] = ()  # of each tensor returned, where measured: fake tensors are sometimes wrong
 
 
-@dataclass(frozen=True)
 class Workspaces:
-    hints: Sizes  # the sizes of the call being compiled
-    pure: Collection[str]
-    inductor: bool
-    run_ops: bool  # False where there is no device, or no memory, to run them on
+    """An op is run only if it fits in `affordable` bytes: one that does not may be tiled away, and never run whole."""
+
+    def __init__(self, hints: Sizes, pure: Collection[str], inductor: bool, run_ops: bool) -> None:
+        """`hints` are the sizes of the call being compiled. `run_ops` is False where there is no device."""
+        self.hints, self.pure, self.inductor = hints, pure, inductor
+        self.affordable = ALWAYS_AFFORDABLE if run_ops else None
+        self.smallest_put_off = math.inf
+        self.out_of_memory: set[str] = set()  # the ops that were affordable, and yet did not fit
+
+    @property
+    def key(self) -> str:
+        """What, beside the graph, the answers for a plan's own ops depend on."""
+        libraries = torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+        return f"{self.hints.key} {sorted(self.pure)} {libraries} {sorted(self.out_of_memory)}"
+
+    def allow(self, size: int) -> bool:
+        """Returns whether an op that was put off can now be run."""
+        if self.affordable is None or size <= self.affordable:
+            return False
+        self.affordable, any_fits = size, self.smallest_put_off <= size
+        self.smallest_put_off = math.inf if any_fits else self.smallest_put_off
+        return any_fits
 
     def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
         """`layouts` come from generated code, which has shown that the op is a library call."""
-        if is_higher_order(node.target) and is_operator(node.args[0]):
-            return self.usage(_unwrapped(node), sizes, layouts) if "rng" in op_name(node.target) else Usage(0)
+        if node.target in (run_and_save_rng_state, run_with_rng_state):
+            return self.usage(_unwrapped(node), sizes, layouts)
         if is_higher_order(node.target):
             return Usage(max((_body_bytes(body, sizes) for body in _bodies(node)), default=0))
         if self.inductor and layouts is None and not work.calls_a_library(node):
             return Usage(0)
-        if self.run_ops and self._may_run(node):
+        if self.affordable is not None and may_run(node, _tensors(node), self.pure):
             growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in _tensors(node))
             if growth <= MOST_GROWTH and (usage := self._measure(node, sizes, layouts)):
                 return usage
-            if usage := self._measure(node, self.hints, None):
+            if sizes != self.hints and (usage := self._measure(node, self.hints, None)):
                 return Usage(int(usage.workspace * growth))
         return Usage(estimate(node, sizes))
 
-    def _may_run(self, node: fx.Node) -> bool:
-        name, tensors = op_name(node.target), _tensors(node)
-        if not tensors or written_arguments(node) or any(t.layout is not torch.strided for t in tensors):
-            return False
-        if all(tensor.device.type == "cpu" for tensor in tensors):
-            return (namespace(node) in ("aten", "prims") and not node.is_impure(False)) or name in self.pure
-        return tensors[0].is_cuda and (name in HARMLESS or (namespace(node) == "aten" and work.is_attention(node)))
-
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
+        if (size := _probe_bytes(node, sizes)) > (self.affordable or 0):
+            self.smallest_put_off = min(self.smallest_put_off, size)
+            return None
         remaining = list(layouts or ())
 
         def describe(argument: fx.Node) -> Any:
@@ -82,54 +84,44 @@ class Workspaces:
                 stride = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1])  # channels last
             return Scratch(shape, stride, value.dtype, value.device)
 
-        args, kwargs = fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe)
-        return _measured(node.target, _Call(args, kwargs), _tensors(node)[0].device, torch.get_num_threads())
+        call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
+        try:
+            return _measured(call, _tensors(node)[0].device, torch.get_num_threads())
+        except MemoryError:
+            self.out_of_memory.add(op_name(node.target))
+            return None
 
 
-class _Call:
-    """Arguments that are equal when they read the same."""
-
-    def __init__(self, args: Any, kwargs: Any) -> None:
-        self.args, self.kwargs, self.text = args, kwargs, repr((args, kwargs))
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Call) and self.text == other.text
-
-
-def _real(argument: Any) -> Any:
-    if isinstance(argument, Scratch):
-        return argument.make()
-    return [_real(item) for item in argument] if isinstance(argument, list | tuple) else argument
+def _probe_bytes(node: fx.Node, sizes: Sizes) -> int:
+    """Its results and its largest input. Every plan with the op has as much, unless that input is the step's own."""
+    inputs = [n for n in node.all_input_nodes if is_tensor(n)]
+    real = [val(n) for n in inputs if not (val(n).is_cpu and storage_root(n).op == "placeholder")]
+    return sum(map(sizes.span_bytes, tensors_of(node))) + max(map(sizes.span_bytes, real), default=0)
 
 
 @lru_cache(maxsize=8192)
-def _measured(op: Any, call: _Call, device: torch.device, threads: int) -> Usage | None:
-    """`threads` is in the key because CPU kernels have scratch space for each."""
-
-    def prepare() -> Callable[[], Any]:
-        args, kwargs = _real(call.args), {name: _real(value) for name, value in call.kwargs.items()}
-        return lambda: op(*args, **kwargs)
-
+def _measured(call: Call, device: torch.device, threads: int) -> Usage | None:
+    """`threads` is in the key because CPU kernels have scratch space for each. A lack of memory is not cached."""
     try:
-        peak, results = allocated_by(prepare, device)
-    except (RuntimeError, IndexError, ValueError, TypeError):  # zeros are not valid input for every op
-        return None
-    return Usage(max(peak - sum(results), 0), tuple(results))
+        found = allocated_by(call.prepare, device)
+    except (RuntimeError, OSError, IndexError, ValueError, TypeError) as error:
+        if isinstance(error, torch.OutOfMemoryError | OSError) or "can't allocate memory" in str(error):
+            raise MemoryError from None
+        return None  # zeros are not valid input for every op
+    return found and Usage(found[0], tuple(found[1]))
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    values = tree_leaves([val(other) for other in (node, *node.all_input_nodes)])
-    return [value for value in values if isinstance(value, torch.Tensor)]
+    return [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
 
 
 def _unwrapped(node: fx.Node) -> fx.Node:
     """The random op inside a call that saves or replays its generator's state."""
     args = node.args[1:] if is_operator(node.args[1]) else node.args
     inner = fx.Graph().call_function(args[0])  # type: ignore[arg-type]
-    inner._args, inner._kwargs, inner.meta = args[1:], node.kwargs, node.meta  # without becoming a user of its inputs
+    kwargs = {name: value for name, value in node.kwargs.items() if name != "gpu"}
+    inner._args, inner._kwargs, inner.meta = args[1:], kwargs, node.meta  # without becoming a user of its inputs
+    inner._input_nodes = dict.fromkeys(other for other in tree_leaves((args[1:], kwargs)) if isinstance(other, fx.Node))
     return inner
 
 
@@ -141,14 +133,28 @@ def estimate(node: fx.Node, sizes: Sizes) -> int:
         # Weights are repacked; a backward also repacks their gradient, and a GPU may transpose an activation.
         weight = sizes.span_bytes(inputs[2 if "backward" in name else 1])
         return weight * (2 if "backward" in name else 1) + (0 if inputs[0].is_cpu else sizes.span_bytes(inputs[0]))
+    if name in work.MATMULS:
+        # BLAS takes a matrix only if its rows or its columns are dense.
+        strides = [(t, sorted(map(sizes, t.stride()[-2:]))) for t in inputs[-2:] if min(sizes.shape(t)[-2:] or [0]) > 1]
+        return sum(sizes.elements(t) * t.itemsize for t, (least, *_) in strides if least != 1 and t.ndim > 1)
     if work.is_attention(node) and "backward" in name:
-        if not inputs[0].is_cpu:
-            return sizes.elements(inputs[0]) * 4  # an fp32 accumulator for the query's gradient
+        if not inputs[0].is_cpu and "query" in named_arguments(node):
+            return _gpu_attention_backward_bytes(named_arguments(node), sizes)
         # The CPU kernel wants the incoming gradient with its heads innermost.
         return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
-    if node.meta.get("unbacked_bindings") or name in ("aten.sort", "aten.multinomial"):
+    sorts = name in ("aten.sort", "aten.multinomial")
+    if node.meta.get("unbacked_bindings") or sorts or takes_structured_integers(node):
         return sum(map(sizes.span_bytes, _tensors(node)))
     return 0
+
+
+def _gpu_attention_backward_bytes(arguments: dict[str, Any], sizes: Sizes) -> int:
+    """An fp32 accumulator for the query's gradient, a sum for each row, and a gradient for each grouped head."""
+    query, key = val(arguments["query"]), val(arguments["key"])
+    *_, rows, width = shape = sizes.shape(query)
+    padded_rows = math.prod(shape[:-2]) * math.ceil(rows / 128) * 128
+    groups = math.prod(shape[:-2]) // max(math.prod(sizes.shape(key)[:-2]), 1)
+    return 4 * padded_rows * (width + 1) + (2 * groups * sizes.elements(key) * key.itemsize if groups > 1 else 0)
 
 
 def _bodies(node: fx.Node) -> list[fx.GraphModule]:

@@ -68,7 +68,7 @@ def compile_under(
         if not graph.attempts:
             _warn_near_the_limit(graph)
             return compiled  # there is no backward, and nothing to plan
-        if ledger.review(graph, compiler.footprint()):
+        if ledger.review(graph, compiler.audit()):
             break
     ledger.admit(graph)
     watch.on_graph(graph)
@@ -89,7 +89,7 @@ def _partition_fn(
         ledger.options,
         compiler.inductor,
         is_parameter=lambda node: aot.input_position(node) in parameters,
-        replay_rng=compiler.replay_rng,
+        replay=compiler.replay,
         spare_tangents=not ledger.place_of(graph).all_outputs_used,
         run_ops=compiler.run_ops,
         device=compiler.device,

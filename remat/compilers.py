@@ -8,16 +8,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat.adapter import aot
+from remat.adapter import aot, autograd, rng
 from remat.adapter.aot import Boxed, PartitionFn
+from remat.adapter.ops import op_name
 from remat.adapter.symbols import Symbolic
 from remat.options import Options
 from remat.passes.clean import results
+from remat.passes.donation import may_be_donated
+from remat.passes.legality import Replay
 from remat.passes.lowering import is_held
 from remat.passes.nodes import val
+from remat.passes.rng import mark_draws
 from remat.passes.tangents import tangents_of, without_tangents, zero_makers
-from remat.plan.audit import Footprint, Handover, audit
+from remat.plan.audit import Footprint, Handover, Requests, audit, unshared_outputs
 from remat.plan.devices import Device
+from remat.plan.graph import Action
 from remat.step.compiled import CompiledGraph
 from remat.step.watch import Watch
 
@@ -28,12 +33,20 @@ class Compiler:
     """One attempt to compile one graph. This class runs it op by op."""
 
     inductor = False
-    replay_rng = True
     run_ops = True  # to measure their workspaces
     device: Device | None = None  # to plan for, if not the one that the tensors are on
 
     def __init__(self, options: Options, graph: CompiledGraph, watch: Watch) -> None:
         self.graph, self.watch = graph, watch
+        self.config: dict[str, Any] = {}  # Inductor's
+
+    def replay(self, device: torch.device) -> Replay:
+        if not self.inductor:
+            return Replay()
+        from remat.adapter import inductor
+
+        # Rewinding a generator is a call on the host, which a CUDA graph cannot capture.
+        return Replay(not inductor.uses_cuda_graphs(self.config), rng.draws_repeat(device, self.config))
 
     @property
     def barriers(self) -> bool:
@@ -46,7 +59,7 @@ class Compiler:
 
         return aot.compile_with(module, inputs, partition, aot.op_by_op, backward)
 
-    def footprint(self) -> Footprint | None:
+    def audit(self) -> tuple[Footprint, Requests] | None:
         """What the compiled code takes, where that can differ from the plan."""
         return None
 
@@ -96,6 +109,11 @@ def _either_backward(
     return backward
 
 
+def _must_not_be_copied(output: object) -> bool:
+    """A copy of an input would be made as the forward starts, and one of an offloaded value before it has arrived."""
+    return isinstance(output, fx.Node) and (output.op == "placeholder" or op_name(output.target) == "remat.settle")
+
+
 class InductorCompiler(Compiler):
     inductor = True
 
@@ -104,11 +122,9 @@ class InductorCompiler(Compiler):
 
         super().__init__(options, graph, watch)
         self.config = inductor.config_of(options.mode, options.inductor)
-        # Rewinding a generator is a call on the host, which a CUDA graph cannot capture.
-        self.replay_rng = not inductor.uses_cuda_graphs(self.config)
         self.traces: list[Any] = []
         self.handover: Handover | None = None
-        self.forward_outputs: list[Any] = []
+        self.donatable: list[bool] = []  # for each of the forward's outputs
 
     @property
     def barriers(self) -> bool:
@@ -117,38 +133,60 @@ class InductorCompiler(Compiler):
         return not roomy or bool(plan.extra_seconds or graph.choice.variant.tiles)
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
-        from remat.adapter import inductor
+        from remat.adapter import inductor, scheduler
 
         def forward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
-            inductor.save_inputs_as_they_are(graph)
-            self.forward_outputs = [val(n) if isinstance(n, fx.Node) else n for n in results(graph.graph)]
+            outputs = results(graph.graph)
+            inductor.keep_traced_strides(graph, [place for place, n in enumerate(outputs) if _must_not_be_copied(n)])
+            self.donatable = list(map(may_be_donated, outputs))
             return self._lower(lower, graph, examples)
 
         def backward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
             self.handover = self._handover(graph)
-            return self._backward(graph, examples, partial(self._lower, lower))
+            return self._backward(graph, examples, partial(self._lower_backward, lower))
+
+        def inference(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
+            # A reentrant checkpoint runs a block without gradients and then with, and both must draw the same numbers.
+            mark_draws(graph)
+            return lower(graph, examples, scheduler.config_for(None, barriers=False), ())
 
         # Inductor rewrites the graph that it is given, and there may be another attempt.
         attempt = copy.copy(module)
         attempt.graph = copy.deepcopy(module.graph)
-        return inductor.compile_with(attempt, inputs, self.config, partition, forward, backward)
+        return inductor.compile_with(attempt, inputs, self.config, partition, forward, backward, inference)
 
-    def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+    def _lower_backward(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+        """The usual backward writes over saved values. The first to retain its graph compiles one that does not."""
+        assert self.handover
+        unshared = unshared_outputs(self.traces[0]) if self.traces[0] else set()
+        donated = [place for place, saved in self.handover.saved.items() if saved in unshared and self.donatable[saved]]
+        if not donated:
+            return self._lower(lower, module, examples)
+        untouched = aot.module_of(module, copy.deepcopy(module.graph))
+        retaining = cache(lambda: self._lower(lower, untouched, examples))
+        usual = self._lower(lower, module, examples, donated)
+        return lambda inputs: (retaining() if autograd.graph_is_retained() else usual)(inputs)
+
+    def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any], donated: Sequence[int] = ()) -> Boxed:
         from remat.adapter import allocations, scheduler
         from remat.passes.barriers import add_barriers, hold_values_computed_once
 
         sizes, lowering = self.graph.choice.sizes, self.graph.choice.variant.lowering
         workspaces, device = lowering.facts.workspaces, lowering.facts.device
         sizing = allocations.Sizing(
-            f"{sizes.key} {workspaces.hints.key} {sorted(workspaces.pure)} {torch.get_num_threads()}",
+            f"{sizes.key} {workspaces.key} {device.allocator} {donated}",
             sizes,
             lowering.allocation,
             lambda node, layouts: device.allocation(workspaces.usage(node, sizes, layouts).workspace),
         )
+        mark_draws(module)
         if self.barriers:
             add_barriers(module)
         hold_values_computed_once(module)
-        compiled = lower(module, examples, scheduler.config_for(sizing, self.barriers))
+        config = scheduler.config_for(sizing, self.barriers)
+        if any(action is Action.STORE for action, _ in self.graph.choice.plan.steps):
+            config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
+        compiled = lower(module, examples, config, donated)
         self.traces.append(allocations.recorded_trace(compiled))
         return compiled
 
@@ -158,7 +196,7 @@ class InductorCompiler(Compiler):
         inputs = backward.graph.find_nodes(op="placeholder")
         saved = [place for place, node in enumerate(inputs) if not aot.is_backward_input(node)]
         tensors = [place for place in saved if not isinstance(val(inputs[place]), Symbolic)]
-        first = len(self.forward_outputs) - len(saved)
+        first = len(self.donatable) - len(saved)
         tangents = {inputs.index(node): node for node in tangents_of(backward.graph)}
 
         def size(node: fx.Node) -> int:
@@ -173,6 +211,6 @@ class InductorCompiler(Compiler):
             lowering.delivery_bytes(sizes),
         )
 
-    def footprint(self) -> Footprint | None:
+    def audit(self) -> tuple[Footprint, Requests] | None:
         forward, backward = self.traces[:2]
         return audit(forward, backward, self.handover) if forward and backward and self.handover else None

@@ -11,11 +11,13 @@ from torch import fx
 from remat.adapter import aot
 from remat.adapter.ops import tree_leaves
 from remat.adapter.symbols import Symbol, symbols_of
+from remat.adapter.triton import is_triton_kernel
+from remat.hardware import profile_of, unknown_card
 from remat.options import Options
 from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
-from remat.passes.legality import called_op, find_legality, is_unknown
+from remat.passes.legality import Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
 from remat.passes.nodes import in_backward, is_tensor, val
 from remat.passes.sizes import Sizes
@@ -26,7 +28,7 @@ from remat.passes.wishes import find_wishes, matching
 from remat.passes.workspace import Workspaces
 from remat.plan.check import check
 from remat.plan.cost import priced
-from remat.plan.devices import DEVICES, GENERIC_GPU, Device
+from remat.plan.devices import Device
 from remat.plan.epochs import assign_epochs
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.graph import Graph, Plan
@@ -42,9 +44,9 @@ class Setting:
     options: Options
     inductor: bool
     is_parameter: Callable[[fx.Node], bool]
-    replay_rng: bool = True
+    replay: Callable[[torch.device], Replay] = lambda device: Replay()
     spare_tangents: bool = False
-    run_ops: bool = True
+    run_ops: bool = True  # to measure their workspaces
     device: Device | None = None  # to plan for, if not the one that the tensors are on
     hidden_sizes: Mapping[Any, int] = field(default_factory=dict)  # of this call's inputs, where a symbol has no hint
 
@@ -59,7 +61,7 @@ class Program:
         self.torch_device = next(
             (t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu")
         )
-        self.device = setting.device or _profile_of(self.torch_device)
+        self.device = setting.device or profile_of(self.torch_device)
         self.offload_to = str(setting.options.offload or "")
         if self.offload_to and setting.run_ops:
             check_place(self.offload_to, self.torch_device.type)
@@ -70,7 +72,9 @@ class Program:
         self.hints = self._hints(tensors)
         self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
+        self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
+        self.workspaces = Workspaces(self.hints, self.pure, setting.inductor, setting.run_ops)
         self.untiled = Variant(self, joint, ())
         self._tiled: list[Variant] = []
 
@@ -109,6 +113,13 @@ class Program:
                 floor = lowest
                 yield variant
 
+    def measure_within(self, size: int) -> bool:
+        """Measures the ops that were too large to run so far and fit in `size`. Returns whether any plan may change."""
+        if not self.workspaces.allow(size):
+            return False
+        changed = [variant.lower_again() for variant in (self.untiled, *self._tiled)]
+        return any(changed)
+
     def fastest(self, sizes: Sizes) -> "Choice":
         return Choice(self.untiled, self.untiled.frontier(sizes).fastest, sizes)
 
@@ -133,10 +144,10 @@ class Program:
         notes = [_assumption(symbol, self.hints) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
         if unknown := sorted(self.custom_ops - self.pure):
             notes.append(f"Memory that these ops use inside themselves is not counted: {', '.join(unknown)}.")
-        if self.device is GENERIC_GPU and not self.setting.device and "a100" not in _name_of(self.torch_device):
-            notes.append(
-                f"There is no profile of {_name_of(self.torch_device)}; times are those of {self.device.name}."
-            )
+        if not self.setting.device and (card := unknown_card(self.torch_device)):
+            notes.append(f"There is no profile of {card}; times are those of {self.device.name}.")
+        if failed := sorted(self.workspaces.out_of_memory):
+            notes.append(f"There was no memory to measure the workspace of {', '.join(failed)}, so it is estimated.")
         return notes + list(self.untiled.wishes.overruled)
 
 
@@ -148,14 +159,14 @@ class Variant:
         self.tiles, self.device, self.offload_to = tiles, program.device, program.offload_to
         inputs = joint.graph.find_nodes(op="placeholder")
         readable = {node for node in inputs if setting.is_parameter(node) or node.name in program.copied_inputs}
-        legality = find_legality(joint, count, readable, program.pure, setting.replay_rng)
+        legality = find_legality(joint, count, readable, program.pure, setting.replay(program.torch_device))
         self.wishes = find_wishes(joint.graph, options.keep, options.recompute, bool(self.offload_to), legality)
         facts = Facts(
             count,
             legality,
             self.wishes.of,
             program.absent_tangents,
-            Workspaces(program.hints, program.pure, setting.inductor, setting.run_ops),
+            program.workspaces,
             self.device,
             program.torch_device.type,
             offload=bool(self.offload_to),
@@ -163,22 +174,29 @@ class Variant:
         self.lowering = Lowering(joint, facts)
         ops = self.lowering.at(program.hints)
         self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
-        self._graphs = {program.hints.key: self._fused(ops)}
-        self._frontiers: dict[tuple[object, bool], Frontier] = {}
+        self._graphs = {program.hints: self._fused(ops)}
+        self._frontiers: dict[tuple[Sizes, bool], Frontier] = {}
 
     def _fused(self, ops: Graph) -> Graph:
         return priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST)
 
     def graph(self, sizes: Sizes) -> Graph:
-        if sizes.key not in self._graphs:
-            self._graphs[sizes.key] = self._fused(self.lowering.at(sizes))
-        return self._graphs[sizes.key]
+        if sizes not in self._graphs:
+            self._graphs[sizes] = self._fused(self.lowering.at(sizes))
+        return self._graphs[sizes]
+
+    def lower_again(self) -> bool:
+        """After more workspaces were measured. Returns whether any differs from its estimate."""
+        before, self._graphs = self._graphs, {}
+        changed = {sizes for sizes, graph in before.items() if self.graph(sizes) != graph}
+        self._frontiers = {key: frontier for key, frontier in self._frontiers.items() if key[0] not in changed}
+        return bool(changed)
 
     def frontier(self, sizes: Sizes, in_step: bool = False) -> Frontier:
-        if (sizes.key, in_step) not in self._frontiers:
+        if (sizes, in_step) not in self._frontiers:
             gap = self.frontier(sizes).baseline.peak_bytes if in_step else 0
-            self._frontiers[sizes.key, in_step] = Frontier(self.graph(sizes), gap)
-        return self._frontiers[sizes.key, in_step]
+            self._frontiers[sizes, in_step] = Frontier(self.graph(sizes), gap)
+        return self._frontiers[sizes, in_step]
 
 
 @dataclass(frozen=True)
@@ -198,18 +216,10 @@ def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setti
     """The body of a nested region saves what is fastest. The graph around it decides whether to run it again."""
     assert aot.is_nested_region(joint)
     program = Program(joint, num_fwd_outputs, setting)
+    program.measure_within(program.baseline(program.hints).peak_bytes)
     return program.fastest(program.hints).emit(barriers=False)
 
 
 def _assumption(symbol: Symbol, hints: Sizes) -> str:
     basis = "has no known bound, and is assumed to be at most" if symbol.upper is None else "is planned at its bound,"
     return f"The data-dependent size {symbol.source} {basis} {hints.values[symbol.expr]}."
-
-
-def _name_of(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device).lower() if device.type == "cuda" else device.type
-
-
-def _profile_of(device: torch.device) -> Device:
-    words = _name_of(device).replace("rtx ", "rtx").replace("-", " ").split()
-    return next((DEVICES[word] for word in words if word in DEVICES), GENERIC_GPU)

@@ -1,24 +1,57 @@
 import logging
+import re
+import subprocess
+import sys
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+
+from tests import emulator
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)
-# pytest gives a handler to each logger that does not propagate, and with one torch writes out every graph.
-logging.getLogger("torch.__trace").propagate = True
+
+
+def pytest_configure(config):
+    # The emulator changes the whole process, so it is loaded only into one that runs nothing but `gpu` tests.
+    if re.fullmatch(r"gpu( and .*)?", config.option.markexpr) and emulator.native.is_possible():
+        emulator.install()
+    import torch
+
+    torch.set_num_threads(1)
+    # pytest gives a handler to each logger that does not propagate, and with one torch writes out every graph.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    import torch
+
     torch.compiler.reset()
     torch.manual_seed(0)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    yield
+    if emulator.state.installed:
+        assert emulator.take_faults() == []
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A `gpu` test among others gets a process of its own if it needs the emulator."""
+    import torch
+
+    if not pyfuncitem.get_closest_marker("gpu") or emulator.state.installed:
+        return None
+    if emulator.native.is_possible():
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", pyfuncitem.nodeid]
+        assert subprocess.run(command, cwd=pyfuncitem.config.rootpath).returncode == 0
+        return True
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or a CPU build of torch on Linux for the emulator")
+    if pyfuncitem.get_closest_marker("emulated"):
+        pytest.skip("needs the emulator's own controls")
+    return None

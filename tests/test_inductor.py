@@ -74,6 +74,31 @@ def test_the_workspace_of_an_op_that_inductor_leaves_to_torch_is_counted():
     assert mask_and_its_cast_and_result <= seeded_step(model, run, x)[0] <= remat.report().peak_bytes
 
 
+def test_saved_values_are_donated_and_a_graph_can_still_be_retained_at_any_step():
+    x, weight = torch.randn(256, 64, requires_grad=True), torch.eye(64)
+    run = compiled(lambda x: (x @ weight).sin().sum(), "inductor")
+    run(x).backward()
+    expected, x.grad = x.grad, None
+    assert remat.measure(lambda: run(x).backward()).peak_bytes <= remat.report().peak_bytes < 2.1 * x.nbytes
+    loss = run(x)
+    for retain_graph in (True, True, False):
+        assert torch.equal(torch.autograd.grad(loss, x, retain_graph=retain_graph)[0], expected)
+
+
+def test_a_tensor_that_a_custom_op_keeps_is_not_donated():
+    table = torch.randn(256, 64)
+    before = table.clone()
+
+    @torch.library.custom_op("exact::table_like", mutates_args=())
+    def table_like(x: torch.Tensor) -> torch.Tensor:
+        return table
+
+    table_like.register_fake(torch.empty_like)
+    x = torch.randn(256, 64, requires_grad=True)
+    compiled(lambda x: (x * table_like(x.detach())).sum(), "inductor")(x).backward(torch.tensor(2.0))
+    assert torch.equal(table, before) and torch.equal(x.grad, 2 * before)
+
+
 def test_stock_inductor_is_unaffected_in_the_same_process():
     model, x = dropout_mlp()
     before = seeded_step(model, torch.compile(model), x)

@@ -43,36 +43,62 @@ def recorded_trace(compiled: object) -> Trace | None:
 
 
 class Recorder:
+    """For CUDA graphs, Inductor moves the parts that can be captured into functions of their own, its partitions."""
+
     def __init__(self, graph: Any, sizing: Sizing) -> None:
-        self.graph, self.sizing = graph, sizing
-        self.calls: dict[int, list[Any]] = {}  # library calls, by the number of the line that follows them
+        self.graph, self.sizing, self.main = graph, sizing, graph.wrapper_code
+        # For each function, its calls of libraries and of partitions, by the number of the line that follows them.
+        self.calls: dict[Any, dict[int, list[Any]]] = {}
+        self.partitions: dict[Any, list[Event]] = {}
 
     def install(self) -> None:
-        scheduler, wrapper = self.graph.scheduler, self.graph.wrapper_code
-        free_buffers, plan_memory = scheduler.free_buffers, wrapper.run_wrapper_ir_passes
-        seen = set()
+        scheduler, seen = self.graph.scheduler, set()
+        free_buffers = scheduler.free_buffers
 
         def note_call_then_free() -> None:
-            node = scheduler.current_node
+            node, function = scheduler.current_node, self.graph.wrapper_code
+            if function not in self.calls:
+                self._follow(function)
+                self._note_call(self.main, function)
             if node is not None and node.is_extern() and node not in seen:
                 seen.add(node)
-                self.calls.setdefault(len(wrapper.lines), []).append(node.node)
+                self._note_call(function, node.node)
             free_buffers()
+
+        self._follow(self.main)
+        scheduler.free_buffers = note_call_then_free
+
+    def _note_call(self, function: Any, call: Any) -> None:
+        self.calls[function].setdefault(len(function.lines), []).append(call)
+
+    def _follow(self, function: Any) -> None:
+        self.calls[function], plan_memory = {}, function.run_wrapper_ir_passes
 
         def plan_then_record(*args: Any, **kwargs: Any) -> None:
             plan_memory(*args, **kwargs)
-            wrapper.writeline(MARK + json.dumps(self._record(wrapper.lines)))
+            events = self._events(function)
+            if function is self.main:
+                outputs = [self._real_name(output.maybe_get_name()) for output in self.graph.graph_outputs]
+                function.writeline(MARK + json.dumps((list(self.graph.graph_input_names), events, outputs)))
+            else:
+                self.partitions[function] = events + self._frees_on_return(function.partition_signatures, events)
 
-        scheduler.free_buffers, wrapper.run_wrapper_ir_passes = note_call_then_free, plan_then_record
+        function.run_wrapper_ir_passes = plan_then_record
 
-    def _record(self, code: list[Any]) -> tuple[list[str], list[Event], list[str | None]]:
+    def _events(self, function: Any) -> list[Event]:
+        code, calls = function.lines, self.calls[function]
         events: list[Event] = []
-        for number in range(max([len(code), *self.calls]) + 1):
-            for call in self.calls.get(number, ()):
-                events += self._call_events(call)
+        for number in range(max([len(code), *calls]) + 1):
+            for call in calls.get(number, ()):
+                events += self.partitions[call] if isinstance(call, type(self.main)) else self._call_events(call)
             events += self._line_events(code[number]) if number < len(code) else []
-        outputs = [output.maybe_get_name() for output in self.graph.graph_outputs]
-        return list(self.graph.graph_input_names), events, [self._real_name(name) for name in outputs]
+        return events
+
+    def _frees_on_return(self, signature: Any, events: list[Event]) -> list[Event]:
+        names = [event.name for event in events if event.kind in ("allocate", "alias")]
+        names += [name for name, is_given_away in signature.input_deallocation.items() if is_given_away]
+        returned = {self._real_name(node.get_name()) for node in signature.output_nodes}
+        return [Event("free", name) for name in names if name not in returned]
 
     def _real_name(self, name: str | None) -> str | None:
         return self.graph.scheduler.mutation_real_name.get(name, name)
@@ -92,7 +118,7 @@ class Recorder:
     def _call_events(self, call: Any) -> list[Event]:
         if isinstance(call, ir.MultiOutput):
             return [] if call.should_allocate() else [Event("alias", call.get_name(), 0, [f"{call.get_name()}'"])]
-        if not isinstance(call, ir.ExternKernel):
+        if not isinstance(call, ir.ExternKernel) or isinstance(call, ir.UserDefinedTritonKernel):
             return []
         name = call.get_name()
         aliases = [self._real_name(alias) for alias in call.get_inputs_that_alias_output()]

@@ -116,9 +116,23 @@ def tracing_for_remat() -> Iterator[None]:
 
 def allow_retained_graph() -> None:
     """Declares that the backward overwrites no saved tensor. The run time refuses `retain_graph` otherwise."""
+    _declare_donated([])
+
+
+@contextmanager
+def donating(places: Sequence[int]) -> Iterator[None]:
+    """A backward compiled inside may write over these inputs, so its caller must not run it on a retained graph."""
+    _declare_donated(list(places))
+    try:
+        yield
+    finally:
+        allow_retained_graph()
+
+
+def _declare_donated(places: list[int]) -> None:
     context = TracingContext.try_get()
     if context and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = []
+        context.fw_metadata.bw_donated_idxs = places
 
 
 def op_by_op(module: fx.GraphModule) -> Boxed:

@@ -11,10 +11,15 @@ from torch.autograd.graph import Node, _engine_run_backward
 LEAF_MARK = "torch::autograd::AccumulateGrad"
 
 backward_id = torch._C._current_graph_task_id
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def local_bytes(tensor: torch.Tensor) -> int:

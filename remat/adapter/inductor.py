@@ -1,6 +1,9 @@
 """Compiling with Inductor under remat's partitioner."""
 
+import hashlib
 from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch._inductor
@@ -10,13 +13,20 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
-from remat import __version__
-from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, tracing_for_remat
+from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, donating, tracing_for_remat
 from remat.errors import OptionError
 
-# Compiles one graph, with example inputs and changes to Inductor's config. It can be called after compilation is over.
-Lower = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any]], Boxed]
+# Compiles one graph, with example inputs, changes to Inductor's config, and the places of the inputs that it may write
+# over. It can be called after compilation is over.
+Lower = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any], Sequence[int]], Boxed]
 CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
+
+
+@cache
+def _source_digest() -> str:
+    """Cached code holds what remat's hooks did to it, so only the same remat may use it."""
+    files = sorted(Path(__file__).parent.glob("*.py")) + sorted(Path(__file__).parents[1].glob("passes/*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 class InConfig:
@@ -25,7 +35,7 @@ class InConfig:
     key = ""
 
     def uuid(self) -> str:
-        return f"remat {__version__} {self.key}"
+        return f"remat {_source_digest()} {self.key}"
 
     def __deepcopy__(self, _: object) -> "InConfig":
         return self
@@ -54,11 +64,10 @@ def uses_cuda_graphs(config: dict[str, Any]) -> bool:
     return bool(config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
 
 
-def save_inputs_as_they_are(forward: fx.GraphModule) -> None:
-    """Of one that feeds a convolution, Inductor would save a channels-last copy, made as the forward starts."""
-    output = forward.graph.output_node()
-    inputs = [place for place, node in enumerate(output.args[0]) if getattr(node, "op", "") == "placeholder"]  # type: ignore
-    output.meta["user_visible_output_idxs"] = sorted({*output.meta.get("user_visible_output_idxs", ()), *inputs})
+def keep_traced_strides(forward: fx.GraphModule, places: list[int]) -> None:
+    """Of these outputs. Near a convolution, Inductor would return a channels-last copy of a saved tensor."""
+    meta = forward.graph.output_node().meta
+    meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *places})
 
 
 def compile_with(
@@ -68,19 +77,21 @@ def compile_with(
     partition: PartitionFn,
     forward: CompilePass,
     backward: CompilePass,
+    inference: CompilePass,
 ) -> Callable[..., Any]:
     def compile_one(graph: fx.GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
-        if kwargs.get("is_inference"):
-            return compile_fx_inner(graph, examples, **kwargs)
         allow_retained_graph()
         contexts = TracingContext.try_get(), CompileContext.try_get()
 
-        def lower(graph: fx.GraphModule, examples: Sequence[Any], changes: dict[str, Any]) -> Boxed:
+        def lower(
+            graph: fx.GraphModule, examples: Sequence[Any], changes: dict[str, Any], donated: Sequence[int]
+        ) -> Boxed:
             settings = torch._inductor.config.patch(config | changes)
-            with tracing(contexts[0]), compile_context(contexts[1]), settings, autocast_off(), torch.no_grad():
-                return compile_fx_inner(graph, examples, **kwargs)
+            with tracing(contexts[0]), compile_context(contexts[1]), settings, donating(donated), autocast_off():
+                return torch.no_grad()(compile_fx_inner)(graph, examples, **kwargs)
 
-        return (backward if kwargs.get("is_backward") else forward)(graph, examples, lower)
+        compile_ = inference if kwargs.get("is_inference") else backward if kwargs.get("is_backward") else forward
+        return compile_(graph, examples, lower)
 
     return _compile_fx(module, inputs, config, partition, compile_one)
 

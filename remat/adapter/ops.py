@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["is_dense", "run_and_save_rng_state", "run_with_rng_state", "tree_leaves"]
+__all__ = ["is_dense", "tree_leaves"]
 
 
 def op_name(target: object) -> str:
@@ -36,6 +35,10 @@ def has_tag(target: object, tag: torch.Tag) -> bool:
 
 def returns_view(target: object) -> bool:
     return isinstance(target, OpOverload) and target.is_view
+
+
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:

@@ -10,15 +10,23 @@ from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfi
 from torch.utils._python_dispatch import _disable_current_modes
 
 from remat.adapter.ops import tree_leaves
+from remat.plan.allocator import GRAIN, SMALL
 
 Prepare = Callable[[], Callable[[], Any]]
+COUNTERS = ("requested_bytes.all.allocated", "allocation.small_pool.allocated", "allocation.large_pool.allocated")
 
 
-def allocated_by(prepare: Prepare, device: torch.device) -> tuple[int, list[int]]:
-    """The peak of the call that `prepare` returns, and the storage bytes of each tensor that it gives."""
+def allocated_by(prepare: Prepare, device: torch.device) -> tuple[int, list[int]] | None:
+    """The workspace of the call that `prepare` returns, and the storage bytes of each tensor that it gives.
+
+    None if the device's allocator keeps no count.
+    """
     if device.type == "cuda":
         with _disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad(), torch.random.fork_rng([device]):
-            return _on_cuda(prepare(), device)
+            try:
+                return _on_cuda(prepare, device)
+            finally:
+                torch.cuda.empty_cache()  # or the step's own tensors would be cut from these segments
     # A new thread has none of the compiler's modes, and a profiler that the user is running does not see it.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_on_cpu, prepare).result()
@@ -38,12 +46,20 @@ def _on_cpu(prepare: Prepare) -> tuple[int, list[int]]:
         finally:
             threads = torch.autograd._disable_profiler_legacy()
     changes = [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
-    return max(accumulate(changes, initial=0)), sizes
+    return max(max(accumulate(changes, initial=0)) - sum(sizes), 0), sizes
 
 
-def _on_cuda(call: Callable[[], Any], device: torch.device) -> tuple[int, list[int]]:
-    """The sum of all allocations, which bounds the peak without resetting the user's peak statistics."""
+def _on_cuda(prepare: Prepare, device: torch.device) -> tuple[int, list[int]] | None:
+    """From the sum of all requests, which depends on no cached block, and leaves the user's peak statistics alone."""
+    call = prepare()
+    if not torch.cuda.memory_stats(device).get(COUNTERS[0]):
+        return None
     call()  # the first call may allocate what a library then keeps, or try several algorithms
-    before = torch.cuda.memory_stats(device)["allocated_bytes.all.allocated"]
+    before = torch.cuda.memory_stats(device)
     sizes = _storage_bytes(call())
-    return torch.cuda.memory_stats(device)["allocated_bytes.all.allocated"] - before, sizes
+    after = torch.cuda.memory_stats(device)
+    requested, small, large = (after[counter] - before[counter] for counter in COUNTERS)
+    # The workspace is counted as one request, so the rounding of the others is added here.
+    rounding = SMALL * max(large - sum(size > SMALL for size in sizes) - 1, 0)
+    rounding += GRAIN * max(small + large - sum(map(bool, sizes)) - 1, 0)
+    return max(requested - sum(sizes), 0) + rounding, sizes

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch._inductor import custom_graph_pass, ir
-from torch._inductor.lowering import register_lowering
+from torch._inductor.lowering import make_fallback, register_lowering
 from torch._inductor.virtualized import V
 
+from remat.adapter import rng
 from remat.adapter.allocations import Recorder, Sizing
 from remat.adapter.inductor import InConfig
 
@@ -22,6 +23,9 @@ _library.impl("fence", lambda: None, "CompositeExplicitAutograd")
 _library.impl("hold", lambda value, layout: torch.ops.aten.alias(value), "CompositeExplicitAutograd")
 fence = torch.fx.node.has_side_effect(torch.ops.remat.fence.default)
 hold = torch.ops.remat.hold.default
+
+make_fallback(rng.run_and_save_rng_state)
+make_fallback(rng.run_with_rng_state)
 
 _SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass)
 
@@ -56,29 +60,29 @@ def _is_lazy_view(value: Any) -> bool:
     return isinstance(value.data, ir.BaseView) and not ir.is_storage_and_layout(value.data.unwrap_view())
 
 
-def config_for(sizing: Sizing, barriers: bool) -> dict[str, Any]:
-    config = {
-        "_pre_fusion_custom_pass": _Hook(sizing, torch._inductor.config._pre_fusion_custom_pass),
-        # The record covers one wrapper function, written in Python.
-        "graph_partition": False,
-        "cpp_wrapper": False,
-    }
+def config_for(sizing: Sizing | None, barriers: bool) -> dict[str, Any]:
+    """`sizing` is None for a graph with no backward, whose allocations are not recorded."""
+    config: dict[str, Any] = {"_pre_fusion_custom_pass": _Hook(sizing, torch._inductor.config._pre_fusion_custom_pass)}
+    if sizing:
+        config["cpp_wrapper"] = False  # the record is read from the lines of the Python wrapper
     # Each of these moves work, or holds memory on, by an estimate that knows nothing of the budget.
-    held = {"reorder_for_peak_memory": False, "allow_buffer_reuse": False, "combo_kernels": False}
-    return config | held if barriers else config
+    held = "reorder_for_peak_memory allow_buffer_reuse combo_kernels triton.reorder_for_reducing_graph_partitions"
+    return config | dict.fromkeys(held.split(), False) if barriers else config
 
 
 class _Hook(InConfig, _SchedulerPass):
-    def __init__(self, sizing: Sizing, users_pass: Callable[[list[Any]], list[Any]] | None) -> None:
+    def __init__(self, sizing: Sizing | None, users_pass: Callable[[list[Any]], list[Any]] | None) -> None:
         self.sizing, self.users_pass = sizing, users_pass
-        self.key = sizing.key
+        self.key = sizing.key if sizing else ""
 
     def uuid(self) -> Any:
         return None if self.users_pass else super().uuid()
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
+        rng.draw_by_position(V.graph.scheduler)
+        rng.keep_draws_in_order(V.graph.scheduler, nodes)
         _protect_what_regions_may_return()
-        if getattr(V.graph, "parent", None) is None:
+        if self.sizing and getattr(V.graph, "parent", None) is None:
             if _fences():
                 _keep_epochs_apart(V.graph.scheduler)
             Recorder(V.graph, self.sizing).install()

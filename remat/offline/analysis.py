@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from remat.errors import OptionError, RematError
+from remat.hardware import with_torchs_settings
 from remat.offline.compare import Comparison
 from remat.offline.device import Occupancy, device_named
 from remat.offline.tracing import FakeStep, failure
@@ -87,11 +88,12 @@ class Request:
     def trace(self, model: Callable[..., Any], inputs: Any, name: str = "", compare: bool = False) -> Traced:
         """Where no plan fits, the report has the lowest."""
         copy = _fake_step(model, inputs)
-        occupancy = Occupancy(self.device, self.options.budget, copy.resident_bytes, copy.trained_bytes)
+        device = with_torchs_settings(self.device)
+        occupancy = Occupancy(device, self.options.budget, copy.resident_bytes, copy.trained_bytes)
         options = self.options.model_copy(update={"budget": occupancy.step_budget()})
         comparison = Comparison() if compare else None
         ledger, calls, step = copy.plan(
-            options, self.device, self.autocast, comparison.partition if comparison else None
+            options, occupancy.planned_room, device, self.autocast, comparison.partition if comparison else None
         )
         report = ledger.report(calls, step)
         notes = [f"{line} reads a tensor's value, which was taken to be zero." for line in dict.fromkeys(copy.reads)]

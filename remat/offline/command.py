@@ -97,7 +97,8 @@ def _at_largest_batch(request: "Request", target: "Target", compare: bool, progr
         progress(f"Trying a batch of {batch}")
         traced = request.trace(target.model, target.with_batch(batch).inputs, f"{target.name} at batch {batch}")
         report, kind = traced.report, request.options.budget.kind
-        limits = [traced.occupancy.room, None if kind in ("min", "share") else report.budget_bytes]
+        room = traced.occupancy.room_for(report)
+        limits = [room.left if room else None, None if kind in ("min", "share") else report.budget_bytes]
         # A share does not bend to the limit, as the other budgets do.
         spare = min(limit for limit in limits if limit is not None) - (
             report.peak_bytes if kind == "share" else traced.lowest_peak()

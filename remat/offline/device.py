@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from remat.errors import OptionError
 from remat.options import Budget
 from remat.plan.devices import DEVICES, Device
+from remat.plan.fragmentation import requests_of
 from remat.plan.graph import Kind
 from remat.report.model import DeviceMemory, Report
-from remat.step.room import OPTIMIZER_COPIES, SLACK, TEMPORARY_COPIES, Room
+from remat.step.room import CONTEXT_BYTES, OPTIMIZER_COPIES, TEMPORARY_COPIES, Room
 
-ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "v10032gb": "v100"}
+ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb": "v100"}
 
 
 def device_named(name: str) -> Device:
@@ -36,26 +37,41 @@ class Occupancy:
         return int(self.budget.amount) if self.budget.kind == "total" else self.device.memory_bytes
 
     @property
-    def room(self) -> int | None:
-        """The highest peak that the device has room for."""
-        return None if self.capacity is None else Room(self.capacity, self.resident_bytes, self.trained_bytes).left
+    def room(self) -> Room | None:
+        """Before any slack for a plan."""
+        if self.capacity is None:
+            return None
+        if self.device.type != "cuda":
+            return Room(self.capacity, self.resident_bytes, self.trained_bytes)
+        in_use = self.resident_bytes + CONTEXT_BYTES
+        return Room(self.capacity, in_use, self.trained_bytes, self.device.allocator, CONTEXT_BYTES)
+
+    @property
+    def planned_room(self) -> Room | None:
+        """What the budget comes from. The machine that analyses says nothing of the one that trains."""
+        return self.room if self.budget.kind in ("auto", "total") else None
 
     def step_budget(self) -> Budget:
-        """With "auto" worked out for the profile. The machine that analyses says nothing of the one that trains."""
-        if self.budget.kind not in ("auto", "total"):
-            return self.budget
-        return Budget("share", 1.0) if self.room is None else Budget("bytes", self.room)
+        return Budget("share", 1.0) if self.budget.kind == "auto" and self.room is None else self.budget
+
+    def room_for(self, report: Report) -> Room | None:
+        """With the slack of the report's plans."""
+        room = self.room
+        if room is None or room.allocator is None:
+            return room
+        return room.with_slack_for([r for g in report.graphs for r in [requests_of(g.graph, g.plan)] * g.calls])
 
     def added_to(self, report: Report, subject: str) -> Report:
         values = [(graph.calls, value) for graph in report.graphs for value in graph.graph.values]
         gradients = sum(calls * value.bytes for calls, value in values if value.kind is Kind.GRADIENT)
+        room = self.room_for(report)
         memory = DeviceMemory(
             self.resident_bytes,
             OPTIMIZER_COPIES * self.trained_bytes,
             TEMPORARY_COPIES * self.trained_bytes,
             report.peak_bytes,
             min(gradients, self.trained_bytes),
-            int(SLACK * max((self.capacity or 0) - self.resident_bytes, 0)),
+            room.slack + room.library_bytes + room.context_bytes if room else 0,
             self.capacity,
         )
         notes = list(report.notes)
@@ -63,7 +79,9 @@ class Occupancy:
             notes.append(
                 "With neither a budget nor a device's size to fit, the budget is the peak with nothing recomputed."
             )
-        if self.room and not memory.fits and self.budget.kind not in ("auto", "total", "min"):
+        if room and not self.planned_room and (advice := room.advice()):
+            notes.append(advice.strip())
+        if room and room.left and not memory.fits and self.budget.kind not in ("auto", "total", "min"):
             notes.append('The device has less room than the budget allows. The budget "auto" plans for what it has.')
         return replace(
             report, notes=tuple(notes), analysis=replace(report.analysis, subject=subject, device_memory=memory)

@@ -11,13 +11,16 @@ from remat.offline.graph_file import STEP_FILE, graph_of, graph_path, read
 from remat.offline.schema import GraphFile, StepFile
 from remat.options import Budget
 from remat.plan.allot import Allotment, Offer, Stage, step_peak
+from remat.plan.audit import Requests
 from remat.plan.check import InvalidPlanError, check
 from remat.plan.cost import priced
 from remat.plan.devices import Device
+from remat.plan.fragmentation import requests_of
 from remat.plan.graph import Action, Graph, Kind, Plan, Step
 from remat.plan.memory import replanned_for
 from remat.plan.search import Frontier
 from remat.report.model import GraphReport, Report, Tiling
+from remat.step.room import Room, in_bytes
 
 Choice = tuple[Tiling, Plan]
 
@@ -35,7 +38,9 @@ class Captured:
         record = self.file.tilings[place]
         graph = graph_of(record)
         if self.moved:
-            values = tuple(replace(value, bytes=self.device.allocation(value.bytes)) for value in graph.values)
+            values = graph.values
+            if self.file.device == "cpu":  # a GPU's sizes are rounded already
+                values = tuple(replace(value, bytes=self.device.allocation(value.bytes)) for value in values)
             graph = priced(Graph(values, graph.ops), self.device, self.file.offload_to_host)
         return Tiling(record.tiles, Frontier(graph))
 
@@ -168,9 +173,12 @@ def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> R
         budget = Budget("min") if whole.budget_bytes is None else Budget("bytes", whole.budget_bytes)
     occupancy = Occupancy(first.device, budget, whole.resident_bytes, whole.trained_bytes)
     baseline = step.peak({number: graph.baseline for number, graph in step.graphs.items()})
-    limit = _in_bytes(occupancy.step_budget(), baseline)
+    room = occupancy.planned_room
+    limit = in_bytes(occupancy.step_budget(), room, baseline)
     as_live = limit == whole.budget_bytes and not any(graph.moved for graph in step.graphs.values())
     choices = {} if as_live else step.share(limit)
+    if room and room.allocator and not as_live:
+        choices, limit = _share_with_slack(step, room)
     graphs = {n: graph.report(choices.get(n), limit, step.calls[n]) for n, graph in step.graphs.items()}
     peak = step.peak({number: graph.plan for number, graph in graphs.items()})
     if as_live and (step.file or len(graphs) == 1):
@@ -181,5 +189,13 @@ def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> R
     return occupancy.added_to(report, f"{path} on {first.device.name}")
 
 
-def _in_bytes(budget: Budget, baseline_peak: int) -> int | None:
-    return None if budget.kind == "min" else int(budget.amount * (baseline_peak if budget.kind == "share" else 1))
+def _share_with_slack(step: CapturedStep, room: Room) -> tuple[dict[int, Choice], int]:
+    """The plans that fit beside their own slack, or else the lowest, and the budget that this slack leaves."""
+    while True:
+        choices = step.share(room.left)
+        peak = step.peak({number: plan for number, (_, plan) in choices.items()})
+        requests: dict[object, Requests] = {n: requests_of(t.frontier.graph, plan) for n, (t, plan) in choices.items()}
+        own = room.with_slack_for([requests[stage.graph] for stage in step.stages if stage.graph is not None])
+        if peak <= own.left or peak > room.left:
+            return choices, own.left
+        room = own.below(peak)

@@ -22,12 +22,13 @@ from remat.errors import BudgetError, RematError
 from remat.options import Options
 from remat.passes.clean import results
 from remat.passes.nodes import val
-from remat.plan.audit import Footprint
+from remat.plan.audit import Footprint, Requests
 from remat.plan.devices import Device
 from remat.program import Program
 from remat.report import latest
 from remat.step.compiled import CompiledGraph
 from remat.step.ledger import Ledger
+from remat.step.room import Room
 from remat.step.sharing import KnownStep
 from remat.step.watch import Watch
 
@@ -50,9 +51,9 @@ class _Lenient(Ledger):
         except BudgetError:
             self.refused = True
 
-    def review(self, graph: CompiledGraph, footprint: Footprint | None) -> bool:
+    def review(self, graph: CompiledGraph, audited: tuple[Footprint, Requests] | None) -> bool:
         try:
-            return super().review(graph, footprint)
+            return super().review(graph, audited)
         except BudgetError:
             self.refused = True
             return True
@@ -72,7 +73,6 @@ class _Tracer(Compiler):
         self.device, self.on_joint = device, on_joint
         self.inductor = options.compiler == "inductor"
         self.config = inductor.config_of(options.mode, options.inductor)
-        self.replay_rng = not inductor.uses_cuda_graphs(self.config)
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
         def shown(joint: fx.GraphModule, joint_inputs: Sequence[Any], **context: Any) -> Any:
@@ -135,10 +135,15 @@ class FakeStep:
         return sum(tensor.nbytes for tensor in self.fakes.copied if tensor.requires_grad and id(tensor) not in inputs)
 
     def plan(
-        self, options: Options, device: Device, autocast: torch.dtype | None, on_joint: OnJoint | None = None
+        self,
+        options: Options,
+        room: Room | None,
+        device: Device,
+        autocast: torch.dtype | None,
+        on_joint: OnJoint | None = None,
     ) -> tuple[Ledger, list[CompiledGraph], KnownStep]:
         """Runs steps until the plans have settled. Returns the last one's calls."""
-        ledger = _Lenient(options)
+        ledger = _Lenient(options, room)
         watch = watch_for(ledger)
 
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

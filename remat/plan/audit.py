@@ -43,7 +43,14 @@ class Footprint(NamedTuple):
         return max(self.forward_peak_bytes, self.backward_peak_bytes)
 
 
-def audit(forward: Trace, backward: Trace, handover: Handover) -> Footprint:
+class Requests(NamedTuple):
+    """What a graph asks of the allocator, in order: a storage's number and its bytes, or 0 to free it."""
+
+    forward: list[tuple[int, int]]
+    backward: list[tuple[int, int]]
+
+
+def audit(forward: Trace, backward: Trace, handover: Handover) -> tuple[Footprint, Requests]:
     heap = _Heap()
     heap.play(forward.events)
     outputs = [heap.storages(name) for name in forward.outputs]
@@ -51,28 +58,42 @@ def audit(forward: Trace, backward: Trace, handover: Handover) -> Footprint:
     variables |= {backward.inputs[place]: outputs[output] for place, output in handover.saved.items()}
     forward_peak = heap.peak
     heap.restart(variables)
-    held = heap.live
+    held, forward_requests = heap.live, len(heap.requests)
     for place, size in handover.tangents.items():
         heap.play([Event("allocate", backward.inputs[place], size)])
     heap.play([Event("alias", "tangents", 0, [backward.inputs[place] for place in handover.held_tangents])])
     heap.play(backward.events)
     backward_peak = heap.peak
     heap.restart({"kept": set().union(*map(heap.storages, ["results", "tangents", *backward.outputs]))})
-    return Footprint(forward_peak, held, max(backward_peak, heap.live + handover.delivery_bytes))
+    heap.play([Event("workspace", "delivery", handover.delivery_bytes)])
+    requests = Requests(heap.requests[:forward_requests], heap.requests[forward_requests:])
+    return Footprint(forward_peak, held, max(backward_peak, heap.peak)), requests
+
+
+def unshared_outputs(forward: Trace) -> set[int]:
+    """The places of the outputs whose memory the forward allocated, and which no other output shares."""
+    heap = _Heap()
+    heap.play(forward.events)
+    outputs = [heap.storages(name) for name in forward.outputs]
+    sharers = Counter(storage for storages in outputs for storage in storages)
+    return {place for place, storages in enumerate(outputs) if [sharers[storage] for storage in storages] == [1]}
 
 
 class _Heap:
     def __init__(self) -> None:
         self.sizes: list[int] = []
+        self.requests: list[tuple[int, int]] = []
+        self.variables: dict[str, set[int]] = {}
         self.last_bound: dict[str | None, set[int]] = {}
-        self.restart({})
+        self.references: Counter[int] = Counter()
+        self.peak = self.live = 0
 
     def restart(self, variables: dict[str, set[int]]) -> None:
-        self.variables = variables
-        self.last_bound.clear()
-        self.last_bound.update(variables.items())
-        self.references = Counter(storage for storages in variables.values() for storage in storages)
-        self.peak = self.live = sum(self.sizes[storage] for storage in self.references)
+        """A function has returned, and the next starts with these."""
+        for change, scope in ((+1, variables), (-1, self.variables)):
+            for storages in scope.values():
+                self._count(storages, change)
+        self.variables, self.last_bound, self.peak = variables, dict(variables.items()), self.live
 
     def storages(self, name: str | None) -> set[int]:
         return self.last_bound.get(name, set())
@@ -86,7 +107,9 @@ class _Heap:
                 self._bind(name, set().union(*map(self.storages, sources)))
             elif kind == "free":
                 self._count(self.variables.pop(name, set()), -1)
-            self.peak = max(self.peak, self.live + (size if kind == "workspace" else 0))
+            elif size:
+                self.play([Event("allocate", "workspace", size), Event("free", "workspace")])
+            self.peak = max(self.peak, self.live)
 
     def _bind(self, name: str, storages: set[int]) -> None:
         self._count(storages, +1)
@@ -97,4 +120,6 @@ class _Heap:
         for storage in storages:
             was_live = self.references[storage] > 0
             self.references[storage] += change
-            self.live += self.sizes[storage] * ((self.references[storage] > 0) - was_live)
+            if (self.references[storage] > 0) != was_live and (size := self.sizes[storage]):
+                self.live += change * size
+                self.requests.append((storage, 0 if was_live else size))

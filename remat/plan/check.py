@@ -146,6 +146,6 @@ class _Player:
         memory, live = [], 0
         for time in range(length):
             live += change[time]
-            own = [i for i in self.overwritable[time] if (i.birth > self.turn) == (time > self.turn) and not i.held]
+            own = [i for i in self.overwritable[time] if not i.held]
             memory.append(live + self.workspace[time] - max((i.bytes for i in own if i.death == time), default=0))
         return Playback(self.instances, memory, self.workspace, self.turn)

@@ -23,14 +23,22 @@ def arithmetic_seconds(arithmetic: int, device: Device) -> float:
     return arithmetic / (device.single_flops * ELEMENTWISE_EFFICIENCY)
 
 
+def _dtype(graph: Graph, op: Op) -> str:
+    """That it computes in. A product of 8-bit operands has a wider result."""
+    operands = [graph.values[value].dtype for value in op.inputs if op.flops]
+    narrow = [dtype for dtype in operands if dtype == "int8" or dtype.startswith("float8")]
+    return narrow[0] if narrow else graph.values[op.outputs[0]].dtype if op.outputs else ""
+
+
 def op_seconds(graph: Graph, op: Op, device: Device) -> float:
     moved = sum(bytes_read(graph, op)) + sum(graph.values[value].bytes for value in op.outputs)
-    half = bool(op.outputs) and graph.values[op.outputs[0]].dtype in ("float16", "bfloat16")
-    nominal = op.flops / (device.half_flops if half else device.single_flops)
+    dtype = _dtype(graph, op)
+    nominal = op.flops / device.flops(op.unit, dtype)
     traffic = moved / device.bytes_per_second
     if op.unit is Unit.CONVOLUTION and device.type == "cpu":
         return device.launch_seconds + nominal / CPU_CONVOLUTION_EFFICIENCY + traffic
-    compute = nominal / EFFICIENCY[op.unit] + arithmetic_seconds(op.arithmetic, device)
+    slowdown = device.single_flops / device.double_flops if dtype == "float64" else 1
+    compute = nominal / EFFICIENCY[op.unit] + slowdown * arithmetic_seconds(op.arithmetic, device)
     return device.launch_seconds + max(compute, traffic)
 
 

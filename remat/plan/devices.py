@@ -1,55 +1,79 @@
 """What the cost model knows of each device. A plan depends on these figures, never on a timing."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+
+from remat.plan.allocator import Allocator
+from remat.plan.graph import Unit
 
 GIB = 2**30
-MIB = 2**20
 
 
 @dataclass(frozen=True)
 class Device:
+    """Rates are of dense matrix products, in FLOP/s."""
+
     name: str
     type: str
     memory_bytes: int | None
-    half_flops: float  # dense fp16 and bf16 matrix FLOP/s
-    single_flops: float  # fp32 FLOP/s, without TF32
+    half_flops: float  # fp16 and bf16; the 8-bit types run at twice this
+    tf32_flops: float
+    single_flops: float
+    double_flops: float
     bytes_per_second: float
     link_bytes_per_second: float  # to pinned host memory, one way
-    source: str
+    names: str = ""  # a pattern for what CUDA calls the card
+    tf32_units: frozenset[Unit] = frozenset({Unit.CONVOLUTION})  # as torch sets it by default
+    allocator: Allocator = field(default_factory=Allocator)
 
     @property
     def launch_seconds(self) -> float:
         return 4e-6 if self.type == "cuda" else 2e-6
 
     def allocation(self, size: int) -> int:
-        """What a request counts for. CUDA's allocator rounds to 512 bytes, and does not split off less than 1 MiB."""
-        if self.type != "cuda":
-            return size
-        grain = MIB if size > MIB else 512
-        return -(-size // grain) * grain
+        """The most that a request can count for."""
+        return self.allocator.largest_block(size) if self.type == "cuda" else size
+
+    def flops(self, unit: Unit, dtype: str) -> float:
+        if dtype == "int8" or dtype.startswith("float8"):
+            return 2 * self.half_flops
+        if dtype in ("float16", "bfloat16"):
+            return self.half_flops
+        if dtype in ("float64", "complex128"):
+            return self.double_flops
+        return self.tf32_flops if unit in self.tf32_units else self.single_flops
 
 
-def _gpu(name: str, gib: float, half: float, single: float, memory: float, link: float, sheet: str) -> Device:
-    source = f"nominal rates of the NVIDIA {sheet}; not measured"
-    return Device(name, "cuda", int(gib * GIB), half * 1e12, single * 1e12, memory * 1e9, link * 1e9, source)
+def _gpu(name: str, names: str, gib: float, tflops: tuple[float, ...], memory: float, link: float) -> Device:
+    half, tf32, single, double = (rate * 1e12 for rate in tflops)
+    return Device(name, "cuda", int(gib * GIB), half, tf32, single, double, memory * 1e9, link * 1e9, names)
 
 
+# The CPU is one AMD EPYC (Zen 4) core, from `python -m bench.costs`. The GPUs have NVIDIA's nominal rates: TFLOP/s in
+# half precision, TF32, fp32 and fp64, and then GB/s of memory and of PCIe.
 DEVICES = {
     device.name: device
     for device in (
-        Device("cpu", "cpu", None, 200e9, 100e9, 16e9, 0, "one AMD EPYC (Zen 4) core; `python -m bench.costs`"),
-        _gpu("t4", 14.5, 65, 8.1, 300, 16, "T4"),
-        _gpu("v100", 31.7, 125, 15.7, 900, 16, "V100 SXM2 32GB"),
-        _gpu("l4", 22, 121, 30.3, 300, 32, "L4"),
-        _gpu("a10", 22, 125, 31.2, 600, 32, "A10"),
-        _gpu("l40s", 44.3, 362, 91.6, 864, 32, "L40S"),
-        _gpu("rtx3090", 23.5, 71, 35.6, 936, 32, "GeForce RTX 3090"),
-        _gpu("rtx4090", 23.5, 165, 82.6, 1008, 32, "GeForce RTX 4090"),
-        _gpu("a100-40gb", 39.3, 312, 19.5, 1555, 32, "A100 SXM 40GB"),
-        _gpu("a100", 79.1, 312, 19.5, 2039, 32, "A100 SXM 80GB"),
-        _gpu("h100", 79.1, 989, 67, 3350, 64, "H100 SXM"),
-        _gpu("h200", 139.7, 989, 67, 4800, 64, "H200 SXM"),
+        Device("cpu", "cpu", None, 200e9, 100e9, 100e9, 50e9, 16e9, 0),
+        _gpu("t4", r"T4", 14.5, (65, 8.1, 8.1, 0.25), 300, 16),
+        _gpu("v100", r"V100-SXM2-32GB", 31.7, (125, 15.7, 15.7, 7.8), 900, 16),
+        _gpu("l4", r"L4", 22, (121, 60, 30.3, 0.47), 300, 32),
+        _gpu("a10", r"A10", 22, (125, 62.5, 31.2, 0.49), 600, 32),
+        _gpu("l40s", r"L40S", 44.3, (362, 183, 91.6, 1.4), 864, 32),
+        _gpu("rtx3090", r"RTX 3090", 23.5, (71, 35.6, 35.6, 0.56), 936, 32),
+        _gpu("rtx4090", r"RTX 4090", 23.5, (165, 82.6, 82.6, 1.3), 1008, 32),
+        _gpu("a100-40gb", r"A100-(SXM4|PCIE)-40GB", 39.3, (312, 156, 19.5, 19.5), 1555, 32),
+        _gpu("a100-pcie", r"A100 80GB PCIe", 79.1, (312, 156, 19.5, 19.5), 1935, 32),
+        _gpu("a100", r"A100-SXM4-80GB", 79.1, (312, 156, 19.5, 19.5), 2039, 32),
+        _gpu("h100-pcie", r"H100 PCIe", 79.1, (756, 378, 51, 51), 2000, 64),
+        _gpu("h100", r"H100 80GB HBM3", 79.1, (989, 495, 67, 67), 3350, 64),
+        _gpu("h200", r"H200", 139.7, (989, 495, 67, 67), 4800, 64),
     )
 }
 GENERIC_GPU = DEVICES["a100"]
 DISK_BYTES_PER_SECOND = 2e9  # an NVMe drive, or a copy through the page cache
+
+
+def profile_named(card: str) -> Device | None:
+    """The name must end with the pattern: an "RTX 4090 Laptop GPU" or an "H200 NVL" is another card."""
+    return next((gpu for gpu in DEVICES.values() if gpu.names and re.search(rf"\b{gpu.names}$", card, re.I)), None)

@@ -58,9 +58,7 @@ class Timeline:
 
     def _overwritten(self, may_overwrite: np.ndarray) -> np.ndarray:
         times, instances = self.read_time[may_overwrite], self.read_instance[may_overwrite]
-        # The backward never writes over a saved value: a retained graph would read it again.
-        own = (self.birth[instances] > self.turn) | (times < self.turn)
-        dying = own & (self.death[instances] == times) & ~self.held[instances]
+        dying = (self.death[instances] == times) & ~self.held[instances]
         credit = np.zeros(self.length)
         np.maximum.at(credit, times[dying], self.bytes[instances[dying]].astype(float))
         return credit

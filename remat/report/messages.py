@@ -18,13 +18,15 @@ def plan_line(graph: GraphReport) -> str:
     )
 
 
-def refusal(budget: int, lowest: int, baseline: int, live: Counter[str]) -> BudgetError:
+def refusal(budget: int, lowest: int, baseline: int, live: Counter[str], device: str = "") -> BudgetError:
+    """`device` says how the budget came from the device's size, if it did."""
     parts = [f"{size_text(size)} in {name}" for name, size in live.most_common(MOST_LISTED)]
     enough = size_text(lowest, round_up=True)
     return BudgetError(
         f"no plan fits a budget of {size_text(budget)}. "
         f"The lowest peak is {enough} ({size_text(baseline)} with nothing recomputed).\n"
         f"Live at that peak: {', '.join(parts)}{', ...' if len(live) > MOST_LISTED else '.'}\n"
-        f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.',
+        f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.'
+        + (device and f"\n{device}"),
         lowest,
     )

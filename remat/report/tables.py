@@ -76,7 +76,7 @@ def device_table(device: DeviceMemory) -> Table:
         "optimizer state (Adam)": device.optimizer_bytes,
         "optimizer temporaries or accumulated gradients": device.temporary_bytes,
         f"the step's peak (with {size_text(device.gradient_bytes)} of gradients by its end)": device.peak_bytes,
-        "allocator's slack": device.slack_bytes,
+        "slack and libraries": device.slack_bytes,
         "total": device.total_bytes,
         "the device has": device.capacity_bytes or 0,
     }

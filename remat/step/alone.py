@@ -75,7 +75,8 @@ def review(graph: CompiledGraph) -> bool:
     if not graph.last_resort:
         return False
     if graph.standing is not Standing.PART:
-        raise refusal(graph.limit, peak, graph.baseline.peak_bytes, graph.report(1, False).live_at_peak())
+        live, device = graph.report(1, False).live_at_peak(), graph.room.explain_refusal(peak) if graph.room else ""
+        raise refusal(graph.limit, peak, graph.baseline.peak_bytes, live, device)
     # A refusal names a budget that would do, and only the whole step can tell which.
     warnings.warn(
         f"{graph.name} alone needs {size_text(peak)}, which is over the budget of {size_text(graph.limit)}. It runs on "

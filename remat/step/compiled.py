@@ -7,7 +7,8 @@ from typing import Any
 
 from remat.passes.sizes import Sizes
 from remat.plan.allot import Offer
-from remat.plan.audit import Footprint
+from remat.plan.audit import Footprint, Requests
+from remat.plan.fragmentation import requests_of
 from remat.plan.graph import Kind, Plan
 from remat.plan.memory import replanned_for
 from remat.program import Choice, Program
@@ -47,6 +48,7 @@ class CompiledGraph:
     attempts: int = 0  # within this compilation
     replans: int = 0  # compilations before this one that a step sent back
     audits: dict[Plan, Footprint] = field(default_factory=dict)  # what the code of each plan tried really takes
+    audited_requests: Requests | None = None
 
     provisional: bool = False  # planned with caution, before its step was known
     settled: bool = False  # planned for a known step, or accepted by one
@@ -87,6 +89,20 @@ class CompiledGraph:
             if symbol.is_size and symbol.expr in sizes:
                 headroom *= self.choice.sizes.values[symbol.expr] / max(sizes[symbol.expr], 1)
         return headroom
+
+    @property
+    def sizes_change(self) -> bool:
+        return any(symbol.is_size for symbol in self.program.symbols)
+
+    def requests(self, audited: bool = True) -> Requests:
+        """Of its compiled code, where that has been read, or else of its plan."""
+        found = self.audited_requests if audited else None
+        return found or requests_of(self.choice.variant.graph(self.choice.sizes), self.choice.plan)
+
+    def is_same_graph(self, other: "CompiledGraph") -> bool:
+        """At the same sizes. Their baselines may still differ, if only one had the room to measure every op."""
+        ours, theirs = (graph.program.untiled.graph(graph.choice.sizes).values for graph in (self, other))
+        return [(value.shape, value.dtype) for value in ours] == [(value.shape, value.dtype) for value in theirs]
 
     def mark_stale(self) -> None:
         self.stale = True

@@ -3,17 +3,18 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from remat.hardware import room_for
 from remat.options import Options
-from remat.plan.audit import Footprint
+from remat.plan.audit import Footprint, Requests
 from remat.program import Program
 from remat.report import latest
 from remat.report.messages import plan_line
 from remat.report.model import Report
 from remat.step import alone, notices, ranges, revision, together
 from remat.step.compiled import MOST_ATTEMPTS, CompiledGraph, Standing, predicted
-from remat.step.room import Room, in_bytes, is_relative, room_for
+from remat.step.room import Room, in_bytes, is_relative
 from remat.step.sharing import KnownStep
 
 log = logging.getLogger("remat")
@@ -34,8 +35,9 @@ class Place:
 
 
 class Ledger:
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, room: Room | None = None) -> None:
+        """`room` stands for a device other than the one that the tensors are on."""
+        self.options, self.room = options, room
         self.places: defaultdict[Hashable, Place] = defaultdict(Place)
 
     def place_of(self, graph: CompiledGraph) -> Place:
@@ -47,12 +49,41 @@ class Ledger:
     def decide(self, graph: CompiledGraph, program: Program) -> None:
         """Gives the graph a plan, and the range of sizes for which it holds."""
         graph.program, graph.attempts = program, graph.attempts + 1
-        place, budget = self.place_of(graph), self.options.budget
-        place.room = place.room or room_for(budget, program.torch_device, graph.resident_bytes, graph.trained_bytes)
+        place = self.place_of(graph)
+        if graph.attempts == 1 and place.room and not (place.step and len(place.step.calls) > 1):
+            self._use_room(graph, replace(place.room, gpu_slack=0))  # that was for another plan
+        self._choose(graph)
+        while program.measure_within(graph.choice.plan.peak_bytes) or self._sets_slack_aside(graph):
+            self._choose(graph)
+
+    def _sets_slack_aside(self, graph: CompiledGraph) -> bool:
+        """Whether the plan would not fit the device with the allocator's slack, and a lower one is to be tried."""
+        peak = graph.choice.plan.peak_bytes
+        if not graph.room or not graph.room.allocator or graph.standing is Standing.PART or graph.last_resort:
+            return False
+        room = graph.room.with_slack_for([graph.requests(audited=False)], graph.sizes_change)
+        if peak <= room.left or peak > graph.room.left:
+            return False
+        self._use_room(graph, room.below(peak))
+        return True
+
+    def _use_room(self, graph: CompiledGraph, room: Room) -> None:
+        place = self.places[graph.place]
+        graph.room = place.room = room
+        if place.step:
+            place.step.room = room
+
+    def _choose(self, graph: CompiledGraph) -> None:
+        program, place, budget = graph.program, self.place_of(graph), self.options.budget
+        place.room = (
+            place.room or self.room or room_for(budget, program.torch_device, graph.resident_bytes, graph.trained_bytes)
+        )
         graph.room = place.room
         step = place.step
         if step:
             graph.standing = Standing.WHOLE if len(step.calls) == 1 else Standing.PART
+        if graph.standing is Standing.WHOLE and not is_relative(budget):
+            program.measure_within(in_bytes(budget, place.room, 0) or 0)  # now, to spare a second search
         coarse = graph.standing is Standing.PART or place.compilations >= FINE_RANGES
         tight_ranges = [{}] if is_relative(budget) else ranges.tight_ranges(program, place.bounds, coarse)
         if step and not place.is_whole_step:
@@ -62,11 +93,14 @@ class Ledger:
             if budget.kind == "share" and graph.standing is not Standing.PART:
                 graph.bounds = ranges.range_within_share(program, graph.choice, budget.amount)
 
-    def review(self, graph: CompiledGraph, footprint: Footprint | None) -> bool:
-        """Whether the compiled code, with this footprint if it is known, may run. If not, it is to be planned again."""
+    def review(self, graph: CompiledGraph, audited: tuple[Footprint, Requests] | None) -> bool:
+        """Whether the compiled code, with this audit if it has one, may run. If not, it is to be planned again."""
         plan, step = graph.choice.plan, self.places[graph.place].step
         expected = Footprint(*map(int, graph.offer()[:3]))
-        graph.audits[plan] = footprint or predicted(plan)
+        graph.audits[plan], graph.audited_requests = audited or (predicted(plan), None)
+        if graph.room and graph.room.allocator and graph.standing is not Standing.PART:
+            self._use_room(graph, graph.room.with_slack_for([graph.requests()], graph.sizes_change))
+            graph.budget, graph.limit = graph.room.left, None if graph.limit is None else graph.room.left
         accepted = together.review(graph, step, expected) if step and graph.settled else alone.review(graph)
         if not accepted:
             log.debug("%s was planned at %d bytes and compiled to %s", graph.name, plan.peak_bytes, graph.footprint)

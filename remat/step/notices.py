@@ -20,7 +20,7 @@ def unmet_wishes(options: Options, graphs: list[CompiledGraph]) -> list[str]:
         for pattern in getattr(options, option)
         if pattern not in matched
     ]
-    called = set().union(*(graph.program.custom_ops for graph in graphs))
+    called = set().union(*(graph.program.custom_ops | graph.program.triton_kernels for graph in graphs))
     unmatched += [f"The pure op {name!r} is never called." for name in sorted(graphs[0].program.pure - called)]
     return unmatched + list({message: None for found in wishes for message in found.overruled})
 

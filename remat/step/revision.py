@@ -70,5 +70,6 @@ def _to_fit_several(step: KnownStep, budget: int) -> list[CompiledGraph]:
         return stale
     step.unresolved = True
     if all(graph.settled for graph in step.graphs):
-        raise refusal(budget, step.peak(), step.baseline_peak(), step.live())
+        device = step.room.explain_refusal(step.peak()) if step.room else ""
+        raise refusal(budget, step.peak(), step.baseline_peak(), step.live(), device)
     return []

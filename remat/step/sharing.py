@@ -42,7 +42,7 @@ class KnownStep:
     def replaced_by(self, newcomer: CompiledGraph) -> list[CompiledGraph]:
         """The graphs whose calls will go to a new compilation. One with symbolic sizes takes all in its place."""
         peers = [graph for graph in self.graphs if graph.place == newcomer.place]
-        same = [graph for graph in peers if graph.baseline == newcomer.baseline]
+        same = [graph for graph in peers if graph.is_same_graph(newcomer)]
         return same if same and not newcomer.program.symbols else peers
 
     def live(self) -> Counter[str]:
@@ -115,7 +115,7 @@ class Sharing:
         first = self.step.graphs.index(replaced[0])
         for position, graph in enumerate(self.step.graphs):
             if graph in replaced:
-                same = graph.stale and graph.baseline == newcomer.baseline
+                same = graph.stale and graph.is_same_graph(newcomer)
                 party = _Party(newcomer, most_held=_most_held(graph) if same else float("inf"))
             elif position < first:
                 party = _Party(self.step.successors.get(graph, graph), is_open=False)

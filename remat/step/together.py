@@ -23,7 +23,7 @@ def _sharing_at(graph: CompiledGraph, step: KnownStep, budget: Budget, bounds: r
     graph.bounds, graph.choice = bounds, graph.program.fastest(ranges.sizes_at(graph.program, bounds))
     for replaced in step.replaced_by(graph):
         graph.replans = max(graph.replans, replaced.replans + 1 if replaced.stale else 0)
-        graph.audits = replaced.audits | graph.audits if replaced.baseline == graph.baseline else graph.audits
+        graph.audits = replaced.audits | graph.audits if replaced.is_same_graph(graph) else graph.audits
     sharing = Sharing(step, graph)
     graph.budget, graph.limit = in_bytes(budget, step.room, sharing.baseline_peak()), None
     return sharing

@@ -90,7 +90,14 @@ class Watch:
 def _room_of(observed: Observed) -> Room | None:
     """The first graph saw the device before the step had put anything on it."""
     room = observed.graphs[0].room
-    if room is None or observed.sharded:
+    if room is None:
+        return None
+    if len(observed.graphs) > 1 and room.allocator:
+        requests = {graph: graph.requests() for graph in set(observed.graphs)}
+        whole = room.with_slack_for([requests[g] for g in observed.graphs], any(g.sizes_change for g in requests))
+        # The slack of earlier plans stays, or the plans could change back and forth.
+        room = replace(whole, gpu_slack=max(whole.slack, room.slack))
+    if observed.sharded:
         return room
     trained = max(room.trained_bytes, observed.trained_bytes)
     return replace(room, in_use=max(room.in_use, trained), trained_bytes=trained)

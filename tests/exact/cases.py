@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from tests.support import mlp
 
+DEVICE = "cpu"  # for autocast; the GPU tests change it, and make it torch's default
 ROWS, WIDTH = 48, 8  # activations outweigh parameters, and one shape lets Inductor reuse its kernels
 MANY_ROWS = 2048  # a mask outweighs the state of the CPU's generator, and an activation may be offloaded
 
@@ -50,7 +51,7 @@ def batch(*shape):
 
 
 def low_precision(dtype=torch.bfloat16, **options):
-    return torch.autocast("cpu", dtype=dtype, **options)
+    return torch.autocast(DEVICE, dtype=dtype, **options)
 
 
 def weighted_sum(output):

@@ -159,7 +159,7 @@ def causal_attention(compile_, dropout_p):
     @compile_
     def attend(x):
         for projection in model:
-            heads = projection(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4).unbind()
+            heads = torch.unflatten(projection(x), 2, (3, 2, -1)).permute(2, 0, 3, 1, 4).unbind()
             x = x + F.scaled_dot_product_attention(*heads, None, dropout_p, True).transpose(1, 2).flatten(2)
         return x
 

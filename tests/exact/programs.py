@@ -44,7 +44,7 @@ RANDOM = [
     "F.dropout({a} + {b}, 0.2, inplace=True)",
     "{a} * torch.rand_like({a})",
     "{b} + {a} * {a}.new_empty({a}.shape[0], 1).bernoulli_(0.7)",
-    "({a} + torch.randn({a}.shape)).sin()",
+    "({a} + torch.randn({a}.shape, device={a}.device)).sin()",
     "attend({a}, {b}, 0.25)",
 ]
 NORMS = [
@@ -81,6 +81,7 @@ def block(h, weight):
 @dataclass(frozen=True)
 class RandomProgram:
     source: str
+    device: str
     rows: int
     dynamic: bool
     offload: bool
@@ -96,18 +97,19 @@ class RandomProgram:
     def arguments(self, rows):
         """The same numbers at every call, in tensors that nothing has written to."""
         torch.manual_seed(rows)
-        return {
-            "v0": torch.randn(rows, WIDTH, requires_grad=True),
-            "mask": torch.rand(rows, WIDTH),
-            "labels": torch.randint(CLASSES, (rows,)),
-            "w": [nn.Parameter(torch.randn(WIDTH, WIDTH) / 4) for _ in range(3)],
-            "bias": [nn.Parameter(torch.randn(WIDTH) / 4) for _ in range(3)],
-            "gain": nn.Parameter(torch.rand(WIDTH) + 0.5),
-            "head": nn.Parameter(torch.randn(CLASSES, WIDTH) / 4),
-            "centre": torch.randn(WIDTH),
-            "mean": torch.zeros(WIDTH),
-            "variance": torch.ones(WIDTH),
-        }
+        with torch.device(self.device):
+            return {
+                "v0": torch.randn(rows, WIDTH, requires_grad=True),
+                "mask": torch.rand(rows, WIDTH),
+                "labels": torch.randint(CLASSES, (rows,)),
+                "w": [nn.Parameter(torch.randn(WIDTH, WIDTH) / 4) for _ in range(3)],
+                "bias": [nn.Parameter(torch.randn(WIDTH) / 4) for _ in range(3)],
+                "gain": nn.Parameter(torch.rand(WIDTH) + 0.5),
+                "head": nn.Parameter(torch.randn(CLASSES, WIDTH) / 4),
+                "centre": torch.randn(WIDTH),
+                "mean": torch.zeros(WIDTH),
+                "variance": torch.ones(WIDTH),
+            }
 
 
 def one_in(count):
@@ -115,12 +117,12 @@ def one_in(count):
 
 
 @st.composite
-def programs(draw):
+def programs(draw, device="cpu"):
     lines, depth = ["def program(v0, mask, labels, w, bias, gain, head, centre, mean, variance):"], 1
     length = draw(st.integers(3, 7))
     for step in range(length):
         if depth < 4 and draw(one_in(7)):
-            lines.append("    " * depth + f"with torch.autocast('cpu', {draw(st.sampled_from(AUTOCASTS))}):")
+            lines.append("    " * depth + f"with torch.autocast({device!r}, {draw(st.sampled_from(AUTOCASTS))}):")
             depth += 1
         template = draw(st.sampled_from(KINDS).flatmap(st.sampled_from))
         # A product needs one dtype, which an earlier autocast region may have changed.
@@ -134,4 +136,4 @@ def programs(draw):
     lines.append("    return " + loss.format(f"v{length}.float()"))
     rows = ROWS_THAT_TILE if wide else ROWS_THAT_OFFLOAD if offload else FEW_ROWS
     tightness = draw(st.sampled_from([1.0, 0.9, 0.75, 0.6, 0.5, 0.3, 0.1]))
-    return RandomProgram("\n".join(lines), rows, draw(one_in(8)), offload, draw(one_in(8)), tightness)
+    return RandomProgram("\n".join(lines), device, rows, draw(one_in(8)), offload, draw(one_in(8)), tightness)

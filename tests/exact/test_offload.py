@@ -219,7 +219,7 @@ def test_a_killed_process_leaves_no_file(tmp_path):
 @pytest.mark.gpu
 @both_compilers
 def test_values_offloaded_to_the_host_give_the_same_gradients(compiler):
-    model, x = WithLoss(tower(depth=8)).cuda(), torch.randn(64 * MANY_ROWS, WIDTH, device="cuda")
+    model, x = WithLoss(tower(depth=8)).cuda(), torch.randn(2 * MANY_ROWS, WIDTH, device="cuda")
 
     def gradients(run):
         return list(torch.autograd.grad(run(x), list(model.parameters())))

@@ -1,8 +1,9 @@
 import pytest
 
+from remat.plan.allocator import MIB
 from remat.plan.check import check
 from remat.plan.cost import priced
-from remat.plan.devices import DEVICES, MIB
+from remat.plan.devices import DEVICES
 from remat.plan.epochs import assign_epochs
 from remat.plan.fuse import choose_kernels, fuse
 from remat.plan.graph import Fusion

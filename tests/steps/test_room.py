@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import remat
-from remat.step.room import SLACK
+from remat.step.room import CPU_SLACK
 from tests.steps.models import UNIT, Stack, batch, by_block, notes, peak, train, whole
 from tests.support import measured_peak, recomputed_ops
 
@@ -20,7 +20,7 @@ def test_a_total_leaves_room_for_an_optimizer_that_has_no_state_yet(compile_, de
         train(model, x)
         optimizer.step()
     state = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
-    assert parameter_bytes(model) + state + peak(model, x) <= (1 - SLACK / 2) * total
+    assert parameter_bytes(model) + state + peak(model, x) <= (1 - CPU_SLACK / 2) * total
     assert recomputed_ops()
     assert "for optimizer state" in notes()
 
@@ -30,7 +30,7 @@ def test_auto_takes_what_the_device_has_free(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     model, x = whole(Stack(3)), batch()
     train(model, x)
-    assert remat.report().budget_bytes == 16 * UNIT - int(SLACK * 16 * UNIT) - 3 * parameter_bytes(model)
+    assert remat.report().budget_bytes == 16 * UNIT - int(CPU_SLACK * 16 * UNIT) - 3 * parameter_bytes(model)
     assert peak(model, x) <= remat.report().budget_bytes
     assert recomputed_ops()
 

@@ -1,0 +1,101 @@
+"""Calls of an op on made-up arguments, and which ops may be called so."""
+
+import mmap
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import argument_names, named_arguments, op_name, tree_leaves, written_arguments
+from remat.passes import work
+from remat.passes.nodes import namespace, tensors_of
+
+# On a GPU, a kernel that rejects its input poisons the context, so only ops that take any numbers are run.
+# Products are not among them: cuBLAS has one workspace for all its calls.
+ON_A_GPU = work.CONVOLUTIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
+ATTENTION = "aten._scaled_dot_product_"
+SEEDS = ("philox_seed", "philox_offset")
+# The integer arguments for which all zeros are valid. Kernels trust their offsets, lengths, pivots and seeds.
+PLAIN_DATA = {"self", "input", "other", "a", "b", "mat2", "tensors", "src", "source", "value", "values", "exponent"}
+PLAIN_DATA |= {"min", "max", "index", "indices", "target", "elements", "test_elements", "boundaries", "sorted_sequence"}
+
+
+def takes_structured_integers(node: fx.Node) -> bool:
+    """Whether an integer argument has to agree with the others."""
+    trusted = PLAIN_DATA.union(SEEDS) if op_name(node.target).startswith(ATTENTION) else PLAIN_DATA
+    others = [argument for name, argument in named_arguments(node).items() if name not in trusted]
+    tensors = (tensor for other in tree_leaves(others) if isinstance(other, fx.Node) for tensor in tensors_of(other))
+    return any(not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool) for t in tensors)
+
+
+def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -> bool:
+    name = op_name(node.target)
+    if not tensors or written_arguments(node) or any(tensor.layout is not torch.strided for tensor in tensors):
+        return False
+    if takes_structured_integers(node):
+        return False
+    if all(tensor.is_cpu for tensor in tensors):
+        return (namespace(node) in ("aten", "prims") and not node.is_impure(False)) or name in pure
+    return tensors[0].is_cuda and (name in ON_A_GPU or name.startswith(ATTENTION))
+
+
+class Scratch(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def span_bytes(self) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride))
+        return max(last + 1, 1) * self.dtype.itemsize
+
+
+class Call:
+    """An op with a `Scratch` for each tensor. Calls are equal when they read the same."""
+
+    def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
+        self.op, self.args, self.kwargs, self.text = op, args, kwargs, repr((op, args, kwargs))
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self.text == other.text
+
+    def prepare(self) -> Callable[[], Any]:
+        """On a CPU, zeros that are only read take no memory. On a GPU, all arguments are views of the same zeros."""
+        scratches = _scratches([*self.args, *self.kwargs.values()])
+        if on_gpu := [scratch for scratch in scratches if scratch.device.type != "cpu"]:
+            words = -(-max(scratch.span_bytes for scratch in on_gpu) // torch.complex128.itemsize)
+            shared = torch.zeros(words, dtype=torch.complex128, device=on_gpu[0].device).view(torch.uint8)
+
+        def real(argument: Any) -> Any:
+            if not isinstance(argument, Scratch):
+                return list(map(real, argument)) if isinstance(argument, list | tuple) else argument
+            if argument.device.type == "cpu":
+                zeros = torch.frombuffer(mmap.mmap(-1, argument.span_bytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+            else:
+                zeros = shared
+            return zeros.view(argument.dtype).as_strided(argument.shape, argument.stride)
+
+        args, kwargs = real(self.args), {name: real(value) for name, value in self.kwargs.items()}
+        if SEEDS[0] in (names := argument_names(self.op)):
+            args, kwargs = [], _with_real_seeds(self.op, dict(zip(names, args)) | kwargs)
+        return lambda: self.op(*args, **kwargs)
+
+
+def _scratches(arguments: Any) -> Iterator[Scratch]:
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            yield from [argument] if isinstance(argument, Scratch) else _scratches(argument)
+
+
+def _with_real_seeds(backward: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Only attention's forward knows on which device its backward reads them. Its fake results do not."""
+    forward = getattr(torch.ops.aten, op_name(backward).removeprefix("aten.").removesuffix("_backward")).default
+    known = given | {"compute_log_sumexp": True}
+    results = forward(**{name: known[name] for name in argument_names(forward) if name in known})
+    integers = [result for result in results if isinstance(result, torch.Tensor) and not result.is_floating_point()]
+    return given | dict(zip(SEEDS, integers[-2:]))

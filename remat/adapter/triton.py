@@ -1,0 +1,38 @@
+"""The user's own Triton kernels. In a traced graph, a call returns a dict with a new version of each tensor written."""
+
+from typing import Any
+
+from torch import fx
+from torch._higher_order_ops import triton_kernel_wrap as wrap
+
+
+def is_triton_kernel(node: fx.Node) -> bool:
+    return node.target is wrap.triton_kernel_wrapper_functional
+
+
+def _kernel(node: fx.Node) -> Any:
+    return wrap.kernel_side_table.get_kernel(node.kwargs["kernel_idx"])  # type: ignore[arg-type]
+
+
+def kernel_name(node: fx.Node) -> str:
+    kernel = _kernel(node)
+    return f"triton.{getattr(kernel, 'base_fn', kernel.fn).__name__}"
+
+
+def written_tensors(node: fx.Node) -> list[fx.Node]:
+    arguments: Any = node.kwargs
+    return [arguments["kwargs"][name] for name in arguments["tensors_to_clone"]]
+
+
+def triton_ir(node: fx.Node) -> str | None:
+    """The kernel and all that it calls, as Triton's compiler sees them at this call. None if that fails."""
+    if "remat_triton_ir" not in node.meta:
+        call: Any = node.kwargs
+        constants = wrap.kernel_side_table.get_constant_args(call["constant_args_idx"])
+        arguments = {**fx.map_arg(call["kwargs"], lambda argument: argument.meta["val"]), **constants}
+        try:
+            module, _ = wrap.generate_ttir(_kernel(node), arguments, call["tma_descriptor_metadata"])
+            node.meta["remat_triton_ir"] = str(module)
+        except Exception:  # Triton's front end raises many kinds
+            node.meta["remat_triton_ir"] = None
+    return node.meta["remat_triton_ir"]

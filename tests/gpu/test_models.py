@@ -1,0 +1,79 @@
+"""Real architectures under Inductor."""
+
+import pytest
+import torch
+
+import remat
+from tests import emulator
+from tests.gpu.support import FAMILIES, build, error_in_norm, peak_of
+from tests.support import compiled, recomputed_ops
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+LENGTHS = (32, 24, 28, 32)
+PRECISIONS = {"bf16": (torch.bfloat16, False), "autocast": (torch.float32, True)}
+
+
+def train(family, precision, **options):
+    """Each step's gradients and reported peak. The weights move by a fixed rule, so that runs stay comparable."""
+    torch.compiler.reset()
+    dtype, autocast = PRECISIONS[precision]
+    model, batch = build(family, dtype)
+    run, steps, peaks = compiled(lambda **inputs: model(**inputs).loss, "inductor", **options), [], []
+    for number, length in enumerate(LENGTHS):
+        inputs = batch(4, length)
+        torch.manual_seed(number)
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            loss = run(**inputs)
+        steps.append(torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
+        peaks.append(remat.report().peak_bytes)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(0.9)
+    return steps, max(peaks), recomputed_ops()
+
+
+@pytest.mark.filterwarnings("ignore:The keep pattern")
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_match_those_with_nothing_recomputed(family, precision):
+    expected, highest, nothing = train(family, precision, keep="*")
+    lowest = train(family, precision, budget="min")
+    middle = train(family, precision, budget=(highest + lowest[1]) // 2)
+    assert not nothing and lowest[1] < middle[1] < highest
+    for found, _, recomputed in (lowest, middle):
+        errors = [error_in_norm(*pair) for pair in zip(found, expected)]
+        print(f"{family} {precision}: {len(recomputed)} ops recomputed, errors {errors}")
+        assert recomputed and max(errors) < 2e-2
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_the_default_peaks_no_higher_than_stock_inductor(family, precision):
+    dtype, autocast = PRECISIONS[precision]
+    peaks = []
+    with emulator.allocating_only():
+        model, batch = build(family, dtype, wide=True)
+        inputs = batch(32, 224) if family == "resnet" else batch(8, 1024)
+        for backend in ("inductor", "remat"):
+            run = torch.compile(lambda: model(**inputs).loss, backend=backend)
+
+            def step(run=run):
+                with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+                    loss = run()
+                loss.backward()
+                model.zero_grad()
+
+            step()
+            torch.cuda.empty_cache()
+            peaks.append(peak_of(step))
+    print(f"{family} {precision}: {[peak / 2**20 for peak in peaks]}, reported {remat.report().peak_bytes / 2**20}")
+    assert peaks[1] <= min(1.02 * peaks[0], remat.report().peak_bytes)
+
+
+def test_resnet_is_offloaded_without_a_race():
+    with emulator.allocating_only():
+        model, batch = build("resnet", torch.bfloat16, wide=True)
+        inputs = batch(32, 224)
+        run = compiled(lambda: model(**inputs).loss, "inductor", budget="40%", offload="host", keep="*")
+        assert peak_of(lambda: run().backward()) <= remat.report().budget_bytes
+    assert "offloaded" in str(remat.report())
