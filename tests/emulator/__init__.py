@@ -1,4 +1,4 @@
-"""Two emulated GPUs for a CPU build of torch. docs/architecture.md says what is real and what is stood in for."""
+"""Two emulated GPUs for a CPU build of torch. docs/gpu.md says what is real and what is stood in for."""
 
 import os
 import sys

@@ -14,32 +14,33 @@ PRECISIONS = {"bf16": (torch.bfloat16, False), "autocast": (torch.float32, True)
 
 
 def train(family, precision, **options):
-    """Each step's gradients and reported peak. The weights move by a fixed rule, so that runs stay comparable."""
+    """Each step's gradients, and the largest's report. The weights move by a fixed rule, so that runs stay comparable."""
     torch.compiler.reset()
     dtype, autocast = PRECISIONS[precision]
     model, batch = build(family, dtype)
-    run, steps, peaks = compiled(lambda **inputs: model(**inputs).loss, "inductor", **options), [], []
+    run, steps, reports = compiled(lambda **inputs: model(**inputs).loss, "inductor", **options), [], []
     for number, length in enumerate(LENGTHS):
-        inputs = batch(4, length)
+        inputs = batch(8, length)
         torch.manual_seed(number)
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             loss = run(**inputs)
         steps.append(torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
-        peaks.append(remat.report().peak_bytes)
+        reports.append(remat.report())
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.mul_(0.9)
-    return steps, max(peaks), recomputed_ops()
+    return steps, max(reports, key=lambda report: report.peak_bytes), recomputed_ops()
 
 
 @pytest.mark.filterwarnings("ignore:The keep pattern")
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_match_those_with_nothing_recomputed(family, precision):
-    expected, highest, nothing = train(family, precision, keep="*")
+    expected, _, nothing = train(family, precision, keep="*")
     lowest = train(family, precision, budget="min")
-    middle = train(family, precision, budget=(highest + lowest[1]) // 2)
-    assert not nothing and lowest[1] < middle[1] < highest
+    low, high = lowest[1].peak_bytes, lowest[1].baseline_peak_bytes
+    middle = train(family, precision, budget=(low + high) // 2)
+    assert not nothing and low < middle[1].peak_bytes < high
     for found, _, recomputed in (lowest, middle):
         errors = [error_in_norm(*pair) for pair in zip(found, expected)]
         print(f"{family} {precision}: {len(recomputed)} ops recomputed, errors {errors}")

@@ -105,10 +105,11 @@ def test_min_stops_recomputing_once_the_peak_turns_out_to_be_a_gradient():
 class Overshooting(Compiler):
     """Its code holds two units more than planned, unless the plan holds next to nothing."""
 
-    def footprint(self):
+    def audit(self):
         plan = self.graph.choice.plan
         extra = 2 * UNIT * (plan.held_bytes > 2 * UNIT)
-        return Footprint(plan.forward_peak_bytes + extra, plan.held_bytes + extra, plan.backward_peak_bytes + extra)
+        sizes = plan.forward_peak_bytes, plan.held_bytes, plan.backward_peak_bytes
+        return Footprint(*(size + extra for size in sizes)), None
 
 
 def test_code_that_overshoots_its_plan_is_planned_again_before_the_step_runs(monkeypatch):
