@@ -34,5 +34,5 @@ def run(args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
             # Without the stored plan, so that the search has to find it again.
             (captured,) = analyze_files(Path(directory), None, None).graphs
             searched = (tiling.frontier.within(row["budget_bytes"]) for tiling in captured.tilings())
-            row["same_plan"] = next(filter(None, searched)).steps == remat.report().graphs[0].plan.steps
+            row["same_plan"] = next(filter(None, searched)).schedule == remat.report().graphs[0].plan.schedule
     yield f"offline-{args.compiler}", rows

@@ -23,7 +23,7 @@ from remat.adapter import inductor
 from remat.adapter.stock import copy_of
 from remat.options import Options
 from remat.program import Program, Setting
-from remat.stack import with_room
+from remat.stack import with_stack_space
 
 BUDGET = 0.2
 ROUNDS = 3
@@ -68,7 +68,7 @@ def measure(layers: int, with_stock: bool) -> dict[str, float]:
     def note(name: str, work: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         gc.collect()
         start = time.process_time()
-        with_room(work, *args, **kwargs)  # PyTorch's too, or both times depend on the depth of the stack
+        with_stack_space(work, *args, **kwargs)  # PyTorch's too, or both times depend on the depth of the stack
         figures[name] = min(figures[name], time.process_time() - start)
 
     def action(joint: fx.GraphModule, inputs: Sequence[Any], *, num_fwd_outputs: int, **kwargs: Any) -> None:

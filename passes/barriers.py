@@ -5,19 +5,19 @@ from torch import fx
 
 from remat.adapter.ops import op_name
 from remat.adapter.scheduler import fence, hold
-from remat.passes.emit import COMPUTED_ONCE, EPOCH, STORED
+from remat.passes.emit import COMPUTED_ONCE, FUSION_GROUP, STORED
 from remat.passes.nodes import is_tensor, val, viewed
 from remat.passes.rng import STRIDES_MATTER
 
 
 def add_barriers(module: fx.GraphModule) -> None:
     graph, epoch = module.graph, None
-    for node in [node for node in graph.nodes if node.op == "call_function" and EPOCH in node.meta]:
-        if epoch not in (None, node.meta[EPOCH]):
+    for node in [node for node in graph.nodes if node.op == "call_function" and FUSION_GROUP in node.meta]:
+        if epoch not in (None, node.meta[FUSION_GROUP]):
             with graph.inserting_before(node):
                 graph.call_function(fence).meta["val"] = None
-        epoch = node.meta[EPOCH]
-        crosses = node.meta.get(STORED) and any(user.meta.get(EPOCH) != epoch for user in node.users)
+        epoch = node.meta[FUSION_GROUP]
+        crosses = node.meta.get(STORED) and any(user.meta.get(FUSION_GROUP) != epoch for user in node.users)
         if is_tensor(node) and (crosses or node.meta.get(STRIDES_MATTER)) and not node.is_impure(False):
             _hold(node)
     for store in [node for node in graph.nodes if op_name(node.target) == "remat.store"]:

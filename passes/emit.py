@@ -9,7 +9,7 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.ops import fake_mode_of, is_operator, tree_leaves, written_arguments
-from remat.passes import rng, transfers  # noqa: F401 (transfers defines the ops)
+from remat.passes import rng
 from remat.passes.autocast import Autocast, autocast_of
 from remat.passes.clean import results
 from remat.passes.lowering import Lowering
@@ -17,8 +17,9 @@ from remat.passes.nodes import in_backward, is_getitem, is_scalar_expression, st
 from remat.plan.check import InvalidPlanError
 from remat.plan.fuse import Kernel
 from remat.plan.graph import Action, Graph, Plan
+from remat.runtime import transfers  # noqa: F401 (it defines the ops)
 
-EPOCH = "remat_epoch"
+FUSION_GROUP = "remat_fusion_group"
 STORED = "remat_stored"
 COMPUTED_ONCE = "remat_computed_once"
 
@@ -37,13 +38,13 @@ def emit(
     lowering: Lowering, kernels: list[Kernel], graph: Graph, plan: Plan, epochs: list[int], offload_to: str
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     emitter = _Emitter(lowering, offload_to)
-    for (action, subject), epoch in zip(plan.steps, epochs):
+    for (action, subject), epoch in zip(plan.schedule, epochs):
         emitter.begin(epoch)
         if action in (Action.RUN, Action.RERUN):
             emitter.run(subject, kernels[subject], set(graph.ops[subject].inputs), action is Action.RERUN)
         elif action is Action.SAVE_STATE:
             emitter.states[subject] = None
-        elif action is Action.TURN:
+        elif action is Action.BEGIN_BACKWARD:
             emitter.turn()
         else:
             emitter.transfer(action, subject)
@@ -110,7 +111,7 @@ class _Emitter:
         if value is not None and value in leaves:
             if value in self.in_transit:
                 self.in_transit.remove(value)
-                self.latest[value] = self._call(torch.ops.remat.arrive.default, self.latest[value])
+                self.latest[value] = self._call(torch.ops.remat.wait_load.default, self.latest[value])
             return instances[value]
         if node.op == "placeholder":
             return self.placeholders[node]
@@ -143,7 +144,7 @@ class _Emitter:
         return node
 
     def _placed(self, node: fx.Node) -> fx.Node:
-        node.meta[EPOCH] = self.epoch
+        node.meta[FUSION_GROUP] = self.epoch
         if self.returned is not None:
             self.backward.add(node)
         return node
@@ -154,8 +155,8 @@ class _Emitter:
             self.latest[value] = self._call(ops.snapshot.default, self.latest[value])
         elif action is Action.STORE:
             self.stored[value] = self._call(ops.store.default, self.latest[value], self.offload_to)
-        elif action is Action.SETTLE:
-            self.stored[value] = self._call(ops.settle.default, self.stored[value], self.latest[value])
+        elif action is Action.WAIT_STORE:
+            self.stored[value] = self._call(ops.wait_store.default, self.stored[value], self.latest[value])
         else:
             self.latest[value] = self._call(ops.load.default, self.stored[value], val(self.first[value]).device)
             self.in_transit.add(value)

@@ -34,7 +34,7 @@ from remat.passes.sizes import Sizes
 from remat.passes.tangents import tangents_of
 from remat.passes.workspace import Usage, Workspaces
 from remat.plan.devices import Device
-from remat.plan.graph import Fusion, Graph, Kind, Op, Value, Wish
+from remat.plan.graph import Fusion, Graph, Kind, Op, Override, Value
 
 SMALLEST_OFFLOAD = 2**16  # bytes; below this a transfer costs its latency and saves little
 
@@ -45,7 +45,7 @@ class Facts:
 
     num_fwd_outputs: int
     legality: Legality
-    wishes: dict[fx.Node, Wish]
+    overrides: dict[fx.Node, Override]
     absent_tangents: set[str]
     workspaces: Workspaces
     device: Device
@@ -120,11 +120,11 @@ class Lowering:
         if not isinstance(tensor, torch.Tensor):
             return Value(node.name, 0, kind, keep="it is not a tensor")
         size = self.allocation(self._bytes(node, sizes, usages), tensor.device)
-        wish = facts.wishes.get(node) if kind is Kind.ACTIVATION else None
+        wish = facts.overrides.get(node) if kind is Kind.ACTIVATION else None
         hints = facts.workspaces.hints
         movable = facts.offload and kind not in (Kind.INPUT, Kind.OUTPUT) and _fills_its_storage(tensor, hints)
         stored = facts.legality.stored.get(node)
-        if node in facts.legality.bans and any(user in facts.wishes for user in node.users):
+        if node in facts.legality.bans and any(user in facts.overrides for user in node.users):
             stored = True  # or its ban would spread to the kernel that the user wants recomputed
         return Value(
             node.name,
@@ -134,8 +134,8 @@ class Lowering:
             shape=sizes.shape(tensor),
             volatile=node in facts.legality.volatile,
             keep=facts.legality.kept.get(node),
-            wish=wish,
-            offloadable=movable and (hints.span_bytes(tensor) >= SMALLEST_OFFLOAD or wish is Wish.OFFLOAD),
+            override=wish,
+            offloadable=movable and (hints.span_bytes(tensor) >= SMALLEST_OFFLOAD or wish is Override.OFFLOAD),
             stored=stored,
         )
 

@@ -4,15 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from remat.errors import BudgetError, RematError
-
-# Loading the subpackage now keeps it from replacing the function of the same name later.
-from remat.report.latest import report
+from remat.reporting.latest import report
 
 if TYPE_CHECKING:
     from remat.measuring import measure
     from remat.offline.analysis import analyze
     from remat.partition import partitioner
-    from remat.report.model import Report
+    from remat.reporting.model import Report
     from remat.verifying import verify
 
 __version__ = "0.1.0"
@@ -20,7 +18,7 @@ __all__ = ["BudgetError", "RematError", "Report", "analyze", "measure", "partiti
 
 # These load on first use, so that `remat --help` need not import torch.
 _HOMES = {
-    "Report": "remat.report.model",
+    "Report": "remat.reporting.model",
     "analyze": "remat.offline.analysis",
     "measure": "remat.measuring",
     "partitioner": "remat.partition",

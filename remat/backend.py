@@ -12,14 +12,14 @@ from torch import fx, nn
 from remat.adapter import aot, autograd, dynamo
 from remat.adapter.ops import is_fake
 from remat.adapter.symbols import expression, guard_at_most
+from remat.capture import Capture
 from remat.compilers import Compiler, InductorCompiler
-from remat.offline.capture import Capture
 from remat.options import Options, parse_options
 from remat.passes.autocast import stamp
 from remat.passes.nodes import val
 from remat.program import Program, Setting, partition_region
-from remat.report import latest
-from remat.stack import with_room
+from remat.reporting import latest
+from remat.stack import with_stack_space
 from remat.step.compiled import CompiledGraph
 from remat.step.ledger import Ledger
 from remat.step.standing import meet
@@ -64,7 +64,7 @@ def compile_under(
     while True:
         compiler = make_compiler(ledger.options, graph, watch)
         partition = _partition_fn(ledger, graph, compiler, inputs, unbacked)
-        compiled = with_room(compiler.compile, module, inputs, partition)
+        compiled = with_stack_space(compiler.compile, module, inputs, partition)
         if not graph.attempts:
             _warn_near_the_limit(graph)
             return compiled  # there is no backward, and nothing to plan

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:  # Python's own status for a crash is 1, which would read as "does not fit"
-        from remat.report.text import plain
+        from remat.reporting.text import plain
 
         if args.traceback:
             traceback.print_exc()
@@ -38,7 +38,7 @@ def _analyze(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from remat.offline.command import run
-    from remat.report import summary, text
+    from remat.reporting import summary, text
 
     console = Console(width=None if sys.stdout.isatty() else text.WIDTH)
     # What the model prints must not end up in the JSON.
@@ -62,7 +62,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from remat.report.text import plain
+    from remat.reporting.text import plain
 
     console = Console(stderr=True)
     if not console.is_terminal:

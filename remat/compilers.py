@@ -111,7 +111,7 @@ def _either_backward(
 
 def _must_not_be_copied(output: object) -> bool:
     """A copy of an input would be made as the forward starts, and one of an offloaded value before it has arrived."""
-    return isinstance(output, fx.Node) and (output.op == "placeholder" or op_name(output.target) == "remat.settle")
+    return isinstance(output, fx.Node) and (output.op == "placeholder" or op_name(output.target) == "remat.wait_store")
 
 
 class InductorCompiler(Compiler):
@@ -184,7 +184,7 @@ class InductorCompiler(Compiler):
             add_barriers(module)
         hold_values_computed_once(module)
         config = scheduler.config_for(sizing, self.barriers)
-        if any(action is Action.STORE for action, _ in self.graph.choice.plan.steps):
+        if any(action is Action.STORE for action, _ in self.graph.choice.plan.schedule):
             config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
         compiled = lower(module, examples, config, donated)
         self.traces.append(allocations.recorded_trace(compiled))

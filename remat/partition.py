@@ -30,7 +30,7 @@ def partitioner(**options: Any) -> PartitionFn:
         ledger.review(graph, None)
         modules = graph.choice.emit(barriers=True)
         ledger.admit(graph)
-        for message in ledger.unmet_wishes([graph]):
+        for message in ledger.unmet_overrides([graph]):
             warnings.warn(message, stacklevel=2)
         return modules
 

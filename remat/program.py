@@ -20,19 +20,19 @@ from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
 from remat.passes.nodes import in_backward, is_tensor, val
+from remat.passes.overrides import find_overrides, matching
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused
-from remat.passes.tile_variants import tilings
-from remat.passes.transfers import HOST, check_place
-from remat.passes.wishes import find_wishes, matching
+from remat.passes.tiling.variants import tilings
 from remat.passes.workspace import Workspaces
 from remat.plan.check import check
 from remat.plan.cost import priced
 from remat.plan.devices import Device
-from remat.plan.epochs import assign_epochs
 from remat.plan.fuse import choose_kernels, fuse, unfused
+from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.graph import Graph, Plan
 from remat.plan.search import Frontier
+from remat.runtime.transfers import HOST, check_place
 
 WORTH_TILING = 0.97  # smaller tiles must bring the lowest peak down to this share of what it was
 
@@ -148,7 +148,7 @@ class Program:
             notes.append(f"There is no profile of {card}; times are those of {self.device.name}.")
         if failed := sorted(self.workspaces.out_of_memory):
             notes.append(f"There was no memory to measure the workspace of {', '.join(failed)}, so it is estimated.")
-        return notes + list(self.untiled.wishes.overruled)
+        return notes + list(self.untiled.overrides.overruled)
 
 
 class Variant:
@@ -160,11 +160,11 @@ class Variant:
         inputs = joint.graph.find_nodes(op="placeholder")
         readable = {node for node in inputs if setting.is_parameter(node) or node.name in program.copied_inputs}
         legality = find_legality(joint, count, readable, program.pure, setting.replay(program.torch_device))
-        self.wishes = find_wishes(joint.graph, options.keep, options.recompute, bool(self.offload_to), legality)
+        self.overrides = find_overrides(joint.graph, options.keep, options.recompute, bool(self.offload_to), legality)
         facts = Facts(
             count,
             legality,
-            self.wishes.of,
+            self.overrides.of,
             program.absent_tangents,
             program.workspaces,
             self.device,
@@ -208,7 +208,7 @@ class Choice:
     def emit(self, barriers: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
         variant, graph = self.variant, self.variant.graph(self.sizes)
         playback = check(graph, self.plan)
-        epochs = assign_epochs(graph, self.plan, playback) if barriers else [0] * len(self.plan.steps)
+        epochs = assign_fusion_groups(graph, self.plan, playback) if barriers else [0] * len(self.plan.schedule)
         return emit(variant.lowering, variant.kernels, graph, self.plan, epochs, variant.offload_to)
 
 

@@ -11,9 +11,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def with_room(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def with_stack_space(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     return work(*args, **kwargs)
 
 
 # Chunks double until the frame fits, so a frame just over 512 KiB leaves as much again for the calls below it.
-with_room.__code__ = with_room.__code__.replace(co_stacksize=2**16)
+with_stack_space.__code__ = with_stack_space.__code__.replace(co_stacksize=2**16)

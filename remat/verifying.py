@@ -18,8 +18,8 @@ from remat.backend import compile_under
 from remat.compilers import Compiler, InductorCompiler
 from remat.errors import RematError
 from remat.options import Options, parse_options
-from remat.report import latest
-from remat.report.model import Report
+from remat.reporting import latest
+from remat.reporting.model import Report
 from remat.step.compiled import CompiledGraph
 from remat.step.ledger import Ledger
 from remat.step.watch import Watch
@@ -103,10 +103,12 @@ class _State:
 
 
 class _Ledger(Ledger):
-    def unmet_wishes(self, graphs: list[CompiledGraph]) -> list[str]:
+    def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
         """The patterns that `verify` adds are not the user's, and are expected to be overruled."""
         own = self.options.keep == (EVERYTHING,)
-        return [m for m in super().unmet_wishes(graphs) if not own and f"pattern {EVERYTHING!r} is overruled" not in m]
+        return [
+            m for m in super().unmet_overrides(graphs) if not own and f"pattern {EVERYTHING!r} is overruled" not in m
+        ]
 
 
 class _Backend:

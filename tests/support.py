@@ -34,4 +34,4 @@ def measured_peak(model, step):
 def recomputed_ops():
     """The name of each op that the latest step ran again, once for each time."""
     graphs = remat.report().graphs
-    return [g.graph.ops[index].target for g in graphs for action, index in g.plan.steps if action is Action.RERUN]
+    return [g.graph.ops[index].target for g in graphs for action, index in g.plan.schedule if action is Action.RERUN]

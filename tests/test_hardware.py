@@ -10,11 +10,11 @@ import remat
 from remat import hardware
 from remat.adapter.cuda import allocator_in_use
 from remat.options import Budget
-from remat.passes import transfers
 from remat.plan.allocator import MIB, Allocator
 from remat.plan.cost import priced
 from remat.plan.devices import DEVICES, profile_named
 from remat.plan.graph import Unit
+from remat.runtime import transfers
 from tests.plan.graphs import graph_of
 from tests.support import WithLoss, mlp
 

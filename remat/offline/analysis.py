@@ -14,9 +14,9 @@ from remat.offline.device import Occupancy, device_named
 from remat.offline.tracing import FakeStep, failure
 from remat.options import Options, parse_options
 from remat.plan.devices import Device
-from remat.report.messages import refusal
-from remat.report.model import Report
-from remat.report.summary import within_budget
+from remat.reporting.messages import refusal
+from remat.reporting.model import Report
+from remat.reporting.summary import within_budget
 from remat.step.sharing import KnownStep, Sharing
 
 DTYPES = {

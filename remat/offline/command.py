@@ -10,8 +10,8 @@ from remat.errors import OptionError, RematError
 from remat.offline.device import device_named
 from remat.offline.max_batch import largest_batch
 from remat.options import Options, parse_options
-from remat.report.model import Report
-from remat.report.summary import explanations
+from remat.reporting.model import Report
+from remat.reporting.summary import explanations
 
 if TYPE_CHECKING:
     from remat.offline.analysis import Request

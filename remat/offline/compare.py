@@ -16,8 +16,8 @@ from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.graph import Graph, Plan
 from remat.plan.memory import Timeline
 from remat.plan.tasks import Tasks
-from remat.report.model import PyTorchPlan, Report
-from remat.report.summary import share
+from remat.reporting.model import PyTorchPlan, Report
+from remat.reporting.summary import share
 from remat.step.compiled import CompiledGraph
 from remat.step.sharing import KnownStep
 
@@ -53,7 +53,7 @@ def _plan(compiled: CompiledGraph, names: set[str]) -> Plan:
     program = compiled.program
     ops = program.untiled.lowering.at(compiled.choice.sizes)
     saved = {index for index, value in enumerate(ops.values) if value.name in names}
-    values = (replace(v, wish=None, stored=True if i in saved else v.stored) for i, v in enumerate(ops.values))
+    values = (replace(v, override=None, stored=True if i in saved else v.stored) for i, v in enumerate(ops.values))
     # PyTorch also moves into the forward the backward's ops that need no gradient, and saves their results.
     early = _ancestors(ops, saved) | set(range(ops.boundary))
     reordered = (

@@ -8,7 +8,7 @@ from remat.options import Budget
 from remat.plan.devices import DEVICES, Device
 from remat.plan.fragmentation import requests_of
 from remat.plan.graph import Kind
-from remat.report.model import DeviceMemory, Report
+from remat.reporting.model import DeviceMemory, Report
 from remat.step.room import CONTEXT_BYTES, OPTIMIZER_COPIES, TEMPORARY_COPIES, Room
 
 ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb": "v100"}

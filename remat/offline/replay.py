@@ -7,8 +7,6 @@ from pathlib import Path
 
 from remat.errors import RematError
 from remat.offline.device import Occupancy, device_named
-from remat.offline.graph_file import STEP_FILE, graph_of, graph_path, read
-from remat.offline.schema import GraphFile, StepFile
 from remat.options import Budget
 from remat.plan.allot import Allotment, Offer, Stage, step_peak
 from remat.plan.audit import Requests
@@ -16,10 +14,12 @@ from remat.plan.check import InvalidPlanError, check
 from remat.plan.cost import priced
 from remat.plan.devices import Device
 from remat.plan.fragmentation import requests_of
-from remat.plan.graph import Action, Graph, Kind, Plan, Step
+from remat.plan.graph import Action, Graph, Instruction, Kind, Plan
 from remat.plan.memory import replanned_for
 from remat.plan.search import Frontier
-from remat.report.model import GraphReport, Report, Tiling
+from remat.reporting.model import GraphReport, Report, Tiling
+from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, read
+from remat.serialize.schema import GraphFile, StepFile
 from remat.step.room import Room, in_bytes
 
 Choice = tuple[Tiling, Plan]
@@ -54,10 +54,10 @@ class Captured:
     @cached_property
     def live_choice(self) -> Choice:
         tiling = self.tiling(self.file.plan.tiling)
-        steps = tuple(Step(Action(action), subject) for action, subject in self.file.plan.steps)
+        steps = tuple(Instruction(Action(action), subject) for action, subject in self.file.plan.steps)
         try:
             plan = replanned_for(tiling.frontier.graph, Plan(steps, 0, 0, 0, 0, 0, 0))
-            check(tiling.frontier.graph, replace(plan, steps=steps))
+            check(tiling.frontier.graph, replace(plan, schedule=steps))
         except (InvalidPlanError, LookupError, ValueError):
             raise RematError(f"{self.path} is damaged: its plan is not a plan for its graph.") from None
         return tiling, plan

@@ -25,7 +25,7 @@ from remat.passes.nodes import val
 from remat.plan.audit import Footprint, Requests
 from remat.plan.devices import Device
 from remat.program import Program
-from remat.report import latest
+from remat.reporting import latest
 from remat.step.compiled import CompiledGraph
 from remat.step.ledger import Ledger
 from remat.step.room import Room

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from remat.plan.graph import Action, Graph, Kind, Op, Plan, Wish
+from remat.plan.graph import Action, Graph, Kind, Op, Override, Plan
 
 
 class InvalidPlanError(AssertionError):
@@ -24,7 +24,7 @@ class Playback:
     instances: list[Instance]
     memory: list[int]  # at each of the plan's steps
     workspace: list[int]
-    turn: int
+    backward_start: int
 
     @property
     def peak_time(self) -> int:
@@ -37,7 +37,7 @@ class Playback:
 def check(graph: Graph, plan: Plan) -> Playback:
     """Raises unless the plan computes the graph safely, with the peak that it states."""
     player = _Player(graph)
-    for time, (action, subject) in enumerate(plan.steps):
+    for time, (action, subject) in enumerate(plan.schedule):
         player.play(time, action, subject)
     playback = player.finish()
     _require(max(playback.memory) == plan.peak_bytes, f"its peak is {max(playback.memory)}, not {plan.peak_bytes}")
@@ -60,16 +60,16 @@ class _Player:
         self.transfers: dict[int, Action] = {}
         self.ran: dict[int, None] = {}
         self.mutated: set[int] = set()
-        self.turn: int | None = None
+        self.backward_start: int | None = None
         self.workspace: list[int] = []
         self.overwritable: list[list[Instance]] = []
 
     def play(self, time: int, action: Action, subject: int) -> None:
         self.workspace.append(0)
         self.overwritable.append([])
-        if action is Action.TURN:
-            _require(self.turn is None, "the forward ends twice")
-            self.turn = time
+        if action is Action.BEGIN_BACKWARD:
+            _require(self.backward_start is None, "the forward ends twice")
+            self.backward_start = time
         elif action in (Action.RUN, Action.RERUN):
             self._run(time, action, subject, self.graph.ops[subject])
         elif action is Action.SAVE_STATE:
@@ -80,7 +80,10 @@ class _Player:
 
     def _run(self, time: int, action: Action, index: int, op: Op) -> None:
         values, outputs = self.graph.values, op.outputs
-        _require((self.turn is not None) == (op.backward or action is Action.RERUN), f"{op.name} is in the wrong pass")
+        _require(
+            (self.backward_start is not None) == (op.backward or action is Action.RERUN),
+            f"{op.name} is in the wrong pass",
+        )
         self.workspace[time] = op.workspace
         if action is Action.RUN:
             _require(index not in self.ran, f"{op.name} runs twice")
@@ -102,13 +105,13 @@ class _Player:
     def _transfer(self, time: int, action: Action, index: int) -> None:
         value = self.graph.values[index]
         backward = action is Action.LOAD or value.kind in (Kind.TEMPORARY, Kind.GRADIENT)
-        _require((self.turn is not None) == backward, f"{value.name} moves in the wrong pass")
+        _require((self.backward_start is not None) == backward, f"{value.name} moves in the wrong pass")
         if action is Action.COPY:
             _require(index not in self.mutated, f"{value.name} is copied after it was overwritten")
         else:
-            before = {Action.STORE: None, Action.SETTLE: Action.STORE, Action.LOAD: Action.SETTLE}[action]
+            before = {Action.STORE: None, Action.WAIT_STORE: Action.STORE, Action.LOAD: Action.WAIT_STORE}[action]
             _require(value.offloadable and self.transfers.get(index) is before, f"{value.name} is offloaded wrongly")
-            self.transfers[index] = Action.SETTLE if action is Action.LOAD else action
+            self.transfers[index] = Action.WAIT_STORE if action is Action.LOAD else action
         if action is not Action.LOAD:
             self._read(time, index)
         if action in (Action.COPY, Action.LOAD):
@@ -118,10 +121,10 @@ class _Player:
         value = self.graph.values[index]
         _require(index in self.latest, f"{value.name} is read before it is made")
         instance = self.latest[index]
-        if self.turn is not None and instance.birth < self.turn:
+        if self.backward_start is not None and instance.birth < self.backward_start:
             _require(not value.volatile or instance.action is Action.COPY, f"{value.name} may have changed")
-            possible = value.offloadable if value.wish is Wish.OFFLOAD else not self.graph.why_kept(index)
-            _require(not (value.wish and possible), f"{value.name} is saved against the user's wish")
+            possible = value.offloadable if value.override is Override.OFFLOAD else not self.graph.why_kept(index)
+            _require(not (value.override and possible), f"{value.name} is saved against the user's wish")
         instance.death = time
         return instance
 
@@ -131,8 +134,8 @@ class _Player:
 
     def finish(self) -> Playback:
         graph, length = self.graph, len(self.workspace)
-        _require(self.turn is not None, "the forward never ends")
-        assert self.turn is not None
+        _require(self.backward_start is not None, "the forward never ends")
+        assert self.backward_start is not None
         ordered = [index for index, op in enumerate(graph.ops) if op.ordered]
         _require([index for index in self.ran if graph.ops[index].ordered] == ordered, "effects are lost or reordered")
         for index, value in enumerate(graph.values):
@@ -148,4 +151,4 @@ class _Player:
             live += change[time]
             own = [i for i in self.overwritable[time] if not i.held]
             memory.append(live + self.workspace[time] - max((i.bytes for i in own if i.death == time), default=0))
-        return Playback(self.instances, memory, self.workspace, self.turn)
+        return Playback(self.instances, memory, self.workspace, self.backward_start)

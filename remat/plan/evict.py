@@ -17,7 +17,7 @@ IDLE_WEIGHT = 1e-3  # of a step far below the limit, so that a longer absence wi
 
 
 @dataclass
-class Recipe:
+class Recomputation:
     """How to have a value at a time: tasks to insert there, and what that does to other instances."""
 
     tasks: set[int] = field(default_factory=set)
@@ -35,9 +35,9 @@ def evict(timeline: Timeline, limit: int, foresight: float, spared: Container[in
     return _Round(timeline, limit, foresight).run(spared)
 
 
-def gambles(timeline: Timeline) -> Iterator[Timeline]:
+def forced_evictions(timeline: Timeline) -> Iterator[Timeline]:
     """Single evictions across the peak, whatever they do to other steps. Later rounds may be able to repair that."""
-    return _Round(timeline, timeline.peak - 1, 0).gambles()
+    return _Round(timeline, timeline.peak - 1, 0).forced_evictions()
 
 
 class _Round:
@@ -60,7 +60,7 @@ class _Round:
     def run(self, spared: Container[int]) -> Timeline | None:
         # A candidate enters with a bound on its price, and again with its true price once that is known.
         heap = self._candidates()
-        recipes: dict[tuple[int, int], Recipe] = {}
+        recipes: dict[tuple[int, int], Recomputation] = {}
         rejections = 0
         while heap and rejections < MOST_REJECTIONS:
             _, instance, start, end = heapq.heappop(heap)
@@ -78,10 +78,10 @@ class _Round:
                 rejections += 1
         return self.timeline.edited(self.inserted, self.removed) if self.inserted else None
 
-    def gambles(self) -> Iterator[Timeline]:
+    def forced_evictions(self) -> Iterator[Timeline]:
         for _, instance, _, end in self._candidates():
             for task in self.tasks.remakers(self.values[instance]):
-                thrifty, lavish = (_Cook(self, end, price).recipe(task) for price in (1e12, 0))
+                thrifty, lavish = (_RecomputationBuilder(self, end, price).recipe(task) for price in (1e12, 0))
                 for recipe in [thrifty] if thrifty.tasks == lavish.tasks else [thrifty, lavish]:
                     yield self.timeline.edited({end: recipe.tasks}, recipe.removed)
 
@@ -90,7 +90,7 @@ class _Round:
         instances, starts, ends = timeline.gaps
         over_before = np.concatenate([[0], np.cumsum(timeline.memory > self.limit)])
         seconds = self.tasks.least_seconds[timeline.value[instances]]
-        chosen = (ends > timeline.turn) & (over_before[ends] > over_before[starts + 1]) & np.isfinite(seconds)
+        chosen = (ends > timeline.backward_start) & (over_before[ends] > over_before[starts + 1]) & np.isfinite(seconds)
         chosen &= (timeline.bytes[instances] > 0) & ~timeline.held[instances]
         instances, starts, ends, seconds = instances[chosen], starts[chosen], ends[chosen], seconds[chosen]
         useful = np.minimum(timeline.bytes[instances], self.most_useful_bytes)
@@ -101,11 +101,13 @@ class _Round:
         """Of the steps strictly between two times."""
         return self.weights[end] - self.weights[start + 1] if end > start else 0.0
 
-    def _best_recipe(self, instance: int, start: int, end: int) -> tuple[float, Recipe] | None:
+    def _best_recipe(self, instance: int, start: int, end: int) -> tuple[float, Recomputation] | None:
         """The recipe with the fewest seconds for each unit of relief, and that price."""
         value, maker = self.values[instance], int(self.timeline.schedule[self.births[instance]])
         # If nothing has read the instance yet, the step that makes it can move.
-        moves = start == self.births[instance] > self.timeline.turn and len(self.tasks.all[maker].outputs) == 1
+        moves = (
+            start == self.births[instance] > self.timeline.backward_start and len(self.tasks.all[maker].outputs) == 1
+        )
         options = [maker] * moves + self.tasks.remakers(value) * (self.tasks.all[maker].movable or not moves)
         size, weight = self.sizes[instance], self._weight(start, end)
         best = None
@@ -113,7 +115,7 @@ class _Round:
             # Dinkelbach's iteration: the price that one recipe reaches is the price of memory for the next.
             price = 100 * max(self.tasks.all[task].seconds, 1e-9) / (size * weight)
             for _ in range(2):
-                recipe = _Cook(self, end, price).recipe(task)
+                recipe = _RecomputationBuilder(self, end, price).recipe(task)
                 if moves and task == maker:
                     recipe.removed.add(start)
                     recipe.seconds -= self.tasks.all[task].seconds
@@ -128,7 +130,7 @@ class _Round:
                     break
         return best
 
-    def _apply(self, recipe: Recipe, instance: int, start: int, end: int) -> bool:
+    def _apply(self, recipe: Recomputation, instance: int, start: int, end: int) -> bool:
         if self._conflicts(recipe, instance, start, end):
             return False
         spans = [(-self.sizes[instance], start, end), *recipe.spans]
@@ -148,7 +150,7 @@ class _Round:
             self.leaned_on[source].append(end)
         return True
 
-    def _conflicts(self, recipe: Recipe, instance: int, start: int, end: int) -> bool:
+    def _conflicts(self, recipe: Recomputation, instance: int, start: int, end: int) -> bool:
         """Whether an eviction of this round has changed what the recipe took for granted."""
         return (
             any(start < time < end for time in self.leaned_on.get(instance, ()))
@@ -159,7 +161,7 @@ class _Round:
             or any(time in self.inserted for time in recipe.removed)
         )
 
-    def _burst(self, recipe: Recipe, instance: int, end: int) -> float:
+    def _burst(self, recipe: Recomputation, instance: int, end: int) -> float:
         """The most memory while the recipe's own tasks run."""
         timeline, tasks, sizes = self.timeline, self.tasks.all, self.tasks.bytes
         order = sorted(recipe.tasks)
@@ -178,18 +180,18 @@ class _Round:
         return most
 
 
-class _Cook:
+class _RecomputationBuilder:
     """Chooses, for each input that is gone by `time`, between holding it for longer and making it again."""
 
     def __init__(self, round_: _Round, time: int, price: float) -> None:
         self.round, self.time, self.price = round_, time, price
         self.choices: dict[int, tuple[float, int | None, int, bool]] = {}  # cost, task, instance, advance
 
-    def recipe(self, task: int) -> Recipe:
+    def recipe(self, task: int) -> Recomputation:
         tasks = self.round.tasks.all
         for value in tasks[task].inputs:
             self._cost(value)
-        recipe = Recipe({task}, seconds=tasks[task].seconds)
+        recipe = Recomputation({task}, seconds=tasks[task].seconds)
         wanted, seen = list(tasks[task].inputs), set()
         while wanted:
             value = wanted.pop()
@@ -198,7 +200,7 @@ class _Cook:
                 wanted += self._include(recipe, value)
         return recipe
 
-    def _include(self, recipe: Recipe, value: int) -> tuple[int, ...]:
+    def _include(self, recipe: Recomputation, value: int) -> tuple[int, ...]:
         round_, (_, task, instance, advance) = self.round, self.choices[value]
         if task is None:
             recipe.sources.append(instance)
@@ -221,7 +223,7 @@ class _Cook:
         round_, time, tasks = self.round, self.time, self.round.tasks
         instance = bisect_left(round_.births, time, round_.first[value], round_.first[value + 1]) - 1
         cost = self.price * round_.sizes[instance] * round_._weight(round_.deaths[instance], time)
-        forbidden = value in tasks.wished and round_.births[instance] < round_.timeline.turn
+        forbidden = value in tasks.overridden and round_.births[instance] < round_.timeline.backward_start
         self.choices[value] = (math.inf if forbidden else cost, None, instance, False)
         choice = self.choices[value]
         if not forbidden and (not cost or len(self.choices) > LONGEST_RECIPE):

@@ -26,12 +26,14 @@ def requests_of(graph: Graph, plan: Plan) -> Requests:
             births[instance.birth].append((number, instance.bytes))
             deaths[None if instance.held else instance.death].append(number)
     requests = Requests([], [])
-    for time, (action, subject) in enumerate(plan.steps):
+    for time, (action, subject) in enumerate(plan.schedule):
         overwritable = graph.ops[subject].overwrites if action in (Action.RUN, Action.RERUN) else ()
         overwritten = [n for n in deaths[time] if playback.instances[n].value in overwritable][:1]
         workspace = [(-1, playback.workspace[time]), (-1, 0)] if playback.workspace[time] else []
         freed = [(number, 0) for number in deaths[time] if number not in overwritten]
-        requests[time > playback.turn].extend([*((n, 0) for n in overwritten), *births[time], *workspace, *freed])
+        requests[time > playback.backward_start].extend(
+            [*((n, 0) for n in overwritten), *births[time], *workspace, *freed]
+        )
     return requests
 
 

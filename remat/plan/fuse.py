@@ -13,7 +13,7 @@ import numpy as np
 from remat.plan.cost import arithmetic_seconds, bytes_read
 from remat.plan.cut import Network
 from remat.plan.devices import Device
-from remat.plan.graph import Fusion, Graph, Kind, Op, Wish
+from remat.plan.graph import Fusion, Graph, Kind, Op, Override
 
 # Inlining across a library call keeps the inputs alive in the result's place; it pays while they are about as small.
 SMALL_ENOUGH = 1.25
@@ -171,7 +171,7 @@ class _Chooser:
         """A backward op that needs no tangent may run in the forward if its result is smaller, as a mask is."""
         (value,) = op.outputs
         smaller = any(self.graph.values[v].bytes > self.graph.values[value].bytes for v in op.inputs)
-        wished = any(self.graph.values[v].wish for v in op.inputs)
+        wished = any(self.graph.values[v].override for v in op.inputs)
         # Fused with the forward, a comparison could see one operand rounded and the other not.
         from_memory = any(self.graph.values[v].stored for v in op.inputs)
         return (
@@ -185,7 +185,7 @@ class _Chooser:
         value = self.graph.values[index]
         if saved_anyway or (value.kind in (Kind.INPUT, Kind.OUTPUT) and not value.volatile):
             return 0.0
-        if value.wish is Wish.OFFLOAD:
+        if value.override is Override.OFFLOAD:
             return 0.0
         # Memory is what remat is short of, so a saved byte counts for more than the time to move it.
         passes = 4 + (index not in self.stored) + 2 * value.volatile + 100 * (value.stored is False)

@@ -38,7 +38,7 @@ class Unit(StrEnum):
     ATTENTION = "attention"
 
 
-class Wish(StrEnum):
+class Override(StrEnum):
     """What the user asked for a value, whatever the budget."""
 
     RECOMPUTE = "recompute"
@@ -54,7 +54,7 @@ class Value:
     shape: tuple[int, ...] = ()
     volatile: bool = False  # may change after the forward, so the backward reads only a copy
     keep: str | None = None  # why the backward must read the forward's own result
-    wish: Wish | None = None
+    override: Override | None = None
     offloadable: bool = False
     stored: bool | None = None  # True or False overrules the choice between memory and inlining
 
@@ -125,21 +125,21 @@ class Action(StrEnum):
     RUN = "run"  # an op, for the first time
     RERUN = "rerun"  # a forward op again, in the backward
     SAVE_STATE = "save state"  # the generator state before a random op
-    TURN = "turn"  # the forward ends and the backward begins
+    BEGIN_BACKWARD = "turn"  # the forward ends and the backward begins
     COPY = "copy"  # a volatile value
     STORE = "store"  # start to offload a value
-    SETTLE = "settle"  # wait until it has left
+    WAIT_STORE = "settle"  # wait until it has left
     LOAD = "load"  # start to bring it back
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     action: Action
     subject: int  # an op for RUN, RERUN and SAVE_STATE; a value for the transfers
 
 
 @dataclass(frozen=True)
 class Plan:
-    steps: tuple[Step, ...]
+    schedule: tuple[Instruction, ...]
     forward_peak_bytes: int
     held_bytes: int  # live between the forward and the backward
     backward_peak_bytes: int

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from remat.plan.graph import Action, Graph, Plan, Step
+from remat.plan.graph import Action, Graph, Instruction, Plan
 from remat.plan.tasks import Tasks
 
 
@@ -15,7 +15,7 @@ class Timeline:
     def __init__(self, tasks: Tasks, schedule: np.ndarray) -> None:
         self.tasks, self.schedule = tasks, schedule
         self.length = length = len(schedule)
-        self.turn = int(np.argmax(schedule == tasks.turn))
+        self.backward_start = int(np.argmax(schedule == tasks.backward_start))
         times, places = tasks.outputs.gather(schedule)
         keys = tasks.outputs.values[places] * length + times
         order = np.argsort(keys)
@@ -74,10 +74,12 @@ class Timeline:
         return instances, starts, ends
 
     @property
-    def defies_a_wish(self) -> bool:
+    def breaks_an_override(self) -> bool:
         """Whether the backward reads a saved value that the user wants made again, as it may once a repeat is gone."""
-        saved = self.read_instance[(self.read_time > self.turn) & (self.birth[self.read_instance] < self.turn)]
-        return not self.tasks.wished.isdisjoint(self.value[saved].tolist())
+        saved = self.read_instance[
+            (self.read_time > self.backward_start) & (self.birth[self.read_instance] < self.backward_start)
+        ]
+        return not self.tasks.overridden.isdisjoint(self.value[saved].tolist())
 
     def edited(self, before: Mapping[int, Collection[int]], removed: Collection[int] = ()) -> "Timeline":
         """The timeline with tasks inserted before given times, and the steps at `removed` and dead repeats left out."""
@@ -90,11 +92,11 @@ class Timeline:
         return Timeline(self.tasks, schedule)
 
     def plan(self) -> Plan:
-        tasks, turn = self.tasks, self.turn
+        tasks, turn = self.tasks, self.backward_start
         steps = tuple(tasks.steps(self.schedule[self.active][1:].tolist()))
         held = int(self.after[turn - 1])
         return Plan(
-            steps=steps,
+            schedule=steps,
             forward_peak_bytes=int(self.memory[:turn].max()),
             held_bytes=held,
             backward_peak_bytes=int(self.memory[turn + 1 :].max(initial=held)),
@@ -108,5 +110,5 @@ def replanned_for(graph: Graph, plan: Plan) -> Plan:
     """The same steps, with the figures that they have on the same graph at other sizes."""
     tasks = Tasks(graph)
     number = {task.step: index for index, task in enumerate(tasks.all)}
-    stores = {Step(action, value) for value in tasks.parked for action in (Action.STORE, Action.SETTLE)}
-    return Timeline(tasks, np.array([tasks.start, *(number[s] for s in plan.steps if s not in stores)])).plan()
+    stores = {Instruction(action, value) for value in tasks.parked for action in (Action.STORE, Action.WAIT_STORE)}
+    return Timeline(tasks, np.array([tasks.start, *(number[s] for s in plan.schedule if s not in stores)])).plan()

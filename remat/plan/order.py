@@ -15,7 +15,7 @@ def hoist(timeline: Timeline, limit: int) -> Timeline | None:
     instances, starts, ends = timeline.gaps
     dying = (timeline.death[instances] == ends) & ~timeline.held[instances] & (timeline.bytes[instances] > 0)
     # A step can follow the birth of all its inputs, and frees those of them that nothing in between reads.
-    ready = np.full(length, timeline.turn + 1)
+    ready = np.full(length, timeline.backward_start + 1)
     np.maximum.at(ready, ends, timeline.birth[instances])
     large = dying & (
         timeline.bytes[instances] * 4 >= np.bincount(ends, timeline.bytes[instances] * dying, length)[ends]

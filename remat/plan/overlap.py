@@ -20,14 +20,14 @@ def overlapped(timeline: Timeline) -> Timeline:
     for time in np.flatnonzero(timeline.active).tolist():
         task = int(timeline.schedule[time])
         action, value = tasks.all[task].step
-        if action not in (Action.SETTLE, Action.LOAD):
+        if action not in (Action.WAIT_STORE, Action.LOAD):
             continue
         size, lead = tasks.bytes[value], LEAD * tasks.all[tasks.load[value]].seconds
-        if action is Action.SETTLE:
-            direction, stop = 1, timeline.turn
+        if action is Action.WAIT_STORE:
+            direction, stop = 1, timeline.backward_start
         else:
             earlier = (timeline.value == value) & (timeline.birth < time)
-            direction, stop = -1, max(timeline.turn, int(timeline.death[earlier].max()))
+            direction, stop = -1, max(timeline.backward_start, int(timeline.death[earlier].max()))
         place = time
         while place + direction != stop and abs(clock[place] - clock[time]) < lead:
             if memory[place + direction] + size > timeline.peak:

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from functools import cached_property
 from itertools import islice
 
-from remat.plan.evict import evict, gambles
+from remat.plan.evict import evict, forced_evictions
 from remat.plan.graph import Graph, Plan
 from remat.plan.memory import Timeline
 from remat.plan.order import hoist
@@ -65,7 +65,7 @@ class Frontier:
             found += self._descend(seeds, foresight, stride=0.015 if ops <= 600 else 0.03)
         kept = [self._fastest]
         for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
-            if timeline.peak < kept[-1].peak and not timeline.defies_a_wish:
+            if timeline.peak < kept[-1].peak and not timeline.breaks_an_override:
                 kept.append(timeline)
         return kept
 
@@ -88,7 +88,7 @@ class Frontier:
 
     def _escapes(self, stuck: Timeline, limit: int, foresight: float) -> Iterator[Timeline]:
         """Where no single eviction helps, one that does harm may still open a way down."""
-        for gamble in islice(gambles(stuck), 12 if self._small else 3):
+        for gamble in islice(forced_evictions(stuck), 12 if self._small else 3):
             repaired = self._fit(gamble, limit, foresight)
             if repaired.rerun_seconds <= self._most_rerun_seconds:
                 yield repaired

@@ -31,7 +31,7 @@ def needless_repeats(timeline: Timeline, limit: float = np.inf) -> dict[int, lis
     wished = set()
     for instance in np.flatnonzero(repeated).tolist():
         earlier.setdefault(births[instance], []).append(instance - 1)
-        if values[instance] in tasks.wished and births[instance - 1] < timeline.turn:
+        if values[instance] in tasks.overridden and births[instance - 1] < timeline.backward_start:
             wished.add(births[instance])
     return {time: instances for time, instances in earlier.items() if time not in wished}
 

@@ -6,12 +6,12 @@ from itertools import chain
 
 import numpy as np
 
-from remat.plan.graph import Action, Graph, Kind, Op, Step, Wish
+from remat.plan.graph import Action, Graph, Instruction, Kind, Op, Override
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    step: Step
+    step: Instruction
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     seconds: float = 0.0
@@ -46,12 +46,14 @@ class Tasks:
         self.rerun: dict[int, int] = {}  # value -> the task that computes it again
         self.load: dict[int, int] = {}  # value -> the task that brings it back
         inputs = tuple(index for index, value in enumerate(graph.values) if value.kind is Kind.INPUT)
-        self.start = self._add(Task(Step(Action.RUN, -1), (), inputs, optional=False))
+        self.start = self._add(Task(Instruction(Action.RUN, -1), (), inputs, optional=False))
         self.forward = [self.start, *self._forward_tasks()]
-        self.turn = self._add(Task(Step(Action.TURN, 0), (), (), workspace=gap_bytes, optional=False))
+        self.backward_start = self._add(
+            Task(Instruction(Action.BEGIN_BACKWARD, 0), (), (), workspace=gap_bytes, optional=False)
+        )
         self.backward = [self._run(index) for index in range(graph.boundary, len(graph.ops))]
         self.parked = self._prepare_parking()
-        self.wished = {index for index in self.rerun.keys() | self.load.keys() if graph.values[index].wish}
+        self.overridden = {index for index in self.rerun.keys() | self.load.keys() if graph.values[index].override}
         self._remakers = {value: self._find_remakers(value) for value in self.rerun.keys() | self.load.keys()}
         self._build_arrays()
 
@@ -67,7 +69,7 @@ class Tasks:
         op, values = self.graph.ops[index], self.graph.values
         results = any(values[value].kind in (Kind.OUTPUT, Kind.GRADIENT) for value in op.outputs)
         task = Task(
-            Step(Action.RUN, index),
+            Instruction(Action.RUN, index),
             op.inputs,
             op.outputs,
             op.seconds,
@@ -94,24 +96,24 @@ class Tasks:
         yield from map(self._copy, uncopied)
 
     def _copy(self, value: int) -> int:
-        return self._add(Task(Step(Action.COPY, value), (value,), (value,)))
+        return self._add(Task(Instruction(Action.COPY, value), (value,), (value,)))
 
     def _prepare_rerun(self, index: int, op: Op) -> Iterable[int]:
         values = self.graph.values
         state = (self._new_value(op.state_bytes),) if op.state_bytes else ()
         if state:
-            yield self._add(Task(Step(Action.SAVE_STATE, index), (), state))
+            yield self._add(Task(Instruction(Action.SAVE_STATE, index), (), state))
         outputs = tuple(value for value in op.outputs if not values[value].keep)
         discarded = sum(values[value].bytes for value in op.outputs if values[value].keep)
         # A replay holds the generator's current state while it runs.
         workspace = op.workspace + discarded + op.state_bytes
-        task = Task(Step(Action.RERUN, index), op.inputs + state, outputs, op.seconds, workspace, op.overwrites)
+        task = Task(Instruction(Action.RERUN, index), op.inputs + state, outputs, op.seconds, workspace, op.overwrites)
         self.rerun.update(dict.fromkeys(outputs, self._add(task)))
 
     def _prepare_load(self, value: int) -> Iterable[int]:
         leaving, left = self._new_value(0), self._new_value(0)
-        yield self._add(Task(Step(Action.STORE, value), (value,), (leaving,)))
-        yield self._add(Task(Step(Action.SETTLE, value), (value, leaving), (left,)))
+        yield self._add(Task(Instruction(Action.STORE, value), (value,), (leaving,)))
+        yield self._add(Task(Instruction(Action.WAIT_STORE, value), (value, leaving), (left,)))
         self._add_load(value, (left,))
 
     def _prepare_parking(self) -> set[int]:
@@ -124,9 +126,9 @@ class Tasks:
 
     def _add_load(self, value: int, inputs: tuple[int, ...]) -> None:
         seconds = self.bytes[value] * self.graph.offload_seconds_per_byte
-        self.load[value] = self._add(Task(Step(Action.LOAD, value), inputs, (value,), seconds))
+        self.load[value] = self._add(Task(Instruction(Action.LOAD, value), inputs, (value,), seconds))
 
-    def steps(self, schedule: list[int]) -> Iterable[Step]:
+    def steps(self, schedule: list[int]) -> Iterable[Instruction]:
         """A parked value leaves straight after the op that makes it, where it adds to no peak."""
         running = set(schedule)
         leaving = {value for value in self.parked if self.load[value] in running}
@@ -134,17 +136,17 @@ class Tasks:
             yield task.step
             if leaving and task.movable:
                 for value in filter(leaving.__contains__, task.outputs):
-                    yield from (Step(Action.STORE, value), Step(Action.SETTLE, value))
+                    yield from (Instruction(Action.STORE, value), Instruction(Action.WAIT_STORE, value))
 
     def remakers(self, value: int) -> list[int]:
         """The tasks that can give the backward a value that was not kept."""
         return self._remakers.get(value, [])
 
     def _find_remakers(self, value: int) -> list[int]:
-        wish = self.graph.values[value].wish
-        if wish is Wish.OFFLOAD and value in self.load:
+        wish = self.graph.values[value].override
+        if wish is Override.OFFLOAD and value in self.load:
             return [self.load[value]]
-        if wish is Wish.RECOMPUTE and value in self.rerun:
+        if wish is Override.RECOMPUTE and value in self.rerun:
             return [self.rerun[value]]
         return [table[value] for table in (self.rerun, self.load) if value in table]
 
@@ -171,8 +173,8 @@ class Tasks:
 
     def just_in_time(self, saved: set[int]) -> np.ndarray:
         """The schedule that keeps `saved`, and makes all else once more, just before the backward first reads it."""
-        schedule = [*self.forward, self.turn]
-        present = (saved - self.wished) | self.parked
+        schedule = [*self.forward, self.backward_start]
+        present = (saved - self.overridden) | self.parked
         for task in self.backward:
             missing, wanted = set(), list(self.all[task].inputs)
             while wanted:
@@ -185,4 +187,4 @@ class Tasks:
         return np.array(schedule)
 
     def schedule_without_repeats(self) -> np.ndarray:
-        return np.array([*self.forward, self.turn, *self.backward])
+        return np.array([*self.forward, self.backward_start, *self.backward])

@@ -5,11 +5,11 @@ import warnings
 from remat.options import Budget
 from remat.plan.allot import most_frugal
 from remat.program import Choice
-from remat.report.messages import refusal
-from remat.report.sizes import size_text
+from remat.reporting.messages import refusal
 from remat.step import ranges
 from remat.step.compiled import MOST_ATTEMPTS, CompiledGraph, Standing
 from remat.step.room import in_bytes, is_relative
+from remat.units import size_text
 
 AMPLE = 128  # a graph whose peak fits the budget this many times over needs no caution
 

@@ -12,9 +12,9 @@ from remat.plan.fragmentation import requests_of
 from remat.plan.graph import Kind, Plan
 from remat.plan.memory import replanned_for
 from remat.program import Choice, Program
-from remat.report.model import GraphReport, Tiling
-from remat.report.sizes import size_text
+from remat.reporting.model import GraphReport, Tiling
 from remat.step.room import Room
+from remat.units import size_text
 
 MOST_ATTEMPTS = 3  # compilations that may overshoot before the lowest plan is the only one left
 

@@ -9,9 +9,9 @@ from remat.hardware import room_for
 from remat.options import Options
 from remat.plan.audit import Footprint, Requests
 from remat.program import Program
-from remat.report import latest
-from remat.report.messages import plan_line
-from remat.report.model import Report
+from remat.reporting import latest
+from remat.reporting.messages import plan_line
+from remat.reporting.model import Report
 from remat.step import alone, notices, ranges, revision, together
 from remat.step.compiled import MOST_ATTEMPTS, CompiledGraph, Standing, predicted
 from remat.step.room import Room, in_bytes, is_relative
@@ -149,11 +149,11 @@ class Ledger:
             if graph.budget is None or peak + graph.unused_output_bytes() > graph.budget:
                 graph.mark_stale()
 
-    def unmet_wishes(self, graphs: list[CompiledGraph]) -> list[str]:
-        return notices.unmet_wishes(self.options, graphs)
+    def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
+        return notices.unmet_overrides(self.options, graphs)
 
     def report(self, calls: list[CompiledGraph], step: KnownStep | None) -> Report:
-        return notices.report(calls, step, self.unmet_wishes(calls))
+        return notices.report(calls, step, self.unmet_overrides(calls))
 
 
 def _is_too_large_itself(graph: CompiledGraph) -> bool:

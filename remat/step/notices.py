@@ -1,19 +1,19 @@
 """What the user is told of a step: its report, and the warnings."""
 
 from remat.options import Options
-from remat.report.model import Report
-from remat.report.sizes import size_text
+from remat.reporting.model import Report
 from remat.step.compiled import CompiledGraph
 from remat.step.sharing import KnownStep
 from remat.step.stages import outside_bytes
+from remat.units import size_text
 
 WORTH_A_WARNING = 2**20  # bytes
 COMPILE_MORE = "Compile the whole model with its loss, and see TORCH_LOGS=graph_breaks for code that Dynamo skips."
 
 
-def unmet_wishes(options: Options, graphs: list[CompiledGraph]) -> list[str]:
-    wishes = [graph.program.untiled.wishes for graph in graphs]
-    matched = set().union(*(found.matched for found in wishes))
+def unmet_overrides(options: Options, graphs: list[CompiledGraph]) -> list[str]:
+    overrides = [graph.program.untiled.overrides for graph in graphs]
+    matched = set().union(*(found.matched for found in overrides))
     unmatched = [
         f"The {option} pattern {pattern!r} matches no op or module."
         for option in ("keep", "recompute")
@@ -22,7 +22,7 @@ def unmet_wishes(options: Options, graphs: list[CompiledGraph]) -> list[str]:
     ]
     called = set().union(*(graph.program.custom_ops | graph.program.triton_kernels for graph in graphs))
     unmatched += [f"The pure op {name!r} is never called." for name in sorted(graphs[0].program.pure - called)]
-    return unmatched + list({message: None for found in wishes for message in found.overruled})
+    return unmatched + list({message: None for found in overrides for message in found.overruled})
 
 
 def out_of_reach(step: KnownStep) -> list[str]:

@@ -1,6 +1,6 @@
 """Judges a step that has run: its graphs keep their plans, or are compiled again, or the budget is refused."""
 
-from remat.report.messages import refusal
+from remat.reporting.messages import refusal
 from remat.step.alone import AMPLE, fastest_within
 from remat.step.compiled import CompiledGraph
 from remat.step.sharing import KnownStep, Share, Sharing

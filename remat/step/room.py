@@ -7,7 +7,7 @@ from remat.options import Budget
 from remat.plan import fragmentation
 from remat.plan.allocator import MIB, Allocator
 from remat.plan.audit import Requests
-from remat.report.sizes import size_text
+from remat.units import size_text
 
 OPTIMIZER_COPIES = 2  # Adam's two moments
 TEMPORARY_COPIES = 1  # the optimizer's temporaries; under accumulation, the gradients that exist before a step

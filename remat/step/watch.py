@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from remat.adapter import autograd
-from remat.report import latest
+from remat.reporting import latest
 from remat.step import notices
 from remat.step.compiled import CompiledGraph
 from remat.step.ledger import Ledger
@@ -67,7 +67,7 @@ class Watch:
         if len(self.kinds) == MOST_KINDS:
             del self.kinds[next(iter(self.kinds))]
         self.kinds[kind] = step.calls, step
-        for message in self.ledger.unmet_wishes(step.graphs) + notices.out_of_reach(step):
+        for message in self.ledger.unmet_overrides(step.graphs) + notices.out_of_reach(step):
             # Figures change with the sizes, and the rest need only be said once.
             if (gist := "".join(filter(str.isalpha, message)) if "iB" in message else message) not in self.warned:
                 self.warned.add(gist)

@@ -67,9 +67,13 @@ def saved_for_backward():
     """The latest step's values that are made in the forward and read in the backward."""
     (report,) = remat.report().graphs
     playback = report.playback
-    held = [i for i in playback.instances if i.birth < playback.turn < i.death and not i.held and i.value is not None]
+    held = [
+        i
+        for i in playback.instances
+        if i.birth < playback.backward_start < i.death and not i.held and i.value is not None
+    ]
     return [report.graph.values[instance.value] for instance in held]
 
 
 def steps_of(action):
-    return [step for graph in remat.report().graphs for step in graph.plan.steps if step.action is action]
+    return [step for graph in remat.report().graphs for step in graph.plan.schedule if step.action is action]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy
 
 import remat
-import remat.passes.transfers  # registers the ops that some tests call directly
+import remat.runtime.transfers  # registers the ops that some tests call directly
 from remat.plan.graph import Action, Kind
 from tests.exact.cases import MANY_ROWS, WIDTH, batch, checkpointed, layers, policy, tower
 from tests.exact.checks import (
@@ -81,7 +81,7 @@ def test_finished_gradients_wait_outside_memory(compiler, tmp_path):
     found = step(run, x, model)
     (report,) = remat.report().graphs
     assert Kind.GRADIENT in {
-        report.graph.values[value].kind for action, value in report.plan.steps if action is Action.LOAD
+        report.graph.values[value].kind for action, value in report.plan.schedule if action is Action.LOAD
     }
     # An op reads two activations and writes a third. Beside them, the six weights' gradients would take 384 KiB.
     assert measured_peak(model, lambda: run(x).backward()) < 3 * x.nbytes + 128 * 1024
@@ -204,7 +204,7 @@ def test_no_file_has_a_name_while_a_step_is_under_way(tmp_path):
 @pytest.mark.slow
 def test_a_killed_process_leaves_no_file(tmp_path):
     script = (
-        "import sys, torch, remat.passes.transfers\n"
+        "import sys, torch, remat.runtime.transfers\n"
         "stored = torch.ops.remat.store(torch.ones(2**16), sys.argv[1])\n"
         "print('stored', flush=True)\n"
         "input()"

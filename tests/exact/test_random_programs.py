@@ -154,7 +154,7 @@ def test_random_programs_are_exact_and_within_their_budgets(device, compiler, ex
         note(program.source)
         offload = "host" if device == "cuda" else tmp_path
         graph = check_program(program, os.environ.get("REMAT_COMPILER", compiler), offload)
-        recomputing.append(any(action is Action.RERUN for action, _ in graph.choice.plan.steps))
+        recomputing.append(any(action is Action.RERUN for action, _ in graph.choice.plan.schedule))
 
     if "REMAT_SEED" in os.environ:
         check = seed(int(os.environ["REMAT_SEED"]))(check)

@@ -23,7 +23,7 @@ def verify(model, inputs, **options):
 
 
 def reruns(report):
-    return [g.graph.ops[i].target for g in report.graphs for action, i in g.plan.steps if action is Action.RERUN]
+    return [g.graph.ops[i].target for g in report.graphs for action, i in g.plan.schedule if action is Action.RERUN]
 
 
 def stateful():

@@ -112,6 +112,6 @@ def test_offloading_lowers_the_peak_and_keeps_the_gradients(device, compiler, tm
     job = Job(device)
     expected = job.run(compiler=compiler)
     found = job.run(compiler=compiler, budget="70%", keep=["*"], offload="host" if device == "cuda" else tmp_path)
-    assert any(action is Action.LOAD for action, _ in remat.report().graphs[0].plan.steps)
+    assert any(action is Action.LOAD for action, _ in remat.report().graphs[0].plan.schedule)
     assert found[0] <= remat.report().budget_bytes
     assert_same(found, expected, 1e-4)

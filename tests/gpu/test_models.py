@@ -14,7 +14,7 @@ PRECISIONS = {"bf16": (torch.bfloat16, False), "autocast": (torch.float32, True)
 
 
 def train(family, precision, **options):
-    """Each step's gradients, and the largest's report. The weights move by a fixed rule, so that runs stay comparable."""
+    """The gradients of each step, and the largest's report. The weights move by a fixed rule, alike in every run."""
     torch.compiler.reset()
     dtype, autocast = PRECISIONS[precision]
     model, batch = build(family, dtype)

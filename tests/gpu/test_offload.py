@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import remat
-from remat.passes import transfers
 from remat.plan.graph import Action
+from remat.runtime import transfers
 from tests.exact.checks import assert_close, steps_of
 from tests.support import WithLoss, compiled, mlp
 

@@ -18,7 +18,7 @@ def test_the_plan_is_the_one_that_the_backend_then_runs(compiler):
     offline = remat.analyze(model, (x,), budget="60%", compiler=compiler)
     run = compiled(model, compiler, budget="60%")
     run(x).backward()
-    assert offline.graphs[0].plan.steps == remat.report().graphs[0].plan.steps
+    assert offline.graphs[0].plan.schedule == remat.report().graphs[0].plan.schedule
     assert measured_peak(model, lambda: run(x).backward()) == pytest.approx(offline.peak_bytes, rel=0.01)
     assert recomputed_ops()
 
@@ -92,5 +92,5 @@ def test_tiles_are_planned_and_reported():
 
 def test_offload_is_planned_and_reported():
     report = remat.analyze(mlp(8), torch.randn(2**16, 32), device="h100", budget="60%", keep="*", offload="host")
-    assert any(action is Action.LOAD for action, _ in report.graphs[0].plan.steps)
+    assert any(action is Action.LOAD for action, _ in report.graphs[0].plan.schedule)
     assert "offloaded" in str(report)

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import remat
-from remat.offline import schema
 from remat.offline.replay import analyze_files
 from remat.options import parse_budget
+from remat.serialize import schema
 from tests.offline import jobs
 from tests.offline.jobs import analyze
 from tests.steps.models import Stack, batch, by_block, train
@@ -23,7 +23,7 @@ GRAPH = VERSION_1 / "graph-0.json"
 
 
 def plans(report):
-    return [(graph.plan.steps, graph.calls) for graph in report.graphs], report.peak_bytes
+    return [(graph.plan.schedule, graph.calls) for graph in report.graphs], report.peak_bytes
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])

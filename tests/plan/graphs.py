@@ -1,6 +1,6 @@
 """Plain graphs written as data."""
 
-from remat.plan.graph import Action, Graph, Kind, Op, Value, Wish
+from remat.plan.graph import Action, Graph, Kind, Op, Override, Value
 
 
 def graph_of(*rows):
@@ -26,7 +26,7 @@ def chain(depth, size=4, **first):
 
 
 def reruns(graph, plan):
-    return [graph.ops[index].name for action, index in plan.steps if action is Action.RERUN]
+    return [graph.ops[index].name for action, index in plan.schedule if action is Action.RERUN]
 
 
 def awkward_graph(rng, depth):
@@ -48,8 +48,8 @@ def awkward_graph(rng, depth):
         size, keep = rng.choice([0, 1, 4, 4, 8]), sometimes("it is discrete", 0.1)
         if rng.random() < 0.15:
             return Value("out", size, Kind.OUTPUT, keep=keep, volatile=rng.random() < 0.6)
-        wish = None if ban or keep else sometimes(Wish.RECOMPUTE, 0.08)
-        return Value("v", size, keep=keep, wish=wish, offloadable=rng.random() < 0.1)
+        wish = None if ban or keep else sometimes(Override.RECOMPUTE, 0.08)
+        return Value("v", size, keep=keep, override=wish, offloadable=rng.random() < 0.1)
 
     for _ in range(depth):
         ban, inputs = sometimes("it has an effect", 0.1), [len(values) - 1, *rng.sample(range(len(values)), 1)]

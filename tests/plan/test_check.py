@@ -4,7 +4,7 @@ import pytest
 
 from remat.plan.audit import Event, Handover, Trace, audit
 from remat.plan.check import InvalidPlanError, check
-from remat.plan.graph import Action, Plan, Step, Wish
+from remat.plan.graph import Action, Instruction, Override, Plan
 from tests.plan.graphs import chain
 
 
@@ -12,9 +12,9 @@ def plan_of(graph, text, peak):
     """Steps such as "f0 f1 | d1 +f0 d0", where "|" ends the forward and "+" runs an op again."""
     number = {op.name: index for index, op in enumerate(graph.ops)}
     steps = [
-        Step(Action.TURN, 0)
+        Instruction(Action.BEGIN_BACKWARD, 0)
         if word == "|"
-        else Step(Action.RERUN if "+" in word else Action.RUN, number[word.strip("+")])
+        else Instruction(Action.RERUN if "+" in word else Action.RUN, number[word.strip("+")])
         for word in text.split()
     ]
     return Plan(tuple(steps), peak, 0, 0, 0, 0, 0)
@@ -35,7 +35,7 @@ def test_memory_is_counted_step_by_step():
         ({"ban": "it is random"}, "f0 f1 | d1 +f0 d0", "it is random"),
         ({"state_bytes": 16}, "f0 f1 | d1 +f0 d0", "without its generator state"),
         ({"volatile": True}, "f0 f1 | d1 d0", "may have changed"),
-        ({"wish": Wish.RECOMPUTE}, "f0 f1 | d1 d0", "against the user's wish"),
+        ({"wish": Override.RECOMPUTE}, "f0 f1 | d1 d0", "against the user's wish"),
     ],
 )
 def test_an_unsafe_plan_is_rejected(first, text, fault):

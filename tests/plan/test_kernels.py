@@ -4,8 +4,8 @@ from remat.plan.allocator import MIB
 from remat.plan.check import check
 from remat.plan.cost import priced
 from remat.plan.devices import DEVICES
-from remat.plan.epochs import assign_epochs
 from remat.plan.fuse import choose_kernels, fuse
+from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.graph import Fusion
 from remat.plan.search import Frontier
 from tests.plan.graphs import graph_of
@@ -48,7 +48,7 @@ def test_a_barrier_goes_only_where_fusing_would_pass_the_peak():
             ("a", "x", 8, ROOT), ("b", "a", 8, ROOT), ("c", "b", 8, ROOT), ("d0", "c", 1, {"workspace": workspace})
         )
         plan = Frontier(graph).fastest
-        return assign_epochs(graph, plan, check(graph, plan))[:3]
+        return assign_fusion_groups(graph, plan, check(graph, plan))[:3]
 
     assert epochs(workspace=0) == [1, 1, 2]  # the peak is 16, and all three at once take 24
     assert epochs(workspace=15) == [1, 1, 1]

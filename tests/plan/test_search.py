@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bench.optimum import compare, random_graph
 from remat.plan.check import check
-from remat.plan.graph import Action, Kind, Wish
+from remat.plan.graph import Action, Kind, Override
 from remat.plan.search import Frontier
 from tests.plan.graphs import awkward_graph, chain, graph_of, reruns
 
@@ -24,7 +24,7 @@ def test_one_byte_less_recomputes_one_value_just_before_its_use():
     graph = chain(4)
     plan = Frontier(graph).within(19)
     assert (plan.peak_bytes, reruns(graph, plan)) == (16, ["f0"])
-    assert [graph.ops[index].name for _, index in plan.steps[-2:]] == ["f0", "d0"]
+    assert [graph.ops[index].name for _, index in plan.schedule[-2:]] == ["f0", "d0"]
 
 
 def test_a_budget_below_one_op_and_its_inputs_is_refused():
@@ -53,7 +53,7 @@ def test_a_banned_op_is_never_run_again():
 
 
 def test_a_wish_to_recompute_holds_with_memory_to_spare():
-    graph = chain(4, wish=Wish.RECOMPUTE)
+    graph = chain(4, override=Override.RECOMPUTE)
     frontier = Frontier(graph)
     assert reruns(graph, frontier.within(10**6)) == ["f0"]
     assert reruns(graph, frontier.baseline) == []
@@ -63,9 +63,9 @@ def test_a_dear_value_is_offloaded_rather_than_recomputed():
     graph = chain(4, offloadable=True, seconds=50)
     plan = Frontier(graph).within(16)
     check(graph, plan)
-    assert [action for action, value in plan.steps if value == 1 and action is not Action.RUN] == [
+    assert [action for action, value in plan.schedule if value == 1 and action is not Action.RUN] == [
         Action.STORE,
-        Action.SETTLE,
+        Action.WAIT_STORE,
         Action.LOAD,
     ]
 
@@ -75,7 +75,7 @@ def test_an_output_that_the_caller_may_edit_is_copied_or_recomputed():
         ("y", "x", 8, {"kind": Kind.OUTPUT, "volatile": True}), ("d1", "x", 8), ("d2", "d1", 1), ("d0", "d2 y", 1)
     )
     frontier = Frontier(graph)
-    assert (Action.COPY, 1) in frontier.fastest.steps
+    assert (Action.COPY, 1) in frontier.fastest.schedule
     assert (frontier.fastest.peak_bytes, frontier.lowest.peak_bytes) == (25, 18)
     assert reruns(graph, frontier.lowest) == ["y"]
 

@@ -13,7 +13,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
-from remat.passes.tile_variants import Tiling, tilings
+from remat.passes.tiling.variants import Tiling, tilings
 
 aten = torch.ops.aten
 HIDDEN, WIDE = 16, 2100  # 132 rows of 2100 floats are just over the 1 MiB below which nothing is tiled

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from remat.errors import BudgetError
-from remat.report.model import GraphReport
-from remat.report.sizes import size_text
+from remat.reporting.model import GraphReport
+from remat.units import size_text
 
 MOST_LISTED = 4
 

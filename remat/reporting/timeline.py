@@ -7,8 +7,8 @@ import numpy as np
 
 from remat.plan.check import Instance, Playback
 from remat.plan.graph import Action, Graph, Kind, Plan
-from remat.report.breakdown import folded, is_saved, maker, module_of
-from remat.report.model import GraphReport
+from remat.reporting.breakdown import folded, is_saved, maker, module_of
+from remat.reporting.model import GraphReport
 
 KINDS = ("outputs", "gradients", "saved", "recomputed", "temporaries")  # from the bottom of a stack
 
@@ -17,7 +17,7 @@ KINDS = ("outputs", "gradients", "saved", "recomputed", "temporaries")  # from t
 class Timeline:
     ends: np.ndarray  # the second at which each step ends
     memory: np.ndarray  # bytes of each kind, at each step
-    turn: int
+    backward_start: int
 
 
 @dataclass
@@ -41,7 +41,7 @@ def kind_of(graph: Graph, playback: Playback, instance: Instance) -> str:
 
 def _spans(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Instance, int]]:
     """Each instance with the last step at which it counts. One that an op writes over counts as that op's result."""
-    change = np.zeros(len(plan.steps) + 1, dtype=np.int64)
+    change = np.zeros(len(plan.schedule) + 1, dtype=np.int64)
     for instance in playback.instances:
         change[instance.birth] += instance.bytes
         change[instance.death + 1] -= instance.bytes
@@ -49,22 +49,25 @@ def _spans(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Instance,
     spans = []
     for instance in playback.instances:
         last = instance.death
-        if instance.bytes == overwritten[last] > 0 and instance.value in graph.ops[plan.steps[last].subject].overwrites:
+        if (
+            instance.bytes == overwritten[last] > 0
+            and instance.value in graph.ops[plan.schedule[last].subject].overwrites
+        ):
             overwritten[last], last = 0, last - 1
         spans.append((instance, last))
     return spans
 
 
 def timeline(graph: Graph, plan: Plan, playback: Playback) -> Timeline:
-    change = np.zeros((len(KINDS), len(plan.steps) + 1), dtype=np.int64)
+    change = np.zeros((len(KINDS), len(plan.schedule) + 1), dtype=np.int64)
     for instance, last in _spans(graph, plan, playback):
         kind = KINDS.index(kind_of(graph, playback, instance))
         change[kind, instance.birth] += instance.bytes
         change[kind, last + 1] -= instance.bytes
     memory = change.cumsum(axis=1)[:, :-1]
     memory[KINDS.index("temporaries")] += playback.workspace
-    seconds = [graph.ops[i].seconds if action in (Action.RUN, Action.RERUN) else 0.0 for action, i in plan.steps]
-    return Timeline(np.cumsum(seconds), memory, playback.turn)
+    seconds = [graph.ops[i].seconds if action in (Action.RUN, Action.RERUN) else 0.0 for action, i in plan.schedule]
+    return Timeline(np.cumsum(seconds), memory, playback.backward_start)
 
 
 def live_at_peak(report: GraphReport) -> list[LiveRow]:
@@ -79,7 +82,7 @@ def live_at_peak(report: GraphReport) -> list[LiveRow]:
         module = "(generator states)" if instance.value is None else labels[module_of(op)]
         sizes[module, op.source if op else "", kind_of(graph, playback, instance)].append(instance.bytes)
     if workspace := playback.workspace[time]:
-        op = graph.ops[report.plan.steps[time].subject]
+        op = graph.ops[report.plan.schedule[time].subject]
         sizes[module_of(op), op.source, "workspace"].append(workspace)
     rows = [LiveRow(*key, len(found), sum(found)) for key, found in sizes.items()]
     return sorted(rows, key=lambda row: -row.bytes)

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from remat.files import write_atomically
 from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Kind, Plan
 from remat.plan.search import Frontier
-from remat.report.files import write_atomically
 
 
 class Tiling(NamedTuple):
@@ -47,7 +47,7 @@ class GraphReport:
 
     @property
     def extra_flops(self) -> int:
-        ran = sum(self.graph.ops[i].flops for action, i in self.plan.steps if action in (Action.RUN, Action.RERUN))
+        ran = sum(self.graph.ops[i].flops for action, i in self.plan.schedule if action in (Action.RUN, Action.RERUN))
         return max(ran - self.flops, 0)
 
     @cached_property
@@ -57,7 +57,9 @@ class GraphReport:
     @cached_property
     def baseline_playback(self) -> Playback:
         # The baseline saves even what the user wished to have recomputed, which the checker would refuse.
-        values = tuple(replace(value, wish=None) if value.wish else value for value in self.baseline_graph.values)
+        values = tuple(
+            replace(value, override=None) if value.override else value for value in self.baseline_graph.values
+        )
         return check(Graph(values, self.baseline_graph.ops), self.baseline)
 
     def live_at_peak(self) -> Counter[str]:
@@ -137,19 +139,19 @@ class Report:
         return sum(graph.extra_flops * graph.calls for graph in self.graphs) / total if total else 0.0
 
     def __str__(self) -> str:
-        from remat.report.text import to_text
+        from remat.reporting.text import to_text
 
         return to_text(self)
 
     def to_json(self) -> str:
         """The document that `remat analyze --json` prints."""
-        from remat.report.summary import to_json
+        from remat.reporting.summary import to_json
 
         return to_json(self)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page, which is also written to `path` if that is given."""
-        from remat.report.page import to_html
+        from remat.reporting.page import to_html
 
         page = to_html(self)
         if path is not None:
@@ -157,6 +159,6 @@ class Report:
         return page
 
     def _repr_html_(self) -> str:
-        from remat.report.page import for_notebook
+        from remat.reporting.page import for_notebook
 
         return for_notebook(self)

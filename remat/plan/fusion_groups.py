@@ -8,16 +8,16 @@ from remat.plan.check import Playback
 from remat.plan.graph import Action, Fusion, Graph, Plan
 
 
-def assign_epochs(graph: Graph, plan: Plan, playback: Playback) -> list[int]:
+def assign_fusion_groups(graph: Graph, plan: Plan, playback: Playback) -> list[int]:
     """The epoch of each step."""
-    born, died = [0] * len(plan.steps), [0] * len(plan.steps)
+    born, died = [0] * len(plan.schedule), [0] * len(plan.schedule)
     for instance in playback.instances:
         born[instance.birth] += instance.bytes
         died[instance.death] += instance.bytes
     epochs: list[int] = []
     epoch, live, footprint = 0, 0, None
     made: set[int] = set()
-    for time, (action, subject) in enumerate(plan.steps):
+    for time, (action, subject) in enumerate(plan.schedule):
         op = graph.ops[subject] if action in (Action.RUN, Action.RERUN) else None
         if op is None or op.fusion is Fusion.OPAQUE:
             epoch, footprint = epoch + 1, None

@@ -11,23 +11,23 @@ from remat.adapter.ops import op_name
 from remat.adapter.triton import is_triton_kernel, kernel_name
 from remat.passes.legality import Legality
 from remat.passes.nodes import in_backward, is_getitem, maker, module_path, viewed
-from remat.plan.graph import Wish
+from remat.plan.graph import Override
 
 OFFLOAD_POLICIES = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)
 
 
 @dataclass
-class Wishes:
-    of: dict[fx.Node, Wish] = field(default_factory=dict)
+class Overrides:
+    of: dict[fx.Node, Override] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)  # patterns
     overruled: dict[str, None] = field(default_factory=dict)  # messages, in order
 
 
-def find_wishes(
+def find_overrides(
     graph: fx.Graph, keep: tuple[str, ...], recompute: tuple[str, ...], can_offload: bool, legality: Legality
-) -> Wishes:
+) -> Overrides:
     """Adds what must be kept to `legality`, and returns what must not be."""
-    wishes = Wishes()
+    wishes = Overrides()
     for node in graph.nodes:
         if node.op != "call_function" or in_backward(node):
             continue
@@ -46,13 +46,13 @@ def find_wishes(
         elif policy in OFFLOAD_POLICIES and not recomputing:
             legality.bans.setdefault(op, "its policy is CPU_OFFLOAD")
             if can_offload:
-                wishes.of[node] = Wish.OFFLOAD
+                wishes.of[node] = Override.OFFLOAD
             else:
                 wishes.overruled["A CPU_OFFLOAD policy saves in place, since the `offload` option is not set."] = None
         if asker and (reason := legality.bans.get(op) or legality.kept.get(node)):
             wishes.overruled[f"The {asker} is overruled for {op_name(op.target)}: {reason}."] = None
         elif asker:
-            wishes.of[node] = Wish.RECOMPUTE
+            wishes.of[node] = Override.RECOMPUTE
     return wishes
 
 

@@ -20,9 +20,9 @@ HOST = "host"
 _library = torch.library.Library("remat", "FRAGMENT")
 for _schema in (
     "snapshot(Tensor value) -> Tensor",
-    "settle(Tensor(a) stored, Tensor value) -> Tensor(a)",
+    "wait_store(Tensor(a) stored, Tensor value) -> Tensor(a)",
     "load(Tensor stored, Device device) -> Tensor",
-    "arrive(Tensor(a) value) -> Tensor(a)",
+    "wait_load(Tensor(a) value) -> Tensor(a)",
 ):
     _library.define(_schema, tags=[torch.Tag.flexible_layout])
 # Inductor gives what the forward returns its traced strides. Any others would have it copy the stored form into memory.
@@ -88,7 +88,7 @@ def _finish_copy(target: torch.Tensor) -> torch.Tensor:
     return torch.ops.aten.alias(target)
 
 
-def _settle(stored: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def _wait_store(stored: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.is_cuda and has_saved_tensor_hooks():
         _side_stream(value.device).synchronize()  # a hook may read the stored form on the CPU
     return _finish_copy(stored)
@@ -134,9 +134,9 @@ def _snapshot(value: torch.Tensor) -> torch.Tensor:
 _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]] = {
     "snapshot": (_snapshot, lambda value: value.new_empty_strided(value.shape, value.stride())),
     "store": (_store, lambda value, place: torch.empty_like(value, device="cpu")),
-    "settle": (_settle, lambda stored, value: torch.ops.aten.alias(stored)),
+    "wait_store": (_wait_store, lambda stored, value: torch.ops.aten.alias(stored)),
     "load": (_load, lambda stored, device: torch.empty_like(stored, device=device)),
-    "arrive": (_finish_copy, lambda value: torch.ops.aten.alias(value)),
+    "wait_load": (_finish_copy, lambda value: torch.ops.aten.alias(value)),
 }
 for _name, (_kernel, _fake) in _KERNELS.items():
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")

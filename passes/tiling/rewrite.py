@@ -6,12 +6,12 @@ from typing import Any
 from torch import fx
 
 from remat.adapter.tracing import faking
-from remat.passes.tile_builder import Builder
-from remat.passes.tile_joins import concatenate, total_for, unflattened
-from remat.passes.tile_regions import FROM_NOTHING, Axis, Region, Stage
-from remat.passes.tile_rows import RESULT, Rows, Step, follow
-from remat.passes.tile_rules import RESHAPES, TRANSPOSES, WINDOWS, argument, aten, operands_of
-from remat.passes.tile_sizes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
+from remat.passes.tiling.builder import Builder
+from remat.passes.tiling.joins import concatenate, total_for, unflattened
+from remat.passes.tiling.regions import FROM_NOTHING, Axis, Region, Stage
+from remat.passes.tiling.rows import RESULT, Rows, Step, follow
+from remat.passes.tiling.rules import RESHAPES, TRANSPOSES, WINDOWS, argument, aten, operands_of
+from remat.passes.tiling.sizes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
 
 
 class Tiles:

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from remat.errors import RematError
-from remat.offline import schema
-from remat.offline.schema import Header, OpRecord, Record, TilingRecord, ValueRecord
-from remat.plan.graph import Graph, Kind, Op, Unit, Value, Wish
-from remat.report.files import write_atomically
-from remat.report.sizes import size_text
+from remat.files import write_atomically
+from remat.plan.graph import Graph, Kind, Op, Override, Unit, Value
+from remat.serialize import schema
+from remat.serialize.schema import Header, OpRecord, Record, TilingRecord, ValueRecord
+from remat.units import size_text
 
 STEP_FILE = "step.json"
+ATTRIBUTES = {"wish": "override"}  # the planner's names for fields, where they differ from the file's
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -55,7 +56,7 @@ def _parsed(path: Path, text: str, model: type[Model]) -> Model:
 
 
 def _fields(source: object, record: type[Record]) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in record.model_fields}
+    return {name: getattr(source, ATTRIBUTES.get(name, name)) for name in record.model_fields}
 
 
 def record_of(graph: Graph, tiles: tuple[str, ...]) -> TilingRecord:
@@ -72,9 +73,11 @@ def record_of(graph: Graph, tiles: tuple[str, ...]) -> TilingRecord:
     )
 
 
+def _value_of(record: ValueRecord) -> Value:
+    override = Override(record.wish) if record.wish else None
+    return Value(**record.model_dump(exclude={"kind", "wish"}), kind=Kind(record.kind), override=override)
+
+
 def graph_of(record: TilingRecord) -> Graph:
-    values = (
-        replace(Value(**vars(v)), kind=Kind(v.kind), wish=Wish(v.wish) if v.wish else None) for v in record.values
-    )
     ops = (replace(Op(**vars(op)), unit=Unit(op.unit)) for op in record.ops)
-    return Graph(tuple(values), tuple(ops), record.offload_seconds_per_byte)
+    return Graph(tuple(map(_value_of, record.values)), tuple(ops), record.offload_seconds_per_byte)

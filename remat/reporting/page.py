@@ -6,17 +6,17 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from remat.report import charts, summary, tables
-from remat.report.model import GraphReport, Report
-from remat.report.sizes import size_text
-from remat.report.timeline import KINDS
+from remat.reporting import charts, summary, tables
+from remat.reporting.model import GraphReport, Report
+from remat.reporting.timeline import KINDS
+from remat.units import size_text
 
 NOTEBOOK_HEIGHT = 820  # pixels
 
 
 @cache
 def _template() -> Template:
-    loader = PackageLoader("remat.report")
+    loader = PackageLoader("remat.reporting")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["size"] = size_text
     return environment.get_template("page.html")

@@ -12,8 +12,8 @@ from torch import fx
 
 from remat.adapter.tracing import FloorDiv, empty_graph_like
 from remat.passes.nodes import BACKWARD, is_getitem, viewed
-from remat.passes.tile_rules import FILLS, aten, size_query
-from remat.passes.tile_sizes import Size, Symbols, shape_of
+from remat.passes.tiling.rules import FILLS, aten, size_query
+from remat.passes.tiling.sizes import Size, Symbols, shape_of
 
 # A helper belongs to the same module and line as the node that it serves, but is a different op.
 _PLACE_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")

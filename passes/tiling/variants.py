@@ -13,9 +13,9 @@ from torch import fx
 
 from remat.adapter.tracing import FloorDiv
 from remat.passes.nodes import module_path
-from remat.passes.tile_regions import Axis, Region, find_regions
-from remat.passes.tile_rewrite import Tiles, rewrite
-from remat.passes.tile_sizes import Size, Symbols, as_size, product, shape_of
+from remat.passes.tiling.regions import Axis, Region, find_regions
+from remat.passes.tiling.rewrite import Tiles, rewrite
+from remat.passes.tiling.sizes import Size, Symbols, as_size, product, shape_of
 
 MAX_TILES = 64
 MIN_ROWS_PER_TILE = 16

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 
 from remat.plan.check import Instance, Playback
 from remat.plan.graph import Action, Graph, Op
-from remat.report.model import GraphReport
+from remat.reporting.model import GraphReport
 
 TOP_LEVEL = "(top level)"
 INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -55,7 +55,7 @@ def module_of(op: Op | None) -> str:
 
 
 def is_saved(instance: Instance, playback: Playback) -> bool:
-    return instance.birth < playback.turn < instance.death and not instance.held
+    return instance.birth < playback.backward_start < instance.death and not instance.held
 
 
 def folded(graph: Graph, modules: Iterable[str]) -> dict[str, str]:
@@ -102,7 +102,7 @@ def _entries(report: GraphReport) -> list[tuple[str, str, float]]:
     for column, action in (("recomputed_bytes", Action.RERUN), ("offloaded_bytes", Action.LOAD)):
         sizes = {i.value: i.bytes for i in report.playback.instances if i.action is action}
         entries += [(module_of(maker(graph, value)), column, size) for value, size in sizes.items()]
-    for op in (graph.ops[index] for action, index in report.plan.steps if action is Action.RERUN):
+    for op in (graph.ops[index] for action, index in report.plan.schedule if action is Action.RERUN):
         entries += [(module_of(op), "extra_flops", op.flops), (module_of(op), "extra_seconds", op.seconds)]
     return entries
 
@@ -125,7 +125,11 @@ def reasons(report: GraphReport) -> list[Reason]:
 
 def regions(report: GraphReport) -> list[Region]:
     graph = report.graph
-    steps = [step for step in report.plan.steps[report.playback.turn :] if step.action in (Action.RUN, Action.RERUN)]
+    steps = [
+        step
+        for step in report.plan.schedule[report.playback.backward_start :]
+        if step.action in (Action.RUN, Action.RERUN)
+    ]
     runs = [(action, [graph.ops[i] for _, i in run]) for action, run in groupby(steps, key=lambda step: step.action)]
     return [
         Region(

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 from remat.plan.check import Instance
 from remat.plan.graph import Action, Kind
-from remat.report.breakdown import is_saved, module_of
-from remat.report.model import GraphReport
-from remat.report.sizes import seconds_text, size_text
+from remat.reporting.breakdown import is_saved, module_of
+from remat.reporting.model import GraphReport
+from remat.units import seconds_text, size_text
 
 
 @dataclass
@@ -50,20 +50,23 @@ def _fate(report: GraphReport, index: int, instances: list[Instance]) -> tuple[s
     op, actions = graph.ops[graph.producer[index]], [instance.action for instance in instances]
     trade = f"{size_text(value.bytes)} for {seconds_text(op.seconds)}"
     if Action.LOAD in actions:
-        return "offloaded", "that was asked for" if value.wish else "moving it costs less than the other ways to fit"
+        return (
+            "offloaded",
+            "that was asked for" if value.override else "moving it costs less than the other ways to fit",
+        )
     if repeats := actions.count(Action.RERUN):
         saved_too = is_saved(instances[0], playback)
         fate = "saved, then " * saved_too + "recomputed" + f" {repeats} times" * (repeats > 1)
         if not any(graph.ops[user].backward for user in graph.users[index]):
             return fate, "other recomputed values are made from it"
-        return fate, "that was asked for" if value.wish else f"that frees {trade}, which the budget calls for"
+        return fate, "that was asked for" if value.override else f"that frees {trade}, which the budget calls for"
     if value.kind is Kind.OUTPUT:
         return "returned", "the caller holds it until the backward ends"
     if not any(is_saved(instance, playback) for instance in instances):
         return "freed", "the backward does not read it"
     if reason := graph.why_kept(index):
         return "saved", f"it may not be recomputed: {reason}"
-    if any(graph.ops[i].inputs.count(index) for action, i in report.plan.steps if action is Action.RERUN):
+    if any(graph.ops[i].inputs.count(index) for action, i in report.plan.schedule if action is Action.RERUN):
         return "saved", "recomputation starts from it"
     if instances[0].birth <= playback.peak_time <= instances[0].death and report.plan.extra_seconds:
         return "saved", f"freeing {trade}, and remaking its inputs, is a worse trade than those taken"

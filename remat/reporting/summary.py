@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from remat.plan.graph import Action, Graph, Plan
-from remat.report import breakdown
-from remat.report.explain import Explanation, explain
-from remat.report.model import GraphReport, Report
-from remat.report.timeline import live_at_peak
+from remat.reporting import breakdown
+from remat.reporting.explain import Explanation, explain
+from remat.reporting.model import GraphReport, Report
+from remat.reporting.timeline import live_at_peak
 
 JSON_VERSION = 1
 
@@ -37,7 +37,7 @@ def frontier(report: GraphReport) -> list[Point]:
 
 
 def _point(report: GraphReport, graph: Graph, plan: Plan, tiled: bool) -> Point:
-    flops = sum(graph.ops[index].flops for action, index in plan.steps if action in (Action.RUN, Action.RERUN))
+    flops = sum(graph.ops[index].flops for action, index in plan.schedule if action in (Action.RUN, Action.RERUN))
     extra_time = share(plan.seconds - report.baseline.seconds, report.baseline.seconds)
     return Point(plan.peak_bytes, extra_time, share(flops - report.flops, report.flops), tiled)
 

@@ -14,7 +14,7 @@ from torch import fx
 
 from remat.adapter.ops import has_tag, written_arguments
 from remat.passes.nodes import is_random, namespace
-from remat.passes.tile_sizes import Shape, as_size, shape_of, tensor_of
+from remat.passes.tiling.sizes import Shape, as_size, shape_of, tensor_of
 
 aten = torch.ops.aten
 prims = torch.ops.prims

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from remat.report import breakdown, summary
-from remat.report.explain import Explanation
-from remat.report.model import DeviceMemory, GraphReport, Report
-from remat.report.sizes import seconds_text, size_text
-from remat.report.timeline import live_at_peak
+from remat.reporting import breakdown, summary
+from remat.reporting.explain import Explanation
+from remat.reporting.model import DeviceMemory, GraphReport, Report
+from remat.reporting.timeline import live_at_peak
+from remat.units import seconds_text, size_text
 
 
 class Number(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from remat.offline.graph_file import STEP_FILE, graph_path, record_of, write
-from remat.offline.schema import GraphFile, PlanRecord, StageRecord, StepFile
-from remat.passes.transfers import HOST
 from remat.plan.allot import Stage
+from remat.runtime.transfers import HOST
+from remat.serialize.graph_file import STEP_FILE, graph_path, record_of, write
+from remat.serialize.schema import GraphFile, PlanRecord, StageRecord, StepFile
 from remat.step.compiled import CompiledGraph
 from remat.step.sharing import KnownStep
 
@@ -54,7 +54,7 @@ def _graph_file(graph: CompiledGraph) -> GraphFile:
     """With every tiling, since another budget may call for another."""
     program, choice = graph.program, graph.choice
     variants = list(dict.fromkeys([*program.variants(choice.sizes), choice.variant]))
-    steps = [(action.value, subject) for action, subject in choice.plan.steps]
+    steps = [(action.value, subject) for action, subject in choice.plan.schedule]
     return GraphFile.model_construct(
         format="remat-graph",
         version=1,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from remat.report.model import GraphReport, PyTorchPlan
-from remat.report.sizes import UNITS, seconds_text, size_text
-from remat.report.summary import Point
-from remat.report.timeline import KINDS, Timeline, timeline
+from remat.reporting.model import GraphReport, PyTorchPlan
+from remat.reporting.summary import Point
+from remat.reporting.timeline import KINDS, Timeline, timeline
+from remat.units import UNITS, seconds_text, size_text
 
 WIDTH, HEIGHT = 460, 200  # of the area inside the axes
 HEADROOM = 1.1
@@ -76,7 +76,7 @@ def _memory_chart(title: str, steps: Timeline, seconds: float, top: float, budge
         [(value / seconds * WIDTH, seconds_text(value) if value else "0") for value in _round_values(seconds)],
         [(HEIGHT * (1 - share), label) for share, label in _size_ticks(top)],
         budget=Mark(0, HEIGHT * (1 - budget / top), f"budget {size_text(budget)}") if budget else None,
-        turn=steps.ends[steps.turn] / seconds * WIDTH,
+        turn=steps.ends[steps.backward_start] / seconds * WIDTH,
     )
     edges = np.concatenate([[0], steps.ends / seconds * WIDTH])
     total = steps.memory.sum(axis=0)

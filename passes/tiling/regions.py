@@ -12,9 +12,9 @@ from torch import fx
 
 from remat.adapter.ops import written_arguments
 from remat.passes.nodes import in_backward, is_getitem, is_random, is_scalar_expression, namespace, storage_root, viewed
-from remat.passes.tile_rows import RESULT, Rows, Step, factors, follow
-from remat.passes.tile_rules import FILLS, MATMULS, TORCH_NAMESPACES, aten, operands_of, size_query
-from remat.passes.tile_sizes import Size, Symbols, as_size, memory_order, product, shape_of, tensor_of
+from remat.passes.tiling.rows import RESULT, Rows, Step, factors, follow
+from remat.passes.tiling.rules import FILLS, MATMULS, TORCH_NAMESPACES, aten, operands_of, size_query
+from remat.passes.tiling.sizes import Size, Symbols, as_size, memory_order, product, shape_of, tensor_of
 
 MIN_INNER_BYTES = 2**20
 MIN_WIDENING = 2  # of the first product's result over its input, and of the inner values over what leaves a pass

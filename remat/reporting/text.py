@@ -8,8 +8,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from remat.report import summary, tables
-from remat.report.model import GraphReport, Report
+from remat.reporting import summary, tables
+from remat.reporting.model import GraphReport, Report
 
 WIDTH = 120  # where there is no terminal to ask
 MOST_ROWS = 12

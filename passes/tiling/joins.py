@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat.passes.tile_builder import Builder
-from remat.passes.tile_rows import Rows
-from remat.passes.tile_rules import MEAN_REDUCTION, MEANS, NLL_LOSSES, NO_REDUCTION, SUM_REDUCTION, SUMS, aten
-from remat.passes.tile_sizes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
+from remat.passes.tiling.builder import Builder
+from remat.passes.tiling.rows import Rows
+from remat.passes.tiling.rules import MEAN_REDUCTION, MEANS, NLL_LOSSES, NO_REDUCTION, SUM_REDUCTION, SUMS, aten
+from remat.passes.tiling.sizes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
 
 
 def unflattened(shape: Shape, rows: Rows, length: Size) -> tuple[Shape, int]:

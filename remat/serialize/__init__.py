@@ -1,0 +1,1 @@
+"""Graph files: their schema, and reading and writing them. None of this needs torch."""
