@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
             row.update(trial.figures(), budget_bytes=remat.report().budget_bytes)
             # Without the stored plan, so that the search has to find it again.
             (captured,) = analyze_files(Path(directory), None, None).graphs
-            searched = (tiling.frontier.within(row["budget_bytes"]) for tiling in captured.tilings())
+            searched = (variant.frontier.within(row["budget_bytes"]) for variant in captured.variants())
             row["same_plan"] = next(filter(None, searched)).schedule == remat.report().graphs[0].plan.schedule
     yield f"offline-{args.compiler}", rows

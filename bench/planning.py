@@ -57,8 +57,8 @@ def at_partition(layers: int, action: Callable[..., None]) -> None:
 def _remat(joint: fx.GraphModule, num_fwd_outputs: int, static: set[str]) -> None:
     """All that the backend does between the joint graph and the two graphs."""
     program = Program(joint, num_fwd_outputs, Setting(Options(), True, lambda node: node.name in static))
-    choice = program.within(int(program.baseline(program.hints).peak_bytes * BUDGET), program.hints)
-    (choice or program.lowest(program.hints)).emit(barriers=True)
+    candidates = program.candidates(program.hints)
+    program.emit(candidates.within(int(candidates.baseline.peak_bytes * BUDGET)) or candidates.lowest(), barriers=True)
 
 
 def measure(layers: int, with_stock: bool) -> dict[str, float]:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from remat.measuring import measure
     from remat.offline.analysis import analyze
     from remat.partition import partitioner
-    from remat.reporting.model import Report
+    from remat.reporting.report import Report
     from remat.verifying import verify
 
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ __all__ = ["BudgetError", "RematError", "Report", "analyze", "measure", "partiti
 
 # These load on first use, so that `remat --help` need not import torch.
 _HOMES = {
-    "Report": "remat.reporting.model",
+    "Report": "remat.reporting.report",
     "analyze": "remat.offline.analysis",
     "measure": "remat.measuring",
     "partitioner": "remat.partition",

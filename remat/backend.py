@@ -12,20 +12,20 @@ from torch import fx, nn
 from remat.adapter import aot, autograd, dynamo
 from remat.adapter.ops import is_fake
 from remat.adapter.symbols import expression, guard_at_most
-from remat.capture import Capture
+from remat.capture import capturing
 from remat.compilers import Compiler, InductorCompiler
-from remat.options import Options, parse_options
+from remat.options import parse_options
 from remat.passes.autocast import stamp
 from remat.passes.nodes import val
 from remat.program import Program, Setting, partition_region
 from remat.reporting import latest
 from remat.stack import with_stack_space
-from remat.step.compiled import CompiledGraph
-from remat.step.ledger import Ledger
-from remat.step.standing import meet
-from remat.step.watch import Watch
+from remat.step.coordinator import Coordinator
+from remat.step.graph import CompiledGraph
+from remat.step.observe import observe_frame
+from remat.step.records import Phase
 
-_watches: dict[str, Watch] = {}  # one for each set of options
+_coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
 
 
 def compile_graph(
@@ -33,19 +33,14 @@ def compile_graph(
 ) -> Callable[..., Any]:
     with dynamo.errors_unwrapped():
         parsed = parse_options({"mode": mode, **(options or {})})
-        watch = _watches.setdefault(repr(parsed), watch_for(Ledger(parsed)))
-        return compile_under(watch, module, inputs, InductorCompiler if parsed.compiler == "inductor" else Compiler)
-
-
-def watch_for(ledger: Ledger) -> Watch:
-    if ledger.options.capture is None:
-        return Watch(ledger)
-    capture = Capture(ledger.options.capture)
-    return Watch(ledger, capture.graph, capture.step)
+        coordinator = _coordinators.setdefault(repr(parsed), capturing(Coordinator(parsed)))
+        return compile_under(
+            coordinator, module, inputs, InductorCompiler if parsed.compiler == "inductor" else Compiler
+        )
 
 
 def _forget_everything() -> None:
-    _watches.clear()
+    _coordinators.clear()
     latest.publish(None)
 
 
@@ -53,44 +48,42 @@ vars(compile_graph)["reset"] = _forget_everything  # torch._dynamo.reset() calls
 
 
 def compile_under(
-    watch: Watch,
+    coordinator: Coordinator,
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    make_compiler: Callable[[Options, CompiledGraph, Watch], Compiler],
+    make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
 ) -> Callable[..., Any]:
-    ledger = watch.ledger
+    """Compiles until the coordinator accepts the code. In each attempt, the partition function asks for a plan."""
     stamp(module)
-    graph, unbacked = meet(module, inputs), dynamo.unbacked_inputs(module)
+    graph, unbacked = CompiledGraph(observe_frame(module, inputs), dynamo.retirement()), dynamo.unbacked_inputs(module)
     while True:
-        compiler = make_compiler(ledger.options, graph, watch)
-        partition = _partition_fn(ledger, graph, compiler, inputs, unbacked)
+        compiler = make_compiler(graph, coordinator)
+        partition = _partition_fn(coordinator, graph, compiler, inputs, unbacked)
         compiled = with_stack_space(compiler.compile, module, inputs, partition)
         if not graph.attempts:
             _warn_near_the_limit(graph)
             return compiled  # there is no backward, and nothing to plan
-        if ledger.review(graph, compiler.audit()):
+        if coordinator.accept(graph, compiler.audit()):
             break
-    ledger.admit(graph)
-    watch.on_graph(graph)
     _guard(graph, unbacked)
     _warn_near_the_limit(graph)
-    return _watched(compiled, graph, watch, inputs)
+    return _reporting_calls(compiled, graph, coordinator, inputs)
 
 
 def _partition_fn(
-    ledger: Ledger,
+    coordinator: Coordinator,
     graph: CompiledGraph,
     compiler: Compiler,
     inputs: Sequence[Any],
     unbacked: Mapping[Any, dynamo.UnbackedInput],
 ) -> aot.PartitionFn:
-    parameters = {place for place, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
+    parameters = {index for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
     setting = Setting(
-        ledger.options,
+        coordinator.options,
         compiler.inductor,
         is_parameter=lambda node: aot.input_position(node) in parameters,
         replay=compiler.replay,
-        spare_tangents=not ledger.place_of(graph).all_outputs_used,
+        spare_tangents=not coordinator.history(graph.frame).all_outputs_used,
         run_ops=compiler.run_ops,
         device=compiler.device,
         hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
@@ -100,45 +93,49 @@ def _partition_fn(
         if aot.is_nested_region(joint):
             inner = replace(setting, is_parameter=lambda node: True, spare_tangents=False)
             return partition_region(joint, num_fwd_outputs, inner)
-        ledger.decide(graph, Program(joint, num_fwd_outputs, setting))
-        return graph.choice.emit(compiler.barriers)
+        coordinator.plan(graph, Program(joint, num_fwd_outputs, setting))
+        return graph.program.emit(graph.choice, compiler.barriers)
 
     return partition
 
 
 def _guard(graph: CompiledGraph, unbacked: Mapping[Any, dynamo.UnbackedInput]) -> None:
-    backed = {symbol: bound for symbol, bound in graph.bounds.items() if symbol not in unbacked}
+    bounds = graph.record.range.bounds
+    backed = {symbol: bound for symbol, bound in bounds.items() if symbol not in unbacked}
     guard_at_most([val(node) for node in graph.program.joint.graph.nodes], backed)
-    for symbol in graph.bounds.keys() & unbacked.keys():
-        unbacked[symbol].guard_at_most(graph.bounds[symbol])
+    for symbol in bounds.keys() & unbacked.keys():
+        unbacked[symbol].guard_at_most(bounds[symbol])
     reference = weakref.ref(graph)  # Dynamo's guards can outlive a reset
-    # A checkpoint that runs the graph again during the backward needs the plan that its forward had.
-    dynamo.recompile_unless(
-        lambda: not getattr(reference(), "stale", True) or autograd.in_backward(),
-        "remat has learned the whole step, and plans this graph again",
-    )
+
+    def is_current() -> bool:
+        # A checkpoint that runs the graph again during the backward needs the plan that its forward had.
+        return ((alive := reference()) is not None and alive.record.phase is not Phase.STALE) or autograd.in_backward()
+
+    dynamo.recompile_unless(is_current, "remat has learned the whole step, and plans this graph again")
 
 
 def _warn_near_the_limit(graph: CompiledGraph) -> None:
     if dynamo.compilations_left() <= 1:
         warnings.warn(
-            f"Dynamo has nearly reached its limit of compilations for {graph.name}. Past it, new inputs run eagerly, "
-            "with no budget. Declare sizes with torch._dynamo.mark_dynamic(tensor, dim, max=...), or raise "
+            f"Dynamo has nearly reached its limit of compilations for {graph.frame.name}. Past it, new inputs run "
+            "eagerly, with no budget. Declare sizes with torch._dynamo.mark_dynamic(tensor, dim, max=...), or raise "
             "torch._dynamo.config.recompile_limit.",
             stacklevel=2,
         )
 
 
-def _watched(compiled: Callable[..., Any], graph: CompiledGraph, watch: Watch, inputs: Sequence[Any]) -> Any:
-    sizes = {place: expression(value) for place, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
-    symbols = {place: symbol for place, symbol in sizes.items() if symbol in graph.program.hints.values}
+def _reporting_calls(
+    compiled: Callable[..., Any], graph: CompiledGraph, coordinator: Coordinator, inputs: Sequence[Any]
+) -> Any:
+    sizes = {index: expression(value) for index, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
+    symbols = {index: symbol for index, symbol in sizes.items() if symbol in graph.program.hints.values}
     spares_tangents = bool(graph.program.absent_tangents)
 
     def forward(*args: Any) -> Any:
         outputs = compiled(*args)
         # DDP tries each piece on fake tensors while it compiles the next.
         if not (dynamo.is_compiling() and any(map(is_fake, args))):
-            watch.forward_called(graph, {symbol: args[place] for place, symbol in symbols.items()})
+            coordinator.forward_called(graph, {symbol: args[index] for index, symbol in symbols.items()})
         if spares_tangents:
             autograd.pass_unused_gradients_as_none(outputs, graph)
         return outputs

@@ -9,37 +9,46 @@ from remat.plan.allot import Stage
 from remat.runtime.transfers import HOST
 from remat.serialize.graph_file import STEP_FILE, graph_path, record_of, write
 from remat.serialize.schema import GraphFile, PlanRecord, StageRecord, StepFile
-from remat.step.compiled import CompiledGraph
-from remat.step.sharing import KnownStep
+from remat.step import reports
+from remat.step.coordinator import Coordinator
+from remat.step.graph import CompiledGraph
+from remat.step.observe import ObservedStep
 
 
-class Capture:
+def capturing(coordinator: Coordinator) -> Coordinator:
+    """Has a coordinator's graphs and steps written out, if its options ask for that."""
+    if coordinator.options.capture:
+        capture = _Capture(coordinator.options.capture)
+        coordinator.on_graph, coordinator.on_step = capture.graph, capture.step
+    return coordinator
+
+
+class _Capture:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.places: list[Hashable] = []  # a graph that is compiled again keeps its number
+        self.frames: list[Hashable] = []  # a graph that is compiled again keeps its frame's number
         self.written: WeakValueDictionary[int, CompiledGraph] = WeakValueDictionary()
 
     def graph(self, graph: CompiledGraph) -> None:
-        if graph.place not in self.places:
-            self.places.append(graph.place)
-        self._write(self.places.index(graph.place), graph)
+        if graph.frame.key not in self.frames:
+            self.frames.append(graph.frame.key)
+        self._write(self.frames.index(graph.frame.key), graph)
 
-    def step(self, step: KnownStep) -> None:
-        graphs = step.graphs
-        self.places = [graph.place for graph in graphs]
-        for number, graph in enumerate(graphs):
+    def step(self, step: ObservedStep) -> None:
+        frames = [graph.frame for graph in step.graphs]
+        self.frames = [frame.key for frame in frames]
+        for number, graph in enumerate(step.graphs):
             self._write(number, graph)
-        numbers: dict[Hashable, int] = {graph: number for number, graph in enumerate(graphs)}
-        trained = max(graph.trained_bytes for graph in graphs)
-        parameters = sum(graph.parameter_bytes for graph in step.calls)
+        trained = max(frame.trained_bytes for frame in frames)
+        parameters = sum(graph.frame.parameter_bytes for graph in step.calls)
         record = StepFile(
             format="remat-step",
             version=1,
-            budget_bytes=graphs[0].budget,
-            peak_bytes=step.peak(),
-            resident_bytes=max(trained, parameters, *(graph.resident_bytes for graph in graphs)),
+            budget_bytes=step.graphs[0].record.budget.bytes,
+            peak_bytes=step.record().peak,
+            resident_bytes=max(trained, parameters, *(frame.resident_bytes for frame in frames)),
             trained_bytes=trained,
-            stages=[_stage_record(stage, numbers.get(stage.graph)) for stage in step.stages],
+            stages=list(map(_stage_record, step.stages)),
         )
         write(self.directory / STEP_FILE, record)
 
@@ -53,29 +62,29 @@ class Capture:
 def _graph_file(graph: CompiledGraph) -> GraphFile:
     """With every tiling, since another budget may call for another."""
     program, choice = graph.program, graph.choice
-    variants = list(dict.fromkeys([*program.variants(choice.sizes), choice.variant]))
+    variants = list(dict.fromkeys([*graph.record.range.candidates.variants(), choice.variant]))
     steps = [(action.value, subject) for action, subject in choice.plan.schedule]
     return GraphFile.model_construct(
         format="remat-graph",
         version=1,
-        name=graph.name,
+        name=graph.frame.name,
         device=program.device.name,
-        budget_bytes=graph.budget,
-        resident_bytes=graph.resident_bytes,
-        trained_bytes=graph.trained_bytes,
+        budget_bytes=graph.record.budget.bytes,
+        resident_bytes=graph.frame.resident_bytes,
+        trained_bytes=graph.frame.trained_bytes,
         offload_to_host=program.offload_to == HOST,
-        notes=tuple(note for note in graph.report(at_latest_sizes=False).notes if not note.startswith("Tiled ")),
+        notes=tuple(reports.graph_notes(graph)),
         plan=PlanRecord.model_construct(
-            tiling=variants.index(choice.variant), peak_bytes=graph.footprint.peak_bytes, steps=steps
+            tiling=variants.index(choice.variant), peak_bytes=graph.record.footprint.peak_bytes, steps=steps
         ),
-        tilings=[record_of(variant.graph(choice.sizes), variant.tiles) for variant in variants],
+        tilings=[record_of(variant.graph, variant.tiles) for variant in variants],
     )
 
 
-def _stage_record(stage: Stage, number: int | None) -> StageRecord:
+def _stage_record(stage: Stage) -> StageRecord:
     forward, held, backward = map(math.ceil, stage.fixed[:3])
     return StageRecord(
-        graph=number,
+        graph=stage.graph,
         forward_peak_bytes=forward,
         held_bytes=held,
         backward_peak_bytes=backward,

@@ -12,7 +12,6 @@ from remat.adapter import aot, autograd, rng
 from remat.adapter.aot import Boxed, PartitionFn
 from remat.adapter.ops import op_name
 from remat.adapter.symbols import Symbolic
-from remat.options import Options
 from remat.passes.clean import results
 from remat.passes.donation import may_be_donated
 from remat.passes.legality import Replay
@@ -23,10 +22,13 @@ from remat.passes.tangents import tangents_of, without_tangents, zero_makers
 from remat.plan.audit import Footprint, Handover, Requests, audit, unshared_outputs
 from remat.plan.devices import Device
 from remat.plan.graph import Action
-from remat.step.compiled import CompiledGraph
-from remat.step.watch import Watch
+from remat.runtime.tangents import either_backward
+from remat.step.coordinator import Coordinator
+from remat.step.graph import CompiledGraph
 
-SPARE_ENOUGH = 1.25  # with this much room over the fastest plan's peak, Inductor is left to itself
+# With a limit this far above the fastest plan's peak, Inductor is left to itself. If its own order of kernels does take
+# more, the audit finds that, and the next attempt has barriers.
+SPARE_ENOUGH = 1.25
 
 
 class Compiler:
@@ -36,8 +38,8 @@ class Compiler:
     run_ops = True  # to measure their workspaces
     device: Device | None = None  # to plan for, if not the one that the tensors are on
 
-    def __init__(self, options: Options, graph: CompiledGraph, watch: Watch) -> None:
-        self.graph, self.watch = graph, watch
+    def __init__(self, graph: CompiledGraph, coordinator: Coordinator) -> None:
+        self.graph, self.coordinator = graph, coordinator
         self.config: dict[str, Any] = {}  # Inductor's
 
     def replay(self, device: torch.device) -> Replay:
@@ -69,44 +71,25 @@ class Compiler:
         examples: Sequence[Any],
         compile_: Callable[[fx.GraphModule, Sequence[Any]], Boxed],
     ) -> Boxed:
-        graph, watch = self.graph, self.watch
+        graph, coordinator = self.graph, self.coordinator
         if absent := graph.program.absent_tangents:
             complete = cache(lambda: compile_(module, examples))
             lean = compile_(*without_tangents(module, examples, absent))
-            compiled = _either_backward(lean, complete, module, graph, watch)
+            inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+            unused = {index: val(node) for index, node in inputs if node.name in absent}
+            on_used = partial(coordinator.outputs_used, graph)
+            compiled = either_backward(lean, complete, unused, zero_makers(module), on_used)
         else:
             compiled = compile_(module, examples)
 
         def backward(inputs: list[Any]) -> Any:
-            watch.backward_called(graph)
+            coordinator.backward_called(graph)
             # The graph has its casts. A caller's autocast around backward() must not add more.
             with aot.autocast_off():
                 return compiled(inputs)
 
-        vars(backward).update(remat_graph=graph, remat_watch=watch)
+        vars(backward).update(remat_graph=graph, remat_coordinator=coordinator)  # to know it in an autograd graph
         return aot.boxed(backward)
-
-
-def _either_backward(
-    lean: Boxed, complete: Callable[[], Boxed], module: fx.GraphModule, graph: CompiledGraph, watch: Watch
-) -> Boxed:
-    """Runs `lean` if the tangents that were expected to be absent are, and otherwise compiles one that takes them."""
-    makers = zero_makers(module)
-    placeholders = module.graph.find_nodes(op="placeholder")
-    absent = {place: val(n) for place, n in enumerate(placeholders) if n.name in graph.program.absent_tangents}
-    scalars = {place: partial(torch.zeros, (), dtype=t.dtype, device=t.device) for place, t in absent.items()}
-
-    def backward(inputs: list[Any]) -> Any:
-        as_expected = all(inputs[place] is None for place in scalars)
-        for place, make in makers.items():
-            if inputs[place] is None:
-                inputs[place] = scalars[place]() if as_expected and place in scalars else make(inputs)
-        if as_expected:
-            return lean(inputs)
-        watch.ledger.note_used_outputs(graph)
-        return complete()(inputs)
-
-    return backward
 
 
 def _must_not_be_copied(output: object) -> bool:
@@ -117,27 +100,27 @@ def _must_not_be_copied(output: object) -> bool:
 class InductorCompiler(Compiler):
     inductor = True
 
-    def __init__(self, options: Options, graph: CompiledGraph, watch: Watch) -> None:
+    def __init__(self, graph: CompiledGraph, coordinator: Coordinator) -> None:
         from remat.adapter import inductor
 
-        super().__init__(options, graph, watch)
-        self.config = inductor.config_of(options.mode, options.inductor)
+        super().__init__(graph, coordinator)
+        self.config = inductor.config_of(coordinator.options.mode, coordinator.options.inductor)
         self.traces: list[Any] = []
         self.handover: Handover | None = None
         self.donatable: list[bool] = []  # for each of the forward's outputs
 
     @property
     def barriers(self) -> bool:
-        graph, plan = self.graph, self.graph.choice.plan
-        roomy = graph.limit is not None and plan.peak_bytes * SPARE_ENOUGH <= graph.limit and graph.attempts == 1
-        return not roomy or bool(plan.extra_seconds or graph.choice.variant.tiles)
+        (variant, plan), limit = self.graph.choice, self.graph.decision.limit
+        has_spare = limit is not None and plan.peak_bytes * SPARE_ENOUGH <= limit and self.graph.attempts == 1
+        return not has_spare or bool(plan.extra_seconds or variant.tiles)
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
         from remat.adapter import inductor, scheduler
 
         def forward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
             outputs = results(graph.graph)
-            inductor.keep_traced_strides(graph, [place for place, n in enumerate(outputs) if _must_not_be_copied(n)])
+            inductor.keep_traced_strides(graph, [index for index, n in enumerate(outputs) if _must_not_be_copied(n)])
             self.donatable = list(map(may_be_donated, outputs))
             return self._lower(lower, graph, examples)
 
@@ -159,7 +142,7 @@ class InductorCompiler(Compiler):
         """The usual backward writes over saved values. The first to retain its graph compiles one that does not."""
         assert self.handover
         unshared = unshared_outputs(self.traces[0]) if self.traces[0] else set()
-        donated = [place for place, saved in self.handover.saved.items() if saved in unshared and self.donatable[saved]]
+        donated = [index for index, saved in self.handover.saved.items() if saved in unshared and self.donatable[saved]]
         if not donated:
             return self._lower(lower, module, examples)
         untouched = aot.module_of(module, copy.deepcopy(module.graph))
@@ -171,7 +154,7 @@ class InductorCompiler(Compiler):
         from remat.adapter import allocations, scheduler
         from remat.passes.barriers import add_barriers, hold_values_computed_once
 
-        sizes, lowering = self.graph.choice.sizes, self.graph.choice.variant.lowering
+        sizes, lowering = self.graph.sizes, self.graph.lowering
         workspaces, device = lowering.facts.workspaces, lowering.facts.device
         sizing = allocations.Sizing(
             f"{sizes.key} {workspaces.key} {device.allocator} {donated}",
@@ -192,10 +175,10 @@ class InductorCompiler(Compiler):
 
     def _handover(self, backward: fx.GraphModule) -> Handover:
         """The forward returns its results, saved tensors and then sizes; the backward takes the sizes first."""
-        sizes, lowering = self.graph.choice.sizes, self.graph.choice.variant.lowering
+        sizes, lowering = self.graph.sizes, self.graph.lowering
         inputs = backward.graph.find_nodes(op="placeholder")
-        saved = [place for place, node in enumerate(inputs) if not aot.is_backward_input(node)]
-        tensors = [place for place in saved if not isinstance(val(inputs[place]), Symbolic)]
+        saved = [index for index, node in enumerate(inputs) if not aot.is_backward_input(node)]
+        tensors = [index for index in saved if not isinstance(val(inputs[index]), Symbolic)]
         first = len(self.donatable) - len(saved)
         tangents = {inputs.index(node): node for node in tangents_of(backward.graph)}
 
@@ -205,9 +188,9 @@ class InductorCompiler(Compiler):
 
         return Handover(
             first,
-            {place: first + number for number, place in enumerate(tensors)},
-            {place: size(node) for place, node in tangents.items()},
-            frozenset(place for place, node in tangents.items() if is_held(node)),
+            {index: first + number for number, index in enumerate(tensors)},
+            {index: size(node) for index, node in tangents.items()},
+            frozenset(index for index, node in tangents.items() if is_held(node)),
             lowering.delivery_bytes(sizes),
         )
 

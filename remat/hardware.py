@@ -10,10 +10,9 @@ import torch
 
 from remat.adapter.cuda import allocator_in_use
 from remat.errors import RematError
-from remat.options import Budget
+from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.plan.devices import DEVICES, GENERIC_GPU, Device, profile_named
 from remat.plan.graph import Unit
-from remat.step.room import CONTEXT_BYTES, Room
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The folder under CGROUPS, the files of the limit and the usage, and the entry of memory.stat that can be reclaimed.
@@ -48,24 +47,24 @@ def unknown_card(device: torch.device) -> str | None:
     return None if name == "cpu" or profile_named(name) else name
 
 
-def room_for(budget: Budget, device: torch.device, resident_bytes: int, trained_bytes: int) -> Room | None:
+def capacity_for(budget: Budget, device: torch.device, resident_bytes: int, trained_bytes: int) -> Capacity | None:
     """None unless the budget depends on the device. `resident_bytes` stands in for a count that a CPU lacks."""
     if budget.kind not in ("auto", "total"):
         return None
     if device.type == "cuda":
-        return _gpu_room(budget, device, trained_bytes)
+        return _gpu_capacity(budget, device, trained_bytes)
     if budget.kind == "total":
-        return Room(int(budget.amount), resident_bytes, trained_bytes)
+        return Capacity(int(budget.amount), resident_bytes, trained_bytes)
     if device.type != "cpu":
         raise RematError(
             f"remat cannot tell how much memory a {device.type} device has. Give a budget, such as '6GiB'."
         )
     machine = psutil.virtual_memory()
     limits = [Memory(machine.total, machine.total - machine.available), *_cgroup_limits()]
-    return Room(*min(limits, key=lambda memory: memory.free), trained_bytes)
+    return Capacity(*min(limits, key=lambda memory: memory.free), trained_bytes)
 
 
-def _gpu_room(budget: Budget, device: torch.device, trained_bytes: int) -> Room:
+def _gpu_capacity(budget: Budget, device: torch.device, trained_bytes: int) -> Capacity:
     """What is still reserved after the cache has been emptied counts as in use: its holes may fit nothing."""
     torch.cuda.empty_cache()
     (free, total), reserved = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
@@ -74,7 +73,7 @@ def _gpu_room(budget: Budget, device: torch.device, trained_bytes: int) -> Room:
     with suppress(RuntimeError, AttributeError):  # only torch's own allocators have a fraction
         if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
             limits.append(Memory(int(fraction * total), reserved))
-    return Room(*min(limits, key=lambda memory: memory.free), trained_bytes, allocator_in_use(), context)
+    return Capacity(*min(limits, key=lambda memory: memory.free), trained_bytes, allocator_in_use(), context)
 
 
 def _cgroup_limits() -> list[Memory]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,15 +19,10 @@ from pydantic import (
 )
 
 from remat.errors import OptionError
+from remat.plan.budget import Budget
 
 PLANNING_OPTIONS = ("budget", "keep", "recompute", "pure", "tile")
 SMALLEST_FLOAT_OF_BYTES = 2**20  # 6e9 is plainly bytes; 40.0 may be a percentage
-
-
-@dataclass(frozen=True)
-class Budget:
-    kind: Literal["bytes", "share", "min", "auto", "total"]
-    amount: float = 0
 
 
 def parse_budget(given: object) -> Budget:

@@ -10,8 +10,9 @@ from remat.adapter.aot import PartitionFn
 from remat.options import PLANNING_OPTIONS, parse_options
 from remat.passes.autocast import stamp_traced
 from remat.program import Program, Setting
-from remat.step.compiled import CompiledGraph, Standing
-from remat.step.ledger import Ledger
+from remat.step.coordinator import Coordinator
+from remat.step.graph import CompiledGraph
+from remat.step.records import Frame, Scope
 
 
 def partitioner(**options: Any) -> PartitionFn:
@@ -24,14 +25,11 @@ def partitioner(**options: Any) -> PartitionFn:
         stamp_traced(joint)
         # AOTAutograd does not say which inputs are parameters, so any of them may be edited before the backward.
         setting = Setting(parsed, inductor=False, is_parameter=lambda node: False)
-        ledger = Ledger(parsed)
-        graph = CompiledGraph(object(), "graph", Standing.WHOLE)
-        ledger.decide(graph, Program(joint, num_fwd_outputs, setting))
-        ledger.review(graph, None)
-        modules = graph.choice.emit(barriers=True)
-        ledger.admit(graph)
-        for message in ledger.unmet_overrides([graph]):
+        coordinator, graph = Coordinator(parsed), CompiledGraph(Frame(None, "graph", Scope.WHOLE))
+        coordinator.plan(graph, Program(joint, num_fwd_outputs, setting))
+        coordinator.accept(graph, audit=None)  # op by op, the code takes just what the plan says
+        for message in coordinator.unmet_overrides([graph]):
             warnings.warn(message, stacklevel=2)
-        return modules
+        return graph.program.emit(graph.choice, barriers=True)
 
     return partition

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
 from remat.options import Options
-from remat.passes.clean import clean, remove_dead_nodes
+from remat.passes.clean import clean, remove_dead_nodes, results
 from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
@@ -22,36 +22,36 @@ from remat.passes.lowering import Facts, Lowering
 from remat.passes.nodes import in_backward, is_tensor, val
 from remat.passes.overrides import find_overrides, matching
 from remat.passes.sizes import Sizes
-from remat.passes.tangents import likely_unused
-from remat.passes.tiling.variants import tilings
+from remat.passes.tangents import likely_unused, tangents_of
+from remat.passes.tiling.variants import Tiling, tilings
 from remat.passes.workspace import Workspaces
 from remat.plan.check import check
 from remat.plan.cost import priced
 from remat.plan.devices import Device
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.fusion_groups import assign_fusion_groups
-from remat.plan.graph import Graph, Plan
-from remat.plan.search import Frontier
+from remat.plan.graph import Graph
+from remat.plan.select import Candidates, Choice, Variant
 from remat.runtime.transfers import HOST, check_place
-
-WORTH_TILING = 0.97  # smaller tiles must bring the lowest peak down to this share of what it was
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What the graph alone does not say."""
+    """What planning needs to know beyond the joint graph."""
 
     options: Options
     inductor: bool
     is_parameter: Callable[[fx.Node], bool]
     replay: Callable[[torch.device], Replay] = lambda device: Replay()
-    spare_tangents: bool = False
+    spare_tangents: bool = False  # plan as if outputs beside a loss, such as logits, get no gradient
     run_ops: bool = True  # to measure their workspaces
     device: Device | None = None  # to plan for, if not the one that the tensors are on
     hidden_sizes: Mapping[Any, int] = field(default_factory=dict)  # of this call's inputs, where a symbol has no hint
 
 
 class Program:
+    """A joint graph after the passes. Its sizes may be symbolic, and `candidates` fixes them."""
+
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
         clean(joint, num_fwd_outputs)
         self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
@@ -75,8 +75,8 @@ class Program:
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
         self.workspaces = Workspaces(self.hints, self.pure, setting.inductor, setting.run_ops)
-        self.untiled = Variant(self, joint, ())
-        self._tiled: list[Variant] = []
+        self.untiled = LoweredGraph(self, joint, (), 0)
+        self.lowered = [self.untiled]  # by the numbers of their variants; tilings are added as they are asked for
 
     def _hints(self, tensors: list[torch.Tensor]) -> Sizes:
         """The sizes of this call. One that depends on data has its bound, or else the largest known dimension."""
@@ -86,59 +86,51 @@ class Program:
         return Sizes(known.values | {s.expr: largest if s.upper is None else s.upper for s in unknown})
 
     @property
-    def inputs(self) -> list[fx.Node]:
-        return [n for n in self.joint.graph.find_nodes(op="placeholder") if is_tensor(n) and not in_backward(n)]
+    def sizes_change(self) -> bool:
+        return any(symbol.is_size for symbol in self.symbols)
+
+    def tangent_bytes(self, sizes: Sizes, absent_only: bool = False) -> int:
+        """Of the gradients of its outputs, or only of those that it expects not to be given."""
+        tangents = [
+            node for node in tangents_of(self.joint.graph) if not absent_only or node.name in self.absent_tangents
+        ]
+        return sum(sizes.span_bytes(val(node)) for node in tangents)
+
+    def plain_input_bytes(self, sizes: Sizes) -> list[int]:
+        """Of each input that is no parameter and gets no gradient, such as a mask."""
+        placeholders = self.joint.graph.find_nodes(op="placeholder")
+        gradients = dict(zip(placeholders, results(self.joint.graph)[self.num_fwd_outputs :]))
+        plain = [node for node in placeholders if is_tensor(node) and not in_backward(node) and not gradients.get(node)]
+        return [sizes.span_bytes(val(node)) for node in plain if not self.setting.is_parameter(node)]
 
     @cached_property
-    def _tilings(self) -> Iterator["Variant"]:
-        keep = self.setting.options.keep
-        found = tilings(self.joint, self.num_fwd_outputs, self.hints, lambda node: bool(matching(node, keep)))
-        for tiling in found if self.setting.options.tile else ():
-            remove_dead_nodes(tiling.joint)
-            yield Variant(self, tiling.joint, tiling.descriptions)
+    def _tilings(self) -> Iterator[Tiling]:
+        options = self.setting.options
+        found = tilings(self.joint, self.num_fwd_outputs, self.hints, lambda node: bool(matching(node, options.keep)))
+        return found if options.tile else iter(())
 
-    def variants(self, sizes: Sizes) -> Iterator["Variant"]:
-        """Untiled, and then in ever smaller tiles for as long as that lowers the floor."""
-        yield self.untiled
-        floor, failures, place = self.untiled.frontier(sizes).lowest.peak_bytes, 0, 0
-        while failures < 2:
-            if place == len(self._tiled):
-                if (variant := next(self._tilings, None)) is None:
-                    return
-                self._tiled.append(variant)
-            variant, place = self._tiled[place], place + 1
-            lowest = variant.frontier(sizes).lowest.peak_bytes
-            failures = 0 if lowest <= floor * WORTH_TILING else failures + 1
-            if not failures:
-                floor = lowest
-                yield variant
+    def candidates(self, sizes: Sizes) -> Candidates:
+        return Candidates(partial(self._variant, sizes))
+
+    def _variant(self, sizes: Sizes, number: int) -> Variant | None:
+        while len(self.lowered) <= number and (tiling := next(self._tilings, None)):
+            remove_dead_nodes(tiling.joint)
+            self.lowered.append(LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered)))
+        return self.lowered[number].at(sizes) if number < len(self.lowered) else None
 
     def measure_within(self, size: int) -> bool:
         """Measures the ops that were too large to run so far and fit in `size`. Returns whether any plan may change."""
         if not self.workspaces.allow(size):
             return False
-        changed = [variant.lower_again() for variant in (self.untiled, *self._tiled)]
+        changed = [lowered.update_workspaces() for lowered in self.lowered]
         return any(changed)
 
-    def fastest(self, sizes: Sizes) -> "Choice":
-        return Choice(self.untiled, self.untiled.frontier(sizes).fastest, sizes)
-
-    def baseline(self, sizes: Sizes) -> Plan:
-        return self.untiled.frontier(sizes).baseline
-
-    def within(self, budget: int, sizes: Sizes) -> "Choice | None":
-        plans = ((variant, variant.frontier(sizes).within(budget)) for variant in self.variants(sizes))
-        return next((Choice(variant, plan, sizes) for variant, plan in plans if plan), None)
-
-    def lowest(self, sizes: Sizes) -> "Choice":
-        *_, variant = self.variants(sizes)
-        return Choice(variant, variant.frontier(sizes).lowest, sizes)
-
-    def choices(self, sizes: Sizes, tiled: bool) -> list["Choice"]:
-        """For a graph that is a part of a step, where what it holds for its backward matters as much as its peak."""
-        variants = self.variants(sizes) if tiled else [self.untiled]
-        frontiers = [(variant, variant.frontier(sizes, in_step)) for variant in variants for in_step in (False, True)]
-        return [Choice(variant, plan, sizes) for variant, frontier in frontiers for plan in frontier.plans()]
+    def emit(self, choice: Choice, barriers: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """The forward and the backward graph."""
+        lowered, graph, plan = self.lowered[choice.variant.number], choice.variant.graph, choice.plan
+        playback = check(graph, plan)
+        groups = assign_fusion_groups(graph, plan, playback) if barriers else [0] * len(plan.schedule)
+        return emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
 
     def notes(self) -> list[str]:
         notes = [_assumption(symbol, self.hints) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
@@ -151,12 +143,12 @@ class Program:
         return notes + list(self.untiled.overrides.overruled)
 
 
-class Variant:
-    """The graph in one tiling, with its kernels chosen."""
+class LoweredGraph:
+    """The joint graph in one tiling, with its kernels chosen."""
 
-    def __init__(self, program: Program, joint: fx.GraphModule, tiles: tuple[str, ...]) -> None:
+    def __init__(self, program: Program, joint: fx.GraphModule, tiles: tuple[str, ...], number: int) -> None:
         setting, options, count = program.setting, program.setting.options, program.num_fwd_outputs
-        self.tiles, self.device, self.offload_to = tiles, program.device, program.offload_to
+        self.tiles, self.number, self.device, self.offload_to = tiles, number, program.device, program.offload_to
         inputs = joint.graph.find_nodes(op="placeholder")
         readable = {node for node in inputs if setting.is_parameter(node) or node.name in program.copied_inputs}
         legality = find_legality(joint, count, readable, program.pure, setting.replay(program.torch_device))
@@ -174,50 +166,46 @@ class Variant:
         self.lowering = Lowering(joint, facts)
         ops = self.lowering.at(program.hints)
         self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
-        self._graphs = {program.hints: self._fused(ops)}
-        self._frontiers: dict[tuple[Sizes, bool], Frontier] = {}
+        self._variants = {program.hints: self._fused(ops)}
 
-    def _fused(self, ops: Graph) -> Graph:
-        return priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST)
+    def _fused(self, ops: Graph) -> Variant:
+        return Variant(priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST), self.tiles, self.number)
 
-    def graph(self, sizes: Sizes) -> Graph:
-        if sizes not in self._graphs:
-            self._graphs[sizes] = self._fused(self.lowering.at(sizes))
-        return self._graphs[sizes]
+    def at(self, sizes: Sizes) -> Variant:
+        if sizes not in self._variants:
+            self._variants[sizes] = self._fused(self.lowering.at(sizes))
+        return self._variants[sizes]
 
-    def lower_again(self) -> bool:
-        """After more workspaces were measured. Returns whether any differs from its estimate."""
-        before, self._graphs = self._graphs, {}
-        changed = {sizes for sizes, graph in before.items() if self.graph(sizes) != graph}
-        self._frontiers = {key: frontier for key, frontier in self._frontiers.items() if key[0] not in changed}
+    def update_workspaces(self) -> bool:
+        """Returns whether any that is now measured differs from its estimate. Other variants keep their searches."""
+        updated = {sizes: self._fused(self.lowering.at(sizes)) for sizes in self._variants}
+        changed = {sizes: variant for sizes, variant in updated.items() if variant.graph != self.at(sizes).graph}
+        self._variants |= changed
         return bool(changed)
-
-    def frontier(self, sizes: Sizes, in_step: bool = False) -> Frontier:
-        if (sizes, in_step) not in self._frontiers:
-            gap = self.frontier(sizes).baseline.peak_bytes if in_step else 0
-            self._frontiers[sizes, in_step] = Frontier(self.graph(sizes), gap)
-        return self._frontiers[sizes, in_step]
-
-
-@dataclass(frozen=True)
-class Choice:
-    variant: Variant
-    plan: Plan
-    sizes: Sizes
-
-    def emit(self, barriers: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
-        variant, graph = self.variant, self.variant.graph(self.sizes)
-        playback = check(graph, self.plan)
-        epochs = assign_fusion_groups(graph, self.plan, playback) if barriers else [0] * len(self.plan.schedule)
-        return emit(variant.lowering, variant.kernels, graph, self.plan, epochs, variant.offload_to)
 
 
 def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> tuple[fx.GraphModule, ...]:
     """The body of a nested region saves what is fastest. The graph around it decides whether to run it again."""
     assert aot.is_nested_region(joint)
     program = Program(joint, num_fwd_outputs, setting)
-    program.measure_within(program.baseline(program.hints).peak_bytes)
-    return program.fastest(program.hints).emit(barriers=False)
+    candidates = program.candidates(program.hints)
+    program.measure_within(candidates.baseline.peak_bytes)
+    return program.emit(candidates.fastest(), barriers=False)
+
+
+def unmet_overrides(programs: list[Program]) -> list[str]:
+    """Warnings of what the options ask for, and none of a step's graphs does."""
+    overrides = [program.untiled.overrides for program in programs]
+    matched = set().union(*(found.matched for found in overrides))
+    unmatched = [
+        f"The {option} pattern {pattern!r} matches no op or module."
+        for option in ("keep", "recompute")
+        for pattern in getattr(programs[0].setting.options, option)
+        if pattern not in matched
+    ]
+    called = set().union(*(program.custom_ops | program.triton_kernels for program in programs))
+    unmatched += [f"The pure op {name!r} is never called." for name in sorted(programs[0].pure - called)]
+    return unmatched + list({message: None for found in overrides for message in found.overruled})
 
 
 def _assumption(symbol: Symbol, hints: Sizes) -> str:

@@ -19,10 +19,9 @@ from remat.compilers import Compiler, InductorCompiler
 from remat.errors import RematError
 from remat.options import Options, parse_options
 from remat.reporting import latest
-from remat.reporting.model import Report
-from remat.step.compiled import CompiledGraph
-from remat.step.ledger import Ledger
-from remat.step.watch import Watch
+from remat.reporting.report import Report
+from remat.step.coordinator import Coordinator
+from remat.step.graph import CompiledGraph
 
 Results = dict[str, Tensor]
 
@@ -102,7 +101,7 @@ class _State:
         return changed
 
 
-class _Ledger(Ledger):
+class _Coordinator(Coordinator):
     def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
         """The patterns that `verify` adds are not the user's, and are expected to be overruled."""
         own = self.options.keep == (EVERYTHING,)
@@ -115,21 +114,21 @@ class _Backend:
     """remat with a budget of its own. It also finds the state of a model that is hidden in a function."""
 
     def __init__(self, options: Options, state: _State) -> None:
-        self.options, self.state, self.watch = options, state, Watch(_Ledger(options))
+        self.options, self.state, self.coordinator = options, state, _Coordinator(options)
         self.tiled = False
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         names = [_readable(node.name) for node in module.graph.find_nodes(op="placeholder")]
         with dynamo.errors_unwrapped():
             compiler = InductorCompiler if self.options.compiler == "inductor" else Compiler
-            compiled = compile_under(self.watch, module, inputs, compiler)
+            compiled = compile_under(self.coordinator, module, inputs, compiler)
 
         def run(*args: Any) -> Any:
             for name, value in zip(names, args):
                 if isinstance(value, Tensor) and value.is_leaf:
                     self.state.remember(name, value)
             outputs = compiled(*args)
-            self.tiled |= any(graph.choice.variant.tiles for graph in self.watch.calls)
+            self.tiled |= any(graph.choice.variant.tiles for graph, _ in self.coordinator.calls)
             return outputs
 
         return dynamo.untraced(run)
@@ -172,11 +171,11 @@ def _step(compiled: Callable[..., Any], inputs: Any, state: _State) -> Results:
         )
     leaves = leaves_under(roots)
     gradients = torch.autograd.grad(roots, leaves, [_tangent(root) for root in roots], allow_unused=True)
-    for place, (leaf, gradient) in enumerate(zip(leaves, gradients)):
-        name = input_names.get(id(leaf)) or state.name_of(leaf) or f"leaf {place}, of shape {list(leaf.shape)}"
+    for index, (leaf, gradient) in enumerate(zip(leaves, gradients)):
+        name = input_names.get(id(leaf)) or state.name_of(leaf) or f"leaf {index}, of shape {list(leaf.shape)}"
         results[_unique(GRADIENT + name, results)] = _copy(torch.zeros_like(leaf) if gradient is None else gradient)
     results |= {f"the new value of {name}": _copy(tensor) for name, tensor in _tensors_in(inputs, "input").items()}
-    return results | {f"the state of generator {place}": state for place, state in enumerate(_generator_states())}
+    return results | {f"the state of generator {index}": state for index, state in enumerate(_generator_states())}
 
 
 def _fresh(inputs: Any) -> tuple[Any, dict[int, str]]:

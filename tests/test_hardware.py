@@ -59,15 +59,19 @@ def test_a_product_is_priced_at_the_rate_of_its_operands(card, operand, result, 
     assert priced(graph, device).ops[1].seconds == pytest.approx(10 / (0.75 * tflops), rel=0.01)
 
 
-def test_an_analysis_follows_torchs_choice_of_tf32(monkeypatch):
+def test_an_analysis_follows_torchs_choice_of_tf32():
     def seconds():
         with torch.device("meta"):
             model, x = WithLoss(mlp(2, 4096)), torch.empty(4096, 4096)
         return remat.analyze(model, x, device="h100", compiler="eager").graphs[0].plan.seconds
 
-    without = seconds()
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert seconds() < without / 4
+    matmul = torch.backends.cuda.matmul
+    without, before = seconds(), matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
+    try:
+        assert seconds() < without / 4
+    finally:
+        matmul.fp32_precision = before
 
 
 @pytest.mark.parametrize(
@@ -124,8 +128,8 @@ def test_auto_keeps_within_a_cgroups_limit(membership, files, tmp_path, monkeypa
     (tmp_path / "own").write_text(membership + "\n")
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
-    room = hardware.room_for(Budget("auto"), torch.device("cpu"), 0, 0)
-    assert (room.total, room.in_use) == (100 * MIB, 40 * MIB)
+    capacity = hardware.capacity_for(Budget("auto"), torch.device("cpu"), 0, 0)
+    assert (capacity.total, capacity.in_use) == (100 * MIB, 40 * MIB)
 
 
 def test_offloading_needs_no_madvise(tmp_path, monkeypatch):

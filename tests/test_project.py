@@ -9,21 +9,17 @@ import sysconfig
 import venv
 import zipfile
 from collections import namedtuple
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
+import remat
 from tests.support import WithLoss, mlp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MAY_IMPORT = {
-    "remat/plan": ("remat.plan",),
-    "remat/report": ("remat.plan", "remat.report", "remat.errors"),
-    "remat/adapter": ("remat.adapter", "remat.plan", "remat.errors", "torch"),
-    "passes": ("remat.passes", "remat.adapter", "remat.plan", "remat.errors", "torch"),
-}
 
 
 def imports(path):
@@ -34,17 +30,24 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_one_way(layer):
-    ours = {
-        name for path in (ROOT / layer).glob("*.py") for name in imports(path) if name.startswith(("remat", "torch"))
-    }
-    assert ours
-    assert {name for name in ours if not name.startswith((*MAY_IMPORT[layer], "remat.__version__"))} == set()
+def test_each_module_has_one_name():
+    """A second name would make a second copy of its classes, and register its ops twice."""
+    assert import_module("remat.reporting.model") and callable(remat.report)
+    with pytest.raises(ImportError, match=r"as remat\.passes"):
+        import_module("passes.emit")
+
+
+def test_graph_files_are_analysed_and_the_policy_loads_without_torch(tmp_path):
+    script = (
+        "import sys; sys.modules['torch'] = None; import remat.step.policy; from remat.cli import main; "
+        "sys.exit(main(['analyze', sys.argv[1], '--budget', 'auto', '--device', 'h100', '--html', 'plan.html']))"
+    )
+    output = run(sys.executable, "-c", script, ROOT / "tests/offline/version-1", cwd=tmp_path)
+    assert "Fits" in output and (tmp_path / "plan.html").exists()
 
 
 def test_only_the_adapter_names_private_torch_modules():
-    sources = [*ROOT.glob("remat/**/*.py"), *ROOT.glob("passes/*.py")]
+    sources = [*ROOT.glob("remat/**/*.py"), *ROOT.glob("passes/**/*.py")]
     naming = {
         path.parent.name for path in sources if any(re.match(r"torch(\.\w+)*\._", name) for name in imports(path))
     }

@@ -15,9 +15,10 @@ from remat.offline.tracing import FakeStep, failure
 from remat.options import Options, parse_options
 from remat.plan.devices import Device
 from remat.reporting.messages import refusal
-from remat.reporting.model import Report
+from remat.reporting.report import Report
 from remat.reporting.summary import within_budget
-from remat.step.sharing import KnownStep, Sharing
+from remat.step import policy
+from remat.step.observe import ObservedStep
 
 DTYPES = {
     torch.bfloat16: ("bf16", "bfloat16"),
@@ -69,14 +70,14 @@ def autocast_dtype(given: object) -> torch.dtype | None:
 @dataclass(frozen=True)
 class Traced:
     report: Report
-    step: KnownStep
+    step: ObservedStep
     occupancy: Occupancy
 
     def lowest_peak(self) -> int:
         if len(self.step.calls) > 1:
-            return Sharing(self.step).lowest().peak
+            return policy.candidates_of(self.step.record()).lowest().peak
         (graph,) = self.step.calls
-        return graph.program.lowest(graph.choice.sizes).plan.peak_bytes
+        return graph.record.range.candidates.lowest().plan.peak_bytes
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,9 @@ class Request:
         occupancy = Occupancy(device, self.options.budget, copy.resident_bytes, copy.trained_bytes)
         options = self.options.model_copy(update={"budget": occupancy.step_budget()})
         comparison = Comparison() if compare else None
-        ledger, calls, step = copy.plan(
-            options, occupancy.planned_room, device, self.autocast, comparison.partition if comparison else None
+        report, step = copy.plan(
+            options, occupancy.planned_capacity, device, self.autocast, comparison.partition if comparison else None
         )
-        report = ledger.report(calls, step)
         notes = [f"{line} reads a tensor's value, which was taken to be zero." for line in dict.fromkeys(copy.reads)]
         report = replace(report, notes=(*report.notes, *notes, *[GPU_NOTE] * (self.device.type == "cuda")))
         if comparison:

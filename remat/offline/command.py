@@ -10,7 +10,7 @@ from remat.errors import OptionError, RematError
 from remat.offline.device import device_named
 from remat.offline.max_batch import largest_batch
 from remat.options import Options, parse_options
-from remat.reporting.model import Report
+from remat.reporting.report import Report
 from remat.reporting.summary import explanations
 
 if TYPE_CHECKING:
@@ -97,8 +97,8 @@ def _at_largest_batch(request: "Request", target: "Target", compare: bool, progr
         progress(f"Trying a batch of {batch}")
         traced = request.trace(target.model, target.with_batch(batch).inputs, f"{target.name} at batch {batch}")
         report, kind = traced.report, request.options.budget.kind
-        room = traced.occupancy.room_for(report)
-        limits = [room.left if room else None, None if kind in ("min", "share") else report.budget_bytes]
+        capacity = traced.occupancy.capacity_for(report)
+        limits = [capacity.left if capacity else None, None if kind in ("min", "share") else report.budget_bytes]
         # A share does not bend to the limit, as the other budgets do.
         spare = min(limit for limit in limits if limit is not None) - (
             report.peak_bytes if kind == "share" else traced.lowest_peak()

@@ -10,16 +10,16 @@ from torch import fx
 
 from remat.adapter.stock import saved_by_pytorch
 from remat.passes.nodes import storage_root
-from remat.plan.allot import Offer, step_peak
+from remat.plan.allot import Cost, step_peak
 from remat.plan.cost import priced
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.graph import Graph, Plan
 from remat.plan.memory import Timeline
 from remat.plan.tasks import Tasks
-from remat.reporting.model import PyTorchPlan, Report
+from remat.reporting.model import PyTorchPlan, StepReport
 from remat.reporting.summary import share
-from remat.step.compiled import CompiledGraph
-from remat.step.sharing import KnownStep
+from remat.step.graph import CompiledGraph
+from remat.step.observe import ObservedStep
 
 SETTINGS = (1.0, 0.7, 0.5, 0.2, 0.1)  # of activation_memory_budget; 1 is its default
 
@@ -32,7 +32,7 @@ class Comparison:
         for setting in SETTINGS:
             self.saved[graph, setting] = {storage_root(node).name for node in saved_by_pytorch(joint, context, setting)}
 
-    def results(self, report: Report, step: KnownStep) -> tuple[PyTorchPlan, ...]:
+    def results(self, report: StepReport, step: ObservedStep) -> tuple[PyTorchPlan, ...]:
         seconds = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
         flops = sum(graph.flops * graph.calls for graph in report.graphs)
         results = []
@@ -40,7 +40,7 @@ class Comparison:
             plans = {graph: _plan(graph, self.saved[graph, setting]) for graph in step.graphs}
             peak = max(plan.peak_bytes for plan in plans.values())
             if len(step.calls) > 1:
-                peak = step_peak(step.stages, {graph: Offer.of(plan) for graph, plan in plans.items()})
+                peak = step_peak(step.stages, dict(enumerate(map(Cost.of, plans.values()))))
             calls = [plans[graph] for graph in step.calls]
             extra_time = share(sum(plan.seconds for plan in calls) - seconds, seconds)
             results.append(
@@ -51,7 +51,7 @@ class Comparison:
 
 def _plan(compiled: CompiledGraph, names: set[str]) -> Plan:
     program = compiled.program
-    ops = program.untiled.lowering.at(compiled.choice.sizes)
+    ops = program.untiled.lowering.at(compiled.sizes)
     saved = {index for index, value in enumerate(ops.values) if value.name in names}
     values = (replace(v, override=None, stored=True if i in saved else v.stored) for i, v in enumerate(ops.values))
     # PyTorch also moves into the forward the backward's ops that need no gradient, and saves their results.

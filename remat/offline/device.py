@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass, replace
 
 from remat.errors import OptionError
-from remat.options import Budget
+from remat.plan.budget import CONTEXT_BYTES, OPTIMIZER_COPIES, TEMPORARY_COPIES, Budget, Capacity
 from remat.plan.devices import DEVICES, Device
 from remat.plan.fragmentation import requests_of
 from remat.plan.graph import Kind
-from remat.reporting.model import DeviceMemory, Report
-from remat.step.room import CONTEXT_BYTES, OPTIMIZER_COPIES, TEMPORARY_COPIES, Room
+from remat.reporting.messages import slack_advice
+from remat.reporting.model import DeviceMemory
+from remat.reporting.report import Report
 
 ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb": "v100"}
 
@@ -27,61 +28,63 @@ def device_named(name: str) -> Device:
 
 @dataclass(frozen=True)
 class Occupancy:
+    """A job on a device: its parameters, the optimizer's state, the step and the slack."""
+
     device: Device
     budget: Budget
     resident_bytes: int
     trained_bytes: int
 
     @property
-    def capacity(self) -> int | None:
+    def total(self) -> int | None:
         return int(self.budget.amount) if self.budget.kind == "total" else self.device.memory_bytes
 
     @property
-    def room(self) -> Room | None:
+    def capacity(self) -> Capacity | None:
         """Before any slack for a plan."""
-        if self.capacity is None:
+        if self.total is None:
             return None
         if self.device.type != "cuda":
-            return Room(self.capacity, self.resident_bytes, self.trained_bytes)
+            return Capacity(self.total, self.resident_bytes, self.trained_bytes)
         in_use = self.resident_bytes + CONTEXT_BYTES
-        return Room(self.capacity, in_use, self.trained_bytes, self.device.allocator, CONTEXT_BYTES)
+        return Capacity(self.total, in_use, self.trained_bytes, self.device.allocator, CONTEXT_BYTES)
 
     @property
-    def planned_room(self) -> Room | None:
+    def planned_capacity(self) -> Capacity | None:
         """What the budget comes from. The machine that analyses says nothing of the one that trains."""
-        return self.room if self.budget.kind in ("auto", "total") else None
+        return self.capacity if self.budget.kind in ("auto", "total") else None
 
     def step_budget(self) -> Budget:
-        return Budget("share", 1.0) if self.budget.kind == "auto" and self.room is None else self.budget
+        return Budget("share", 1.0) if self.budget.kind == "auto" and self.capacity is None else self.budget
 
-    def room_for(self, report: Report) -> Room | None:
+    def capacity_for(self, report: Report) -> Capacity | None:
         """With the slack of the report's plans."""
-        room = self.room
-        if room is None or room.allocator is None:
-            return room
-        return room.with_slack_for([r for g in report.graphs for r in [requests_of(g.graph, g.plan)] * g.calls])
+        capacity = self.capacity
+        if capacity is None or capacity.allocator is None:
+            return capacity
+        return capacity.with_slack_for([r for g in report.graphs for r in [requests_of(g.graph, g.plan)] * g.calls])
 
     def added_to(self, report: Report, subject: str) -> Report:
         values = [(graph.calls, value) for graph in report.graphs for value in graph.graph.values]
         gradients = sum(calls * value.bytes for calls, value in values if value.kind is Kind.GRADIENT)
-        room = self.room_for(report)
+        capacity = self.capacity_for(report)
         memory = DeviceMemory(
             self.resident_bytes,
             OPTIMIZER_COPIES * self.trained_bytes,
             TEMPORARY_COPIES * self.trained_bytes,
             report.peak_bytes,
             min(gradients, self.trained_bytes),
-            room.slack + room.library_bytes + room.context_bytes if room else 0,
-            self.capacity,
+            capacity.slack + capacity.library_bytes + capacity.context_bytes if capacity else 0,
+            self.total,
         )
         notes = list(report.notes)
-        if self.budget.kind == "auto" and self.capacity is None:
+        if self.budget.kind == "auto" and self.total is None:
             notes.append(
                 "With neither a budget nor a device's size to fit, the budget is the peak with nothing recomputed."
             )
-        if room and not self.planned_room and (advice := room.advice()):
-            notes.append(advice.strip())
-        if room and room.left and not memory.fits and self.budget.kind not in ("auto", "total", "min"):
+        if capacity and not self.planned_capacity and (advice := slack_advice(capacity)):
+            notes.append(advice)
+        if capacity and capacity.left and not memory.fits and self.budget.kind not in ("auto", "total", "min"):
             notes.append('The device has less room than the budget allows. The budget "auto" plans for what it has.')
         return replace(
             report, notes=tuple(notes), analysis=replace(report.analysis, subject=subject, device_memory=memory)

@@ -1,4 +1,4 @@
-"""Takes a model through the backend's own steps on fake tensors, with no code generated and nothing allocated."""
+"""Runs training steps through the backend on fake tensors, with no code generated and nothing allocated."""
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -16,23 +16,23 @@ from remat.adapter.aot import Boxed, PartitionFn
 from remat.adapter.autograd import leaves_under
 from remat.adapter.fake_cuda import cuda_rules
 from remat.adapter.ops import tree_leaves
-from remat.backend import compile_under, watch_for
+from remat.backend import compile_under
+from remat.capture import capturing
 from remat.compilers import Compiler
 from remat.errors import BudgetError, RematError
 from remat.options import Options
 from remat.passes.clean import results
 from remat.passes.nodes import val
-from remat.plan.audit import Footprint, Requests
+from remat.plan.budget import Capacity
 from remat.plan.devices import Device
-from remat.program import Program
 from remat.reporting import latest
-from remat.step.compiled import CompiledGraph
-from remat.step.ledger import Ledger
-from remat.step.room import Room
-from remat.step.sharing import KnownStep
-from remat.step.watch import Watch
+from remat.reporting.report import Report
+from remat.step.coordinator import Coordinator
+from remat.step.graph import CompiledGraph
+from remat.step.observe import ObservedStep
+from remat.step.records import Phase
 
-MOST_STEPS = 4  # the graphs of a step share its budget from the second on
+MOST_STEPS = 4  # the first is a guess, two more may try other plans, and the last has the lowest
 MOST_READS = 1000  # of tensors' values; more is a loop that waits for one to change
 USE_CAPTURE = 'Run one real step with options={"capture": "graphs"}, and analyse that folder.'
 
@@ -40,37 +40,21 @@ USE_CAPTURE = 'Run one real step with options={"capture": "graphs"}, and analyse
 OnJoint = Callable[[CompiledGraph, fx.GraphModule, dict[str, Any]], None]
 
 
-class _Lenient(Ledger):
+class _Lenient(Coordinator):
     """Carries on with the lowest plan where the backend would refuse the budget, so that it can be shown."""
 
     refused = False
 
-    def decide(self, graph: CompiledGraph, program: Program) -> None:
-        try:
-            super().decide(graph, program)
-        except BudgetError:
-            self.refused = True
-
-    def review(self, graph: CompiledGraph, audited: tuple[Footprint, Requests] | None) -> bool:
-        try:
-            return super().review(graph, audited)
-        except BudgetError:
-            self.refused = True
-            return True
-
-    def learn(self, step: KnownStep) -> None:
-        try:
-            super().learn(step)
-        except BudgetError:
-            self.refused = True
+    def refuse(self, error: BudgetError) -> None:
+        self.refused = True
 
 
 class _Tracer(Compiler):
     run_ops = False
 
-    def __init__(self, device: Device, on_joint: OnJoint | None, options: Options, graph: CompiledGraph, watch: Watch):
-        super().__init__(options, graph, watch)
-        self.device, self.on_joint = device, on_joint
+    def __init__(self, device: Device, on_joint: OnJoint | None, graph: CompiledGraph, coordinator: Coordinator):
+        super().__init__(graph, coordinator)
+        self.device, self.on_joint, options = device, on_joint, coordinator.options
         self.inductor = options.compiler == "inductor"
         self.config = inductor.config_of(options.mode, options.inductor)
 
@@ -93,7 +77,7 @@ class _Tracer(Compiler):
 
     def _stand_in(self, module: fx.GraphModule) -> Boxed:
         """Gives results of the right shapes at once. Under the fake mode, they are fake."""
-        sizes = self.graph.choice.sizes
+        sizes = self.graph.sizes
         examples = [val(node) if isinstance(node, fx.Node) else node for node in results(module.graph)]
 
         def like(example: Any) -> Any:
@@ -137,18 +121,18 @@ class FakeStep:
     def plan(
         self,
         options: Options,
-        room: Room | None,
+        capacity: Capacity | None,
         device: Device,
         autocast: torch.dtype | None,
         on_joint: OnJoint | None = None,
-    ) -> tuple[Ledger, list[CompiledGraph], KnownStep]:
-        """Runs steps until the plans have settled. Returns the last one's calls."""
-        ledger = _Lenient(options, room)
-        watch = watch_for(ledger)
+    ) -> tuple[Report, ObservedStep]:
+        """Runs steps until no plan changes any more, and returns the last."""
+        coordinator = _Lenient(options, capacity)
+        capturing(coordinator)
 
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             with dynamo.errors_unwrapped():
-                return compile_under(watch, module, inputs, partial(_Tracer, device, on_joint))
+                return compile_under(coordinator, module, inputs, partial(_Tracer, device, on_joint))
 
         with ExitStack() as stack:
             stack.enter_context(latest.undisturbed())
@@ -159,16 +143,15 @@ class FakeStep:
                 stack.enter_context(cuda_rules())
             compiled = stack.enter_context(fake.compiled_apart(self.model, backend))
             for _ in range(MOST_STEPS):
-                watch.kinds.clear()
                 self._run(compiled, autocast)
-                if not watch.kinds:
+                if not (step := coordinator.latest_step):
                     raise RematError(
                         "no training graph reached remat. TORCH_LOGS=graph_breaks shows what Dynamo skips."
                     )
-                ((calls, step),) = watch.kinds.values()
-                if ledger.refused or not any(graph.stale for graph in calls):
+                if coordinator.refused or all(graph.record.phase is not Phase.STALE for graph in step.graphs):
                     break
-        return ledger, calls, step
+        assert step
+        return coordinator.report(step.graphs, step.record()), step
 
     def _run(self, compiled: Callable[..., Any], autocast: torch.dtype | None) -> None:
         try:

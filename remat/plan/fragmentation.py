@@ -15,7 +15,7 @@ Request = tuple[tuple[int, int], int]  # the numbers of a call and of its storag
 STEPS = 3  # the optimizer makes its state in the first, and the layout has settled by the third
 # Blocks that remat does not know of, such as the user's batches, shift the layout.
 MARGIN = 0.02  # of the peak
-TRIALS = 4  # of each kind of job, when sizes change
+TRIALS = 4  # random orders of sizes to replay, when sizes change; each adds to the time of every compilation
 
 
 def requests_of(graph: Graph, plan: Plan) -> Requests:

@@ -39,9 +39,9 @@ def explain(report: GraphReport, pattern: str) -> list[Explanation]:
         for index, value in ((index, graph.values[index]) for index in op.outputs if index in lives):
             names = (op.module, op.target, op.source.replace(":", "."), value.name)
             if any(fnmatchcase(f".{name.lower()}.", glob) for name in names):
-                place = (report.name, value.name, op.target, module_of(op), op.source)
+                origin = (report.name, value.name, op.target, module_of(op), op.source)
                 tensor = (value.dtype, value.shape, op.autocast.rpartition(" ")[2] or None, value.bytes)
-                found.append(Explanation(*place, *tensor, op.flops, op.seconds, *_fate(report, index, lives[index])))
+                found.append(Explanation(*origin, *tensor, op.flops, op.seconds, *_fate(report, index, lives[index])))
     return found
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from remat.errors import RematError
 
 if TYPE_CHECKING:
-    from remat.reporting.model import Report
+    from remat.reporting.report import Report
 
 _describe: "Callable[[], Report | None] | None" = None
 

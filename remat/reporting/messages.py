@@ -1,12 +1,15 @@
-"""The line that is logged for a plan, and the refusal of a budget."""
+"""The words of the line that is logged for a plan, of warnings about memory, and of a refusal."""
 
 from collections import Counter
 
 from remat.errors import BudgetError
+from remat.plan.budget import Capacity
 from remat.reporting.model import GraphReport
 from remat.units import size_text
 
-MOST_LISTED = 4
+MOST_LISTED = 4  # parts of a peak, so that they fit on a line
+WORTH_TELLING = 0.01  # of the device; a smaller gain is not worth a change to the user's set-up
+COMPILE_MORE = "Compile the whole model with its loss, and see TORCH_LOGS=graph_breaks for code that Dynamo skips."
 
 
 def plan_line(graph: GraphReport) -> str:
@@ -18,15 +21,53 @@ def plan_line(graph: GraphReport) -> str:
     )
 
 
-def refusal(budget: int, lowest: int, baseline: int, live: Counter[str], device: str = "") -> BudgetError:
-    """`device` says how the budget came from the device's size, if it did."""
+def mostly_uncompiled(held: float) -> str:
+    return (
+        f"Most of this step's memory, about {size_text(held)}, is held by code that remat did not compile, "
+        f"where it cannot be fitted to the budget. {COMPILE_MORE}"
+    )
+
+
+def over_with_uncompiled(name: str, peak: int, budget: int) -> str:
+    return (
+        f"{name} fits the budget of {size_text(budget)}, but the uncompiled code around it may take the step to about "
+        f"{size_text(peak)}. {COMPILE_MORE}"
+    )
+
+
+def too_large_alone(name: str, peak: int, budget: int) -> str:
+    return (
+        f"{name} alone needs {size_text(peak)}, which is over the budget of {size_text(budget)}. It runs on a frugal "
+        "plan until the rest of the step is known, and then BudgetError will name a budget that holds."
+    )
+
+
+def capacity_note(capacity: Capacity) -> str:
+    reserves = ", ".join(f"{size_text(size)} {use}" for use, size in capacity.reserves.items())
+    return f"The budget is the device's {size_text(capacity.total)}, less {reserves}. {slack_advice(capacity)}".strip()
+
+
+def slack_advice(capacity: Capacity) -> str:
+    gain = capacity.gain_from_expandable_segments()
+    if gain < max(WORTH_TELLING * capacity.total, 1):
+        return ""
+    return f"PYTORCH_ALLOC_CONF=expandable_segments:True would cut the allocator's slack by {size_text(gain)}."
+
+
+def refusal(
+    budget: int, lowest: int, baseline: int, live: Counter[str], capacity: Capacity | None = None
+) -> BudgetError:
+    """`capacity` is what the budget was derived from, if it was."""
+    device = ""
+    if capacity:
+        total = size_text(capacity.total_for(lowest), round_up=True).replace(" ", "")
+        device = f'\n{capacity_note(capacity)} The lowest peak needs a device of "{total} total".'
     parts = [f"{size_text(size)} in {name}" for name, size in live.most_common(MOST_LISTED)]
     enough = size_text(lowest, round_up=True)
     return BudgetError(
         f"no plan fits a budget of {size_text(budget)}. "
         f"The lowest peak is {enough} ({size_text(baseline)} with nothing recomputed).\n"
         f"Live at that peak: {', '.join(parts)}{', ...' if len(live) > MOST_LISTED else '.'}\n"
-        f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.'
-        + (device and f"\n{device}"),
+        f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.' + device,
         lowest,
     )

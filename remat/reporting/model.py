@@ -1,22 +1,17 @@
 """What a report holds."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
 
-from remat.files import write_atomically
 from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Kind, Plan
-from remat.plan.search import Frontier
+from remat.plan.select import Variant
 
 
-class Tiling(NamedTuple):
-    tiles: tuple[str, ...]  # what is tiled, in words
-    frontier: Frontier
+def flops_run(graph: Graph, plan: Plan) -> int:
+    return sum(graph.ops[index].flops for action, index in plan.schedule if action in (Action.RUN, Action.RERUN))
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ class GraphReport:
     plan: Plan = field(repr=False)
     baseline: Plan = field(repr=False)  # nothing recomputed, on `baseline_graph`
     baseline_graph: Graph = field(repr=False)  # differs from `graph` where that is tiled
-    tilings: Callable[[], Iterable[Tiling]] = field(repr=False)  # untiled first; searches the first time it is read
+    variants: Callable[[], Iterable[Variant]] = field(repr=False)  # untiled first; the first call runs the search
     peak_bytes: int  # under Inductor, from the allocations in its code
     budget_bytes: int | None
     device: str  # the name of the profile that priced it
@@ -47,8 +42,7 @@ class GraphReport:
 
     @property
     def extra_flops(self) -> int:
-        ran = sum(self.graph.ops[i].flops for action, i in self.plan.schedule if action in (Action.RUN, Action.RERUN))
-        return max(ran - self.flops, 0)
+        return max(flops_run(self.graph, self.plan) - self.flops, 0)
 
     @cached_property
     def playback(self) -> Playback:
@@ -56,7 +50,7 @@ class GraphReport:
 
     @cached_property
     def baseline_playback(self) -> Playback:
-        # The baseline saves even what the user wished to have recomputed, which the checker would refuse.
+        # The baseline saves even what the user asked to have recomputed, which the checker would refuse.
         values = tuple(
             replace(value, override=None) if value.override else value for value in self.baseline_graph.values
         )
@@ -122,7 +116,7 @@ class Analysis:
 
 
 @dataclass(frozen=True)
-class Report:
+class StepReport:
     """A step: its graphs, and the figures of all their calls together."""
 
     graphs: tuple[GraphReport, ...]
@@ -137,28 +131,3 @@ class Report:
         """FLOPs spent on recomputation, as a share of the step's FLOPs without it."""
         total = sum(graph.flops * graph.calls for graph in self.graphs)
         return sum(graph.extra_flops * graph.calls for graph in self.graphs) / total if total else 0.0
-
-    def __str__(self) -> str:
-        from remat.reporting.text import to_text
-
-        return to_text(self)
-
-    def to_json(self) -> str:
-        """The document that `remat analyze --json` prints."""
-        from remat.reporting.summary import to_json
-
-        return to_json(self)
-
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page, which is also written to `path` if that is given."""
-        from remat.reporting.page import to_html
-
-        page = to_html(self)
-        if path is not None:
-            write_atomically(Path(path).expanduser(), page)
-        return page
-
-    def _repr_html_(self) -> str:
-        from remat.reporting.page import for_notebook
-
-        return for_notebook(self)

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from remat.reporting import charts, summary, tables
-from remat.reporting.model import GraphReport, Report
+from remat.reporting.model import GraphReport, StepReport
 from remat.reporting.timeline import KINDS
 from remat.units import size_text
 
@@ -22,7 +22,7 @@ def _template() -> Template:
     return environment.get_template("page.html")
 
 
-def to_html(report: Report) -> str:
+def to_html(report: StepReport) -> str:
     device = report.analysis.device_memory
     return _template().render(
         report=report,
@@ -40,7 +40,7 @@ def to_html(report: Report) -> str:
     )
 
 
-def _section(report: Report, graph: GraphReport) -> dict[str, Any]:
+def _section(report: StepReport, graph: GraphReport) -> dict[str, Any]:
     # The budget and PyTorch's figures are the step's, and would mislead on the chart of a part of it.
     whole = len(report.graphs) == 1 and graph.calls == 1
     budget, pytorch = (report.budget_bytes, report.analysis.pytorch) if whole else (None, ())
@@ -53,7 +53,7 @@ def _section(report: Report, graph: GraphReport) -> dict[str, Any]:
     }
 
 
-def for_notebook(report: Report) -> str:
+def for_notebook(report: StepReport) -> str:
     """In a frame of its own, so that the page's styles and script do not touch the notebook's."""
     style = f"width: 100%; height: {NOTEBOOK_HEIGHT}px; border: 0"
     source = html.escape(to_html(report))

@@ -4,10 +4,10 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from remat.plan.graph import Action, Graph, Plan
+from remat.plan.graph import Graph, Plan
 from remat.reporting import breakdown
 from remat.reporting.explain import Explanation, explain
-from remat.reporting.model import GraphReport, Report
+from remat.reporting.model import GraphReport, StepReport, flops_run
 from remat.reporting.timeline import live_at_peak
 
 JSON_VERSION = 1
@@ -27,46 +27,45 @@ class Point:
 def frontier(report: GraphReport) -> list[Point]:
     """From the fastest plan down to the lowest peak. As in the backend, tiles are for what no untiled plan reaches."""
     points: list[Point] = []
-    for tiling in report.tilings():
-        for plan in tiling.frontier.plans():
+    for variant in report.variants():
+        for plan in variant.frontier.plans():
             if not points or plan.peak_bytes < points[-1].peak_bytes:
-                points.append(_point(report, tiling.frontier.graph, plan, bool(tiling.tiles)))
+                points.append(_point(report, variant.graph, plan, bool(variant.tiles)))
     chosen = _point(report, report.graph, report.plan, bool(report.tiles))
     chosen.chosen = True
     return sorted([chosen, *(p for p in points if p.peak_bytes != chosen.peak_bytes)], key=lambda p: -p.peak_bytes)
 
 
 def _point(report: GraphReport, graph: Graph, plan: Plan, tiled: bool) -> Point:
-    flops = sum(graph.ops[index].flops for action, index in plan.schedule if action in (Action.RUN, Action.RERUN))
     extra_time = share(plan.seconds - report.baseline.seconds, report.baseline.seconds)
-    return Point(plan.peak_bytes, extra_time, share(flops - report.flops, report.flops), tiled)
+    return Point(plan.peak_bytes, extra_time, share(flops_run(graph, plan) - report.flops, report.flops), tiled)
 
 
 def share(part: float, whole: float) -> float:
     return max(part, 0) / whole if whole else 0.0
 
 
-def extra_time(report: Report) -> float:
+def extra_time(report: StepReport) -> float:
     """As a share of the step's predicted time with nothing recomputed."""
     before = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
     return share(sum(graph.plan.seconds * graph.calls for graph in report.graphs) - before, before)
 
 
-def within_budget(report: Report) -> bool:
+def within_budget(report: StepReport) -> bool:
     return report.budget_bytes is None or report.peak_bytes <= report.budget_bytes
 
 
-def fits(report: Report) -> bool:
+def fits(report: StepReport) -> bool:
     device = report.analysis.device_memory
     return within_budget(report) and (device is None or device.fits)
 
 
-def explanations(report: Report) -> list[Explanation]:
+def explanations(report: StepReport) -> list[Explanation]:
     pattern = report.analysis.explain
     return [row for graph in report.graphs for row in explain(graph, pattern)] if pattern is not None else []
 
 
-def to_json(report: Report) -> str:
+def to_json(report: StepReport) -> str:
     analysis, device = report.analysis, report.analysis.device_memory
     document = {
         "version": JSON_VERSION,

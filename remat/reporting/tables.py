@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from remat.reporting import breakdown, summary
 from remat.reporting.explain import Explanation
-from remat.reporting.model import DeviceMemory, GraphReport, Report
+from remat.reporting.model import DeviceMemory, GraphReport, StepReport
 from remat.reporting.timeline import live_at_peak
 from remat.units import seconds_text, size_text
 
@@ -45,7 +45,7 @@ def _seconds(seconds: float) -> Number:
     return Number(seconds, seconds_text(seconds) if seconds else "-")
 
 
-def verdict(report: Report) -> str:
+def verdict(report: StepReport) -> str:
     budget, device = report.budget_bytes, report.analysis.device_memory
     baseline = f"({size_text(report.baseline_peak_bytes)} with nothing recomputed)"
     cost = f"{summary.extra_time(report):.1%} more time and {report.extra_flops:.1%} more FLOPs"
@@ -63,7 +63,7 @@ def verdict(report: Report) -> str:
     return f"Fits a budget of {size_text(budget)}: the peak is {size_text(report.peak_bytes)} {baseline}, for {cost}."
 
 
-def max_batch_sentence(report: Report) -> str:
+def max_batch_sentence(report: StepReport) -> str:
     batch = report.analysis.max_batch
     if batch is None:
         return ""
@@ -92,7 +92,7 @@ def frontier_table(points: list[summary.Point]) -> Table:
     return Table("frontier", "The frontier", ["peak", "extra time", "extra FLOPs", ""], rows)
 
 
-def pytorch_table(report: Report) -> Table:
+def pytorch_table(report: StepReport) -> Table:
     headings = ["activation_memory_budget", "peak", "extra time", "extra FLOPs"]
     rows: list[list[str | Number]] = [
         [Number(setting, f"{setting:g}"), _size(plan.peak_bytes), _share(plan.extra_time), _share(plan.extra_flops)]
@@ -163,7 +163,7 @@ def graph_sentence(graph: GraphReport) -> str:
     )
 
 
-def all_notes(report: Report) -> list[str]:
+def all_notes(report: StepReport) -> list[str]:
     several = len(report.graphs) > 1
     own = [f"{graph.name}: " * several + note for graph in report.graphs for note in graph.notes]
     return list(dict.fromkeys([*own, *report.notes]))

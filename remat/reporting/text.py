@@ -9,7 +9,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from remat.reporting import summary, tables
-from remat.reporting.model import GraphReport, Report
+from remat.reporting.model import GraphReport, StepReport
 
 WIDTH = 120  # where there is no terminal to ask
 MOST_ROWS = 12
@@ -20,19 +20,19 @@ def plain(text: str, style: str = "") -> Text:
     return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), style)
 
 
-def to_text(report: Report) -> str:
+def to_text(report: StepReport) -> str:
     """Without the frontier, which a plan with room to spare never had to search."""
     buffer = io.StringIO()
     show(report, Console(file=buffer, width=WIDTH, color_system=None, force_jupyter=False), with_frontier=False)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def show(report: Report, console: Console, with_frontier: bool) -> None:
+def show(report: StepReport, console: Console, with_frontier: bool) -> None:
     for part in _parts(report, with_frontier):
         console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def _parts(report: Report, with_frontier: bool) -> Iterator[RenderableType]:
+def _parts(report: StepReport, with_frontier: bool) -> Iterator[RenderableType]:
     analysis = report.analysis
     if sentence := tables.max_batch_sentence(report):
         yield plain(sentence, "bold")

@@ -1,1 +1,5 @@
-"""One budget for a whole training step, however many graphs and sizes it has."""
+"""One budget for a training step, however many graphs it calls. docs/architecture.md walks through three steps.
+
+`observe` turns what torch did into frozen `records`, `policy` decides from those alone, and `coordinator` remembers
+and acts. `shapes` has the ranges of sizes to plan for, and `reports` what the user is told.
+"""

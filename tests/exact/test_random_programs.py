@@ -20,8 +20,7 @@ from remat.backend import compile_under
 from remat.compilers import Compiler, InductorCompiler
 from remat.options import Budget, parse_options
 from remat.plan.graph import Action
-from remat.step.ledger import Ledger
-from remat.step.watch import Watch
+from remat.step.coordinator import Coordinator
 from tests.exact.checks import assert_close, assert_identical, ignore_overruled
 from tests.exact.programs import programs
 from tests.support import compiled
@@ -30,32 +29,33 @@ from tests.support import compiled
 LIKE_EAGER = {"fallback_random": True, "emulate_precision_casts": True, "cpp.simdlen": 1}
 
 
-class LedgerAtTightness(Ledger):
+class AtTightness(Coordinator):
     """Chooses its budget once the graph's range of peaks is known, which saves compiling to find that out."""
 
     def __init__(self, options, tightness):
         super().__init__(options)
         self.tightness = tightness
 
-    def decide(self, graph, program):
+    def plan(self, graph, program):
         if self.options.budget.kind == "auto":
-            lowest, highest = program.lowest(program.hints).plan.peak_bytes, program.baseline(program.hints).peak_bytes
+            candidates = program.candidates(program.hints)
+            lowest, highest = candidates.lowest().plan.peak_bytes, candidates.baseline.peak_bytes
             budget = lowest + round((1 - self.tightness) * max(highest - lowest, 0))
             self.options = self.options.model_copy(update={"budget": Budget("bytes", budget)})
         self.graph = graph
-        super().decide(graph, program)
+        super().plan(graph, program)
 
 
 class BackendWithReference:
     """remat, or while `as_reference` is set, the joint graph as it was before any pass of remat's saw it."""
 
-    def __init__(self, ledger):
-        self.watch, self.as_reference, self.joints = Watch(ledger), False, []
+    def __init__(self, coordinator):
+        self.coordinator, self.as_reference, self.joints = coordinator, False, []
 
     def __call__(self, module, inputs):
         joints = self.joints
 
-        class Recording(InductorCompiler if self.watch.ledger.options.compiler == "inductor" else Compiler):
+        class Recording(InductorCompiler if self.coordinator.options.compiler == "inductor" else Compiler):
             def compile(self, module, inputs, partition):
                 def recording(joint, *args, **kwargs):
                     joints.append(fx.GraphModule(joint, copy.deepcopy(joint.graph)))
@@ -64,7 +64,7 @@ class BackendWithReference:
                 return super().compile(module, inputs, recording)
 
         with dynamo.errors_unwrapped():
-            planned = compile_under(self.watch, module, inputs, Recording)
+            planned = compile_under(self.coordinator, module, inputs, Recording)
         joint = joints[-1]
         return lambda *args: run_joint(joint, args) if self.as_reference else planned(*args)
 
@@ -107,8 +107,8 @@ def check_program(program, compiler, offload, budget="auto"):
     own_draws = compiler == "inductor" and program.device == "cuda"
     if compiler == "inductor":
         options["inductor"] = LIKE_EAGER | {"fallback_random": not own_draws}
-    ledger = LedgerAtTightness(parse_options(options), program.tightness)
-    backend = BackendWithReference(ledger)
+    coordinator = AtTightness(parse_options(options), program.tightness)
+    backend = BackendWithReference(coordinator)
     function = torch.compile(program.function(), backend=backend, fullgraph=True)
     reference = (
         compiled(program.function(), compiler, keep="*", inductor=options["inductor"]) if own_draws else function
@@ -127,13 +127,13 @@ def check_program(program, compiler, offload, budget="auto"):
             return check_program(program, compiler, offload, error.lowest_peak_bytes)
         step, actual = run_step(program, function, rows)
         peak = remat.measure(step).peak_bytes
-        if compiler == "eager" and not ledger.graph.choice.variant.tiles:
+        if compiler == "eager" and not coordinator.graph.choice.variant.tiles:
             assert_identical(actual(), expected)
         else:
             dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if str(dtype) in program.source]
             assert_close(actual(), expected, *dtypes[:1])
-        assert peak <= ledger.options.budget.amount, f"{peak} bytes in {ledger.options.budget}"
-    return ledger.graph
+        assert peak <= coordinator.options.budget.amount, f"{peak} bytes in {coordinator.options.budget}"
+    return coordinator.graph
 
 
 @ignore_overruled

@@ -84,7 +84,7 @@ def test_a_gpu_profile_follows_cudas_autocast_and_fused_attention():
 
 def test_tiles_are_planned_and_reported():
     workload = WORKLOADS["lm"](small=True)
-    report = remat.analyze(workload.model, workload.batch, budget="50%")
+    report = remat.analyze(workload.model, workload.batch, budget="7MiB")
     assert report.graphs[0].tiles
     assert "Tiled" in str(report)
     assert "Returning only the loss would save" in str(report)

@@ -1,7 +1,7 @@
-from remat.plan.allot import Allotment, Offer, Stage, most_frugal
+from remat.plan.allot import Allotment, Cost, Stage, most_frugal
 
 # Forward peak, held, backward peak, seconds.
-SAVING, RECOMPUTING = Offer(10, 10, 12, 1.0), Offer(4, 1, 12, 2.0)
+SAVING, RECOMPUTING = Cost(10, 10, 12, 1.0), Cost(4, 1, 12, 2.0)
 
 
 def test_every_call_but_the_last_adds_what_it_holds():
@@ -18,11 +18,11 @@ def test_gradients_of_later_stages_are_live_in_the_backward_of_earlier_ones():
 
 
 def test_memory_goes_to_the_graph_that_saves_most_time_with_it():
-    dear = Offer(4, 1, 12, 9.0)
-    offers = {"cheap": [SAVING, RECOMPUTING], "dear": [SAVING, dear], "last": [SAVING, RECOMPUTING]}
-    picks = Allotment([Stage(name) for name in offers], offers).pick(1 + 10 + 12)
+    dear = Cost(4, 1, 12, 9.0)
+    costs = {"cheap": [SAVING, RECOMPUTING], "dear": [SAVING, dear], "last": [SAVING, RECOMPUTING]}
+    picks = Allotment([Stage(name) for name in costs], costs).pick(1 + 10 + 12)
     assert picks == {"cheap": 1, "dear": 0, "last": 0}
 
 
 def test_a_graph_whose_step_is_unknown_holds_little_even_at_a_higher_peak():
-    assert most_frugal([SAVING, Offer(4, 1, 15, 2.0)]) == 1
+    assert most_frugal([SAVING, Cost(4, 1, 15, 2.0)]) == 1

@@ -6,7 +6,7 @@ from torch import nn
 
 import remat
 from remat.adapter.profiling import graphs_compiled
-from remat.step.ranges import next_step
+from remat.step.shapes import round_size
 from tests.steps.models import UNIT, Block, Stack, batch, by_block, notes, peak, train, whole
 from tests.support import recomputed_ops
 
@@ -18,8 +18,8 @@ SETUPS = {
 
 
 def test_ranges_grow_in_geometric_steps():
-    assert [next_step(size, coarse=False) for size in (96, 97, 129, 256, 257)] == [96, 128, 192, 256, 384]
-    assert [next_step(size, coarse=True) for size in (96, 129, 256, 257)] == [128, 256, 256, 512]
+    assert [round_size(size, coarse=False) for size in (96, 97, 129, 256, 257)] == [96, 128, 192, 256, 384]
+    assert [round_size(size, coarse=True) for size in (96, 129, 256, 257)] == [128, 256, 256, 512]
 
 
 def peaks_over(model, lengths):

@@ -182,7 +182,7 @@ def test_a_model_that_is_gone_is_freed_and_no_longer_counted():
 def test_a_steady_loop_reads_the_autograd_graph_no_more(monkeypatch):
     model, x = blocks(budget=BUDGET), batch()
     train(model, x, steps=2)
-    monkeypatch.delattr("remat.step.watch.observe")
+    monkeypatch.delattr("remat.step.coordinator.observe_step")
     assert train(model, x, steps=2) == 0
 
 
@@ -247,3 +247,16 @@ def test_a_model_with_its_own_checkpointing_on_is_warned_of():
     model.blocks[0].gradient_checkpointing = True
     with pytest.warns(UserWarning, match="gradient_checkpointing_disable"):
         train(model, batch())
+
+
+def test_the_phases_of_a_model_with_a_graph_break_are_those_that_the_architecture_page_gives():
+    model, x, seen = halves(budget=19 * UNIT), batch(), []
+    for _ in range(3):
+        loss = model(x)
+        (coordinator,) = backend._coordinators.values()
+        graphs = [graph for graph, _ in coordinator.calls]
+        seen.append([graph.record.phase.name for graph in graphs])
+        loss.backward()
+        seen.append([graph.record.phase.name for graph in graphs])
+    assert seen == [["PROVISIONAL"] * 2, ["STALE"] * 2, *[["SETTLED"] * 2] * 4]
+    assert recomputed_ops()

@@ -1,4 +1,4 @@
-"""What the call being compiled tells of the step that it belongs to."""
+"""What the frame that Dynamo is compiling tells of its model and its step, before any step has run."""
 
 import re
 import warnings
@@ -11,46 +11,46 @@ from torch import fx, nn
 from remat.adapter import dynamo
 from remat.adapter.autograd import local_bytes
 from remat.adapter.ops import tree_leaves
-from remat.step.compiled import CompiledGraph, Standing
+from remat.step.records import Frame, Scope
 
 
-def meet(module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
+def observe_frame(module: fx.GraphModule, inputs: Sequence[Any]) -> Frame:
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    parameters = [tensor for tensor in tensors if _is_state(tensor)]
+    parameters = [tensor for tensor in tensors if _is_parameter(tensor)]
     callers = dynamo.calling_modules()
     _warn_of_model_checkpointing(callers)
     in_model = [*callers[0].parameters(), *callers[0].buffers()] if callers else []
-    return CompiledGraph(
-        _place(module, inputs),
+    return Frame(
+        _key(module, inputs),
         _name(callers),
-        _standing(module, tensors, callers),
-        input_bytes=sum(map(local_bytes, tensors)),
+        _scope(module, tensors, callers),
+        resident_bytes=max(sum(map(local_bytes, tensors)), sum(map(local_bytes, in_model))),
         parameter_bytes=sum(map(local_bytes, parameters)),
-        model_bytes=sum(map(local_bytes, in_model)),
         trained_bytes=_trained_bytes(in_model) or _trained_bytes(parameters),
-        on_stale=dynamo.retirement(),
     )
 
 
 def _trained_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(local_bytes(tensor) for tensor in tensors if tensor.requires_grad and _is_state(tensor))
+    return sum(local_bytes(tensor) for tensor in tensors if tensor.requires_grad and _is_parameter(tensor))
 
 
-def _standing(module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module]) -> Standing:
-    arguments = [tensor for tensor in tensors if not _is_state(tensor)]
+def _scope(module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module]) -> Scope:
+    """A guess, from `callers`: the modules whose forward is under way, the outermost first."""
+    arguments = [tensor for tensor in tensors if not _is_parameter(tensor)]
     if dynamo.is_fragment(module) or any(tensor.grad_fn for tensor in arguments):
-        return Standing.PART
+        return Scope.PART
     if _returns_a_loss(module):
-        return Standing.WHOLE
+        return Scope.WHOLE
     if callers and (in_model := _trained_bytes(callers[0].parameters())) > _trained_bytes(tensors):
-        return Standing.PART if in_model > _trained_bytes(callers[-1].parameters()) else Standing.UNSURE
-    return Standing.UNSURE if _could_feed_itself(module, arguments) else Standing.WHOLE
+        # The model has parameters that this graph lacks. If they are the innermost module's, it may just not use them.
+        return Scope.PART if in_model > _trained_bytes(callers[-1].parameters()) else Scope.UNKNOWN
+    return Scope.UNKNOWN if _could_feed_itself(module, arguments) else Scope.WHOLE
 
 
-def _place(module: fx.GraphModule, inputs: Sequence[Any]) -> Hashable:
+def _key(module: fx.GraphModule, inputs: Sequence[Any]) -> Hashable:
     """Sizes and integer arguments come and go between compilations; names of parameters and their shapes do not."""
     named = zip(module.graph.find_nodes(op="placeholder"), inputs)
-    parameters = tuple((node.name, str(value.shape)) for node, value in named if _is_state(value))
+    parameters = tuple((node.name, str(value.shape)) for node, value in named if _is_parameter(value))
     differentiable = sum(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs)
     return dynamo.frame_code(), parameters, differentiable
 
@@ -62,7 +62,7 @@ def _name(callers: list[nn.Module]) -> str:
     return dynamo.class_name(callers[-1]) if callers else function
 
 
-def _is_state(value: object) -> bool:
+def _is_parameter(value: object) -> bool:
     return isinstance(value, nn.Parameter)
 
 
@@ -79,7 +79,9 @@ def _could_feed_itself(module: fx.GraphModule, arguments: list[torch.Tensor]) ->
     """A block that is stacked returns something shaped like what it takes."""
     nodes = module.graph.find_nodes(op="placeholder")
     taken = [node.meta.get("example_value") for node in nodes]
-    shapes = {str(v.shape) for v in taken if isinstance(v, torch.Tensor) and v.is_floating_point() and not _is_state(v)}
+    shapes = {
+        str(v.shape) for v in taken if isinstance(v, torch.Tensor) and v.is_floating_point() and not _is_parameter(v)
+    }
     return bool(arguments) and any(str(output.shape) in shapes for output in _outputs(module))
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import remat
-from remat.step.room import CPU_SLACK
+from remat.plan.budget import CPU_SLACK
 from tests.steps.models import UNIT, Stack, batch, by_block, notes, peak, train, whole
 from tests.support import measured_peak, recomputed_ops
 

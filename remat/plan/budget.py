@@ -1,0 +1,106 @@
+"""A budget as the user gave it, and what it comes to in bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from remat.plan import fragmentation
+from remat.plan.allocator import MIB, Allocator
+from remat.plan.audit import Requests
+
+OPTIMIZER_COPIES = 2  # Adam's two moments
+TEMPORARY_COPIES = 1  # the optimizer's temporaries; under accumulation, the gradients that exist before a step
+CPU_SLACK = 0.05  # of what is free, for the heap's fragmentation and the libraries' own buffers
+BLAS_BYTES = 2 * 33 * MIB  # the largest workspaces of cuBLAS and cuBLASLt, for the forward's thread and the backward's
+CONTEXT_BYTES = 512 * MIB  # about what CUDA's context takes before it has loaded the libraries' kernels
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A device's memory, and what has to be set aside from it. "auto" and "24GiB total" are what is `left`."""
+
+    total: int
+    in_use: int
+    trained_bytes: int
+    allocator: Allocator | None = None  # None on a CPU
+    context_bytes: int = 0  # a part of `in_use`
+    gpu_slack: int = 0  # for fragmentation, which depends on the plans
+    # The requests that the slack was derived from, and whether their sizes change.
+    basis: tuple[Sequence[Requests], bool] = field(default=((), False), compare=False, repr=False)
+
+    @property
+    def slack(self) -> int:
+        return self.gpu_slack if self.allocator else int(CPU_SLACK * max(self.total - self.in_use, 0))
+
+    @property
+    def library_bytes(self) -> int:
+        """The context is taken to grow by half as kernels are loaded."""
+        return BLAS_BYTES + self.context_bytes // 2 if self.allocator else 0
+
+    @property
+    def reserves(self) -> dict[str, int]:
+        return {
+            "in use": self.in_use,
+            "for optimizer state": OPTIMIZER_COPIES * self.trained_bytes,
+            "for its temporaries or accumulated gradients": TEMPORARY_COPIES * self.trained_bytes,
+            **({"for CUDA's libraries": self.library_bytes} if self.allocator else {}),
+            "for the allocator's slack": self.slack,
+        }
+
+    @property
+    def left(self) -> int:
+        return max(self.total - sum(self.reserves.values()), 0)
+
+    def with_slack_for(self, calls: Sequence[Requests], sizes_change: bool = False) -> "Capacity":
+        if not self.allocator:
+            return self
+        slack = fragmentation.slack(self.allocator, calls, sizes_change, self.allocator)
+        return replace(self, gpu_slack=slack, basis=(calls, sizes_change))
+
+    def lowered_for(self, peak: int, calls: Sequence[Requests], sizes_change: bool = False) -> "Capacity | None":
+        """What to plan for next, if plans with this peak fit what is left but not beside their own slack."""
+        if peak > self.left or (excess := peak - self.with_slack_for(calls, sizes_change).left) <= 0:
+            return None
+        # Only part of the way, since a lower plan may need much less slack; but far enough to end in a few rounds.
+        next_left = peak - max(excess // 4, peak // 50, 1)
+        return replace(self, gpu_slack=self.gpu_slack + self.left - next_left)
+
+    def total_for(self, peak: int) -> int:
+        """The smallest device that would leave this much."""
+        if self.allocator:
+            return peak + sum(self.reserves.values())
+        needed = peak + sum(self.reserves.values()) - self.in_use - self.slack
+        return self.in_use + int(needed / (1 - CPU_SLACK)) + 2  # this and the slack are both rounded down
+
+    def gain_from_expandable_segments(self) -> int:
+        if not self.allocator or self.allocator.expandable or not self.basis[0]:
+            return 0
+        return self.slack - fragmentation.slack(replace(self.allocator, expandable=True), *self.basis, self.allocator)
+
+
+@dataclass(frozen=True)
+class Budget:
+    kind: Literal["bytes", "share", "min", "auto", "total"]
+    amount: float = 0
+    capacity: Capacity | None = None  # that "auto" and "total" come out of
+    baseline_peak: int = 0  # that a share is of
+
+    @property
+    def bytes(self) -> int | None:
+        """None for "min"."""
+        if self.capacity:
+            return self.capacity.left
+        if self.kind == "share":
+            return int(self.amount * self.baseline_peak)
+        return None if self.kind == "min" else int(self.amount)
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether it grows with the sizes of the inputs."""
+        return self.kind in ("min", "share")
+
+    def on(self, capacity: Capacity | None) -> "Budget":
+        return replace(self, capacity=capacity)
+
+    def of(self, baseline_peak: int) -> "Budget":
+        return replace(self, baseline_peak=baseline_peak)

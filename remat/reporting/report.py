@@ -1,0 +1,36 @@
+"""The report that users get. Its renderers load on first use, so that training imports neither rich nor Jinja."""
+
+import os
+from pathlib import Path
+
+from remat.files import write_atomically
+from remat.reporting.model import StepReport
+
+
+class Report(StepReport):
+    """A step's plans and figures, as text, JSON or a page."""
+
+    def __str__(self) -> str:
+        from remat.reporting.text import to_text
+
+        return to_text(self)
+
+    def to_json(self) -> str:
+        """The document that `remat analyze --json` prints."""
+        from remat.reporting.summary import to_json
+
+        return to_json(self)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page, which is also written to `path` if that is given."""
+        from remat.reporting.page import to_html
+
+        page = to_html(self)
+        if path is not None:
+            write_atomically(Path(path).expanduser(), page)
+        return page
+
+    def _repr_html_(self) -> str:
+        from remat.reporting.page import for_notebook
+
+        return for_notebook(self)

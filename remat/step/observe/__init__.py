@@ -1,0 +1,6 @@
+"""Reads what torch is doing: the frame that is being compiled, and the step whose backward is starting."""
+
+from remat.step.observe.frame import observe_frame
+from remat.step.observe.stages import ObservedStep, observe_step
+
+__all__ = ["ObservedStep", "observe_frame", "observe_step"]

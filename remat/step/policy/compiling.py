@@ -1,0 +1,126 @@
+"""Plans a graph that is being compiled, and judges the code that comes of the plan."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from remat.plan.budget import Budget
+from remat.plan.memory import replanned_for
+from remat.plan.select import Choice, Part, Search, StepCandidates
+from remat.step.policy.sharing import candidates_with, with_history
+from remat.step.records import Compilation, Decision, Goal, GraphRecord, Phase, Scope, SizeRange, StepRecord, Verdict
+
+NEGLIGIBLE = 1 / 128  # of the budget: so small a graph fits even if it is each block of a very deep model
+MOST_ATTEMPTS = 3  # each is a whole compilation, so after this many have overshot, only the lowest plan is tried
+
+
+def decide(new: Compilation, budget: Budget, step: StepRecord | None = None, goal: Goal = Goal.OWN_PEAK) -> Decision:
+    """`step` is the one that the graph's frame was last seen in, if any, and `goal` what its review asked for."""
+    if step is None or goal is Goal.OWN_PEAK:
+        return _by_own_peak(new, budget)
+    decision = _by_step_peak(new, budget, step, goal)
+    graph = decision.graph
+    # Uncompiled code is only estimated, so a step's one graph that cannot make room for it goes by its own peak.
+    too_large = _is_over(graph) or (new.attempt > MOST_ATTEMPTS and graph.budget.bytes is not None)
+    return _by_own_peak(replace(new, audits=graph.audits), budget) if len(step.calls) == 1 and too_large else decision
+
+
+def check(decision: Decision, compiled: GraphRecord, step: StepRecord | None = None) -> Verdict:
+    """`compiled` is the decision's graph, with the audit of its code added."""
+    if step and compiled.phase in (Phase.SETTLED, Phase.LOWEST):
+        return Verdict.ACCEPT if _step_still_fits(decision, compiled, step) else Verdict.RETRY
+    is_part = compiled.frame.scope is Scope.PART
+    if not _is_over(compiled) or (is_part and compiled.budget.is_relative):  # a share is of the whole step
+        return Verdict.ACCEPT
+    return Verdict.RETRY if decision.fits else Verdict.WARN if is_part else Verdict.REFUSE
+
+
+def _is_over(graph: GraphRecord) -> bool:
+    return graph.budget.bytes is not None and graph.footprint.peak_bytes > graph.budget.bytes
+
+
+def _step_still_fits(decision: Decision, compiled: GraphRecord, step: StepRecord) -> bool:
+    """Code that overshoots may run if the graphs that have yet to compile can make room for it."""
+    if len(step.calls) == 1 and _is_over(compiled):
+        return False
+    as_expected = all(real <= expected for real, expected in zip(compiled.footprint, decision.graph.footprint))
+    if as_expected or not decision.fits or compiled.budget.bytes is None:
+        return True
+    return candidates_with(compiled, step, fixed=True)[0].within(compiled.budget.bytes) is not None
+
+
+def _by_own_peak(new: Compilation, budget: Budget) -> Decision:
+    if budget.is_relative:
+        decision = _within_range(new, budget, new.call)
+        return _guard_share(new, decision) if budget.kind == "share" and new.frame.scope is not Scope.PART else decision
+    # A wide range spares later compilations. It is taken if it costs nothing: the fastest plan fits all of it.
+    limit = (budget.bytes or 0) * (1 if new.frame.scope is Scope.WHOLE else NEGLIGIBLE)
+    if new.attempt == 1 and new.call.candidates.fastest().plan.peak_bytes <= limit:
+        for wide in new.wide:
+            if (fastest := wide.candidates.fastest()).plan.peak_bytes <= limit:
+                return Decision(GraphRecord(new.frame, wide, fastest, budget, Phase.INITIAL), limit=budget.bytes)
+    for tight in new.tight:
+        if (decision := _within_range(new, budget, tight)).fits:
+            break
+    return decision
+
+
+def _within_range(new: Compilation, budget: Budget, sizes: SizeRange) -> Decision:
+    part, scope = Part(sizes.candidates, new.audits), new.frame.scope
+    budget = budget.of(sizes.candidates.baseline.peak_bytes)
+    if budget.is_relative:
+        provisional, frugal = scope is not Scope.WHOLE, scope is Scope.PART and budget.kind == "min"
+    else:
+        negligible = sizes.candidates.fastest().plan.peak_bytes <= NEGLIGIBLE * (budget.bytes or 0)
+        provisional = frugal = scope is not Scope.WHOLE and not negligible
+    choice: Choice | None = None
+    if new.attempt <= MOST_ATTEMPTS:
+        choice = part.most_frugal(budget.bytes) if frugal else None
+        choice = choice or (None if budget.bytes is None else part.within(budget.bytes))
+    fits = choice is not None
+    if not fits and scope is Scope.PART:
+        choice = part.most_frugal(None, Search.TILED)
+    phase = Phase.PROVISIONAL if provisional else Phase.INITIAL
+    graph = GraphRecord(new.frame, sizes, choice or sizes.candidates.lowest(), budget, phase, new.audits)
+    return Decision(graph, fits, None if scope is Scope.PART and budget.is_relative else budget.bytes)
+
+
+def _guard_share(new: Compilation, decision: Decision) -> Decision:
+    """Lets in the widest range at whose end the plan for this call's sizes still takes no more than its share."""
+    graph, (variant, plan) = decision.graph, decision.graph.choice
+
+    def holds(wide: SizeRange) -> bool:
+        larger, allowed = wide.candidates.variant(variant.number), graph.budget.of(wide.candidates.baseline.peak_bytes)
+        return larger is not None and replanned_for(larger.graph, plan).peak_bytes <= (allowed.bytes or 0)
+
+    bounds = next((wide for wide in new.wide if wide.bounds and holds(wide)), new.doubled).bounds
+    return replace(decision, graph=replace(graph, range=replace(graph.range, bounds=bounds)))
+
+
+def _by_step_peak(new: Compilation, budget: Budget, step: StepRecord, goal: Goal) -> Decision:
+    phase = Phase.LOWEST if goal is Goal.LOWEST_PEAK else Phase.SETTLED
+    wide, tight = ([], [new.call]) if budget.is_relative else (new.wide, new.tight)
+
+    def in_step(sizes: SizeRange) -> tuple[GraphRecord, StepCandidates, int]:
+        graph = with_history(GraphRecord(new.frame, sizes, sizes.candidates.fastest(), budget, phase, new.audits), step)
+        candidates, number = candidates_with(graph, step)
+        return replace(graph, budget=budget.of(candidates.baseline_peak())), candidates, number
+
+    def fit(sizes: SizeRange, searches: Iterable[Search]) -> Decision | None:
+        graph, candidates, number = in_step(sizes)
+        if graph.budget.bytes is None or not (selection := candidates.within(graph.budget.bytes, searches)):
+            return None
+        choice, calls = selection.choices[number], sum(stage.graph == number for stage in candidates.stages)
+        limit = choice.plan.peak_bytes + (graph.budget.bytes - selection.peak) // calls
+        return Decision(replace(graph, choice=choice), limit=limit)
+
+    if goal is Goal.STEP_PEAK and new.attempt <= MOST_ATTEMPTS:
+        for ranges, searches in ((wide, [Search.FASTEST]), (tight, list(Search))):
+            if decision := next(filter(None, (fit(sizes, searches) for sizes in ranges)), None):
+                return decision
+    # Several calls are refused by what they take at the call's own sizes. One call need only fit by its own peak.
+    for sizes in tight if len(step.calls) == 1 else tight[-1:]:
+        graph, candidates, number = in_step(sizes)
+        graph = replace(graph, choice=candidates.lowest().choices[number])
+        if not _is_over(graph):
+            break
+    return Decision(graph, fits=False)

@@ -1,0 +1,107 @@
+"""Reviews a step that has run: its graphs keep their plans, or are compiled again, or the budget is refused."""
+
+from collections.abc import Hashable
+
+from remat.plan.allot import uncompiled_held_bytes
+from remat.plan.budget import Budget
+from remat.plan.select import Part, Selection
+from remat.step.policy.compiling import NEGLIGIBLE
+from remat.step.policy.sharing import candidates_of
+from remat.step.records import Goal, GraphRecord, Phase, Revision, StepRecord
+
+WORTH_RECOMPILING = 0.99  # of the step's predicted time or its peak: the cost model cannot tell a smaller gain
+MOST_REPLANS = 2  # of one frame, so that estimates which keep missing end in the lowest plans, and not in a loop
+NOT_REVIEWED = (Phase.INITIAL, Phase.PROVISIONAL)
+
+
+def review(step: StepRecord, budget: Budget) -> Revision:
+    """The first of the REASONS that applies decides. If none does, every graph keeps its plan."""
+    revisions = (reason(step, budget) for reason in REASONS)
+    return next(filter(None, revisions), None) or Revision(_goal(step, budget))
+
+
+def _goal(step: StepRecord, budget: Budget) -> Goal:
+    if len(step.calls) > 1:
+        return Goal.STEP_PEAK
+    around = uncompiled_held_bytes(step.stages) + max(stage.fixed.backward_peak_bytes for stage in step.stages)
+    alone = budget.bytes is None or (around <= NEGLIGIBLE * budget.bytes and step.peak <= budget.bytes)
+    return Goal.OWN_PEAK if alone else Goal.STEP_PEAK
+
+
+def _one_call_is_over_the_budget(step: StepRecord, budget: Budget) -> Revision | None:
+    """Uncompiled code is only estimated, so the graph makes what room it can, and is never refused for it."""
+    if len(step.calls) > 1 or budget.bytes is None or step.peak <= budget.bytes:
+        return None
+    (graph,), candidates = step.graphs, candidates_of(step)
+    if graph.replans >= MOST_REPLANS:
+        return Revision(Goal.STEP_PEAK)
+    replan = graph.footprint.peak_bytes > budget.bytes or candidates.within(budget.bytes) is not None
+    if not replan and graph.phase in NOT_REVIEWED:
+        replan = bool(step.headroom) or candidates.lowest().peak < step.peak * WORTH_RECOMPILING
+    return Revision(Goal.STEP_PEAK, frozenset({0} if replan else ()))
+
+
+def _several_calls_are_over_the_budget(step: StepRecord, budget: Budget) -> Revision | None:
+    """Tries other plans, then narrower ranges of sizes, then the lowest plans, and only then refuses."""
+    if len(step.calls) == 1 or budget.bytes is None or step.peak <= budget.bytes:
+        return None
+    candidates, oversized = candidates_of(step), frozenset(step.headroom)
+    if all(graph.replans < MOST_REPLANS for graph in step.graphs):
+        if (selection := candidates.within(budget.bytes)) and (changed := _changed(step, selection)):
+            return Revision(Goal.STEP_PEAK, changed)
+        if oversized and candidates.lowest().peak <= budget.bytes * max(step.headroom.values()):
+            return Revision(Goal.STEP_PEAK, oversized)
+    could_shrink = oversized | _changed(step, candidates.lowest())
+    if stale := frozenset(number for number in could_shrink if step.graphs[number].phase is not Phase.LOWEST):
+        return Revision(Goal.LOWEST_PEAK, stale)
+    # The budget holds from the second step on, so the first may end.
+    is_first = any(graph.phase in NOT_REVIEWED for graph in step.graphs)
+    return Revision(Goal.LOWEST_PEAK, refuse=not is_first, review_again=True)
+
+
+def _a_guess_can_be_bettered(step: StepRecord, budget: Budget) -> Revision | None:
+    """A provisional plan is a guess. So is one whose share or "min" turns out to be of several calls."""
+    guesses = NOT_REVIEWED if len(step.calls) > 1 and budget.is_relative else (Phase.PROVISIONAL,)
+    if not any(graph.phase in guesses for graph in step.graphs):
+        return None
+    goal, candidates = _goal(step, budget), candidates_of(step)
+    if goal is Goal.OWN_PEAK:
+        return Revision(goal, frozenset({0})) if _has_better_plan(step.graphs[0], budget) else None
+    selection = candidates.lowest() if budget.bytes is None else candidates.within(budget.bytes)
+    if selection is None:
+        return None
+    better = selection.seconds < step.seconds * WORTH_RECOMPILING
+    if budget.bytes is None:
+        better = selection.peak < step.peak * WORTH_RECOMPILING or (better and selection.peak <= step.peak)
+    return Revision(goal, _changed(step, selection)) if better else None
+
+
+# A new reason to plan again goes here, with what it needs to know as a new field of StepRecord.
+REASONS = (_one_call_is_over_the_budget, _several_calls_are_over_the_budget, _a_guess_can_be_bettered)
+
+
+def _has_better_plan(graph: GraphRecord, budget: Budget) -> bool:
+    plan, candidates = graph.choice.plan, graph.range.candidates
+    if budget.bytes is None:
+        return candidates.lowest().plan.peak_bytes < plan.peak_bytes * WORTH_RECOMPILING
+    fastest = Part(candidates, graph.audits).within(budget.bytes)
+    return fastest is not None and fastest.plan.seconds < plan.seconds * WORTH_RECOMPILING
+
+
+def _changed(step: StepRecord, selection: Selection) -> frozenset[int]:
+    return frozenset(n for n, choice in selection.choices.items() if choice.plan != step.graphs[n].choice.plan)
+
+
+def review_used_outputs(graph: GraphRecord, step: StepRecord | None, gradient_bytes: int) -> bool:
+    """Whether to compile a graph again, now that the loss is seen to use outputs whose gradients it has no room for."""
+    peak = step.peak if step else graph.footprint.peak_bytes
+    return graph.budget.bytes is None or peak + gradient_bytes > graph.budget.bytes
+
+
+def keeps_frame(earlier: StepRecord, later: StepRecord, key: Hashable) -> bool:
+    """Whether a frame that two steps call, as two models of one class do, stays planned for the earlier one.
+
+    It does until a compilation that the earlier step asked for has happened, and if that step calls it more often.
+    """
+    before, now = ([call for call in step.calls if call.frame.key == key] for step in (earlier, later))
+    return any(call.phase is Phase.STALE and not call.successor for call in before) or len(before) > len(now)

@@ -1,0 +1,145 @@
+"""The frozen values that the policy reads and returns. Nothing here needs torch."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from remat.plan.allot import Cost, Stage, step_peak
+from remat.plan.audit import Footprint
+from remat.plan.budget import Budget
+from remat.plan.select import Audits, Candidates, Choice, expected_footprint
+
+
+class Phase(Enum):
+    """Where a compiled graph is in its life. The coordinator's TRANSITIONS lead from one to the next."""
+
+    INITIAL = auto()  # no step has run it yet, and it took the fastest plan that fits the budget by itself
+    PROVISIONAL = auto()  # no step has run it yet, and its plan is a guess, since other graphs may share the budget
+    SETTLED = auto()  # its plan was made for a step that has run, or has been kept after one
+    LOWEST = auto()  # its step did not fit, so it took its lowest plan
+    STALE = auto()  # its guard fails, so Dynamo compiles a successor at its next call
+
+
+class Scope(Enum):
+    """How much of its step a graph is."""
+
+    WHOLE = auto()
+    UNKNOWN = auto()  # it could be one block of several
+    PART = auto()
+
+
+class Goal(Enum):
+    """What the graphs of a step are planned for when they compile again."""
+
+    OWN_PEAK = auto()  # the step is one call with next to nothing around it, so only the graph's own peak counts
+    STEP_PEAK = auto()  # the fastest plans with which the whole step fits
+    LOWEST_PEAK = auto()  # nothing fitted, and a refusal has to name a peak that was really compiled
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The piece of a model that Dynamo has handed over. It becomes a new graph each time that it is compiled."""
+
+    key: Hashable  # the same in all those compilations
+    name: str
+    scope: Scope
+    resident_bytes: int = 0  # its arguments or, if those are more, the whole model's parameters and buffers
+    parameter_bytes: int = 0  # among its arguments
+    trained_bytes: int = 0  # the parameters that need gradients, in the whole model if that is known
+
+
+@dataclass(frozen=True)
+class SizeRange:
+    """Input sizes that one plan serves. With no symbolic size, both mappings are empty."""
+
+    candidates: Candidates  # at `sizes`
+    sizes: Mapping[Any, int] = field(default_factory=dict)  # symbol -> the size to plan for
+    bounds: Mapping[Any, int] = field(default_factory=dict)  # symbol -> the largest size that the guards let in
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """A graph that needs a plan, with the ranges that it could be planned for."""
+
+    frame: Frame
+    call: SizeRange  # the sizes of this call, or their declared maxima
+    wide: Sequence[SizeRange]  # far larger sizes, the largest first
+    tight: Sequence[SizeRange]  # from the next round size down to the call's own
+    doubled: SizeRange  # up to the next power of two
+    attempt: int = 1  # there is another whenever the compiled code overshoots
+    audits: Audits = field(default_factory=dict)  # of the earlier attempts
+
+
+@dataclass(frozen=True)
+class GraphRecord:
+    """A compiled graph and its plan."""
+
+    frame: Frame
+    range: SizeRange
+    choice: Choice
+    budget: Budget  # of its step
+    phase: Phase
+    audits: Audits = field(default_factory=dict)
+    replans: int = 0  # how many of its predecessors went stale
+    previous_phase: Phase | None = None
+    successor: "GraphRecord | None" = None  # the later compilation that takes its calls
+
+    @property
+    def footprint(self) -> Footprint:
+        return expected_footprint(self.choice.plan, self.audits)
+
+    @property
+    def phase_of_plan(self) -> Phase | None:
+        """A stale graph still has the plan of the phase that it left."""
+        return self.previous_phase if self.phase is Phase.STALE else self.phase
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """What one backward reached: calls of compiled graphs, and uncompiled ops between them."""
+
+    graphs: Sequence[GraphRecord]  # a graph's number is its index here
+    stages: Sequence[Stage]
+    # For each graph that is guarded to larger sizes than it was called with: how many times larger.
+    headroom: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def calls(self) -> list[GraphRecord]:
+        return [self.graphs[stage.graph] for stage in self.stages if stage.graph is not None]
+
+    @property
+    def peak(self) -> int:
+        return step_peak(self.stages, {number: Cost(*graph.footprint) for number, graph in enumerate(self.graphs)})
+
+    @property
+    def seconds(self) -> float:
+        return sum(graph.choice.plan.seconds for graph in self.calls)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The policy's plan for a graph that is being compiled."""
+
+    graph: GraphRecord
+    fits: bool = True  # if not, no plan did, and this is the lowest
+    limit: int | None = None  # the most that the graph's own peak could be, where that is known
+
+
+class Verdict(Enum):
+    """On the code that a plan compiled to."""
+
+    ACCEPT = auto()
+    RETRY = auto()
+    WARN = auto()  # it is over the budget, but only its whole step can tell which budget would hold
+    REFUSE = auto()
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The policy's answer to a step that has run."""
+
+    goal: Goal
+    stale: frozenset[int] = frozenset()  # the graphs to compile again; the others keep their plans
+    refuse: bool = False
+    review_again: bool = False  # the next time that the same calls are made
