@@ -1,7 +1,5 @@
 """How much work an op is, and how Inductor treats it."""
 
-import math
-
 import torch
 from torch import fx
 
@@ -9,6 +7,7 @@ from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_n
 from remat.adapter.triton import is_triton_kernel, triton_ir
 from remat.passes.nodes import SIZE_OPS, is_random, is_tensor, namespace, val
 from remat.passes.sizes import Sizes
+from remat.plan import flops as formulas
 from remat.plan.graph import Fusion, Unit
 
 
@@ -18,6 +17,8 @@ def _names(text: str) -> frozenset[str]:
 
 MATMULS = _names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _grouped_mm")
 CONVOLUTIONS = _names("convolution _convolution convolution_backward")
+# These take [batch, positions, heads, width], where `scaled_dot_product_attention` has the heads first.
+HEADS_AFTER_POSITIONS = ("aten._flash_attention_", "aten._efficient_attention_")
 GATHERS = _names("embedding gather index index_select _unsafe_index _unsafe_masked_index")
 ELEMENTWISE = _names("clone _to_copy copy where prims.convert_element_type prims.fma")
 INLINED = _names(
@@ -62,23 +63,40 @@ def flops(node: fx.Node, sizes: Sizes) -> int:
     ]
     if name in MATMULS:
         left, right = shapes[1:3] if "add" in name else shapes[:2]
-        return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+        return formulas.grouped_matmul(left, right) if name == "aten._grouped_mm" else formulas.matmul(left, right)
     if name in CONVOLUTIONS:
         return _convolution_flops(node, shapes, sizes)
-    query, key, value = shapes[1:4] if "backward" in name and "flex" not in name else shapes[:3]
-    scores = 2 * math.prod(query[:-1]) * key[-2]
-    # The backward makes the scores again, and then four products for the gradients.
-    return scores * (3 * query[-1] + 2 * value[-1]) if "backward" in name else scores * (query[-1] + value[-1])
+    return _attention_flops(node, shapes, sizes)
 
 
 def _convolution_flops(node: fx.Node, shapes: list[tuple[int, ...]], sizes: Sizes) -> int:
     arguments = named_arguments(node)
     if "output_mask" in arguments:
-        (output, source, weight), passes = shapes[:3], sum(arguments["output_mask"][:2])
-    else:
-        (source, weight), output, passes = shapes[:2], sizes.shape(val(node)), 1
-    positions = source if arguments["transposed"] else output
-    return 2 * passes * positions[0] * math.prod(positions[2:]) * math.prod(weight)
+        output, image, weight = shapes[:3]
+        return formulas.convolution_backward(image, weight, output, arguments["transposed"], arguments["output_mask"])
+    return formulas.convolution(shapes[0], shapes[1], sizes.shape(val(node)), arguments["transposed"])
+
+
+def _attention_flops(node: fx.Node, shapes: list[tuple[int, ...]], sizes: Sizes) -> int:
+    name = op_name(node.target)
+    # A backward takes the output's gradient first, except for that of flex attention.
+    operands = shapes[1:4] if "backward" in name and "flex" not in name else shapes[:3]
+    if len(operands) < 3 or min(map(len, operands)) < 2:
+        return 0  # a custom op that only has "attention" in its name
+    query, key, value = operands
+    if name.startswith(HEADS_AFTER_POSITIONS):
+        key = (_keys_per_query(node, key, sizes), key[-1])
+    return (formulas.attention_backward if "backward" in name else formulas.attention)(query, key, value)
+
+
+def _keys_per_query(node: fx.Node, key: tuple[int, ...], sizes: Sizes) -> int:
+    """Where sequences are packed end to end, a query sees at most the longest of them."""
+    arguments = named_arguments(node)
+    is_packed = arguments.get("cum_seq_k") or arguments.get("cu_seqlens_k")
+    longest = arguments.get("max_k") or arguments.get("max_seqlen_k")
+    if not (is_packed and longest):
+        return key[-3]
+    return min(sizes(val(longest) if isinstance(longest, fx.Node) else longest), key[-3])
 
 
 def arithmetic(node: fx.Node, sizes: Sizes) -> int:

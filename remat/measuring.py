@@ -3,14 +3,13 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from math import prod
 
 import torch
 from torch.autograd.profiler import profile
 
 from remat.adapter.profiling import Allocation, cpu_allocations, outermost_calls
-
-Shape = Sequence[int]
+from remat.plan import flops
+from remat.plan.flops import Shape
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ def measure(step: Callable[[], object]) -> Measurement:
         _wait_for_cuda()
         seconds = time.perf_counter() - start
     peak_bytes = _cuda_peak(cuda_bytes_before) or _cpu_peak(cpu_allocations(profiler))
-    flops = sum(_FLOPS[call.name](*call.arguments) for call in outermost_calls(profiler, _FLOPS))
-    return Measurement(peak_bytes, flops, seconds)
+    total_flops = sum(_FLOPS[call.name](*call.arguments) for call in outermost_calls(profiler, _FLOPS))
+    return Measurement(peak_bytes, total_flops, seconds)
 
 
 def _cpu_peak(allocations: Iterable[Allocation]) -> int:
@@ -79,21 +78,19 @@ def _cuda_peak(bytes_before: dict[int, int]) -> int:
     return max(rises, default=0)
 
 
+# The functions below take an op's arguments as the profiler records them: a tensor is given as its shape.
+
+
 def _product(left: Shape, right: Shape, *_: object) -> int:
-    return 2 * prod(left) * (right[-1] if len(right) > 1 else 1)
+    return flops.matmul(left, right)
 
 
 def _biased_product(_bias: Shape, left: Shape, right: Shape, *_: object) -> int:
-    return _product(left, right)
+    return flops.matmul(left, right)
 
 
 def _grouped_product(left: Shape, right: Shape, *_: object) -> int:
-    # The groups of a 3-D left operand share out the columns of a 2-D right one.
-    return _product(left[1:] if len(left) > len(right) else left, right)
-
-
-def _filter_sweep(batch: int, positions: Shape, weight: Shape) -> int:
-    return 2 * batch * prod(positions) * prod(weight)
+    return flops.grouped_matmul(left, right)
 
 
 def _convolution(
@@ -106,8 +103,10 @@ def _convolution(
     transposed: bool,
     *_: object,
 ) -> int:
-    positions = image[2:] if transposed else _output_size(image[2:], weight[2:], stride, padding, dilation)
-    return _filter_sweep(image[0], positions, weight)
+    output = (
+        () if transposed else (image[0], weight[0], *_output_size(image[2:], weight[2:], stride, padding, dilation))
+    )
+    return flops.convolution(image, weight, output, transposed)
 
 
 def _output_size(size: Shape, kernel: Shape, *settings: Shape) -> Shape:
@@ -120,18 +119,15 @@ def _output_size(size: Shape, kernel: Shape, *settings: Shape) -> Shape:
 
 def _convolution_backward(gradient: Shape, image: Shape, weight: Shape, *settings: Sequence[bool]) -> int:
     _bias, _stride, _padding, _dilation, transposed, _output_padding, _groups, wanted, *_ = settings
-    positions = (image if transposed else gradient)[2:]
-    return (wanted[0] + wanted[1]) * _filter_sweep(image[0], positions, weight)
+    return flops.convolution_backward(image, weight, gradient, bool(transposed), wanted)
 
 
 def _attention(query: Shape, key: Shape, value: Shape, *_: object) -> int:
-    # Two products, and no discount for a causal mask, as in torch.utils.flop_counter.
-    return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    return flops.attention(query, key, value)
 
 
 def _attention_backward(_gradient: Shape, query: Shape, key: Shape, value: Shape, *_: object) -> int:
-    # Five products: the scores again, and two gradients for each of the forward's two.
-    return 2 * prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
+    return flops.attention_backward(query, key, value)
 
 
 _ATTENTION_KERNELS = [
@@ -139,7 +135,7 @@ _ATTENTION_KERNELS = [
     for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 ]
 _FLOPS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(["aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::_scaled_mm"], _product),
+    **dict.fromkeys(["aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::_int_mm", "aten::_scaled_mm"], _product),
     **dict.fromkeys(["aten::addmm", "aten::addmm_", "aten::addmv", "aten::addbmm", "aten::baddbmm"], _biased_product),
     "aten::_grouped_mm": _grouped_product,
     "aten::convolution": _convolution,

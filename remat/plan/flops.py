@@ -1,0 +1,40 @@
+"""The FLOPs of matrix products, convolutions and attention, from their shapes. A multiply-add counts as two.
+
+Plans and measurements both count with these, so that they can be compared.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+Shape = Sequence[int]
+
+
+def matmul(left: Shape, right: Shape) -> int:
+    """`left` has any batch dimensions. Either may be a vector."""
+    return 2 * prod(left) * (right[-1] if len(right) > 1 else 1)
+
+
+def grouped_matmul(left: Shape, right: Shape) -> int:
+    """A 3-D operand has a matrix for each group. A 2-D one is split among the groups, so it counts once."""
+    return matmul(left[1:] if len(left) > len(right) else left, right)
+
+
+def convolution(image: Shape, weight: Shape, output: Shape, transposed: bool) -> int:
+    """Every weight is applied once at each position of the output, or of the image if the convolution is transposed."""
+    batch, _, *positions = image if transposed else output
+    return 2 * batch * prod(positions) * prod(weight)
+
+
+def convolution_backward(image: Shape, weight: Shape, output: Shape, transposed: bool, wanted: Sequence[bool]) -> int:
+    """`wanted` is for the gradients of the image, the weight and the bias. The last is only a sum."""
+    return sum(wanted[:2]) * convolution(image, weight, output, transposed)
+
+
+def attention(query: Shape, key: Shape, value: Shape) -> int:
+    """Of shapes [..., positions, width]. A causal mask earns no discount, as in torch.utils.flop_counter."""
+    return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def attention_backward(query: Shape, key: Shape, value: Shape) -> int:
+    """Five products: the scores again, and two gradients for each of the forward's two."""
+    return 2 * prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
