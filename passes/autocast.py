@@ -10,6 +10,7 @@ from torch import fx
 
 from remat.adapter.dynamo import enter_autocast, exit_autocast
 from remat.adapter.ops import tree_leaves
+from remat.passes.nodes import bodies_of
 
 STAMP = "remat_autocast"
 
@@ -49,10 +50,8 @@ def stamp(module: fx.GraphModule, outer: States | None = None) -> None:
             state = _state(states, _device_type(node, "example_value"))
             # Of a node's meta, only "custom" follows it through decompositions into the joint graph.
             node.meta["custom"] = node.meta.get("custom", {}) | {STAMP: tuple(state)}
-            for argument in node.all_input_nodes:
-                body = getattr(module, str(argument.target), None) if argument.op == "get_attr" else None
-                if isinstance(body, fx.GraphModule):
-                    stamp(body, states)
+            for body in bodies_of(node, module):
+                stamp(body, states)
 
 
 def _state(states: States, device_type: str) -> Autocast:

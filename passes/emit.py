@@ -8,13 +8,22 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import fake_mode_of, is_operator, tree_leaves, written_arguments
+from remat.adapter.ops import fake_mode_of, written_arguments
 from remat.passes import rng
 from remat.passes.autocast import Autocast, autocast_of
 from remat.passes.clean import results
+from remat.passes.dtypes import DtypeChecker
 from remat.passes.lowering import Lowering
-from remat.passes.nodes import in_backward, is_getitem, is_scalar_expression, storage_root, val, viewed
-from remat.plan.check import InvalidPlanError
+from remat.passes.nodes import (
+    REPEATS,
+    computes,
+    in_backward,
+    is_getitem,
+    is_scalar_expression,
+    storage_root,
+    tensors_of,
+    val,
+)
 from remat.plan.fuse import Kernel
 from remat.plan.graph import Action, Graph, Plan
 from remat.runtime import transfers  # noqa: F401 (it defines the ops)
@@ -56,6 +65,7 @@ class _Emitter:
 
     def __init__(self, lowering: Lowering, offload_to: str) -> None:
         self.lowering, self.offload_to = lowering, offload_to
+        self.dtypes = DtypeChecker(lowering.joint)
         self.graph = fx.Graph()
         self.placeholders = {n: self.graph.node_copy(n) for n in lowering.joint.graph.find_nodes(op="placeholder")}
         self.latest = {lowering.value_of[n]: new for n, new in self.placeholders.items() if n in lowering.value_of}
@@ -81,8 +91,6 @@ class _Emitter:
         # A write goes to the input itself, never to the copy that was taken for the backward.
         written = {node: self._resolve(node, self.first, {}, self.first) for node in written_arguments(original)}
         node = self._copy(original, lambda n: written.get(n) or self._resolve(n, leaves, resolved, self.latest))
-        if again:
-            _verify_dtypes(node)
         if index in self.states and again:
             rng.replay(node, self.states[index])  # type: ignore[arg-type]
         elif index in self.states:
@@ -130,11 +138,11 @@ class _Emitter:
         node = self._placed(self.graph.node_copy(original, argument))
         for key in ("recompute", "ac_graph_id"):
             node.meta.pop(key, None)
-        computes = original.op == "call_function" and not viewed(original) and not is_scalar_expression(original)
-        repeats = original.meta.get("remat_repeats") or (None if in_backward(original) else original.name)
-        if self.returned is not None and computes and repeats:
-            dtype = next((leaf.dtype for leaf in tree_leaves(val(original)) if isinstance(leaf, torch.Tensor)), None)
+        repeats = original.meta.get(REPEATS) or (None if in_backward(original) else original.name)
+        if self.returned is not None and computes(original) and repeats:
+            dtype = next((tensor.dtype for tensor in tensors_of(original)), None)
             node.meta["remat"] = Recomputed(repeats, self.region, autocast_of(original), dtype)
+            self.dtypes.check(node, repeats)
         return node
 
     def _call(self, op: Any, *args: Any) -> fx.Node:
@@ -180,14 +188,3 @@ class _Emitter:
             if node.op != "placeholder" and storage_root(node).op != "placeholder":
                 node.meta.pop(aot.UNCHECKED, None)
         return aot.split(aot.module_of(joint, self.graph), self.backward, saved, count)
-
-
-def _verify_dtypes(node: fx.Node) -> None:
-    """Runs a recomputation on fake tensors, without autocast, as the backward will."""
-    if not is_operator(node.target):
-        return
-    with fake_mode_of(node.graph), aot.autocast_off():
-        repeated = node.target(*fx.map_arg(node.args, val), **fx.map_arg(node.kwargs, val))  # type: ignore
-    found, wanted = ([getattr(leaf, "dtype", None) for leaf in tree_leaves(value)] for value in (repeated, val(node)))
-    if found != wanted:
-        raise InvalidPlanError(f"recomputing {node.meta['remat'].original} would give {found}, not {wanted}")

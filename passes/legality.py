@@ -12,6 +12,7 @@ from remat.adapter.triton import is_triton_kernel, kernel_name, triton_ir
 from remat.passes import drift
 from remat.passes.clean import has_effect, results
 from remat.passes.nodes import (
+    bodies_of,
     device_of,
     in_backward,
     is_collective,
@@ -106,8 +107,7 @@ def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Re
     if is_triton_kernel(node):
         return None if called_op(node) in pure else _triton_ban(node)
     if name in TRANSPARENT_CALLS:
-        bodies = [getattr(owner, str(n.target)) for n in node.all_input_nodes if n.op == "get_attr"]
-        inner = [(n, body) for body in bodies if isinstance(body, fx.GraphModule) for n in body.graph.nodes]
+        inner = [(n, body) for body in bodies_of(node, owner) for n in body.graph.nodes]
         bans = (_ban(n, body, pure, replace(replay, from_state=False)) for n, body in inner if n.op == "call_function")
         return next((f"of an op inside it, {ban}" for ban in bans if ban), None)
     if name not in FUNCTIONALIZED and (is_higher_order(node.target) or not is_operator(node.target)):

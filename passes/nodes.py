@@ -21,7 +21,9 @@ from remat.adapter.ops import (
     tree_leaves,
 )
 
-BACKWARD = "remat_backward"
+BACKWARD = "remat_backward"  # in every node's meta: whether it belongs to the backward
+REPEATS = "remat_repeats"  # in the meta of a backward's tile: the name of the forward's node that it computes again
+UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled
 SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
 
@@ -36,6 +38,10 @@ def is_tensor(node: object) -> bool:
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def dtypes_of(result: object) -> list[torch.dtype | None]:
+    return [getattr(leaf, "dtype", None) for leaf in tree_leaves(result)]
 
 
 def device_of(node: fx.Node) -> torch.device:
@@ -91,6 +97,17 @@ def is_scalar_expression(node: fx.Node) -> bool:
     if node.target is torch.ops.aten._local_scalar_dense.default:
         return not isinstance(val(node), torch.SymInt | int) or isinstance(val(node), bool)
     return not is_operator(node.target) and not any(map(is_tensor, [node, *node.all_input_nodes]))
+
+
+def computes(node: fx.Node) -> bool:
+    """Whether it is a call, and neither a view nor arithmetic on sizes."""
+    return node.op == "call_function" and not viewed(node) and not is_scalar_expression(node)
+
+
+def bodies_of(node: fx.Node, owner: fx.GraphModule | None) -> list[fx.GraphModule]:
+    """The subgraphs that a higher-order op calls, such as the branches of `cond`. They are attributes of `owner`."""
+    attributes = [getattr(owner, str(other.target), None) for other in node.all_input_nodes if other.op == "get_attr"]
+    return [attribute for attribute in attributes if isinstance(attribute, fx.GraphModule)]
 
 
 def is_random(node: fx.Node) -> bool:

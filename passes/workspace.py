@@ -13,7 +13,7 @@ from remat.adapter.probe import allocated_by
 from remat.adapter.rng import run_and_save_rng_state, run_with_rng_state
 from remat.adapter.symbols import Symbolic
 from remat.passes import work
-from remat.passes.nodes import is_getitem, is_tensor, storage_root, tensors_of, val, viewed
+from remat.passes.nodes import bodies_of, is_getitem, is_tensor, storage_root, tensors_of, val, viewed
 from remat.passes.scratch import Call, Scratch, may_run, takes_structured_integers
 from remat.passes.sizes import Sizes
 
@@ -56,7 +56,9 @@ class Workspaces:
         if node.target in (run_and_save_rng_state, run_with_rng_state):
             return self.usage(_unwrapped(node), sizes, layouts)
         if is_higher_order(node.target):
-            return Usage(max((_body_bytes(body, sizes) for body in _bodies(node)), default=0))
+            # The bodies of flex attention are scalar functions that are inlined into its kernel.
+            bodies = [] if "flex" in op_name(node.target) else bodies_of(node, node.graph.owning_module)
+            return Usage(max((_body_bytes(body, sizes) for body in bodies), default=0))
         if self.inductor and layouts is None and not work.calls_a_library(node):
             return Usage(0)
         if self.affordable is not None and may_run(node, _tensors(node), self.pure):
@@ -155,12 +157,6 @@ def _gpu_attention_backward_bytes(arguments: dict[str, Any], sizes: Sizes) -> in
     padded_rows = math.prod(shape[:-2]) * math.ceil(rows / 128) * 128
     groups = math.prod(shape[:-2]) // max(math.prod(sizes.shape(key)[:-2]), 1)
     return 4 * padded_rows * (width + 1) + (2 * groups * sizes.elements(key) * key.itemsize if groups > 1 else 0)
-
-
-def _bodies(node: fx.Node) -> list[fx.GraphModule]:
-    owner = node.graph.owning_module
-    bodies = [getattr(owner, str(n.target), None) for n in node.all_input_nodes if n.op == "get_attr"]
-    return [body for body in bodies if isinstance(body, fx.GraphModule) and "flex" not in op_name(node.target)]
 
 
 def _body_bytes(body: fx.GraphModule, sizes: Sizes) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from remat.adapter.tracing import faking
+from remat.passes.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, val
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.joins import concatenate, total_for, unflattened
 from remat.passes.tiling.regions import FROM_NOTHING, Axis, Region, Stage
@@ -94,6 +95,7 @@ class _Tile:
                 args = (*args[:position], shape, *args[position + 1 :])
             piece = self._builder.call(node.target, *args, **kwargs)
         self._builder.inherit(piece, node)
+        piece.meta[UNTILED_DTYPES] = dtypes_of(val(node))
         return piece
 
     def _window_arguments(self, node: fx.Node, step: Step, args: Any, kwargs: Any, shape: list[Size]) -> Any:
@@ -141,7 +143,7 @@ class _RegionWriter:
     def _repeat_forward(self, tile: _Tile, index: int) -> None:
         for node in self._tiles.region.repeated:
             with self._builder.serving(node, f"again{index}", backward=True):
-                tile.run(node).meta.setdefault("remat_repeats", node.name)
+                tile.run(node).meta.setdefault(REPEATS, node.name)
 
     def _concatenate(self, node: fx.Node) -> fx.Node:
         rows = self._tiles.steps[node].result

@@ -22,7 +22,7 @@ def empty_graph_like(graph: fx.Graph) -> fx.Graph:
 
 @contextmanager
 def faking(example: Any) -> Iterator[None]:
-    """Runs ops on fake tensors like `example`, without making the compiled code depend on the sizes seen."""
+    """Runs ops on fake tensors like `example`, without autocast, and leaves no guard or symbol to be bound."""
     mode = example.fake_mode
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -31,4 +31,5 @@ def faking(example: Any) -> Iterator[None]:
         stack.enter_context(enable_python_dispatcher())
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
