@@ -57,14 +57,12 @@ def test_code_that_overshoots_its_plan_is_planned_again(monkeypatch):
     assert recomputed_ops()
 
 
-@pytest.mark.slow
 def test_without_barriers_inductor_undoes_the_plan_and_the_audit_sees_it(monkeypatch):
-    model, x = dropout_mlp()
-    held, _ = seeded_step(model, compiled(model, "inductor", budget="min"), x)
-    torch.compiler.reset()
     monkeypatch.setattr(barriers, "add_barriers", lambda module: None)
-    loose, _ = seeded_step(model, compiled(model, "inductor", budget="min"), x)
-    assert held < loose <= remat.report().peak_bytes
+    model, x = dropout_mlp()
+    peak, _ = seeded_step(model, compiled(model, "inductor", budget="min"), x)
+    assert recomputed_ops()
+    assert remat.report().graphs[0].plan.peak_bytes < peak <= remat.report().peak_bytes
 
 
 def test_the_workspace_of_an_op_that_inductor_leaves_to_torch_is_counted():

@@ -9,11 +9,13 @@ import torch
 import remat
 from tests.exact import cases_of_state, cases_of_structure  # noqa: F401 (they fill CASES)
 from tests.exact.cases import CASES
-from tests.exact.checks import assert_close, both_compilers, ignore_overruled
+from tests.exact.checks import assert_close, ignore_overruled
 from tests.support import recomputed_ops
 
 pytestmark = ignore_overruled
 EAGER_DRAWS = {"fallback_random": True}
+# This one tests a safeguard that only Inductor needs: a value that the backward compares is computed once.
+QUICK_INDUCTOR = ("maximum_of_transcendental_values",)
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,11 @@ def test_there_are_forty_cases():
     assert len(CASES) == 40
 
 
-@pytest.mark.parametrize("name", CASES)
-@both_compilers
+@pytest.mark.parametrize(
+    ("name", "compiler"),
+    [(name, "eager") for name in CASES]
+    + [pytest.param(name, "inductor", marks=() if name in QUICK_INDUCTOR else pytest.mark.slow) for name in CASES],
+)
 def test_a_case_matches_eager_at_its_lowest_peak(name, compiler):
     run = run_at(name, compiler, "min")
     assert_matches_eager(name, run)

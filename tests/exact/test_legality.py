@@ -341,8 +341,7 @@ def test_a_collective_runs_once():
     assert "it communicates with other ranks" in bans()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"recompute": "*"}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"recompute": "*"}, marks=pytest.mark.slow)])
 def test_inductor_does_not_overwrite_what_a_nested_region_saved(options):
     model, x = layers(2), batch()
     region = torch.compiler.nested_compile_region(lambda x, weight: (x @ weight).tanh().view(-1, WIDTH))

@@ -1,10 +1,12 @@
 """Four programs that Dynamo or AOTAutograd gets wrong before any partitioner sees them.
 
-Each is expected to fail, here as under PyTorch's own backends. One that starts to pass can leave docs/guarantees.md.
+Each is expected to fail, here as under PyTorch's own backends. One that starts to pass fails the suite, and can then
+leave docs/guarantees.md.
 """
 
 import pytest
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 
 from tests.exact.cases import ROWS, WIDTH, backpropagate, batch, tower, weighted_sum
 from tests.exact.checks import assert_close
@@ -52,16 +54,19 @@ def parameters_behind_an_unused_output(compile_):
 BACKENDS = {"remat": compiled, "aot_eager": lambda function: torch.compile(function, backend="aot_eager")}
 
 
+def failing(program, raises):
+    return pytest.param(program, marks=pytest.mark.xfail(raises=raises, strict=True, reason="under any partitioner"))
+
+
 @pytest.mark.slow
-@pytest.mark.xfail(reason="wrong whatever the partitioner")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "program",
     [
-        inputs_that_overlap_only_in_a_later_call,
-        backward_that_writes_to_a_saved_output,
-        gradient_of_one_output_with_respect_to_another,
-        parameters_behind_an_unused_output,
+        failing(inputs_that_overlap_only_in_a_later_call, AssertionError),
+        failing(backward_that_writes_to_a_saved_output, BackendCompilerFailed),
+        failing(gradient_of_one_output_with_respect_to_another, RuntimeError),
+        failing(parameters_behind_an_unused_output, AssertionError),
     ],
 )
 def test_the_program_matches_eager(program, backend):

@@ -104,8 +104,9 @@ def test_under_inductor_a_mask_costs_a_seed_and_is_the_forwards_own(dtype):
     assert all(value.bytes <= 64 for value in saved_for_backward())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"budget": "min"}, {"keep": "*"}])
+@pytest.mark.parametrize(
+    "options", [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in ({"budget": "min"}, {"keep": "*"}))]
+)
 def test_under_inductor_a_mask_is_not_made_again_from_rounded_draws(options):
     x = torch.ones(MANY_ROWS, WIDTH, dtype=torch.bfloat16, requires_grad=True)
     identity = torch.eye(WIDTH, dtype=x.dtype)
