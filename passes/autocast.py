@@ -28,6 +28,7 @@ States = dict[str, Autocast]
 
 
 def ambient(device_type: str) -> Autocast:
+    """The state of the thread that is compiling."""
     if not torch.amp.is_autocast_available(device_type):
         return Autocast(device_type, False, torch.float32)
     return Autocast(device_type, torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type))
@@ -68,7 +69,8 @@ def _device_type(node: fx.Node, key: str) -> str:
 
 
 def stamp_traced(joint: fx.GraphModule) -> None:
-    """For a graph that did not come through Dynamo: the autocast block around the call, if it left casts behind."""
+    """Stamps a graph that did not come through Dynamo with the caller's autocast, if the graph has its casts."""
+    # The depth of autocast blocks can be read only by changing it.
     inside_autocast = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()
     casts = {node.kwargs.get("dtype") for node in joint.graph.nodes if node.target is torch.ops.aten._to_copy.default}
@@ -80,7 +82,7 @@ def stamp_traced(joint: fx.GraphModule) -> None:
 
 
 def autocast_of(node: fx.Node) -> Autocast:
-    """Nodes that a compiler pass made have no stamp, and take that of a neighbour."""
+    """A node that a compiler pass made has no stamp, and takes that of a neighbour."""
     for other in (node, *node.users, *node.all_input_nodes):
         if state := other.meta.get("custom", {}).get(STAMP):
             return Autocast(*state)

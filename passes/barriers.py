@@ -1,23 +1,27 @@
-"""The barriers that make Inductor keep a plan: a fence between epochs, and a hold on each value that crosses one."""
+"""Makes Inductor keep a plan, with two ops that generate no code.
+
+A `barrier` stands between fusion groups, and nothing is fused across it. A `hold` makes Inductor write a value to
+memory at that point, where it might otherwise compute it later, inside each reader.
+"""
 
 import torch
 from torch import fx
 
 from remat.adapter.ops import op_name
-from remat.adapter.scheduler import fence, hold
+from remat.adapter.scheduler import barrier, hold
 from remat.passes.emit import COMPUTED_ONCE, FUSION_GROUP, STORED
 from remat.passes.nodes import is_tensor, val, viewed
 from remat.passes.rng import STRIDES_MATTER
 
 
 def add_barriers(module: fx.GraphModule) -> None:
-    graph, epoch = module.graph, None
+    graph, group = module.graph, None
     for node in [node for node in graph.nodes if node.op == "call_function" and FUSION_GROUP in node.meta]:
-        if epoch not in (None, node.meta[FUSION_GROUP]):
+        if group not in (None, node.meta[FUSION_GROUP]):
             with graph.inserting_before(node):
-                graph.call_function(fence).meta["val"] = None
-        epoch = node.meta[FUSION_GROUP]
-        crosses = node.meta.get(STORED) and any(user.meta.get(FUSION_GROUP) != epoch for user in node.users)
+                graph.call_function(barrier).meta["val"] = None
+        group = node.meta[FUSION_GROUP]
+        crosses = node.meta.get(STORED) and any(user.meta.get(FUSION_GROUP) != group for user in node.users)
         if is_tensor(node) and (crosses or node.meta.get(STRIDES_MATTER)) and not node.is_impure(False):
             _hold(node)
     for store in [node for node in graph.nodes if op_name(node.target) == "remat.store"]:
@@ -27,12 +31,12 @@ def add_barriers(module: fx.GraphModule) -> None:
 
 def _hold_while_stored(store: fx.Node) -> None:
     """If Inductor has to copy a value to give it its traced strides, the copy must last until the transfer is over."""
-    (value,), (settle,) = store.all_input_nodes, store.users
+    (value,), (wait,) = store.all_input_nodes, store.users
     with store.graph.inserting_before(store):
         held = store.graph.call_function(hold, (value, "traced"))
     held.meta["val"] = val(value)
     store.update_arg(0, held)
-    settle.update_arg(1, held)
+    wait.update_arg(1, held)
 
 
 def hold_values_computed_once(module: fx.GraphModule) -> None:

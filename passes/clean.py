@@ -1,4 +1,4 @@
-"""Prepares a joint graph: says which pass each node belongs to, and removes dead and repeated nodes."""
+"""Prepares a joint graph: puts each node in the forward or the backward, and removes dead and repeated nodes."""
 
 from collections.abc import Hashable, Iterable
 
@@ -19,7 +19,7 @@ def clean(joint: fx.GraphModule, num_fwd_outputs: int) -> None:
 def remove_dead_nodes(joint: fx.GraphModule) -> None:
     for node in reversed(joint.graph.nodes):
         checks_tracing = node.target is torch.ops.aten._assert_tensor_metadata.default
-        if checks_tracing or not (node.users or has_effect(node) or _binds_a_size(node)):
+        if checks_tracing or not (node.users or must_run(node)):
             joint.graph.erase_node(node)
 
 
@@ -33,7 +33,8 @@ def _binds_a_size(node: fx.Node) -> bool:
     return isinstance(value, torch.SymInt) and value.node.expr.is_Symbol and value.node.hint is None
 
 
-def is_pinned(node: fx.Node) -> bool:
+def must_run(node: fx.Node) -> bool:
+    """Even if nothing reads it."""
     return has_effect(node) or _binds_a_size(node)
 
 
@@ -43,23 +44,29 @@ def results(graph: fx.Graph) -> list[object]:
 
 
 def _assign_passes(graph: fx.Graph, num_fwd_outputs: int) -> None:
-    late: set[fx.Node] = set()
+    backward_only: set[fx.Node] = set()
     for node in graph.nodes:
-        if aot.is_backward_input(node) or aot.must_be_in_backward(node) or not late.isdisjoint(node.all_input_nodes):
-            late.add(node)
+        if (
+            aot.is_backward_input(node)
+            or aot.must_be_in_backward(node)
+            or not backward_only.isdisjoint(node.all_input_nodes)
+        ):
+            backward_only.add(node)
     roots = [node for node in results(graph)[:num_fwd_outputs] if isinstance(node, fx.Node)]
     for node in graph.nodes:
         unread_effect = has_effect(node) and not node.users and not aot.traced_in_backward(node)
-        if node not in late and (aot.traced_in_forward(node) or aot.must_be_in_forward(node) or unread_effect):
+        if node not in backward_only and (aot.traced_in_forward(node) or aot.must_be_in_forward(node) or unread_effect):
             roots.append(node)
-    early = _with_ancestors(roots) | {node for node in graph.find_nodes(op="placeholder") if node not in late}
+    forward = _with_ancestors(roots) | {
+        node for node in graph.find_nodes(op="placeholder") if node not in backward_only
+    }
     for node in list(graph.nodes):
         # Reading a part of a result, or a tensor's size, must not keep the whole of it for the backward.
-        if (is_getitem(node) or op_name(node.target) in SIZE_OPS) and node not in early and node.args[0] in early:
-            early.add(node)
+        if (is_getitem(node) or op_name(node.target) in SIZE_OPS) and node not in forward and node.args[0] in forward:
+            forward.add(node)
             if node.args[0].op != "placeholder":
                 node.args[0].append(node)
-        node.meta[BACKWARD] = node not in early
+        node.meta[BACKWARD] = node not in forward
 
 
 def _with_ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:

@@ -5,7 +5,7 @@ from torch import fx
 
 from remat.adapter.ops import op_name
 from remat.adapter.triton import is_triton_kernel
-from remat.passes.nodes import is_tensor, maker, namespace, readers, storage_root, val
+from remat.passes.nodes import is_tensor, namespace, producer, readers, storage_root, val
 
 
 def may_be_donated(saved: object) -> bool:
@@ -13,6 +13,6 @@ def may_be_donated(saved: object) -> bool:
     if not isinstance(saved, fx.Node) or not is_tensor(saved) or val(saved).layout is not torch.strided:
         return False
     root = storage_root(saved)
-    call = maker(root)
+    call = producer(root)
     is_new = namespace(call) in ("aten", "prims") or is_triton_kernel(call) or op_name(call.target) == "remat.snapshot"
     return is_new and all(op_name(reader.target) != "higher_order.invoke_subgraph" for reader in readers(root))

@@ -1,4 +1,7 @@
-"""A recomputed float may differ from the forward's in its last bit, so no decision is taken again from one."""
+"""Finds the values that must be saved because a recomputed float may differ from the forward's in its last bit.
+
+Such drift is harmless in smooth functions, but can flip an index, a mask, a rounding or a test for equality.
+"""
 
 import math
 
@@ -24,7 +27,7 @@ def _aten(names: str) -> set[str]:
 COMPARISONS = _aten("eq ne lt le gt ge")
 INFINITY_TESTS = _aten("isnan isinf isneginf isposinf isfinite")
 # Their results are floats, and yet jump when their input barely moves.
-STEP_FUNCTIONS = _aten("round floor ceil trunc sign sgn floor_divide heaviside frac fmod remainder bernoulli poisson")
+DISCONTINUOUS = _aten("round floor ceil trunc sign sgn floor_divide heaviside frac fmod remainder bernoulli poisson")
 # These take only a shape and a dtype from their first argument.
 FILLS = _aten(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros "
@@ -93,7 +96,7 @@ def _data_of(node: fx.Node) -> list[fx.Node]:
 
 def _is_discrete(node: fx.Node) -> bool:
     name = op_name(node.target)
-    rounds = name in STEP_FUNCTIONS or (name == "aten.div" and node.kwargs.get("rounding_mode") is not None)
+    rounds = name in DISCONTINUOUS or (name == "aten.div" and node.kwargs.get("rounding_mode") is not None)
     return rounds or not _is_float(node)
 
 
@@ -106,7 +109,7 @@ def _is_integer(node: fx.Node) -> bool:
 
 
 def _floats_from_data(graph: fx.Graph) -> set[fx.Node]:
-    """As against those that depend on seeds, sizes and constants alone. A tuple or a view passes the mark on."""
+    """The floats that depend on a float input, and not on seeds, sizes and constants alone; with tuples and views."""
     floats: set[fx.Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -125,6 +128,7 @@ def _gradients(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _tests_for_infinity(node: fx.Node) -> bool:
+    """Such a test finds masked elements, which drift does not move."""
     name = op_name(node.target)
     against_infinity = any(isinstance(argument, float) and math.isinf(argument) for argument in node.args)
     return name in INFINITY_TESTS or (name in COMPARISONS and against_infinity)

@@ -8,13 +8,13 @@ from remat.adapter.ops import convolutions_run_channels_last, fake_mode_of
 from remat.passes import work
 from remat.passes.nodes import BACKWARD, in_backward, is_tensor, storage_root, val, viewed
 
-OTHER_LAYOUT = "remat_other_layout"  # a convolution's input cannot be written over such a value
+OTHER_LAYOUT = "remat_other_layout"  # in the meta of an image that may not be channels last, so can't be reused
 CONVOLUTION = torch.ops.aten.convolution.default
 CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
 
 
 def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
-    """Returns the names of the inputs that the backward read before it was given their copies."""
+    """Returns the names of the inputs that autograd saved, and whose copies the backward now reads instead."""
     convolutions = [
         node for node in joint.graph.find_nodes(op="call_function", target=CONVOLUTION) if val(node).ndim == 4
     ]

@@ -26,8 +26,10 @@ from remat.passes.nodes import (
     viewed,
 )
 
-KNOWN_NAMESPACES = ("aten", "prims", "inductor")
+KNOWN_NAMESPACES = ("aten", "prims", "inductor")  # torch's own ops, which declare their effects
+# These may be recomputed if every op in their bodies may.
 TRANSPARENT_CALLS = ("higher_order.cond", "higher_order.invoke_subgraph", "higher_order.flex_attention")
+# These wrap a custom op that writes to its arguments, and give it copies.
 FUNCTIONALIZED = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
 SEED_DRAWS = ("prims.inductor_seeds", "prims.inductor_rand_eager_offsets")
 # What makes a Triton kernel more than a function of its arguments, by how it shows in Triton's IR.
@@ -56,10 +58,10 @@ class Replay:
 
 @dataclass
 class Legality:
-    bans: dict[fx.Node, str] = field(default_factory=dict)  # ops that run once
-    kept: dict[fx.Node, str] = field(default_factory=dict)  # values that the backward takes from the forward
-    stored: dict[fx.Node, bool] = field(default_factory=dict)  # values that must, or should not, be in memory
-    volatile: set[fx.Node] = field(default_factory=set)  # values that the backward reads only through a copy
+    bans: dict[fx.Node, str] = field(default_factory=dict)  # ops that must not be recomputed, each with the reason
+    kept: dict[fx.Node, str] = field(default_factory=dict)  # values that must be saved, each with the reason
+    stored: dict[fx.Node, bool] = field(default_factory=dict)  # True: must be in memory. False: better inlined
+    volatile: set[fx.Node] = field(default_factory=set)  # may be edited after the forward, so read from a copy
 
 
 def find_legality(
@@ -69,9 +71,9 @@ def find_legality(
     for node in joint.graph.nodes:
         if node.op == "call_function" and not in_backward(node) and (ban := _ban(node, joint, pure, replay)):
             legality.bans[node] = ban
-    _guard_inputs(joint, parameters, legality)
-    _guard_outputs(results(joint.graph)[:num_fwd_outputs], legality)
-    _guard_against_drift(joint.graph, legality)
+    _protect_inputs(joint, parameters, legality)
+    _protect_outputs(results(joint.graph)[:num_fwd_outputs], legality)
+    _protect_from_drift(joint.graph, legality)
     return legality
 
 
@@ -82,6 +84,7 @@ def called_op(node: fx.Node) -> str:
 
 
 def is_unknown(node: fx.Node, pure: Collection[str]) -> bool:
+    """Whether it calls a custom op that the user has not named in `pure`."""
     if not is_operator(node.target) and op_name(node.target) not in FUNCTIONALIZED:
         return False
     name = called_op(node)
@@ -141,22 +144,23 @@ def _aliases(node: fx.Node) -> Iterable[fx.Node]:
 
 
 def _autograd_keeps(node: fx.Node) -> bool:
-    """If so, the caller cannot edit it before the backward in eager either."""
+    """Whether eager autograd would save it, in which case the caller may not edit it before the backward."""
     return any(
         reader.op != "output" and (in_backward(reader) or (node.op == "placeholder" and "ac_graph_id" in reader.meta))
         for reader in readers(node)
     )
 
 
-def _guard_inputs(joint: fx.GraphModule, parameters: set[fx.Node], legality: Legality) -> None:
+def _protect_inputs(joint: fx.GraphModule, parameters: set[fx.Node], legality: Legality) -> None:
     written = [(storage_root(target), in_backward(n)) for n in joint.graph.nodes for target in written_arguments(n)]
-    overwritten = {root for root, late in written if not late} | set(aot.mutated_after_the_graph(joint))
-    changed_later = {root for root, late in written if late}
+    overwritten = {root for root, by_backward in written if not by_backward} | set(aot.mutated_after_the_graph(joint))
+    changed_later = {root for root, by_backward in written if by_backward}
     for node in joint.graph.find_nodes(op="placeholder"):
         if not is_tensor(node) or in_backward(node):
             continue
         if node in parameters and node not in changed_later:
-            # Dynamo takes a weight that a custom Function saves for one that it stashes. An edit of either raises.
+            # Dynamo marks a weight that a custom Function saves as exempt from autograd's check for edits.
+            # Without the mark an edit raises, so it is safe to recompute from the weight.
             for alias in _aliases(node):
                 alias.meta.pop(aot.UNCHECKED, None)
         elif any(alias.meta.get(aot.UNCHECKED) for alias in _aliases(node)):
@@ -182,12 +186,12 @@ def _ban_readers(node: fx.Node, reason: str, legality: Legality) -> None:
         legality.bans.setdefault(reader, reason)
 
 
-def _guard_outputs(outputs: list[object], legality: Legality) -> None:
+def _protect_outputs(outputs: list[object], legality: Legality) -> None:
     roots = (storage_root(output) for output in outputs if isinstance(output, fx.Node) and is_tensor(output))
     legality.volatile.update(root for root in roots if root.op == "call_function" and not _autograd_keeps(root))
 
 
-def _guard_against_drift(graph: fx.Graph, legality: Legality) -> None:
+def _protect_from_drift(graph: fx.Graph, legality: Legality) -> None:
     legality.stored |= dict.fromkeys(drift.unrounded_draws(graph), False)
     legality.kept |= dict.fromkeys(drift.decisions(graph), DISCRETE)
     for nodes, reason in ((drift.compared_values(graph), COMPARED), (drift.read_as_numbers(graph), READ_AS_NUMBER)):

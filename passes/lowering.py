@@ -1,4 +1,4 @@
-"""From a joint graph to the planner's plain graph."""
+"""Turns a joint FX graph into the planner's graph of values and ops, which has no torch objects in it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from remat.adapter.ops import is_dense, op_name, written_arguments
 from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
 from remat.passes import work
 from remat.passes.autocast import autocast_of
-from remat.passes.clean import is_pinned, results
+from remat.passes.clean import must_run, results
 from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
 from remat.passes.nodes import (
@@ -21,8 +21,8 @@ from remat.passes.nodes import (
     is_random,
     is_scalar_expression,
     is_tensor,
-    maker,
     module_path,
+    producer,
     source_line,
     storage_root,
     tensors_of,
@@ -41,15 +41,15 @@ SMALLEST_OFFLOAD = 2**16  # bytes; below this a transfer costs its latency and s
 
 @dataclass(frozen=True)
 class Facts:
-    """What the passes before lowering found, and what it is lowering for."""
+    """What the earlier passes found, and the device and options to plan for."""
 
     num_fwd_outputs: int
     legality: Legality
     overrides: dict[fx.Node, Override]
-    absent_tangents: set[str]
+    absent_tangents: set[str]  # of outputs that the loss is expected not to use; see tangents.py
     workspaces: Workspaces
     device: Device
-    device_type: str  # of the tensors that count
+    device_type: str  # only tensors on this type of device count against the budget
     offload: bool
 
 
@@ -63,7 +63,7 @@ class Lowering:
         self.joint, self.facts = joint, facts
         self.value_nodes: list[fx.Node] = []
         self.value_of: dict[fx.Node, int] = {}
-        self._reads: dict[fx.Node, dict[int, None]] = {}
+        self._reads: dict[fx.Node, dict[int, None]] = {}  # the values behind each node, as an ordered set
         self._outputs: dict[fx.Node, list[int]] = {}
         for node in joint.graph.nodes:
             self._number(node)
@@ -72,7 +72,7 @@ class Lowering:
         self.gradients = outputs[len(self.returned) :]
         self.tangents = [n for n in joint.graph.find_nodes(op="placeholder") if in_backward(n)]
         ops = list(self._outputs)
-        # None stands for autograd's own steps: making the tangents, and taking over the gradients.
+        # None stands for autograd's own work: making the tangents, and taking over the gradients.
         self.op_nodes = [*(n for n in ops if not in_backward(n)), None, *filter(in_backward, ops), None]
 
     def _number(self, node: fx.Node) -> None:
@@ -81,10 +81,10 @@ class Lowering:
         if node.op == "get_attr" or viewed(node) or is_scalar_expression(node):
             self._reads[node] = {value: None for other in node.all_input_nodes for value in self._reads[other]}
             return
-        maker = node
-        while is_getitem(maker):
-            maker = maker.args[0]  # type: ignore[assignment]
-        outputs = self._outputs.setdefault(maker, []) if node.op == "call_function" else []
+        call = node
+        while is_getitem(call):
+            call = call.args[0]  # type: ignore[assignment]
+        outputs = self._outputs.setdefault(call, []) if node.op == "call_function" else []
         self._reads[node] = {}
         if not isinstance(val(node), list | tuple | dict) and (val(node) is not None or node.users):
             self.value_of[node] = len(self.value_nodes)
@@ -120,12 +120,12 @@ class Lowering:
         if not isinstance(tensor, torch.Tensor):
             return Value(node.name, 0, kind, keep="it is not a tensor")
         size = self.allocation(self._bytes(node, sizes, usages), tensor.device)
-        wish = facts.overrides.get(node) if kind is Kind.ACTIVATION else None
+        override = facts.overrides.get(node) if kind is Kind.ACTIVATION else None
         hints = facts.workspaces.hints
         movable = facts.offload and kind not in (Kind.INPUT, Kind.OUTPUT) and _fills_its_storage(tensor, hints)
         stored = facts.legality.stored.get(node)
         if node in facts.legality.bans and any(user in facts.overrides for user in node.users):
-            stored = True  # or its ban would spread to the kernel that the user wants recomputed
+            stored = True  # inlined, it would bring its ban into the kernel that the user wants recomputed
         return Value(
             node.name,
             size,
@@ -134,8 +134,8 @@ class Lowering:
             shape=sizes.shape(tensor),
             volatile=node in facts.legality.volatile,
             keep=facts.legality.kept.get(node),
-            override=wish,
-            offloadable=movable and (hints.span_bytes(tensor) >= SMALLEST_OFFLOAD or wish is Override.OFFLOAD),
+            override=override,
+            offloadable=movable and (hints.span_bytes(tensor) >= SMALLEST_OFFLOAD or override is Override.OFFLOAD),
             stored=stored,
         )
 
@@ -145,12 +145,12 @@ class Lowering:
             return tensor.itemsize if node.name in self.facts.absent_tangents else sizes.span_bytes(tensor)
         if written_arguments(node):
             return 0
-        call = maker(node)
+        call = producer(node)
         measured = usages[call].result_bytes if call in usages else ()
         if measured and len(measured) == len(tensors_of(call)) and not call.meta.get("unbacked_bindings"):
-            place = [leaf is not None for leaf in val(call)[: node.args[1]]].count(True) if is_getitem(node) else 0
-            if place < len(measured):
-                return measured[place]
+            index = [leaf is not None for leaf in val(call)[: node.args[1]]].count(True) if is_getitem(node) else 0
+            if index < len(measured):
+                return measured[index]
         # Inductor lays out what it generates densely, whatever storage the traced op would have had.
         generated = self.facts.workspaces.inductor and not work.calls_a_library(call)
         return sizes.elements(tensor) * tensor.itemsize if generated else sizes.storage_bytes(tensor)
@@ -171,7 +171,7 @@ class Lowering:
             backward=in_backward(node),
             workspace=facts.device.allocation(usage.workspace + max(unread, 0)),
             ban=ban,
-            ordered=is_pinned(node) or is_collective(node) or is_unknown(node, facts.workspaces.pure),
+            ordered=must_run(node) or is_collective(node) or is_unknown(node, facts.workspaces.pure),
             mutates=tuple(self.value_of[storage_root(target)] for target in written),
             state_bytes=state_bytes(tensors[0].device) if is_random(node) and not ban and tensors else 0,
             fusion=fusion,
@@ -199,11 +199,11 @@ class Lowering:
         return reads
 
     def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
-        """The inputs that are read exactly where the result is written."""
+        """The inputs whose memory the result may take: each element is read only where the result's is written."""
         if op_name(node.target).endswith(".wait_tensor"):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
         if is_triton_kernel(node) and self.facts.workspaces.inductor:
-            # Inductor lets the kernel write in place, unless the tensor is an input of the graph or saved.
+            # Inductor lets the kernel write in index, unless the tensor is an input of the graph or saved.
             roots = [storage_root(tensor) for tensor in written_tensors(node)]
             own = (root for root in roots if root.op == "call_function" and in_backward(root) == in_backward(node))
             return tuple({self.value_of[root]: None for root in own})
@@ -223,28 +223,32 @@ class Lowering:
         return tuple(value for value, same in aligned.items() if same)
 
     def delivery_bytes(self, sizes: Sizes) -> int:
-        """Autograd takes a gradient as it is only if nothing else holds it and its strides are the parameter's."""
+        """What autograd allocates to set `.grad`.
+
+        It copies a gradient that something else holds, or whose strides are not the parameter's. A copy that frees its
+        source is transient, so only the largest of those counts.
+        """
         primals = [node for node in self.joint.graph.find_nodes(op="placeholder") if not in_backward(node)]
         gradients = results(self.joint.graph)[self.facts.num_fwd_outputs :]
         sharers = Counter(map(storage_root, self.gradients))
-        for_good, passing = 0, 0
-        for place, node in enumerate(gradients):
+        lasting, transient = 0, 0
+        for index, node in enumerate(gradients):
             if not isinstance(node, fx.Node) or not is_tensor(node):
                 continue
             tensor, root = val(node), storage_root(node)
             size = self.allocation(sizes.elements(tensor) * tensor.itemsize, tensor.device)
-            owner = val(primals[place]) if len(primals) == len(gradients) else tensor
+            owner = val(primals[index]) if len(primals) == len(gradients) else tensor
             if isinstance(owner, torch.Tensor) and _strides(owner, sizes) == _strides(tensor, sizes):
-                for_good += size * (gradients[place + 1 :].count(node) > 0 if sharers[root] > 1 else 0)
+                lasting += size * (gradients[index + 1 :].count(node) > 0 if sharers[root] > 1 else 0)
             elif sharers[root] > 1 or sizes.storage_bytes(tensor) < size:
-                for_good += size
+                lasting += size
             else:
-                passing = max(passing, size)
-        return for_good + passing
+                transient = max(transient, size)
+        return lasting + transient
 
 
 def is_held(tangent: fx.Node) -> bool:
-    """The caller of `backward()` holds the gradient of a loss throughout."""
+    """Whether it is live throughout the backward, as the gradient of a loss is: the caller holds that."""
     return val(tangent).ndim == 0 or not aot.TANGENTS_ARE_FREED
 
 

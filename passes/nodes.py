@@ -25,10 +25,12 @@ BACKWARD = "remat_backward"  # in every node's meta: whether it belongs to the b
 REPEATS = "remat_repeats"  # in the meta of a backward's tile: the name of the forward's node that it computes again
 UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled
 SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
+NAMES_CACHED = 4096  # meant to cover one large model's modules, while bounding what a long process keeps
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
 
 
 def val(node: fx.Node) -> Any:
+    """The node's traced result: fake tensors, symbolic numbers or None."""
     return node.meta.get("val")
 
 
@@ -45,7 +47,7 @@ def dtypes_of(result: object) -> list[torch.dtype | None]:
 
 
 def device_of(node: fx.Node) -> torch.device:
-    """Of its first result."""
+    """The device of its first result."""
     return tensors_of(node)[0].device
 
 
@@ -61,8 +63,8 @@ def is_getitem(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
-def maker(node: fx.Node) -> fx.Node:
-    """The call whose result this is."""
+def producer(node: fx.Node) -> fx.Node:
+    """The call that made this value: for an element of a tuple, the call that made the tuple."""
     return node.all_input_nodes[0] if is_getitem(node) else node
 
 
@@ -131,7 +133,7 @@ def module_path(node: fx.Node) -> str:
     return _dotted(next(source for source in reversed(sources) if "G[" not in source or root in source))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=NAMES_CACHED)
 def _dotted(source: str) -> str:
     """From Dynamo's `L['self']._modules['layers'][0]` to `layers.0`."""
     path = re.sub(r"^[LG]\['(self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)", "", source.replace("getattr(", ""))
@@ -143,7 +145,7 @@ def source_line(node: fx.Node) -> str:
     return _last_own_frame(node.meta.get("stack_trace") or "")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=NAMES_CACHED)
 def _last_own_frame(trace: str) -> str:
     frames = [(PurePath(file), line) for file, line in re.findall(r'File "(.*?)", line (\d+)', trace)]
     own = [frame for frame in frames if "torch" not in frame[0].parts] or frames

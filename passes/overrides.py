@@ -1,4 +1,4 @@
-"""The user's word: checkpoint regions, selective policies, and the `keep` and `recompute` patterns."""
+"""What the user asks for: checkpoint regions, selective policies, and the `keep` and `recompute` patterns."""
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -10,50 +10,51 @@ from torch.utils.checkpoint import CheckpointPolicy
 from remat.adapter.ops import op_name
 from remat.adapter.triton import is_triton_kernel, kernel_name
 from remat.passes.legality import Legality
-from remat.passes.nodes import in_backward, is_getitem, maker, module_path, viewed
+from remat.passes.nodes import NAMES_CACHED, in_backward, is_getitem, module_path, producer, viewed
 from remat.plan.graph import Override
 
 OFFLOAD_POLICIES = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)
+NOWHERE_TO_OFFLOAD = "A CPU_OFFLOAD policy saves in place, since the `offload` option is not set."
 
 
 @dataclass
 class Overrides:
     of: dict[fx.Node, Override] = field(default_factory=dict)
-    matched: set[str] = field(default_factory=set)  # patterns
-    overruled: dict[str, None] = field(default_factory=dict)  # messages, in order
+    matched: set[str] = field(default_factory=set)  # the patterns that matched some op
+    overruled: dict[str, None] = field(default_factory=dict)  # warnings, as an ordered set
 
 
 def find_overrides(
     graph: fx.Graph, keep: tuple[str, ...], recompute: tuple[str, ...], can_offload: bool, legality: Legality
 ) -> Overrides:
-    """Adds what must be kept to `legality`, and returns what must not be."""
-    wishes = Overrides()
+    """Bans in `legality` the ops that the user wants saved, and returns the values to recompute or offload."""
+    overrides = Overrides()
     for node in graph.nodes:
         if node.op != "call_function" or in_backward(node):
             continue
-        op = maker(node)
+        op = producer(node)
         keeping, recomputing = matching(op, keep), matching(op, recompute)
-        wishes.matched.update(keeping + recomputing)
+        overrides.matched.update(keeping + recomputing)
         if viewed(node):
             continue
         policy = op.meta.get("recompute")
-        asker = f"recompute pattern {recomputing[0]!r}" if recomputing else _checkpoint_asks(node, policy)
+        request = f"recompute pattern {recomputing[0]!r}" if recomputing else _checkpoint_request(node, policy)
         if keeping or policy is CheckpointPolicy.MUST_SAVE:
             legality.bans.setdefault(
                 op, f"keep pattern {keeping[0]!r} names it" if keeping else "its policy is MUST_SAVE"
             )
-            asker = asker if recomputing else None
+            request = request if recomputing else None
         elif policy in OFFLOAD_POLICIES and not recomputing:
             legality.bans.setdefault(op, "its policy is CPU_OFFLOAD")
             if can_offload:
-                wishes.of[node] = Override.OFFLOAD
+                overrides.of[node] = Override.OFFLOAD
             else:
-                wishes.overruled["A CPU_OFFLOAD policy saves in place, since the `offload` option is not set."] = None
-        if asker and (reason := legality.bans.get(op) or legality.kept.get(node)):
-            wishes.overruled[f"The {asker} is overruled for {op_name(op.target)}: {reason}."] = None
-        elif asker:
-            wishes.of[node] = Override.RECOMPUTE
-    return wishes
+                overrides.overruled[NOWHERE_TO_OFFLOAD] = None
+        if request and (reason := legality.bans.get(op) or legality.kept.get(node)):
+            overrides.overruled[f"The {request} is overruled for {op_name(op.target)}: {reason}."] = None
+        elif request:
+            overrides.of[node] = Override.RECOMPUTE
+    return overrides
 
 
 def matching(node: fx.Node, patterns: tuple[str, ...]) -> list[str]:
@@ -64,23 +65,23 @@ def matching(node: fx.Node, patterns: tuple[str, ...]) -> list[str]:
     return _matching(names, module_path(node), patterns)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=NAMES_CACHED)
 def _matching(ops: tuple[str, ...], module: str, patterns: tuple[str, ...]) -> list[str]:
     parts = module.split(".") if module else []
     names = [*ops, *(op.partition(".")[2] for op in ops), *(".".join(parts[: n + 1]) for n in range(len(parts)))]
     return [pattern for pattern in patterns if any(fnmatchcase(n, pattern.replace("::", ".")) for n in names if n)]
 
 
-def _checkpoint_asks(node: fx.Node, policy: CheckpointPolicy | None) -> str | None:
+def _checkpoint_request(node: fx.Node, policy: CheckpointPolicy | None) -> str | None:
     if policy is CheckpointPolicy.MUST_RECOMPUTE:
         return "MUST_RECOMPUTE policy"
-    op = maker(node)
+    op = producer(node)
     inside = policy is CheckpointPolicy.PREFER_RECOMPUTE and not _leaves_region(node, op.meta.get("ac_graph_id"))
     return "checkpoint" if inside else None
 
 
 def _leaves_region(node: fx.Node, region: object) -> bool:
-    """A region's results are not its to drop: eager checkpointing leaves them to whatever reads them."""
+    """Whether it is a result of the checkpoint. As in eager, those are saved if an op outside needs them."""
     for user in node.users:
         if user.op != "output" and in_backward(user):
             continue

@@ -1,4 +1,4 @@
-"""Calls of an op on made-up arguments, and which ops may be called so."""
+"""Calls an op on tensors of zeros, so that its workspace can be measured, and says which ops that is safe for."""
 
 import mmap
 from collections.abc import Callable, Collection, Iterator
@@ -12,7 +12,7 @@ from remat.passes import work
 from remat.passes.nodes import namespace, tensors_of
 
 # On a GPU, a kernel that rejects its input poisons the context, so only ops that take any numbers are run.
-# Products are not among them: cuBLAS has one workspace for all its calls.
+# Matrix products need no measuring: cuBLAS has one workspace for all its calls.
 ON_A_GPU = work.CONVOLUTIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
 ATTENTION = "aten._scaled_dot_product_"
 SEEDS = ("philox_seed", "philox_offset")
@@ -22,7 +22,7 @@ PLAIN_DATA |= {"min", "max", "index", "indices", "target", "elements", "test_ele
 
 
 def takes_structured_integers(node: fx.Node) -> bool:
-    """Whether an integer argument has to agree with the others."""
+    """Whether it takes integers such as offsets or lengths, for which zeros could crash its kernel."""
     trusted = PLAIN_DATA.union(SEEDS) if op_name(node.target).startswith(ATTENTION) else PLAIN_DATA
     others = [argument for name, argument in named_arguments(node).items() if name not in trusted]
     tensors = (tensor for other in tree_leaves(others) if isinstance(other, fx.Node) for tensor in tensors_of(other))
@@ -41,6 +41,8 @@ def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -
 
 
 class Scratch(NamedTuple):
+    """Describes a tensor of zeros."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -53,7 +55,7 @@ class Scratch(NamedTuple):
 
 
 class Call:
-    """An op with a `Scratch` for each tensor. Calls are equal when they read the same."""
+    """An op with a `Scratch` for each tensor. Calls that print alike are equal, so a result can be cached."""
 
     def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
         self.op, self.args, self.kwargs, self.text = op, args, kwargs, repr((op, args, kwargs))
@@ -68,6 +70,7 @@ class Call:
         """On a CPU, zeros that are only read take no memory. On a GPU, all arguments are views of the same zeros."""
         scratches = _scratches([*self.args, *self.kwargs.values()])
         if on_gpu := [scratch for scratch in scratches if scratch.device.type != "cpu"]:
+            # complex128 is the widest dtype, so the bytes can be viewed as any other.
             words = -(-max(scratch.span_bytes for scratch in on_gpu) // torch.complex128.itemsize)
             shared = torch.zeros(words, dtype=torch.complex128, device=on_gpu[0].device).view(torch.uint8)
 

@@ -9,6 +9,8 @@ from remat.adapter.symbols import expression
 
 
 class Sizes:
+    """A number for each symbol. Calling it evaluates a size, and adds no guard."""
+
     def __init__(self, values: dict[sympy.Symbol, int]) -> None:
         self.values = values
         self.key = tuple(sorted((str(symbol), value) for symbol, value in values.items()))
@@ -26,7 +28,7 @@ class Sizes:
             return size
         expr = expression(size)
         if expr not in self._known:
-            # What is left is a size that only the compiler's own code has, such as a count of partial sums.
+            # A symbol with no number, such as Inductor's count of partial sums, is taken to be 1.
             number = sympy.sympify(expr).xreplace(self._numbers)
             self._known[expr] = int(number.xreplace(dict.fromkeys(number.free_symbols, sympy.Integer(1))))
         return self._known[expr]

@@ -1,4 +1,7 @@
-"""Spares the zero gradient that autograd makes for an output that the loss does not use, such as returned logits."""
+"""Avoids the zeros that autograd makes for an output that the loss does not use, such as returned logits.
+
+A *tangent* is the gradient of one of the forward's outputs, and so an input of the backward.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ from remat.adapter import aot
 from remat.passes.nodes import is_tensor, val, viewed
 from remat.passes.sizes import Sizes
 
-SMALLEST_WORTH_SPARING = 2**20  # bytes; a wrong guess costs a compilation
+SMALLEST_WORTH_SPARING = 2**20  # bytes; a wrong guess costs a compilation, which less is not worth risking
 
 
 def tangents_of(graph: fx.Graph) -> list[fx.Node]:
@@ -34,7 +37,7 @@ def _has_simple_shape(node: fx.Node) -> bool:
 
 
 def _is_only_added(node: fx.Node) -> bool:
-    """If so, a zero of no size can stand in for it without changing any value's strides."""
+    """Whether it is only added to other values, so that a broadcast zero can replace it and change no strides."""
     for user in node.users:
         if viewed(user) is node and user.target is not torch.ops.aten.as_strided.default:
             if not _is_only_added(user):
@@ -55,12 +58,12 @@ def _same_layout(first: object, second: torch.Tensor) -> bool:
 def without_tangents(
     backward: fx.GraphModule, examples: Sequence[Any], names: set[str]
 ) -> tuple[fx.GraphModule, list[Any]]:
-    """A backward that takes a scalar zero in the place of each named tangent."""
+    """A backward that takes a scalar zero instead of each named tangent."""
     graph = copy.deepcopy(backward.graph)
     placeholders = graph.find_nodes(op="placeholder")
     symbols = {str(val(node)): node for node in placeholders if isinstance(val(node), torch.SymInt)}
     examples = list(examples)
-    for place, node in enumerate(placeholders):
+    for position, node in enumerate(placeholders):
         if node.name not in names:
             continue
         traced = val(node)
@@ -68,16 +71,18 @@ def without_tangents(
         with graph.inserting_after(placeholders[-1]):
             zeros = graph.call_function(torch.ops.aten.expand.default, (node, shape))
         node.replace_all_uses_with(zeros, delete_user_cb=lambda user, zeros=zeros: user is not zeros)
-        examples[place] = traced.new_empty(())
-        zeros.meta = {"val": examples[place].expand(traced.shape)}
-        node.meta = node.meta | {"val": examples[place]}
+        examples[position] = traced.new_empty(())
+        zeros.meta = {"val": examples[position].expand(traced.shape)}
+        node.meta = node.meta | {"val": examples[position]}
     return fx.GraphModule(backward, graph), examples
 
 
 def zero_makers(backward: fx.GraphModule) -> dict[int, Callable[[list[Any]], torch.Tensor]]:
-    """For the place of each tangent among the backward's inputs, what makes its zeros from those inputs."""
+    """For the position of each tangent among the backward's inputs, what makes its zeros from those inputs."""
     placeholders = backward.graph.find_nodes(op="placeholder")
-    places = {str(val(node)): place for place, node in enumerate(placeholders) if isinstance(val(node), torch.SymInt)}
+    positions = {
+        str(val(node)): position for position, node in enumerate(placeholders) if isinstance(val(node), torch.SymInt)
+    }
 
     def maker(traced: torch.Tensor) -> Callable[[list[Any]], torch.Tensor]:
         shape = [size if isinstance(size, int) else str(size) for size in traced.shape]
@@ -85,7 +90,7 @@ def zero_makers(backward: fx.GraphModule) -> dict[int, Callable[[list[Any]], tor
         options: dict[str, Any] = {"dtype": traced.dtype, "device": traced.device}
 
         def make(inputs: list[Any]) -> torch.Tensor:
-            sizes = [size if isinstance(size, int) else inputs[places[size]] for size in shape]
+            sizes = [size if isinstance(size, int) else inputs[positions[size]] for size in shape]
             return torch.empty_permuted(sizes, order, **options).zero_()
 
         return make

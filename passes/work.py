@@ -21,16 +21,19 @@ CONVOLUTIONS = _names("convolution _convolution convolution_backward")
 HEADS_AFTER_POSITIONS = ("aten._flash_attention_", "aten._efficient_attention_")
 GATHERS = _names("embedding gather index index_select _unsafe_index _unsafe_masked_index")
 ELEMENTWISE = _names("clone _to_copy copy where prims.convert_element_type prims.fma")
+# Inductor can compute these inside their readers, as it does elementwise ops.
 INLINED = _names(
     "full full_like scalar_tensor constant_pad_nd slice_scatter select_scatter repeat prims.iota prims.rev "
     "prims.inductor_random prims.inductor_randint prims.inductor_lookup_seed "
     "prims._low_memory_max_pool_offsets_to_indices"
 )
+# Inductor fuses the ops that feed these into them, and writes their results to memory.
 ROOTS = _names(
     "sum mean prod amax amin max min any var var_mean argmax argmin cat copy_ prims.sum prims.var _assert_scalar "
     "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate scatter_add"
 ) | frozenset(SIZE_OPS)
-# Additions that one element costs, where it is far from one.
+# The cost of one element, in additions, where it is far from one. These are rough: they only have to rank what is
+# cheapest to recompute. A transcendental is a polynomial, a draw is many rounds of a generator, and a sort many passes.
 ARITHMETIC = (
     dict.fromkeys(_names("exp exp2 expm1 log log1p log2 sigmoid sin cos silu silu_backward _softmax _log_softmax"), 12)
     | dict.fromkeys(_names("tanh erf erfc atan2 gelu gelu_backward softplus"), 20)
@@ -39,12 +42,14 @@ ARITHMETIC = (
     | dict.fromkeys(_names("native_dropout bernoulli rand rand_like randn randn_like"), 120)
     | dict.fromkeys(_names("sort topk"), 100)
 )
-# A kernel's loops are not counted. One that multiplies matrices is priced like a product with an inner size of 4,096.
+# A Triton kernel's loops are not counted. One with a matrix product is priced as if its inner size were 4,096.
 TRITON_PRODUCT_ARITHMETIC = 200
 
 
 def is_attention(node: fx.Node) -> bool:
-    return "attention" in op_name(node.target) and len(node.args) >= 4 - ("backward" not in op_name(node.target))
+    name = op_name(node.target)
+    operands = 4 if "backward" in name else 3  # query, key and value, and for a backward a gradient too
+    return "attention" in name and len(node.args) >= operands
 
 
 def unit(node: fx.Node) -> Unit:
@@ -54,7 +59,7 @@ def unit(node: fx.Node) -> Unit:
 
 
 def flops(node: fx.Node, sizes: Sizes) -> int:
-    """Of matrix products, convolutions and attention."""
+    """Zero unless it is a matrix product, a convolution or attention."""
     name = op_name(node.target)
     if name not in MATMULS and name not in CONVOLUTIONS and not is_attention(node):
         return 0
@@ -100,7 +105,7 @@ def _keys_per_query(node: fx.Node, key: tuple[int, ...], sizes: Sizes) -> int:
 
 
 def arithmetic(node: fx.Node, sizes: Sizes) -> int:
-    """Other work, in elementwise additions."""
+    """The work that `flops` leaves out, in elementwise additions."""
     name = op_name(node.target)
     if name in MATMULS or name in CONVOLUTIONS or name in SIZE_OPS:
         return 0
@@ -134,7 +139,7 @@ def fusion(node: fx.Node) -> Fusion:
 
 
 def calls_a_library(node: fx.Node) -> bool:
-    """Under Inductor."""
+    """Whether Inductor calls an existing kernel for it, which may have a workspace, instead of generating one."""
     name = op_name(node.target)
-    draws = namespace(node) == "aten" and is_random(node)  # its own draws are prims by now
+    draws = namespace(node) == "aten" and is_random(node)  # those that Inductor generates are prims by now
     return name in MATMULS or name in CONVOLUTIONS or draws or not inductor_generates(node.target)

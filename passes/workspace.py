@@ -18,8 +18,12 @@ from remat.passes.scratch import Call, Scratch, may_run, takes_structured_intege
 from remat.passes.sizes import Sizes
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
-MOST_GROWTH = 4  # an op is not run at sizes that need more than this many times its memory in the current call
+# An op is not run at sizes that need more than this many times its memory in the current call. Its workspace is scaled
+# up instead, which is less exact but keeps compiling from taking much more memory than this call does.
+MOST_GROWTH = 4
 ALWAYS_AFFORDABLE = 16 * 2**20  # bytes; less than the CUDA allocator takes for one tensor of 2 MiB
+MEASUREMENTS_CACHED = 8192  # meant to cover a model's distinct calls at several sizes; each is a few numbers
+ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows
 
 
 class Usage(NamedTuple):
@@ -34,25 +38,25 @@ class Workspaces:
         """`hints` are the sizes of the call being compiled. `run_ops` is False where there is no device."""
         self.hints, self.pure, self.inductor = hints, pure, inductor
         self.affordable = ALWAYS_AFFORDABLE if run_ops else None
-        self.smallest_put_off = math.inf
+        self.smallest_deferred = math.inf
         self.out_of_memory: set[str] = set()  # the ops that were affordable, and yet did not fit
 
     @property
     def key(self) -> str:
-        """What, beside the graph, the answers for a plan's own ops depend on."""
+        """For cache keys: what the workspaces depend on, other than the graph."""
         libraries = torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
         return f"{self.hints.key} {sorted(self.pure)} {libraries} {sorted(self.out_of_memory)}"
 
     def allow(self, size: int) -> bool:
-        """Returns whether an op that was put off can now be run."""
+        """Raises `affordable` to `size`. Returns whether an op that was too large to run now fits."""
         if self.affordable is None or size <= self.affordable:
             return False
-        self.affordable, any_fits = size, self.smallest_put_off <= size
-        self.smallest_put_off = math.inf if any_fits else self.smallest_put_off
+        self.affordable, any_fits = size, self.smallest_deferred <= size
+        self.smallest_deferred = math.inf if any_fits else self.smallest_deferred
         return any_fits
 
     def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
-        """`layouts` come from generated code, which has shown that the op is a library call."""
+        """`layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists."""
         if node.target in (run_and_save_rng_state, run_with_rng_state):
             return self.usage(_unwrapped(node), sizes, layouts)
         if is_higher_order(node.target):
@@ -71,7 +75,7 @@ class Workspaces:
 
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
         if (size := _probe_bytes(node, sizes)) > (self.affordable or 0):
-            self.smallest_put_off = min(self.smallest_put_off, size)
+            self.smallest_deferred = min(self.smallest_deferred, size)
             return None
         remaining = list(layouts or ())
 
@@ -95,13 +99,17 @@ class Workspaces:
 
 
 def _probe_bytes(node: fx.Node, sizes: Sizes) -> int:
-    """Its results and its largest input. Every plan with the op has as much, unless that input is the step's own."""
+    """The memory needed to run it once: its results and its largest input.
+
+    Any plan with the op takes as much, unless that input is one of the graph's. On a CPU those are left out, since
+    zeros that are only read take no memory.
+    """
     inputs = [n for n in node.all_input_nodes if is_tensor(n)]
     real = [val(n) for n in inputs if not (val(n).is_cpu and storage_root(n).op == "placeholder")]
     return sum(map(sizes.span_bytes, tensors_of(node))) + max(map(sizes.span_bytes, real), default=0)
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=MEASUREMENTS_CACHED)
 def _measured(call: Call, device: torch.device, threads: int) -> Usage | None:
     """`threads` is in the key because CPU kernels have scratch space for each. A lack of memory is not cached."""
     try:
@@ -128,7 +136,7 @@ def _unwrapped(node: fx.Node) -> fx.Node:
 
 
 def estimate(node: fx.Node, sizes: Sizes) -> int:
-    """From how the libraries work, for when an op cannot be run."""
+    """The workspace of an op that cannot be run, from how the libraries work."""
     name = op_name(node.target)
     inputs = [val(other) for other in node.all_input_nodes if is_tensor(other)]
     if name in work.CONVOLUTIONS:
@@ -154,9 +162,10 @@ def _gpu_attention_backward_bytes(arguments: dict[str, Any], sizes: Sizes) -> in
     """An fp32 accumulator for the query's gradient, a sum for each row, and a gradient for each grouped head."""
     query, key = val(arguments["query"]), val(arguments["key"])
     *_, rows, width = shape = sizes.shape(query)
-    padded_rows = math.prod(shape[:-2]) * math.ceil(rows / 128) * 128
+    padded_rows = math.prod(shape[:-2]) * math.ceil(rows / ATTENTION_BLOCK_ROWS) * ATTENTION_BLOCK_ROWS
     groups = math.prod(shape[:-2]) // max(math.prod(sizes.shape(key)[:-2]), 1)
-    return 4 * padded_rows * (width + 1) + (2 * groups * sizes.elements(key) * key.itemsize if groups > 1 else 0)
+    keys_and_values = 2 * groups * sizes.elements(key) * key.itemsize if groups > 1 else 0
+    return torch.float32.itemsize * padded_rows * (width + 1) + keys_and_values
 
 
 def _body_bytes(body: fx.GraphModule, sizes: Sizes) -> int:

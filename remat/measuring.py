@@ -103,10 +103,8 @@ def _convolution(
     transposed: bool,
     *_: object,
 ) -> int:
-    output = (
-        () if transposed else (image[0], weight[0], *_output_size(image[2:], weight[2:], stride, padding, dilation))
-    )
-    return flops.convolution(image, weight, output, transposed)
+    positions = () if transposed else _output_size(image[2:], weight[2:], stride, padding, dilation)
+    return flops.convolution(image, weight, (image[0], weight[0], *positions), transposed)
 
 
 def _output_size(size: Shape, kernel: Shape, *settings: Shape) -> Shape:

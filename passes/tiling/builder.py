@@ -15,8 +15,9 @@ from remat.passes.nodes import BACKWARD, is_getitem, viewed
 from remat.passes.tiling.rules import FILLS, aten, size_query
 from remat.passes.tiling.sizes import Size, Symbols, shape_of
 
-# A helper belongs to the same module and line as the node that it serves, but is a different op.
-_PLACE_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
+# A new node takes its module, source line and autocast state from the original that it is made for.
+_ORIGIN_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
+# These describe the original's whole value, so a tile must not inherit them.
 _VALUE_KEYS = ("eager_input_vals", "example_value", "tensor_meta", "unbacked_bindings", "val")
 
 
@@ -33,11 +34,11 @@ class Builder:
         self._meta: dict[str, Any] = {}
 
     @contextmanager
-    def serving(self, origin: fx.Node, suffix: str, backward: bool) -> Iterator[None]:
-        """New nodes take their name, their place in the model and their pass from here."""
+    def on_behalf_of(self, origin: fx.Node, suffix: str, backward: bool) -> Iterator[None]:
+        """Nodes made inside are named after `origin`, and are reported under its module and source line."""
         previous = self._prefix, self._meta
         self._prefix = f"{suffix}_{origin.name}"
-        self._meta = {key: origin.meta[key] for key in _PLACE_KEYS if key in origin.meta} | _pass_meta(backward)
+        self._meta = {key: origin.meta[key] for key in _ORIGIN_KEYS if key in origin.meta} | _pass_meta(backward)
         try:
             yield
         finally:
@@ -46,7 +47,7 @@ class Builder:
     def copy(self, node: fx.Node) -> None:
         """Carries over a node that is not tiled."""
         if size_query(node) is not None and node.args[0] not in self.whole:
-            with self.serving(node, "size", backward=False):
+            with self.on_behalf_of(node, "size", backward=False):
                 self.whole[node] = self.size(size_query(node))
         elif is_getitem(node) and isinstance(self.whole[node.all_input_nodes[0]], tuple):
             self.whole[node] = self.whole[node.all_input_nodes[0]][node.args[1]]

@@ -47,7 +47,7 @@ class Total:
         self._total: Any = None
 
     def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
-        """Takes in a tile, given the op's arguments on it, and the rows and length of its first operand."""
+        """Adds one tile. `args` are the op's on that tile; `rows` and `length` describe its first operand."""
         raise NotImplementedError
 
     def result(self) -> Any:

@@ -1,7 +1,8 @@
 """Finds the parts of a joint graph that can run in tiles of rows.
 
-A region grows from a matrix product that widens its rows. It takes in every op that makes or reads a wide value, in the
-forward and in the backward, and so it ends at narrow values: those can exist whole at little cost.
+A region grows from a *seed*: a matrix product whose result has much longer rows than its input, as logits do. It takes
+in every op that makes or reads such a *wide* value, in the forward and in the backward. So it ends at *narrow* values,
+which can exist whole at little cost.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +13,17 @@ from torch import fx
 
 from remat.adapter.ops import written_arguments
 from remat.passes.nodes import in_backward, is_getitem, is_random, is_scalar_expression, namespace, storage_root, viewed
-from remat.passes.tiling.rows import RESULT, Rows, Step, factors, follow
+from remat.passes.tiling.rows import RESULT, Rows, TiledOp, factors, follow
 from remat.passes.tiling.rules import FILLS, MATMULS, TORCH_NAMESPACES, aten, operands_of, size_query
 from remat.passes.tiling.sizes import Size, Symbols, as_size, memory_order, product, shape_of, tensor_of
 
-MIN_INNER_BYTES = 2**20
-MIN_WIDENING = 2  # of the first product's result over its input, and of the inner values over what leaves a pass
+MIN_INNER_BYTES = 2**20  # tiling a smaller value saves too little to pay for the extra kernels and compile time
+# How much larger a seed's result must be than its input, and the wide values than what leaves the region. Tiles that
+# leave are live beside their concatenation, so with less than twice there is little to gain.
+MIN_WIDENING = 2
+# A value is still wide at more than this share of the seed's result, which may be split in two or three, as a fused
+# gate and up projection is.
+MOST_NARROW_SHARE = 1 / 4
 FROM_NOTHING = (*FILLS, aten.expand.default)  # each tile makes its own piece of these
 
 
@@ -25,27 +31,27 @@ FROM_NOTHING = (*FILLS, aten.expand.default)  # each tile makes its own piece of
 class Axis:
     """One way to cut a region. Every value covers the positions from `start` to `end`; some reach further."""
 
-    steps: dict[fx.Node, Step]
+    ops: dict[fx.Node, TiledOp]
     start: int
     end: Size
-    length: Size  # of the first product
+    length: Size  # in the seed
 
 
 @dataclass(frozen=True)
-class Stage:
-    """The nodes of one pass that run together, tile after tile, in the place of the last of them."""
+class Loop:
+    """A region's nodes in one pass. They run as an unrolled loop over the tiles, where the last of them was."""
 
     nodes: tuple[fx.Node, ...]
     backward: bool
     leaving: frozenset[fx.Node]  # those whose tiles are concatenated for a reader outside the region
-    delayed: frozenset[fx.Node]  # other nodes among them that need their results, and so have to move after them
+    delayed: frozenset[fx.Node]  # untiled nodes between them that need their results, and so move after the loop
 
 
 @dataclass(frozen=True)
 class Region:
-    product: fx.Node  # the matrix product that it grew from
+    product: fx.Node  # its seed
     axes: tuple[Axis, ...]
-    stages: tuple[Stage, ...]
+    loops: tuple[Loop, ...]
     whole: frozenset[fx.Node]  # not tiled in the forward, because the graph returns a wide value made from them
     repeated: tuple[fx.Node, ...]  # what the backward's tiles compute again, so as not to read that value
     inner_bytes: int  # of the largest value that exists only in tiles
@@ -53,7 +59,7 @@ class Region:
 
 
 class _Graph:
-    """What the search asks about the joint graph."""
+    """The order and the dependencies of the joint graph. Reading only a tensor's size is not a dependency."""
 
     def __init__(self, graph: fx.Graph, outputs: int, symbols: Symbols, frozen: Callable[[fx.Node], bool]) -> None:
         self.symbols = symbols
@@ -101,44 +107,43 @@ class _Graph:
 
 
 class _Growth:
-    """One attempt to grow a region from a product, along one axis."""
+    """One attempt to grow a region from a seed, along one axis."""
 
     def __init__(self, graph: _Graph, seed: fx.Node, rows: Rows) -> None:
         self.graph = graph
         self.seed = seed
         self.rows = rows
-        self.steps: dict[fx.Node, Step] = {}
+        self.ops: dict[fx.Node, TiledOp] = {}
         self.wide: set[fx.Node] = set()
         self.shorter_axes: list[Rows] = []  # to try instead, if a reshape split this one
         elements = graph.symbols.elements
-        # The quarter leaves room for a product that is split in two or three, as in a fused gate and up projection.
-        self._narrow_elements = max(elements(_rows_operand(seed)), elements(seed) // 4)
+        self._narrow_elements = max(elements(_rows_operand(seed)), int(elements(seed) * MOST_NARROW_SHARE))
 
     def region(self) -> Region | None:
         self._spread()
-        if self.shorter_axes or not self.steps or not all(map(self._close_gaps, (False, True))):
+        if self.shorter_axes or not self.ops or not all(map(self._close_gaps, (False, True))):
             return None
         whole = self._whole()
-        stages = [self._stage(backward, whole) for backward in (False, True)]
+        loops = [self._loop(backward, whole) for backward in (False, True)]
         axis = self._axis()
-        if axis is None or not self._operands_agree() or not all(self._can_run(stage) for stage in stages):
+        if axis is None or not self._operands_agree() or not all(self._can_run(loop) for loop in loops):
             return None
-        if whole and any(map(self._compares_floats, stages[1].nodes)):
+        if whole and any(map(self._compares_floats, loops[1].nodes)):
             return None  # a product that is repeated in tiles can round differently from the whole one
         inner_bytes = self._largest(node for node in self.wide - whole if not viewed(node))
-        if inner_bytes < MIN_INNER_BYTES or any(self._bytes_leaving(s) * MIN_WIDENING > inner_bytes for s in stages):
+        if inner_bytes < MIN_INNER_BYTES or any(self._bytes_leaving(s) * MIN_WIDENING > inner_bytes for s in loops):
             return None
-        if not stages[1].delayed.isdisjoint(stages[0].nodes) or not stages[0].delayed.isdisjoint(stages[1].nodes):
+        if not loops[1].delayed.isdisjoint(loops[0].nodes) or not loops[0].delayed.isdisjoint(loops[1].nodes):
             return None
-        used = tuple(stage for stage in stages if stage.nodes)
-        edge_bytes = self._largest(node for node in self._edge(stages) if not self._is_large(node))
+        used = tuple(loop for loop in loops if loop.nodes)
+        edge_bytes = self._largest(node for node in self._edge(loops) if not self._is_large(node))
         return Region(self.seed, (axis,), used, frozenset(whole), self._repeated(whole), inner_bytes, edge_bytes)
 
     def _spread(self) -> None:
         pending = [(self.seed, RESULT, self.rows)]
         while pending and not self.shorter_axes:
             node, value, rows = pending.pop()
-            if node not in self.steps and self._admit(node, value, rows):
+            if node not in self.ops and self._admit(node, value, rows):
                 pending.extend(self._neighbours(node))
 
     def _admit(self, node: fx.Node, value: int, rows: Rows) -> bool:
@@ -146,26 +151,26 @@ class _Growth:
             return False
         if not all(self.graph.symbols.can_compute(size) for size in shape_of(node)):
             return False
-        step = follow(node, value, rows)
-        if step is not None:
-            self.steps[node] = step
+        op = follow(node, value, rows)
+        if op is not None:
+            self.ops[node] = op
         elif rows.length == self.rows.length:
             self.shorter_axes = [self._within_seed(factor) for factor in factors(node, value, rows)]
-        return step is not None
+        return op is not None
 
     def _within_seed(self, factor: Rows) -> Rows:
         outer, inner = product([self.rows.outer, factor.outer]), product([self.rows.inner, factor.inner])
         return replace(self.rows, length=factor.length, outer=outer, inner=inner)
 
     def _neighbours(self, node: fx.Node) -> Iterator[tuple[fx.Node, int, Rows]]:
-        step = self.steps[node]
-        for operand, rows in zip(operands_of(node), step.operands):
+        op = self.ops[node]
+        for operand, rows in zip(operands_of(node), op.operands):
             if rows and self._is_large(operand) and operand.target not in FROM_NOTHING:
                 yield operand, RESULT, rows
-        if step.result and (self._is_large(node) or self._is_view_of_large(node)):
+        if op.result and (self._is_large(node) or self._is_view_of_large(node)):
             self.wide.add(node)
             for reader in self.graph.readers(node):
-                yield reader, operands_of(reader).index(node), step.result
+                yield reader, operands_of(reader).index(node), op.result
 
     def _is_large(self, node: fx.Node) -> bool:
         """Several results count as large too: only the `getitem`s that follow them can leave a region."""
@@ -175,18 +180,18 @@ class _Growth:
         return viewed(node) is not None and self._is_large(storage_root(node))
 
     def _members(self, backward: bool) -> tuple[fx.Node, ...]:
-        return self.graph.in_order(node for node in self.steps if (node in self.graph.backward) == backward)
+        return self.graph.in_order(node for node in self.ops if (node in self.graph.backward) == backward)
 
     def _close_gaps(self, backward: bool) -> bool:
         """Takes in the narrow values that lead from the region back into it, such as a softmax's row maximum."""
         members = self._members(backward)
         span = self.graph.span(members)
         between = self.graph.downstream(members, span) & self.graph.upstream(members, span)
-        return all(self._admit_from_operand(node) for node in self.graph.in_order(between.difference(self.steps)))
+        return all(self._admit_from_operand(node) for node in self.graph.in_order(between.difference(self.ops)))
 
     def _admit_from_operand(self, node: fx.Node) -> bool:
         for value, operand in enumerate(operands_of(node)):
-            rows = self.steps[operand].result if operand in self.steps else None
+            rows = self.ops[operand].result if operand in self.ops else None
             if rows:
                 return self._admit(node, value, rows)
         return False
@@ -194,70 +199,73 @@ class _Growth:
     def _operands_agree(self) -> bool:
         return all(
             self._can_supply(operand, rows, node)
-            for node, step in self.steps.items()
-            for operand, rows in zip(operands_of(node), step.operands)
+            for node, op in self.ops.items()
+            for operand, rows in zip(operands_of(node), op.operands)
         )
 
     def _can_supply(self, operand: fx.Node, rows: Rows | None, reader: fx.Node) -> bool:
-        if operand not in self.steps:
+        if operand not in self.ops:
             computable = all(self.graph.symbols.can_compute(size) for size in shape_of(operand))
             return computable and not _has_several_results(operand) and storage_root(operand) not in self.graph.mutated
-        made = self.steps[operand].result
+        made = self.ops[operand].result
         if made is None:  # a sum over the rows is complete only after the last tile of its pass
             return rows is None and reader in self.graph.backward and operand not in self.graph.backward
         return made == rows
 
     def _whole(self) -> set[fx.Node]:
+        """The forward's nodes that lead to a wide value which the graph returns."""
         returned = self.wide & self.graph.returned
         whole = self.graph.upstream(returned, self.graph.span(self._members(backward=False)))
         other_results = (user for node in whole for user in node.users if is_getitem(user))
-        return whole.union(other_results).intersection(self.steps)
+        return whole.union(other_results).intersection(self.ops)
 
     def _repeated(self, whole: set[fx.Node]) -> tuple[fx.Node, ...]:
         forward = self._members(backward=False)
         derived = self.graph.downstream(whole, forward)
-        return tuple(node for node in forward if node in derived and self.steps[node].result)
+        return tuple(node for node in forward if node in derived and self.ops[node].result)
 
     def _compares_floats(self, node: fx.Node) -> bool:
         """As the backward of `amax` does, to find the maximum again in a value that it expects to the last bit."""
-        operands = zip(operands_of(node), self.steps[node].operands)
+        operands = zip(operands_of(node), self.ops[node].operands)
         floats = sum(bool(rows) and _dtype(operand).is_floating_point for operand, rows in operands)
         return _dtype(node) == torch.bool and floats > 1
 
-    def _stage(self, backward: bool, whole: set[fx.Node]) -> Stage:
+    def _loop(self, backward: bool, whole: set[fx.Node]) -> Loop:
         nodes = tuple(node for node in self._members(backward) if node not in whole)
-        with_rows = (node for node in nodes if self.steps[node].result)
-        leaving = (node for node in with_rows if not self.steps.keys() >= set(self.graph.readers(node)))
+        with_rows = (node for node in nodes if self.ops[node].result)
+        leaving = (node for node in with_rows if not self.ops.keys() >= set(self.graph.readers(node)))
         delayed = self.graph.downstream(nodes, self.graph.span(nodes)).difference(nodes)
-        return Stage(nodes, backward, frozenset(leaving), frozenset(delayed))
+        return Loop(nodes, backward, frozenset(leaving), frozenset(delayed))
 
-    def _can_run(self, stage: Stage) -> bool:
+    def _can_run(self, loop: Loop) -> bool:
         return (
-            not any(map(_must_keep_its_place, stage.delayed))
-            and not any(written_arguments(node) for node in self.graph.span(stage.nodes))
-            and all(self._can_join(node) for node in stage.leaving)
+            not any(map(_must_not_move, loop.delayed))
+            and not any(written_arguments(node) for node in self.graph.span(loop.nodes))
+            and all(self._can_join(node) for node in loop.leaving)
         )
 
     def _can_join(self, node: fx.Node) -> bool:
         return node not in self.wide and not _has_several_results(node) and memory_order(node.meta["val"]) is not None
 
-    def _bytes_leaving(self, stage: Stage) -> int:
-        """Over the backward, the largest: its results are the gradients of the inputs, often several for each."""
-        sizes = [self.graph.symbols.bytes(node) for node in stage.leaving]
-        return max(sizes, default=0) if stage.backward else sum(sizes)
+    def _bytes_leaving(self, loop: Loop) -> int:
+        """For the backward only the largest counts, since it often gives several gradients of one input to add up."""
+        sizes = [self.graph.symbols.bytes(node) for node in loop.leaving]
+        return max(sizes, default=0) if loop.backward else sum(sizes)
 
-    def _edge(self, stages: list[Stage]) -> Iterator[fx.Node]:
-        for stage in stages:
-            yield from stage.leaving
-        for node, step in self.steps.items():
-            operands = zip(operands_of(node), step.operands)
-            yield from (operand for operand, rows in operands if rows and operand not in self.steps)
+    def _edge(self, loops: list[Loop]) -> Iterator[fx.Node]:
+        """The values with rows that enter or leave the region."""
+        for loop in loops:
+            yield from loop.leaving
+        for node, op in self.ops.items():
+            operands = zip(operands_of(node), op.operands)
+            yield from (operand for operand, rows in operands if rows and operand not in self.ops)
 
     def _largest(self, nodes: Iterable[fx.Node]) -> int:
         return max(map(self.graph.symbols.bytes, nodes), default=0)
 
     def _axis(self) -> Axis | None:
-        every = {rows for step in self.steps.values() for rows in (*step.operands, step.result) if rows}
+        """The stretch of the axis that every value covers, though slices shift and shorten some."""
+        every = {rows for op in self.ops.values() for rows in (*op.operands, op.result) if rows}
         overhangs = [as_size(rows.start + rows.length - self.rows.length) for rows in every]
         if not all(isinstance(overhang, int) for overhang in overhangs):
             return None
@@ -266,7 +274,7 @@ class _Growth:
         # A symbolic length is known not to be negative only if some value has it.
         if not (shared > 0 if isinstance(shared, int) else any(rows.length == shared for rows in every)):
             return None
-        return Axis(self.steps, start, end, self.rows.length)
+        return Axis(self.ops, start, end, self.rows.length)
 
 
 def find_regions(graph: fx.Graph, outputs: int, symbols: Symbols, frozen: Callable[[fx.Node], bool]) -> list[Region]:
@@ -283,9 +291,9 @@ def find_regions(graph: fx.Graph, outputs: int, symbols: Symbols, frozen: Callab
         region = None if seed in visited or seed in facts.backward else _grow(facts, seed, visited)
         if region is None:
             continue
-        members = region.axes[0].steps.keys()
-        moves = {node for stage in region.stages for node in stage.delayed}
-        # Two stages that each wait for the other could not be put in any order.
+        members = region.axes[0].ops.keys()
+        moves = {node for loop in region.loops for node in loop.delayed}
+        # Two loops that each wait for the other could not be put in any order.
         if members.isdisjoint(taken) and members.isdisjoint(delayed) and moves.isdisjoint(taken):
             regions.append(region)
             taken.update(members)
@@ -334,7 +342,7 @@ def _dtype(node: fx.Node) -> torch.dtype:
     return tensor.dtype
 
 
-def _must_keep_its_place(node: fx.Node) -> bool:
+def _must_not_move(node: fx.Node) -> bool:
     """Random ops, collectives and effects depend on their order, and any op from outside torch might."""
     return is_random(node) or not (
         namespace(node) in TORCH_NAMESPACES or is_getitem(node) or is_scalar_expression(node)

@@ -9,8 +9,8 @@ from remat.adapter.tracing import faking
 from remat.passes.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, val
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.joins import concatenate, total_for, unflattened
-from remat.passes.tiling.regions import FROM_NOTHING, Axis, Region, Stage
-from remat.passes.tiling.rows import RESULT, Rows, Step, follow
+from remat.passes.tiling.regions import FROM_NOTHING, Axis, Loop, Region
+from remat.passes.tiling.rows import RESULT, Rows, TiledOp, follow
 from remat.passes.tiling.rules import RESHAPES, TRANSPOSES, WINDOWS, argument, aten, operands_of
 from remat.passes.tiling.sizes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
 
@@ -20,7 +20,7 @@ class Tiles:
 
     def __init__(self, region: Region, axis: Axis, cuts: Sequence[Size]) -> None:
         self.region = region
-        self.steps = axis.steps
+        self.ops = axis.ops
         self.cuts = cuts
         self.count = len(cuts) + 1
 
@@ -49,12 +49,12 @@ class _Tile:
         self.pieces: dict[tuple[fx.Node, Rows | None], fx.Node] = {}
 
     def run(self, node: fx.Node) -> fx.Node:
-        step = self._tiles.steps[node]
-        self.pieces[node, step.result] = piece = self._emit(node, step)
+        op = self._tiles.ops[node]
+        self.pieces[node, op.result] = piece = self._emit(node, op)
         return piece
 
-    def arguments(self, node: fx.Node, step: Step) -> tuple[Any, Any]:
-        rows = iter(step.operands)
+    def arguments(self, node: fx.Node, op: TiledOp) -> tuple[Any, Any]:
+        rows = iter(op.operands)
 
         def on_tile(source: fx.Node) -> Any:
             return self._piece(source, None if tensor_of(source) is None else next(rows))
@@ -66,8 +66,8 @@ class _Tile:
             return self._builder.whole[node]
         if (node, rows) not in self.pieces:
             # Slicing before a transpose spares a transposing copy, and lets both products share the slice.
-            step = follow(node, RESULT, rows) if node.target in (*FROM_NOTHING, *TRANSPOSES) else None
-            self.pieces[node, rows] = self._emit(node, step) if step else self._slice(node, rows)
+            op = follow(node, RESULT, rows) if node.target in (*FROM_NOTHING, *TRANSPOSES) else None
+            self.pieces[node, rows] = self._emit(node, op) if op else self._slice(node, rows)
         return self.pieces[node, rows]
 
     def _slice(self, node: fx.Node, rows: Rows) -> fx.Node:
@@ -79,17 +79,17 @@ class _Tile:
             piece = self._builder.contiguous(piece)
         return self._builder.reshape(piece, self._tiles.shape(node, rows, self._index))
 
-    def _emit(self, node: fx.Node, step: Step) -> fx.Node:
-        assert step.result is not None
-        args, kwargs = self.arguments(node, step)
-        shape = list(self._tiles.shape(node, step.result, self._index))
+    def _emit(self, node: fx.Node, op: TiledOp) -> fx.Node:
+        assert op.result is not None
+        args, kwargs = self.arguments(node, op)
+        shape = list(self._tiles.shape(node, op.result, self._index))
         if node.target in RESHAPES:
             piece = self._builder.reshape(args[0], shape)
             if piece is args[0]:
                 return piece
         else:
             if node.target in WINDOWS:
-                args, kwargs = self._window_arguments(node, step, args, kwargs, shape)
+                args, kwargs = self._window_arguments(node, op, args, kwargs, shape)
             elif node.target in FROM_NOTHING:
                 position = 1 if operands_of(node) else 0
                 args = (*args[:position], shape, *args[position + 1 :])
@@ -98,13 +98,13 @@ class _Tile:
         piece.meta[UNTILED_DTYPES] = dtypes_of(val(node))
         return piece
 
-    def _window_arguments(self, node: fx.Node, step: Step, args: Any, kwargs: Any, shape: list[Size]) -> Any:
+    def _window_arguments(self, node: fx.Node, op: TiledOp, args: Any, kwargs: Any, shape: list[Size]) -> Any:
         """A slice along the axis counts from the start of the tile."""
         is_slice = node.target is aten.slice.Tensor
         dim_position = 1 if is_slice else 2
         if node.target is aten.slice_backward.default:
             args = (args[0], shape, *args[2:])
-        part, around = (step.result, step.operands[0]) if is_slice else (step.operands[-1], step.result)
+        part, around = (op.result, op.operands[0]) if is_slice else (op.operands[-1], op.result)
         assert part is not None and around is not None
         if argument(node, dim_position, "dim", 0) % len(shape) != part.dim:
             return args, kwargs
@@ -119,34 +119,34 @@ class _RegionWriter:
         self._tiles = tiles
         self._each = [_Tile(builder, tiles, index) for index in range(tiles.count)]
 
-    def write(self, stage: Stage) -> None:
-        steps = self._tiles.steps
-        totals = {node: total_for(self._builder, node) for node in stage.nodes if steps[node].result is None}
+    def write(self, loop: Loop) -> None:
+        ops = self._tiles.ops
+        totals = {node: total_for(self._builder, node) for node in loop.nodes if ops[node].result is None}
         for index, tile in enumerate(self._each):
-            if stage.backward:
+            if loop.backward:
                 self._repeat_forward(tile, index)
-            for node in stage.nodes:
-                with self._builder.serving(node, f"tile{index}", stage.backward):
+            for node in loop.nodes:
+                with self._builder.on_behalf_of(node, f"tile{index}", loop.backward):
                     if node in totals:
-                        rows = steps[node].operands[0]
+                        rows = ops[node].operands[0]
                         assert rows is not None
-                        totals[node].add(tile.arguments(node, steps[node])[0], rows, self._tiles.length(rows, index))
+                        totals[node].add(tile.arguments(node, ops[node])[0], rows, self._tiles.length(rows, index))
                     else:
                         tile.run(node)
-        for node in stage.nodes:
-            with self._builder.serving(node, "joined", stage.backward):
+        for node in loop.nodes:
+            with self._builder.on_behalf_of(node, "joined", loop.backward):
                 if node in totals:
                     self._builder.whole[node] = totals[node].result()
-                elif node in stage.leaving:
+                elif node in loop.leaving:
                     self._builder.whole[node] = self._concatenate(node)
 
     def _repeat_forward(self, tile: _Tile, index: int) -> None:
         for node in self._tiles.region.repeated:
-            with self._builder.serving(node, f"again{index}", backward=True):
+            with self._builder.on_behalf_of(node, f"again{index}", backward=True):
                 tile.run(node).meta.setdefault(REPEATS, node.name)
 
     def _concatenate(self, node: fx.Node) -> fx.Node:
-        rows = self._tiles.steps[node].result
+        rows = self._tiles.ops[node].result
         assert rows is not None
         pieces = [tile.pieces[node, rows] for tile in self._each]
         lengths = [self._tiles.length(rows, index) for index in range(len(pieces))]
@@ -158,10 +158,10 @@ def rewrite(joint: fx.GraphModule, tiled: Sequence[Tiles], symbols: Symbols) -> 
     builder = Builder(joint.graph, symbols)
     writers = {}
     for tiles in tiled:
-        writers.update(dict.fromkeys(tiles.region.stages, _RegionWriter(builder, tiles)))
+        writers.update(dict.fromkeys(tiles.region.loops, _RegionWriter(builder, tiles)))
     with faking(tensor_of(tiled[0].region.product)):
         for item in _schedule(joint.graph, list(writers)):
-            if isinstance(item, Stage):
+            if isinstance(item, Loop):
                 writers[item].write(item)
             else:
                 builder.copy(item)
@@ -170,15 +170,15 @@ def rewrite(joint: fx.GraphModule, tiled: Sequence[Tiles], symbols: Symbols) -> 
     return module
 
 
-def _schedule(graph: fx.Graph, stages: list[Stage]) -> list[fx.Node | Stage]:
-    """The original order, with each stage in the place of its last node and followed by the nodes that it delays."""
+def _schedule(graph: fx.Graph, loops: list[Loop]) -> list[fx.Node | Loop]:
+    """The original order, with each loop where its last node was, followed by the nodes that it delays."""
     position = {node: index for index, node in enumerate(graph.nodes)}
-    times: dict[fx.Node | Stage, tuple[int, int]] = {node: (index, index) for node, index in position.items()}
-    for stage in stages:
-        end = position[stage.nodes[-1]]
-        times[stage] = (end, -1)
-        for node in stage.nodes:
+    times: dict[fx.Node | Loop, tuple[int, int]] = {node: (index, index) for node, index in position.items()}
+    for loop in loops:
+        end = position[loop.nodes[-1]]
+        times[loop] = (end, -1)
+        for node in loop.nodes:
             del times[node]
-        for node in stage.delayed:
+        for node in loop.delayed:
             times[node] = max(times[node], (end, position[node]))
     return sorted(times, key=times.__getitem__)

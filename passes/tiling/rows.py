@@ -1,4 +1,4 @@
-"""Follows the axis that tiles cut from one value of an op to its other values."""
+"""Given where the tiled axis lies in one of an op's values, finds where it lies in the others."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ from torch import fx
 from remat.passes.tiling.rules import RESHAPES, Labels, Rule, operands_of, rule_of
 from remat.passes.tiling.sizes import Shape, Size, exact_quotient, product, shape_of
 
-RESULT = -1  # among an op's values, which are its operands and then its result
+RESULT = -1  # the index of the result among an op's values, which are its operands and then its result
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,24 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Step:
+class TiledOp:
     """How one op runs on a tile."""
 
     operands: tuple[Rows | None, ...]  # None for an operand that every tile reads whole
     result: Rows | None  # None if the tiles' results have to be added up
 
 
-def follow(node: fx.Node, value: int, rows: Rows) -> Step | None:
-    """The step of `node` in which its value number `value` has `rows`, or None if the op cannot be cut there."""
+def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
+    """How `node` runs on tiles if one of its values has `rows`, or None if it cannot be cut there.
+
+    `value` is the index of an operand, or RESULT.
+    """
     shapes = [shape_of(each) for each in (*operands_of(node), node)]
     if node.target in RESHAPES:
         other = _reshaped(rows, shapes[value], shapes[RESULT if value == 0 else 0])
         if other is None:
             return None
-        return Step((rows,), other) if value == 0 else Step((other,), rows)
+        return TiledOp((rows,), other) if value == 0 else TiledOp((other,), rows)
     rule = rule_of(node)
     return _by_labels(rule, shapes, value % len(shapes), rows) if rule else None
 
@@ -76,7 +79,7 @@ def _reshaped(rows: Rows, source: Shape, target: Shape) -> Rows | None:
     return None
 
 
-def _by_labels(rule: Rule, shapes: list[Shape], value: int, rows: Rows) -> Step | None:
+def _by_labels(rule: Rule, shapes: list[Shape], value: int, rows: Rows) -> TiledOp | None:
     labels: list[Labels] = [*rule.operands, rule.result]
     label = labels[value][rows.dim]
     if label is None or (label not in rule.result and label not in rule.summed):
@@ -96,4 +99,4 @@ def _by_labels(rule: Rule, shapes: list[Shape], value: int, rows: Rows) -> Step 
     else:
         return None
     *operands, result = (found.get(index) for index in range(len(labels)))
-    return Step(tuple(operands), result)
+    return TiledOp(tuple(operands), result)

@@ -1,6 +1,6 @@
 """How a dimension passes through each op, written like an einsum.
 
-Dimensions with the same label run in step: a piece of one needs only the same piece of the others. A dimension
+Dimensions with the same label are cut alike: a piece of one needs only the same piece of the others. A dimension
 labelled None is needed whole. An op that is not listed here is never tiled.
 """
 
@@ -29,7 +29,7 @@ SUMS = (aten.sum.default, aten.sum.dim_IntList, *MEANS)
 NLL_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 WINDOWS = (aten.slice.Tensor, aten.slice_scatter.default, aten.slice_backward.default)
 FILLS = (aten.full.default, aten.zeros.default, aten.ones.default, aten.new_zeros.default)
-# These keep the order of the elements and nothing else, so they have no labels: see `tile_rows`.
+# These keep the order of the elements and nothing else, so they have no labels: see `follow` in rows.py.
 RESHAPES = (
     aten.view.default,
     aten._unsafe_view.default,
@@ -39,12 +39,12 @@ RESHAPES = (
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
-NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = 0, 1, 2
+NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = 0, 1, 2  # as ATen numbers a loss's `reduction`
 
 
 @dataclass(frozen=True)
 class Window:
-    """One value of an op covers only part of a dimension of the others."""
+    """For a slice and the like: one value of the op covers only a part of a dimension of the others."""
 
     dim: int
     value: int  # an index into the operands followed by the result

@@ -17,8 +17,8 @@ from remat.passes.tiling.regions import Axis, Region, find_regions
 from remat.passes.tiling.rewrite import Tiles, rewrite
 from remat.passes.tiling.sizes import Size, Symbols, as_size, product, shape_of
 
-MAX_TILES = 64
-MIN_ROWS_PER_TILE = 16
+MAX_TILES = 64  # tiles are unrolled, so compile time grows with their number, while each doubling saves half as much
+MIN_ROWS_PER_TILE = 16  # each tile reads the whole weight, so with fewer rows a product mostly waits for memory
 
 
 @dataclass(frozen=True)
@@ -100,5 +100,5 @@ def _symbolic_lengths(total: Size, count: int) -> list[Size]:
 
 
 def _describe(tiles: Tiles, symbols: Symbols) -> str:
-    place = module_path(tiles.region.product) or tiles.region.product.name
-    return f"{place}: {_row_count(tiles.region, symbols)} rows in {tiles.count} tiles"
+    name = module_path(tiles.region.product) or tiles.region.product.name
+    return f"{name}: {_row_count(tiles.region, symbols)} rows in {tiles.count} tiles"

@@ -25,9 +25,9 @@ Layout = tuple[tuple[int, ...], tuple[int, ...]]
 class Sizing:
     """How to put numbers on a graph's buffers."""
 
-    key: str  # stands for the other fields in cache keys
-    evaluate: Callable[[Any], int]
-    allocation: Callable[[int, torch.device], int]
+    key: str  # identifies the functions below in Inductor's cache keys
+    evaluate: Callable[[Any], int]  # a symbolic size
+    allocation: Callable[[int, torch.device], int]  # the bytes that the allocator takes for a request
     # The workspace of a library call, given the sizes and strides that its tensor arguments really have.
     workspace: Callable[[fx.Node, list[Layout]], int]
 
@@ -43,7 +43,10 @@ def recorded_trace(compiled: object) -> Trace | None:
 
 
 class Recorder:
-    """For CUDA graphs, Inductor moves the parts that can be captured into functions of their own, its partitions."""
+    """Follows Inductor as it writes a graph's wrapper: the Python code that allocates buffers and calls kernels.
+
+    That is one function, unless CUDA graphs are on. Then each part that can be captured, a *partition*, has its own.
+    """
 
     def __init__(self, graph: Any, sizing: Sizing) -> None:
         self.graph, self.sizing, self.main = graph, sizing, graph.wrapper_code
@@ -124,7 +127,8 @@ class Recorder:
         aliases = [self._real_name(alias) for alias in call.get_inputs_that_alias_output()]
         events = []
         if isinstance(call.layout, ir.MultiOutputLayout):
-            # The call's tuple holds every result, read or not, until it is freed itself.
+            # The call's tuple holds every result, read or not, until it is freed itself. Its reference to the result
+            # `buf1` is named `buf1'`.
             results = [out for out in tree_leaves(getattr(call, "outputs", None)) if isinstance(out, ir.MultiOutput)]
             parts = [f"{result.get_name()}'" for result in results]
             for part, result in zip(parts, results):

@@ -1,4 +1,7 @@
-"""AOTAutograd: its joint graph's conventions, its two graphs, and its run time."""
+"""AOTAutograd: its joint graph's conventions, its two graphs, and its run time.
+
+It calls the forward's inputs *primals*, and the gradients of the forward's outputs *tangents*.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,12 +20,13 @@ from torch.fx.graph import _BoxedCodeGen
 
 from remat.adapter.version import TORCH
 
-Boxed = Callable[[list[Any]], Any]
+Boxed = Callable[[list[Any]], Any]  # takes its inputs in a list, which it may empty to free them early
 PartitionFn = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
 # Before 2.13 the autograd engine holds the tangents until the whole backward graph has run.
 TANGENTS_ARE_FREED = TORCH >= (2, 13)
-UNCHECKED = "saved_tensor_with_no_vc_check"  # in the meta of a tensor that a custom Function stashed on its ctx
+# In the meta of a tensor that a custom Function keeps as an attribute of its ctx. Autograd does not check it for edits.
+UNCHECKED = "saved_tensor_with_no_vc_check"
 
 must_be_in_forward = partitioners._must_be_in_forward
 must_be_in_backward = partitioners._must_be_in_backward
@@ -87,7 +91,7 @@ def has_subclasses(joint: fx.GraphModule) -> bool:
 def split(
     joint: fx.GraphModule, backward: set[fx.Node], saved: list[fx.Node], num_fwd_outputs: int
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The two graphs, with every node in the pass that it was given, in its order."""
+    """The forward and the backward graph. The nodes in `backward` go to the second, and all keep their order."""
     for node in joint.graph.nodes:
         if node.op in ("call_function", "get_attr"):
             node.meta["partitioner_tag"] = "must_be_in_backward" if node in backward else "must_be_in_forward"
@@ -109,7 +113,7 @@ def tracing_for_remat() -> Iterator[None]:
         enable_remote_autograd_cache=False,
         backward_pass_autocast="off",  # as in eager, where the backward of an fp32 island is fp32
         force_non_lazy_backward_lowering=True,  # the budget is checked before the first step runs
-        donated_buffer=False,
+        donated_buffer=False,  # remat chooses them itself; see `donating`
     ):
         yield
 
@@ -120,19 +124,19 @@ def allow_retained_graph() -> None:
 
 
 @contextmanager
-def donating(places: Sequence[int]) -> Iterator[None]:
+def donating(positions: Sequence[int]) -> Iterator[None]:
     """A backward compiled inside may write over these inputs, so its caller must not run it on a retained graph."""
-    _declare_donated(list(places))
+    _declare_donated(list(positions))
     try:
         yield
     finally:
         allow_retained_graph()
 
 
-def _declare_donated(places: list[int]) -> None:
+def _declare_donated(positions: list[int]) -> None:
     context = TracingContext.try_get()
     if context and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = places
+        context.fw_metadata.bw_donated_idxs = positions
 
 
 def op_by_op(module: fx.GraphModule) -> Boxed:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node, _engine_run_backward
 
-LEAF_MARK = "torch::autograd::AccumulateGrad"
+LEAF_MARK = "torch::autograd::AccumulateGrad"  # the name of the node that sets a leaf's `.grad`
 
 backward_id = torch._C._current_graph_task_id
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
@@ -23,7 +23,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def local_bytes(tensor: torch.Tensor) -> int:
-    """Of this rank's shard, for a DTensor; at this call's sizes, for a symbolic tensor."""
+    """A tensor's bytes: for a DTensor those of this rank's shard, and for a symbolic one at this call's sizes."""
     local = getattr(tensor, "_local_tensor", tensor)
     shape: Any = () if local.is_nested else local.shape
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape) * local.itemsize
@@ -50,14 +50,15 @@ def compiled_backward_of(node: Node | None) -> Any:
     return getattr(getattr(node, "_forward_cls", None), "compiled_bw", None)
 
 
-def result_bytes(node: Node, place: int | None = None) -> int:
+def result_bytes(node: Node, index: int | None = None) -> int:
     """The size of one result of the node's forward, or of them all."""
-    results = node._input_metadata if place is None else [node._input_metadata[place]]
+    results = node._input_metadata if index is None else [node._input_metadata[index]]
     results = [meta for meta in results if not meta.is_nested_tensor and all(type(s) is int for s in meta.shape)]
     return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in results)
 
 
 def _slots(node: Node, for_results: bool) -> list[str]:
+    """The attributes in which this type of node saves its results, or else its inputs."""
     names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
     return [name for name in names if name.startswith(("_raw_saved_result", "_raw_saved_output")) == for_results]
 
@@ -81,7 +82,7 @@ def saved_inputs(node: Node) -> list[torch.Tensor] | None:
 
 
 def is_activation_without_gradient(tensor: torch.Tensor) -> bool:
-    """Such as a mask or indices: no node of the autograd graph stands for it."""
+    """Whether it is, say, a mask or indices, for which the autograd graph has no node."""
     base = tensor if tensor._base is None else tensor._base
     return not (tensor.requires_grad or isinstance(base, torch.nn.Parameter)) and tensor.layout is torch.strided
 

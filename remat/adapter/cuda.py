@@ -14,7 +14,7 @@ def allocator_in_use() -> Allocator:
     at_start = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
     latest = getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
     settings = dict(re.findall(r"(\w+):(\[.*?\]|\w+)", f"{at_start},{latest}".replace(" ", "")))
-    # Divisions may be given for each range of sizes. The fewest round the furthest.
+    # `roundup_power2_divisions` may have a count for each range of sizes. The lowest count rounds up the most.
     divisions = map(int, re.findall(r"(\d+)(?:[,\]]|$)", settings.get("roundup_power2_divisions", "")))
     return Allocator(
         expandable=settings.get("expandable_segments") == "True",

@@ -16,8 +16,8 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, donating, tracing_for_remat
 from remat.errors import OptionError
 
-# Compiles one graph, with example inputs, changes to Inductor's config, and the places of the inputs that it may write
-# over. It can be called after compilation is over.
+# Compiles one graph, given example inputs, changes to Inductor's config, and the positions of the inputs that it may
+# write over. It can be called after compilation is over.
 Lower = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any], Sequence[int]], Boxed]
 CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
 
@@ -64,10 +64,10 @@ def uses_cuda_graphs(config: dict[str, Any]) -> bool:
     return bool(config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
 
 
-def keep_traced_strides(forward: fx.GraphModule, places: list[int]) -> None:
-    """Of these outputs. Near a convolution, Inductor would return a channels-last copy of a saved tensor."""
+def keep_traced_strides(forward: fx.GraphModule, positions: list[int]) -> None:
+    """Fixes the strides of these outputs. Near a convolution, Inductor would return a channels-last copy."""
     meta = forward.graph.output_node().meta
-    meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *places})
+    meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *positions})
 
 
 def compile_with(
@@ -104,7 +104,7 @@ def trace_with(
     forward: Callable[[fx.GraphModule], Boxed],
     backward: Callable[[fx.GraphModule], Boxed],
 ) -> Callable[..., Any]:
-    """With Inductor's decompositions and passes up to the partitioner, and none of its code generation."""
+    """Like `compile_with`, with Inductor's decompositions and passes up to the partitioner, but generates no code."""
 
     def compile_one(graph: fx.GraphModule, _: Sequence[Any], **kwargs: Any) -> Any:
         allow_retained_graph()

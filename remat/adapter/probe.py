@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from remat.adapter.ops import tree_leaves
 from remat.plan.allocator import GRAIN, SMALL
 
-Prepare = Callable[[], Callable[[], Any]]
+Prepare = Callable[[], Callable[[], Any]]  # allocates an op's arguments, and returns the call
 COUNTERS = ("requested_bytes.all.allocated", "allocation.small_pool.allocated", "allocation.large_pool.allocated")
 
 
@@ -38,6 +38,7 @@ def _storage_bytes(result: object) -> list[int]:
 
 def _on_cpu(prepare: Prepare) -> tuple[int, list[int]]:
     call = prepare()
+    # Of the flags, only `profile_memory` is set.
     config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     with torch.random.fork_rng([]):
         torch.autograd._enable_profiler_legacy(config)
@@ -50,7 +51,7 @@ def _on_cpu(prepare: Prepare) -> tuple[int, list[int]]:
 
 
 def _on_cuda(prepare: Prepare, device: torch.device) -> tuple[int, list[int]] | None:
-    """From the sum of all requests, which depends on no cached block, and leaves the user's peak statistics alone."""
+    """Sums all that the call requests. Unlike a peak, that depends on no cached block, and resets no statistic."""
     call = prepare()
     if not torch.cuda.memory_stats(device).get(COUNTERS[0]):
         return None
@@ -59,7 +60,7 @@ def _on_cuda(prepare: Prepare, device: torch.device) -> tuple[int, list[int]] | 
     sizes = _storage_bytes(call())
     after = torch.cuda.memory_stats(device)
     requested, small, large = (after[counter] - before[counter] for counter in COUNTERS)
-    # The workspace is counted as one request, so the rounding of the others is added here.
+    # The caller rounds the workspace up as one request. Each further request may be rounded too, which is added here.
     rounding = SMALL * max(large - sum(size > SMALL for size in sizes) - 1, 0)
     rounding += GRAIN * max(small + large - sum(map(bool, sizes)) - 1, 0)
     return max(requested - sum(sizes), 0) + rounding, sizes

@@ -15,7 +15,7 @@ DRAWS = "remat_draws"  # in the meta of a node that advances a generator
 
 
 class _OnDevice(HigherOrderOperator):
-    """torch's own two ops use the generator of the current GPU, which need not be the one that the op runs on."""
+    """Wraps torch's op that saves or replays a state. That uses the current GPU's generator, and not the op's."""
 
     def __init__(self, inner: HigherOrderOperator) -> None:
         super().__init__(f"remat_{inner.name()}", cacheable=True)
@@ -39,8 +39,8 @@ def draws_repeat(device: torch.device, config: dict[str, Any]) -> bool:
 def draw_by_position(scheduler: Any) -> None:
     """From 2.13 a 1-D Triton kernel takes four numbers from each Philox call, and any other kernel takes one.
 
-    Which kernel a draw is fused into depends on the plan. Once the graph has been lowered, all that is left for
-    `align_random_eager` to do is to make every kernel take one.
+    Which kernel a draw is fused into depends on the plan, so every kernel has to take one. `align_random_eager` does
+    that, and its other effects are on lowering, which is over by now.
     """
     if hasattr(torch._inductor.config, "align_random_eager"):
         scheduler.codegen = torch._inductor.config.patch(align_random_eager=True)(scheduler.codegen)

@@ -1,4 +1,4 @@
-"""Inside Inductor's scheduler: barriers that hold a plan, and a record of what its code allocates.
+"""Inside Inductor's scheduler: barriers that keep fusion groups apart, and a record of what its code allocates.
 
 All hooks are set on the objects of the one graph being compiled, so nothing else in the process sees them.
 """
@@ -17,11 +17,11 @@ from remat.adapter.allocations import Recorder, Sizing
 from remat.adapter.inductor import InConfig
 
 _library = torch.library.Library("remat", "FRAGMENT")
-_library.define("fence() -> ()")
+_library.define("barrier() -> ()")
 _library.define("hold(Tensor(a) value, str layout) -> Tensor(a)")
-_library.impl("fence", lambda: None, "CompositeExplicitAutograd")
+_library.impl("barrier", lambda: None, "CompositeExplicitAutograd")
 _library.impl("hold", lambda value, layout: torch.ops.aten.alias(value), "CompositeExplicitAutograd")
-fence = torch.fx.node.has_side_effect(torch.ops.remat.fence.default)
+barrier = torch.fx.node.has_side_effect(torch.ops.remat.barrier.default)
 hold = torch.ops.remat.hold.default
 
 make_fallback(rng.run_and_save_rng_state)
@@ -30,19 +30,22 @@ make_fallback(rng.run_with_rng_state)
 _SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass)
 
 
-def _fences() -> list[int]:
-    """How many operations had been made at each fence."""
-    return vars(V.graph).setdefault("remat_fences", [])
+def _barrier_positions() -> list[int]:
+    """For each barrier, how many of Inductor's operations come before it."""
+    return vars(V.graph).setdefault("remat_barriers", [])
 
 
-@register_lowering(fence, type_promotion_kind=None)
-def _lower_fence() -> None:
-    _fences().append(len(V.graph.operations))
+@register_lowering(barrier, type_promotion_kind=None)
+def _lower_barrier() -> None:
+    _barrier_positions().append(len(V.graph.operations))
 
 
 @register_lowering(hold, type_promotion_kind=None)
 def _lower_hold(value: Any, layout: str) -> Any:
-    """Puts a value in memory here. `layout` is "free", "own" (never inside another buffer) or "traced"."""
+    """Puts a value in memory here.
+
+    `layout` is "free" (Inductor chooses), "own" (never a part of another buffer) or "traced" (the graph's strides).
+    """
     if not isinstance(value, ir.TensorBox):
         return value
     value = ir.TensorBox(ir.ExternKernel.realize_input(value)) if _is_lazy_view(value) else value
@@ -66,11 +69,13 @@ def config_for(sizing: Sizing | None, barriers: bool) -> dict[str, Any]:
     if sizing:
         config["cpp_wrapper"] = False  # the record is read from the lines of the Python wrapper
     # Each of these moves work, or holds memory on, by an estimate that knows nothing of the budget.
-    held = "reorder_for_peak_memory allow_buffer_reuse combo_kernels triton.reorder_for_reducing_graph_partitions"
-    return config | dict.fromkeys(held.split(), False) if barriers else config
+    disabled = "reorder_for_peak_memory allow_buffer_reuse combo_kernels triton.reorder_for_reducing_graph_partitions"
+    return config | dict.fromkeys(disabled.split(), False) if barriers else config
 
 
 class _Hook(InConfig, _SchedulerPass):
+    """A pass before fusion, which is the first point at which the scheduler can be reached."""
+
     def __init__(self, sizing: Sizing | None, users_pass: Callable[[list[Any]], list[Any]] | None) -> None:
         self.sizing, self.users_pass = sizing, users_pass
         self.key = sizing.key if sizing else ""
@@ -81,37 +86,37 @@ class _Hook(InConfig, _SchedulerPass):
     def __call__(self, nodes: list[Any]) -> list[Any]:
         rng.draw_by_position(V.graph.scheduler)
         rng.keep_draws_in_order(V.graph.scheduler, nodes)
-        _protect_what_regions_may_return()
+        _protect_what_nested_regions_return()
         if self.sizing and getattr(V.graph, "parent", None) is None:
-            if _fences():
-                _keep_epochs_apart(V.graph.scheduler)
+            if _barrier_positions():
+                _keep_fusion_groups_apart(V.graph.scheduler)
             Recorder(V.graph, self.sizing).install()
         return self.users_pass(nodes) if self.users_pass else nodes
 
 
-def _protect_what_regions_may_return() -> None:
-    """A nested region returns what it saves, its inputs included. Inductor takes these for new buffers."""
+def _protect_what_nested_regions_return() -> None:
+    """A nested region returns what it saves, its inputs included. Inductor would reuse them as if they were new."""
     for call in V.graph.operations:
         if isinstance(call, ir.InvokeSubgraph):
             parts = [part for part in call.outputs or () if isinstance(part, ir.Buffer)]
             V.graph.never_reuse_buffers.update([*call.get_read_names(), *(part.get_name() for part in parts)])
 
 
-def _keep_epochs_apart(scheduler: Any) -> None:
-    fences = _fences()
-    epochs = {op.get_operation_name(): bisect_right(fences, index) for index, op in enumerate(V.graph.operations)}
+def _keep_fusion_groups_apart(scheduler: Any) -> None:
+    barriers = _barrier_positions()
+    groups = {op.get_operation_name(): bisect_right(barriers, index) for index, op in enumerate(V.graph.operations)}
     can_fuse, enter_context = scheduler.can_fuse, scheduler.enter_context
 
-    def epoch(node: Any) -> int | None:
-        return epochs.get(node.get_first_name())
+    def group(node: Any) -> int | None:
+        return groups.get(node.get_first_name())
 
-    def can_fuse_within_epoch(first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
-        return epoch(first) == epoch(second) and can_fuse(first, second, *args, **kwargs)
+    def can_fuse_within_group(first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+        return group(first) == group(second) and can_fuse(first, second, *args, **kwargs)
 
-    def enter_epoch(node: Any) -> None:
+    def enter_group(node: Any) -> None:
         # On a CPU, neighbouring kernels become one call that allocates for all of them first and frees last.
-        if scheduler.current_node is not None and epoch(scheduler.current_node) != epoch(node):
+        if scheduler.current_node is not None and group(scheduler.current_node) != group(node):
             scheduler.flush()
         enter_context(node)
 
-    scheduler.can_fuse, scheduler.enter_context = can_fuse_within_epoch, enter_epoch
+    scheduler.can_fuse, scheduler.enter_context = can_fuse_within_group, enter_group

@@ -18,10 +18,10 @@ NO_REAL_BOUND = 2**31  # a bound this high only says that an index fits its type
 class Symbol:
     expr: sympy.Symbol
     source: str  # where it comes from in the user's code
-    hint: int | None  # None if it depends on data
+    hint: int | None  # its value in this call; None if it depends on data
     upper: int | None
     declared: bool  # the user gave its maximum
-    is_size: bool  # and not just an integer argument
+    is_size: bool  # it is a tensor's size, and not just an integer argument
 
 
 def symbols_of(values: Iterable[Any]) -> list[Symbol]:
@@ -29,10 +29,10 @@ def symbols_of(values: Iterable[Any]) -> list[Symbol]:
     in_shapes: set[sympy.Symbol] = set()
     for value in tree_leaves(list(values)):
         parts = (*value.shape, *value.stride()) if _is_strided(value) else (value,)
-        for place, part in enumerate(parts):
+        for index, part in enumerate(parts):
             if isinstance(part, Symbolic):
                 found.update(dict.fromkeys(free_symbols(part), part.node.shape_env))
-                in_shapes.update(free_symbols(part) if _is_strided(value) and place < value.ndim else ())
+                in_shapes.update(free_symbols(part) if _is_strided(value) and index < value.ndim else ())
     # The ragged dimension of a nested tensor is a symbol too, but has no range and sizes no storage.
     ranged = [expr for expr in sorted(found, key=str) if expr.is_integer and expr in found[expr].var_to_range]
     return [_describe(expr, found[expr], expr in in_shapes) for expr in ranged]

@@ -1,4 +1,8 @@
-"""The ops that copy a value for the backward, and that move it off the device and back."""
+"""The ops that copy a value for the backward, and that offload it and bring it back.
+
+`store` and `load` start a transfer, and `wait_store` and `wait_load` wait for it, so that compute can run in between.
+The destination is HOST or a directory.
+"""
 
 import ctypes
 import errno
@@ -25,22 +29,22 @@ for _schema in (
     "wait_load(Tensor(a) value) -> Tensor(a)",
 ):
     _library.define(_schema, tags=[torch.Tag.flexible_layout])
-# Inductor gives what the forward returns its traced strides. Any others would have it copy the stored form into memory.
-_library.define("store(Tensor value, str place) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
+# Inductor gives the forward's results their traced strides. If `store` made others, it would copy its result in memory.
+_library.define("store(Tensor value, str destination) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
 
 _waits: dict[int, Callable[[], object]] = {}  # for each copy in flight, by the address that it writes to
 _mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # by their address
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def check_place(place: str, device_type: str) -> None:
-    if place == HOST and device_type != "cuda":
+def check_place(destination: str, device_type: str) -> None:
+    if destination == HOST and device_type != "cuda":
         raise RematError(
             f"offload='host' moves values from a GPU to the CPU's memory, and this model is on the {device_type}, "
             "where that would free nothing. Give a directory instead."
         )
-    if place != HOST:
-        _write_file(b"\0", place)
+    if destination != HOST:
+        _write_file(b"\0", destination)
 
 
 def _write_file(data: bytes | memoryview, directory: str) -> mmap.mmap:
@@ -90,19 +94,19 @@ def _finish_copy(target: torch.Tensor) -> torch.Tensor:
 
 def _wait_store(stored: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.is_cuda and has_saved_tensor_hooks():
-        _side_stream(value.device).synchronize()  # a hook may read the stored form on the CPU
+        _side_stream(value.device).synchronize()  # a hook may read the offloaded tensor on the CPU
     return _finish_copy(stored)
 
 
-def _store(value: torch.Tensor, place: str) -> torch.Tensor:
-    """The stored form is a CPU tensor either way, so it lives exactly as long as autograd needs it."""
-    if place == HOST or not value.numel():
+def _store(value: torch.Tensor, destination: str) -> torch.Tensor:
+    """Gives a CPU tensor, pinned or mapped from a file, which autograd then frees like any saved tensor."""
+    if destination == HOST or not value.numel():
         # torch's allocator of pinned memory reuses a buffer once the copies that touch it are done.
         return _start_copy(torch.empty_like(value, device="cpu", pin_memory=value.is_cuda), value)
     strides = torch.empty_like(value, device="meta").stride()
     dense = value if value.stride() == strides else torch.empty_like(value).copy_(value)
     data = dense.detach().as_strided((value.numel(),), (1,)).cpu().view(torch.uint8).numpy()
-    mapped = _write_file(data.data, place)
+    mapped = _write_file(data.data, destination)
     stored = torch.frombuffer(mapped, dtype=value.dtype).as_strided(value.shape, strides)
     _mappings[stored.data_ptr()] = mapped
     _give_back_free_pages(value.device)
@@ -133,7 +137,7 @@ def _snapshot(value: torch.Tensor) -> torch.Tensor:
 
 _KERNELS: dict[str, tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]] = {
     "snapshot": (_snapshot, lambda value: value.new_empty_strided(value.shape, value.stride())),
-    "store": (_store, lambda value, place: torch.empty_like(value, device="cpu")),
+    "store": (_store, lambda value, destination: torch.empty_like(value, device="cpu")),
     "wait_store": (_wait_store, lambda stored, value: torch.ops.aten.alias(stored)),
     "load": (_load, lambda stored, device: torch.empty_like(stored, device=device)),
     "wait_load": (_finish_copy, lambda value: torch.ops.aten.alias(value)),

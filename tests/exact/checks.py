@@ -24,10 +24,11 @@ def assert_close(actual, expected, dtype=None):
     dtypes = {dtype, *(tensor.dtype for tensor in tensors)}
     tolerance = next((value for kind, value in TOLERANCES.items() if kind in dtypes), TOLERANCES[torch.float32])
     assert len(actual) == len(expected)
-    for place, (found, wanted) in enumerate(zip(actual, expected)):
+    for index, (found, wanted) in enumerate(zip(actual, expected)):
         inexact = wanted is not None and wanted.is_floating_point() and wanted.numel()
+        # The floor is for results that are zero in theory, and so all rounding.
         limit = tolerance * max(wanted.abs().max().item(), 0.1) if inexact else 0
-        torch.testing.assert_close(found, wanted, rtol=0, atol=limit, msg=lambda text, n=place: f"result {n}: {text}")
+        torch.testing.assert_close(found, wanted, rtol=0, atol=limit, msg=lambda text, n=index: f"result {n}: {text}")
 
 
 def assert_same(actual, expected, compiler, dtype=None):
@@ -43,7 +44,10 @@ def assert_differs(actual, expected):
 
 
 def step(function, *owners, inputs=None, around=nullcontext):
-    """The output, the gradients of `owners` and the generator's state after a seeded step. The first is the input."""
+    """The output, the gradients of `owners` and the generator's state after a seeded step.
+
+    An owner is a tensor or a module. Without `inputs`, the first owner is the input.
+    """
     for owner in owners:
         for tensor in owner.parameters() if isinstance(owner, torch.nn.Module) else [owner]:
             tensor.grad = None
@@ -76,4 +80,4 @@ def saved_for_backward():
 
 
 def steps_of(action):
-    return [step for graph in remat.report().graphs for step in graph.plan.schedule if step.action is action]
+    return [each for graph in remat.report().graphs for each in graph.plan.schedule if each.action is action]

@@ -125,7 +125,7 @@ def programs(draw, device="cpu"):
             lines.append("    " * depth + f"with torch.autocast({device!r}, {draw(st.sampled_from(AUTOCASTS))}):")
             depth += 1
         template = draw(st.sampled_from(KINDS).flatmap(st.sampled_from))
-        # A product needs one dtype, which an earlier autocast region may have changed.
+        # A product needs one dtype, which an earlier autocast block may have changed.
         latest = f"v{step}.float()" if "w[" in template or "cat(" in template else f"v{step}"
         earlier, weight = f"v{draw(st.integers(0, step))}", draw(st.integers(0, 2))
         lines.append("    " * depth + f"v{step + 1} = " + template.format(a=latest, b=earlier, i=weight))

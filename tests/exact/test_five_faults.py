@@ -151,7 +151,7 @@ def test_a_recomputation_that_restores_only_the_enabled_flag_uses_the_wrong_dtyp
         assert_close(found, step(model, x, model, around=half), torch.float16)
 
 
-def nested_regions(model):
+def nested_autocasts(model):
     def run(x):
         x = model[0](x)
         with low_precision(enabled=False):
@@ -166,14 +166,14 @@ def nested_regions(model):
 
 
 @both_compilers
-def test_nested_regions_are_recomputed_each_in_its_own_precision(compiler):
+def test_nested_autocasts_are_recomputed_each_in_its_own_precision(compiler):
     model, x = tower(depth=5), batch()
-    found = step(recomputing_all(nested_regions(model), compiler), x, model, around=low_precision)
+    found = step(recomputing_all(nested_autocasts(model), compiler), x, model, around=low_precision)
     (report,) = remat.report().graphs
     stamps = [op.autocast for op in report.graph.ops if op.target == "aten.addmm"]
     assert stamps == ["cpu bfloat16", "", "cpu float16", "", "cpu bfloat16"]
     assert recomputed_ops().count("aten.addmm") >= 4
-    assert_same(found, step(nested_regions(model), x, model, around=low_precision), compiler, torch.bfloat16)
+    assert_same(found, step(nested_autocasts(model), x, model, around=low_precision), compiler, torch.bfloat16)
 
 
 def test_a_change_of_dtype_between_calls_is_followed():

@@ -31,15 +31,15 @@ BLOCKS = {
     "plain": lambda layer, x: layer(x).tanh(),
     "views": lambda layer, x: torch.mul(*layer(x).unflatten(1, (2, -1)).unbind(1)).repeat(1, 2),
     "non-contiguous": lambda layer, x: layer(x).T.contiguous().T.sin().tanh(),
-    "in-place first op": lambda layer, x: layer(x.relu_()) + 0.5,
+    "in-destination first op": lambda layer, x: layer(x.relu_()) + 0.5,
     "dropout": lambda layer, x: F.dropout(layer(x), 0.3).sin(),
     "several results": lambda layer, x: F.layer_norm(layer(x), (WIDTH,)).sort(1).values,
 }
 
 
-def offloading(function, place, compiler="eager", **options):
+def offloading(function, destination, compiler="eager", **options):
     """With recomputation ruled out, only offloading can lower the peak."""
-    return compiled(function, compiler, budget="min", keep="*", offload=place, **options)
+    return compiled(function, compiler, budget="min", keep="*", offload=destination, **options)
 
 
 def stack_of(block):
@@ -92,8 +92,8 @@ def test_a_value_that_inductor_would_lay_out_differently_leaves_memory(tmp_path)
     def attend(x):
         for _ in range(6):
             heads = x.transpose(1, 2)
-            turned = heads + torch.cat([-heads[..., 16:], heads[..., :16]], -1)
-            x = F.scaled_dot_product_attention(turned, turned, heads).transpose(1, 2)
+            rotated = heads + torch.cat([-heads[..., 16:], heads[..., :16]], -1)
+            x = F.scaled_dot_product_attention(rotated, rotated, heads).transpose(1, 2)
         return x.sum()
 
     x = batch(4, 64, 4, 32)
@@ -159,7 +159,7 @@ def test_a_value_that_was_loaded_leaves_resident_memory_and_loads_again(tmp_path
     value, process = torch.randn(2**23), psutil.Process()
     stored = torch.ops.remat.store(value, str(tmp_path))
     torch.ops.remat.load(stored, value.device)
-    mapped = [region.rss for region in process.memory_maps() if str(tmp_path) in region.path]
+    mapped = [mapping.rss for mapping in process.memory_maps() if str(tmp_path) in mapping.path]
     assert mapped == [0]
     assert torch.equal(torch.ops.remat.load(stored, value.device), value)
 

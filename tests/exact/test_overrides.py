@@ -1,4 +1,4 @@
-"""The user's word holds at every budget, and where it cannot, the user is told."""
+"""Checkpoints, policies and patterns hold at every budget, and where they cannot, the user is told."""
 
 import warnings
 

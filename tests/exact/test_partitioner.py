@@ -114,18 +114,18 @@ def test_a_pattern_that_matches_nothing_is_warned_of():
         aot_function(chain, Graphs(), partition_fn=remat.partitioner(keep="conv"))(batch(), batch(WIDTH, WIDTH))
 
 
-def test_the_backend_marks_each_recomputed_node_with_the_autocast_of_its_own_region(monkeypatch):
+def test_the_backend_marks_each_recomputed_node_with_the_autocast_of_its_own_block(monkeypatch):
     graphs, op_by_op, model = [], aot.op_by_op, tower(depth=3)
     monkeypatch.setattr(aot, "op_by_op", lambda module: graphs.append(module) or op_by_op(module))
 
-    def regions(x):
+    def blocks(x):
         x = model[0](x)
         with low_precision(enabled=False):
             x = model[1](x.float())
         with low_precision(torch.float16):
             return model[2](x)
 
-    step(recomputing_all(regions), batch(), model, around=low_precision)
+    step(recomputing_all(blocks), batch(), model, around=low_precision)
     products = [mark for node, mark in marked(graphs[1]).items() if node.target is aten.addmm.default]
     assert {(str(mark.autocast), mark.dtype) for mark in products} >= {
         ("cpu bfloat16", torch.bfloat16),

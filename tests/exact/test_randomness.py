@@ -143,8 +143,8 @@ def test_inductors_seeds_are_saved_and_a_cuda_graph_never_rewinds_a_generator(mo
     if live:
         compiled(noisy, "inductor", **options)(batch()).sum().backward()
     (graph,) = (remat.report() if live else remat.analyze(noisy, batch(), **options)).graphs
-    assert sum(step.action is Action.SAVE_STATE for step in graph.plan.schedule) == states
-    assert any(step.action is Action.RERUN for step in graph.plan.schedule)
+    assert sum(action is Action.SAVE_STATE for action, _ in graph.plan.schedule) == states
+    assert any(action is Action.RERUN for action, _ in graph.plan.schedule)
 
 
 def test_compiling_draws_no_numbers():
