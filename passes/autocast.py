@@ -10,6 +10,7 @@ from torch import fx
 
 from remat.adapter.dynamo import enter_autocast, exit_autocast
 from remat.adapter.ops import tree_leaves
+from remat.passes.nodes import bodies_of
 
 STAMP = "remat_autocast"
 
@@ -27,6 +28,7 @@ States = dict[str, Autocast]
 
 
 def ambient(device_type: str) -> Autocast:
+    """The state of the thread that is compiling."""
     if not torch.amp.is_autocast_available(device_type):
         return Autocast(device_type, False, torch.float32)
     return Autocast(device_type, torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type))
@@ -49,10 +51,8 @@ def stamp(module: fx.GraphModule, outer: States | None = None) -> None:
             state = _state(states, _device_type(node, "example_value"))
             # Of a node's meta, only "custom" follows it through decompositions into the joint graph.
             node.meta["custom"] = node.meta.get("custom", {}) | {STAMP: tuple(state)}
-            for argument in node.all_input_nodes:
-                body = getattr(module, str(argument.target), None) if argument.op == "get_attr" else None
-                if isinstance(body, fx.GraphModule):
-                    stamp(body, states)
+            for body in bodies_of(node, module):
+                stamp(body, states)
 
 
 def _state(states: States, device_type: str) -> Autocast:
@@ -69,7 +69,8 @@ def _device_type(node: fx.Node, key: str) -> str:
 
 
 def stamp_traced(joint: fx.GraphModule) -> None:
-    """For a graph that did not come through Dynamo: the autocast block around the call, if it left casts behind."""
+    """Stamps a graph that did not come through Dynamo with the caller's autocast, if the graph has its casts."""
+    # The depth of autocast blocks can be read only by changing it.
     inside_autocast = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()
     casts = {node.kwargs.get("dtype") for node in joint.graph.nodes if node.target is torch.ops.aten._to_copy.default}
@@ -81,7 +82,7 @@ def stamp_traced(joint: fx.GraphModule) -> None:
 
 
 def autocast_of(node: fx.Node) -> Autocast:
-    """Nodes that a compiler pass made have no stamp, and take that of a neighbour."""
+    """A node that a compiler pass made has no stamp, and takes that of a neighbour."""
     for other in (node, *node.users, *node.all_input_nodes):
         if state := other.meta.get("custom", {}).get(STAMP):
             return Autocast(*state)

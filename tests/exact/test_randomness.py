@@ -104,8 +104,9 @@ def test_under_inductor_a_mask_costs_a_seed_and_is_the_forwards_own(dtype):
     assert all(value.bytes <= 64 for value in saved_for_backward())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"budget": "min"}, {"keep": "*"}])
+@pytest.mark.parametrize(
+    "options", [{}, *(pytest.param(each, marks=pytest.mark.slow) for each in ({"budget": "min"}, {"keep": "*"}))]
+)
 def test_under_inductor_a_mask_is_not_made_again_from_rounded_draws(options):
     x = torch.ones(MANY_ROWS, WIDTH, dtype=torch.bfloat16, requires_grad=True)
     identity = torch.eye(WIDTH, dtype=x.dtype)
@@ -142,8 +143,8 @@ def test_inductors_seeds_are_saved_and_a_cuda_graph_never_rewinds_a_generator(mo
     if live:
         compiled(noisy, "inductor", **options)(batch()).sum().backward()
     (graph,) = (remat.report() if live else remat.analyze(noisy, batch(), **options)).graphs
-    assert sum(step.action is Action.SAVE_STATE for step in graph.plan.schedule) == states
-    assert any(step.action is Action.RERUN for step in graph.plan.schedule)
+    assert sum(action is Action.SAVE_STATE for action, _ in graph.plan.schedule) == states
+    assert any(action is Action.RERUN for action, _ in graph.plan.schedule)
 
 
 def test_compiling_draws_no_numbers():
