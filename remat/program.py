@@ -32,7 +32,7 @@ from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.graph import Graph
 from remat.plan.select import Candidates, Choice, Variant
-from remat.runtime.transfers import HOST, check_place
+from remat.runtime.transfers import HOST, check_destination
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Program:
         self.device = setting.device or profile_of(self.torch_device)
         self.offload_to = str(setting.options.offload or "")
         if self.offload_to and setting.run_ops:
-            check_place(self.offload_to, self.torch_device.type)
+            check_destination(self.offload_to, self.torch_device.type)
         self.symbols = [
             replace(symbol, hint=setting.hidden_sizes.get(symbol.expr, symbol.hint)) if symbol.upper is None else symbol
             for symbol in symbols_of(values)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node, _engine_run_backward
 
-LEAF_MARK = "torch::autograd::AccumulateGrad"  # the name of the node that sets a leaf's `.grad`
+LEAF_NODE_NAME = "torch::autograd::AccumulateGrad"  # the name of the node that sets a leaf's `.grad`
 
 backward_id = torch._C._current_graph_task_id
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
@@ -104,4 +104,4 @@ def leaves_under(roots: list[torch.Tensor]) -> list[torch.Tensor]:
         if (node := pending.pop()) is not None and node not in seen:
             seen[node] = None
             pending += [following for following, _ in reversed(node.next_functions)]
-    return [node.variable for node in seen if node.name() == LEAF_MARK]
+    return [node.variable for node in seen if node.name() == LEAF_NODE_NAME]

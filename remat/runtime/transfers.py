@@ -37,7 +37,7 @@ _mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # by the
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def check_place(destination: str, device_type: str) -> None:
+def check_destination(destination: str, device_type: str) -> None:
     if destination == HOST and device_type != "cuda":
         raise RematError(
             f"offload='host' moves values from a GPU to the CPU's memory, and this model is on the {device_type}, "

@@ -79,5 +79,5 @@ def saved_for_backward():
     return [report.graph.values[instance.value] for instance in held]
 
 
-def steps_of(action):
+def instructions_of(action):
     return [each for graph in remat.report().graphs for each in graph.plan.schedule if each.action is action]

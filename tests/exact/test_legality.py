@@ -19,10 +19,10 @@ from tests.exact.checks import (
     assert_same,
     both_compilers,
     ignore_overruled,
+    instructions_of,
     recomputing_all,
     saved_for_backward,
     step,
-    steps_of,
 )
 from tests.support import compiled, recomputed_ops
 
@@ -31,7 +31,7 @@ pytestmark = ignore_overruled
 
 def copied_shapes():
     (report,) = remat.report().graphs
-    return [report.graph.values[value].shape for _, value in steps_of(Action.COPY)]
+    return [report.graph.values[value].shape for _, value in instructions_of(Action.COPY)]
 
 
 def compare_with_eager(scenario, compiler):

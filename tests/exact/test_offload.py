@@ -21,9 +21,9 @@ from tests.exact.checks import (
     assert_identical,
     assert_same,
     both_compilers,
+    instructions_of,
     recomputing_nothing,
     step,
-    steps_of,
 )
 from tests.support import WithLoss, compiled, measured_peak, recomputed_ops
 
@@ -59,7 +59,7 @@ def stack_of(block):
 def test_offloaded_values_give_the_same_gradients(block, compiler, tmp_path):
     (model, run), x = stack_of(BLOCKS[block]), batch(MANY_ROWS, WIDTH)
     found = step(offloading(run, tmp_path, compiler), x, model)
-    assert steps_of(Action.LOAD)
+    assert instructions_of(Action.LOAD)
     assert_same(found, step(recomputing_nothing(run, compiler), x, model), compiler)
 
 
@@ -99,7 +99,7 @@ def test_a_value_that_inductor_would_lay_out_differently_leaves_memory(tmp_path)
     x = batch(4, 64, 4, 32)
     run = offloading(attend, tmp_path, "inductor")
     run(x).backward()
-    assert steps_of(Action.LOAD)
+    assert instructions_of(Action.LOAD)
     (report,) = remat.report().graphs
     assert remat.measure(lambda: run(x)).peak_bytes <= report.plan.forward_peak_bytes + x.nbytes
 
@@ -109,7 +109,7 @@ def test_a_retained_graph_loads_its_values_again(compiler, tmp_path):
     model, x = tower(depth=5), batch(MANY_ROWS, WIDTH)
     loss = offloading(model, tmp_path, compiler)(x).square().sum()
     first = torch.autograd.grad(loss, x, retain_graph=True)
-    assert steps_of(Action.LOAD)
+    assert instructions_of(Action.LOAD)
     assert_identical(torch.autograd.grad(loss, x), first)
 
 
@@ -118,13 +118,13 @@ def test_another_size_is_offloaded_by_the_same_code(tmp_path):
     run = offloading(model, tmp_path, dynamic=True)
     for x in (batch(MANY_ROWS, WIDTH), batch(5, WIDTH)):
         assert_identical(step(run, x, model), step(model, x, model))
-    assert steps_of(Action.LOAD)
+    assert instructions_of(Action.LOAD)
 
 
 def test_small_values_are_not_offloaded(tmp_path):
     model = tower(depth=5)
     step(offloading(model, tmp_path), batch(), model)
-    assert not steps_of(Action.STORE)
+    assert not instructions_of(Action.STORE)
 
 
 def with_offloaded_products(choice):
@@ -137,14 +137,14 @@ def with_offloaded_products(choice):
 def test_a_policy_offloads_even_small_values_with_room_to_spare(choice, compiler, tmp_path):
     (model, run), x = with_offloaded_products(choice), batch()
     assert_same(step(compiled(run, compiler, offload=tmp_path), x, model), step(model, x, model), compiler)
-    assert len(steps_of(Action.STORE)) == 4 and "aten.addmm" not in recomputed_ops()
+    assert len(instructions_of(Action.STORE)) == 4 and "aten.addmm" not in recomputed_ops()
 
 
 def test_a_policy_with_nowhere_to_offload_to_saves_in_place_and_warns():
     model, run = with_offloaded_products(CheckpointPolicy.MUST_CPU_OFFLOAD)
     with pytest.warns(UserWarning, match="`offload` option is not set"):
         step(compiled(run, budget="min"), batch(), model)
-    assert not steps_of(Action.STORE) and "aten.addmm" not in recomputed_ops()
+    assert not instructions_of(Action.STORE) and "aten.addmm" not in recomputed_ops()
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int64, torch.complex64])
@@ -198,7 +198,7 @@ def test_a_failing_write_stops_the_step_and_the_next_one_is_right(code, advice, 
 
 def test_no_file_has_a_name_while_a_step_is_under_way(tmp_path):
     output = offloading(tower(depth=5), tmp_path)(batch(MANY_ROWS, WIDTH))
-    assert output.grad_fn and steps_of(Action.STORE) and not list(tmp_path.iterdir())
+    assert output.grad_fn and instructions_of(Action.STORE) and not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
@@ -225,5 +225,5 @@ def test_values_offloaded_to_the_host_give_the_same_gradients(compiler):
         return list(torch.autograd.grad(run(x), list(model.parameters())))
 
     found = gradients(offloading(model, "host", compiler))
-    assert steps_of(Action.LOAD)
+    assert instructions_of(Action.LOAD)
     assert_close(found, gradients(model))

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 import remat
 from remat.plan.graph import Action
 from tests.exact.cases import batch, checkpointed, policy, tower
-from tests.exact.checks import assert_close, assert_same, both_compilers, step, steps_of
+from tests.exact.checks import assert_close, assert_same, both_compilers, instructions_of, step
 from tests.support import compiled, recomputed_ops
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ every_budget = pytest.mark.parametrize("budget", ["auto", "min"])
 
 def recomputed_modules():
     (report,) = remat.report().graphs
-    return {report.graph.ops[index].module for _, index in steps_of(Action.RERUN)}
+    return {report.graph.ops[index].module for _, index in instructions_of(Action.RERUN)}
 
 
 def notes():

@@ -15,11 +15,11 @@ from tests.exact.checks import (
     assert_identical,
     both_compilers,
     ignore_overruled,
+    instructions_of,
     recomputing_all,
     recomputing_nothing,
     saved_for_backward,
     step,
-    steps_of,
 )
 from tests.support import compiled, recomputed_ops
 
@@ -47,7 +47,7 @@ def test_a_draw_is_replayed_and_its_result_is_not_saved(noise, compiler):
         return model[1](NOISES[noise](model[0](x)).sin())
 
     found = step(recomputing_all(noisy, compiler), x, model)
-    assert steps_of(Action.SAVE_STATE)
+    assert instructions_of(Action.SAVE_STATE)
     assert all(value.shape == (WIDTH,) for value in saved_for_backward())
     assert_close(found, step(noisy, x, model))
     if compiler == "eager":

@@ -7,7 +7,7 @@ from torch import nn
 import remat
 from remat.plan.graph import Action
 from remat.runtime import transfers
-from tests.exact.checks import assert_close, steps_of
+from tests.exact.checks import assert_close, instructions_of
 from tests.support import WithLoss, compiled, mlp
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,7 @@ def test_values_that_inductor_lays_out_channels_last_are_offloaded_without_a_rac
     model, x = WithLoss(nn.Sequential(*parts)).cuda(), torch.randn(8, 72, 16, 16, device="cuda")
     run = offloading(model, "inductor")
     assert_close(gradients(model, run, x), gradients(model, model, x))
-    assert steps_of(Action.LOAD)
+    assert instructions_of(Action.LOAD)
     assert remat.measure(lambda: gradients(model, run, x)).peak_bytes <= remat.report().peak_bytes
 
 
@@ -34,7 +34,7 @@ def test_a_hook_may_read_what_was_offloaded():
     model, x = WithLoss(mlp(4)).cuda(), torch.randn(1024, 32, device="cuda")
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
         found = gradients(model, offloading(model, "eager"), x)
-    assert steps_of(Action.LOAD)
+    assert instructions_of(Action.LOAD)
     assert_close(found, gradients(model, model, x))
 
 

@@ -42,7 +42,7 @@ def sized_nodes(nodes: list[Node], graph_of: Callable[[Node], CompiledGraph | No
 
 
 def leaves_of(nodes: list[Node]) -> dict[Node, torch.Tensor]:
-    return {node: node.variable for node in nodes if node.name() == autograd.LEAF_MARK}  # type: ignore[attr-defined]
+    return {node: node.variable for node in nodes if node.name() == autograd.LEAF_NODE_NAME}  # type: ignore[attr-defined]
 
 
 @dataclass
