@@ -9,10 +9,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 MIB = 2**20
-GRAIN = 512
-SMALL = MIB  # requests up to here have a pool of their own; a larger one is not split off a block for less than this
+# The allocator's own constants.
+GRAIN = 512  # every request is rounded up to a multiple of this
+SMALL = MIB  # the largest request of the small pool; the large pool splits a block only if more than this is left
 SMALL_SEGMENT, LARGE_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expandable segments
 OWN_SEGMENT = 10 * MIB  # a request of this size gets a segment of its own
+ENDLESS_SEGMENT = 2**50  # an expandable segment is only addresses, so it can be larger than any card
 
 
 def _round_up(size: int, grain: int) -> int:
@@ -33,7 +35,7 @@ class Allocator:
         return _round_up(size, GRAIN)
 
     def unsplit(self, size: int) -> int:
-        """The largest remainder that stays a part of the block for a rounded request."""
+        """The most bytes beyond a rounded request that the allocator leaves in its block, rather than split off."""
         return LARGE_SEGMENT if size >= self.max_split else 0 if self.expandable or size <= SMALL else SMALL
 
     def largest_block(self, size: int) -> int:
@@ -46,14 +48,14 @@ class Allocator:
 
 
 class Cache:
-    """Blocks are known by their addresses. `peak` is the most that was reserved."""
+    """A simulation of the allocator. Blocks are known by their addresses. `peak` is the most that was reserved."""
 
     def __init__(self, allocator: Allocator, capacity: float = math.inf) -> None:
         self.allocator, self.capacity = allocator, capacity
         self.reserved = self.peak = self.top = 0
         self.pools: dict[bool, list[tuple[int, int]]] = {True: [], False: []}  # the free blocks: size and address
-        self.starts: dict[int, int] = {}  # of free blocks, with their sizes
-        self.ends: dict[int, int] = {}  # of free blocks, with their addresses
+        self.starts: dict[int, int] = {}  # a free block's address -> its size
+        self.ends: dict[int, int] = {}  # a free block's end -> its address
         self.segments: dict[int, int] = {}
         self.used: dict[int, int] = {}
         self.pages: Counter[int] = Counter()  # the blocks that start or end in each page of an expandable segment
@@ -90,14 +92,14 @@ class Cache:
 
     def _best_fit(self, size: int, small: bool) -> int | None:
         pool, most = self.pools[small], self.allocator.max_split
-        if (place := bisect_left(pool, (size, 0))) == len(pool):
+        if (index := bisect_left(pool, (size, 0))) == len(pool):
             return None
-        found, address = pool[place]
+        found, address = pool[index]
         return address if self.allocator.expandable or found < (most if size < most else size + LARGE_SEGMENT) else None
 
     def _new_segment(self, size: int, small: bool) -> int:
         if self.allocator.expandable:
-            size = 2**50  # addresses only
+            size = ENDLESS_SEGMENT
         else:
             size = SMALL_SEGMENT if small else LARGE_SEGMENT if size < OWN_SEGMENT else _round_up(size, SMALL_SEGMENT)
             if self.reserved + size > self.capacity:
@@ -119,7 +121,7 @@ class Cache:
             raise MemoryError
 
     def _count_pages(self, address: int, size: int, change: int) -> None:
-        """Any page that holds no block can be unmapped when memory runs short."""
+        """Reserves only the pages that hold a block, since any other can be unmapped when memory runs short."""
         page = SMALL_SEGMENT if size <= SMALL else LARGE_SEGMENT
         first, last = address // page * page, (address + size - 1) // page * page
         changed = max(last - first - page, 0)

@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 
 
 class Event(NamedTuple):
+    """What a line of compiled code does to the variable `name`. A workspace is allocated and freed at once."""
+
     kind: Literal["allocate", "alias", "free", "workspace"]
     name: str
     bytes: int = 0
-    sources: Sequence[str | None] = ()
+    sources: Sequence[str | None] = ()  # the variables whose storages an alias refers to
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,18 @@ class Trace:
 
 @dataclass(frozen=True)
 class Handover:
-    """How the backward's inputs come about."""
+    """What passes from the forward and its caller to the backward. Inputs and outputs go by position."""
 
-    results: int  # the forward's first outputs, which the caller holds
+    results: int  # how many of the forward's outputs, from the first, the caller holds
     saved: dict[int, int]  # backward input -> forward output
-    tangents: dict[int, int]  # backward input -> bytes
+    tangents: dict[int, int]  # backward input -> the bytes of that incoming gradient
     held_tangents: frozenset[int]  # which of those stay live throughout
     delivery_bytes: int  # what autograd copies when it takes over the gradients
 
 
 class Footprint(NamedTuple):
     forward_peak_bytes: int
-    held_bytes: int
+    held_bytes: int  # live between the forward and the backward
     backward_peak_bytes: int
 
     @property
@@ -55,13 +57,13 @@ def audit(forward: Trace, backward: Trace, handover: Handover) -> tuple[Footprin
     heap.play(forward.events)
     outputs = [heap.storages(name) for name in forward.outputs]
     variables = {"results": set().union(*outputs[: handover.results])}
-    variables |= {backward.inputs[place]: outputs[output] for place, output in handover.saved.items()}
+    variables |= {backward.inputs[position]: outputs[output] for position, output in handover.saved.items()}
     forward_peak = heap.peak
     heap.restart(variables)
     held, forward_requests = heap.live, len(heap.requests)
-    for place, size in handover.tangents.items():
-        heap.play([Event("allocate", backward.inputs[place], size)])
-    heap.play([Event("alias", "tangents", 0, [backward.inputs[place] for place in handover.held_tangents])])
+    for position, size in handover.tangents.items():
+        heap.play([Event("allocate", backward.inputs[position], size)])
+    heap.play([Event("alias", "tangents", 0, [backward.inputs[position] for position in handover.held_tangents])])
     heap.play(backward.events)
     backward_peak = heap.peak
     heap.restart({"kept": set().union(*map(heap.storages, ["results", "tangents", *backward.outputs]))})
@@ -71,25 +73,27 @@ def audit(forward: Trace, backward: Trace, handover: Handover) -> tuple[Footprin
 
 
 def unshared_outputs(forward: Trace) -> set[int]:
-    """The places of the outputs whose memory the forward allocated, and which no other output shares."""
+    """The positions of the outputs whose memory the forward allocated, and which no other output shares."""
     heap = _Heap()
     heap.play(forward.events)
     outputs = [heap.storages(name) for name in forward.outputs]
     sharers = Counter(storage for storages in outputs for storage in storages)
-    return {place for place, storages in enumerate(outputs) if [sharers[storage] for storage in storages] == [1]}
+    return {position for position, storages in enumerate(outputs) if [sharers[storage] for storage in storages] == [1]}
 
 
 class _Heap:
+    """Counts the references to each storage, as Python does."""
+
     def __init__(self) -> None:
         self.sizes: list[int] = []
         self.requests: list[tuple[int, int]] = []
         self.variables: dict[str, set[int]] = {}
-        self.last_bound: dict[str | None, set[int]] = {}
+        self.last_bound: dict[str | None, set[int]] = {}  # freed variables too, which an alias may still name
         self.references: Counter[int] = Counter()
         self.peak = self.live = 0
 
     def restart(self, variables: dict[str, set[int]]) -> None:
-        """A function has returned, and the next starts with these."""
+        """A function has returned, and the next starts with only these variables."""
         for change, scope in ((+1, variables), (-1, self.variables)):
             for storages in scope.values():
                 self._count(storages, change)

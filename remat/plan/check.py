@@ -1,4 +1,4 @@
-"""Validates a plan by playing it step by step. It shares nothing with the search but the graph."""
+"""Validates a plan by playing its schedule. It shares nothing with the search but the graph."""
 
 from dataclasses import dataclass
 
@@ -11,18 +11,22 @@ class InvalidPlanError(AssertionError):
 
 @dataclass
 class Instance:
+    """One making of a value. Its live range is from `birth` to `death`, which are positions in the schedule."""
+
     value: int | None  # None for a generator state
     bytes: int
     action: Action  # that made it
     birth: int
     death: int
-    held: bool = False
+    held: bool = False  # live to the end, as an output is
 
 
 @dataclass(frozen=True)
 class Playback:
+    """What playing a plan shows. A time is a position in its schedule."""
+
     instances: list[Instance]
-    memory: list[int]  # at each of the plan's steps
+    memory: list[int]  # at each instruction
     workspace: list[int]
     backward_start: int
 
@@ -58,7 +62,7 @@ class _Player:
         }
         self.states: dict[int, Instance] = {}
         self.transfers: dict[int, Action] = {}
-        self.ran: dict[int, None] = {}
+        self.ran: dict[int, None] = {}  # an ordered set
         self.mutated: set[int] = set()
         self.backward_start: int | None = None
         self.workspace: list[int] = []
@@ -124,7 +128,7 @@ class _Player:
         if self.backward_start is not None and instance.birth < self.backward_start:
             _require(not value.volatile or instance.action is Action.COPY, f"{value.name} may have changed")
             possible = value.offloadable if value.override is Override.OFFLOAD else not self.graph.why_kept(index)
-            _require(not (value.override and possible), f"{value.name} is saved against the user's wish")
+            _require(not (value.override and possible), f"{value.name} is saved against the user's override")
         instance.death = time
         return instance
 

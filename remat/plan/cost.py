@@ -5,7 +5,8 @@ from dataclasses import replace
 from remat.plan.devices import DISK_BYTES_PER_SECOND, Device
 from remat.plan.graph import Graph, Kind, Op, Unit
 
-# The share of a device's nominal rate that library kernels reach.
+# The share of a device's nominal rate that library kernels are taken to reach. Plans depend on how ops compare, more
+# than on their seconds; `python -m bench.costs` checks them against measured times.
 EFFICIENCY = {Unit.MATMUL: 0.75, Unit.CONVOLUTION: 0.7, Unit.ATTENTION: 0.5}
 # A CPU's convolution computes at nearly its full rate, but waits for its memory traffic on top of that.
 CPU_CONVOLUTION_EFFICIENCY = 0.95
@@ -24,7 +25,7 @@ def arithmetic_seconds(arithmetic: int, device: Device) -> float:
 
 
 def _dtype(graph: Graph, op: Op) -> str:
-    """That it computes in. A product of 8-bit operands has a wider result."""
+    """The dtype that an op computes in: its result's, unless it is a product of 8-bit operands."""
     operands = [graph.values[value].dtype for value in op.inputs if op.flops]
     narrow = [dtype for dtype in operands if dtype == "int8" or dtype.startswith("float8")]
     return narrow[0] if narrow else graph.values[op.outputs[0]].dtype if op.outputs else ""
@@ -45,6 +46,7 @@ def op_seconds(graph: Graph, op: Op, device: Device) -> float:
 def priced(graph: Graph, device: Device, offload_to_host: bool = False) -> Graph:
     """The graph with every op's seconds, and the price of offloading, set for a device."""
     ops = tuple(replace(op, seconds=op_seconds(graph, op, device)) for op in graph.ops)
+    # Each offloaded byte moves twice: out, and back.
     if not offload_to_host or not device.link_bytes_per_second:
         return Graph(graph.values, ops, 2 / DISK_BYTES_PER_SECOND)
     # Transfers overlap with compute, so only the part that the forward is too short to hide is paid for.

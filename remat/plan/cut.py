@@ -10,28 +10,31 @@ from remat.plan.graph import Graph
 
 # SciPy's capacities are 32-bit. All finite ones are scaled to add up to well under the infinite one.
 INFINITE = 2**30
-SOURCE, SINK = 0, 1
+SOURCE, SINK, FIRST_VALUE = 0, 1, 2  # node numbers; the ops follow the values
 
 
 class Network:
-    """source -(rerun cost)-> op -(save cost)-> value -(infinite)-> its users, and the sink if it is needed.
+    """A flow network over `ops`, for a backward that reads the values in `needed`.
+
+    source -(rerun cost)-> op -(save cost)-> value -(infinite)-> its users, and the sink if it is needed.
 
     What falls on the sink's side exists in the backward. A value there is saved if its op is on the source's side.
     """
 
     def __init__(self, graph: Graph, ops: Sequence[int], needed: Iterable[int]) -> None:
         self.ops = np.array(ops, dtype=np.int64)
-        self.first_op = 2 + len(graph.values)
+        self.first_op = FIRST_VALUE + len(graph.values)
         self.size = self.first_op + len(graph.ops)
-        self.makers = np.full(len(graph.values), SOURCE)
+        # A value that cannot be recomputed hangs from the source itself, so only saving it cuts its path.
+        self.producers = np.full(len(graph.values), SOURCE)
         for index in ops:
-            remade = [value for value in graph.ops[index].outputs if not graph.values[value].keep]
-            self.makers[remade] = self.first_op + index
-        uses = [(2 + value, self.first_op + index) for index in ops for value in graph.ops[index].inputs]
-        uses += [(2 + value, SINK) for value in set(needed)]
+            recomputable = [value for value in graph.ops[index].outputs if not graph.values[value].keep]
+            self.producers[recomputable] = self.first_op + index
+        uses = [(FIRST_VALUE + value, self.first_op + index) for index in ops for value in graph.ops[index].inputs]
+        uses += [(FIRST_VALUE + value, SINK) for value in set(needed)]
         tails, heads = np.array(uses, dtype=np.int64).reshape(-1, 2).T
-        self.tails = np.concatenate([self.makers, np.full(len(ops), SOURCE), tails])
-        self.heads = np.concatenate([2 + np.arange(len(graph.values)), self.first_op + self.ops, heads])
+        self.tails = np.concatenate([self.producers, np.full(len(ops), SOURCE), tails])
+        self.heads = np.concatenate([FIRST_VALUE + np.arange(len(graph.values)), self.first_op + self.ops, heads])
 
     def saved(self, save_cost: np.ndarray, rerun_cost: np.ndarray) -> set[int]:
         """The values to save for the least total cost. Costs are per value and per op of the graph, and may be inf."""
@@ -44,4 +47,4 @@ class Network:
         # The smallest sink side reruns least among the cuts of equal cost.
         in_backward = np.zeros(self.size, dtype=bool)
         in_backward[breadth_first_order(residual.T.tocsr(), SINK, return_predecessors=False)] = True
-        return set(np.flatnonzero(in_backward[2 : self.first_op] & ~in_backward[self.makers]).tolist())
+        return set(np.flatnonzero(in_backward[FIRST_VALUE : self.first_op] & ~in_backward[self.producers]).tolist())

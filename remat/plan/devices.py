@@ -7,6 +7,8 @@ from remat.plan.allocator import Allocator
 from remat.plan.graph import Unit
 
 GIB = 2**30
+# A rough cost for starting any kernel, so that the planner does not take many tiny ops to be free.
+CUDA_LAUNCH_SECONDS, CPU_LAUNCH_SECONDS = 4e-6, 2e-6
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,10 @@ class Device:
 
     @property
     def launch_seconds(self) -> float:
-        return 4e-6 if self.type == "cuda" else 2e-6
+        return CUDA_LAUNCH_SECONDS if self.type == "cuda" else CPU_LAUNCH_SECONDS
 
     def allocation(self, size: int) -> int:
-        """The most that a request can count for."""
+        """The most memory that a tensor of `size` bytes can take, after the allocator's rounding."""
         return self.allocator.largest_block(size) if self.type == "cuda" else size
 
     def flops(self, unit: Unit, dtype: str) -> float:
@@ -70,7 +72,7 @@ DEVICES = {
         _gpu("h200", r"H200", 139.7, (989, 495, 67, 67), 4800, 64),
     )
 }
-GENERIC_GPU = DEVICES["a100"]
+GENERIC_GPU = DEVICES["a100"]  # the rates for a card that has no profile
 DISK_BYTES_PER_SECOND = 2e9  # an NVMe drive, or a copy through the page cache
 
 

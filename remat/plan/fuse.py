@@ -15,10 +15,14 @@ from remat.plan.cut import Network
 from remat.plan.devices import Device
 from remat.plan.graph import Fusion, Graph, Kind, Op, Override
 
-# Inlining across a library call keeps the inputs alive in the result's place; it pays while they are about as small.
+# Inlining a value past a library call keeps its inputs live instead of it. That pays while they are about as small.
 SMALL_ENOUGH = 1.25
 MOST_SHARED_READS = 4  # Inductor stores a shared value that reads more than this
 MOST_INLINED_OPS = 48  # Inductor stores a value whose expression is much longer than this
+# What saving a value for the backward costs, in passes over its bytes.
+SAVE_PASSES = 4  # more than the real write and read, since memory is what remat is short of
+COPY_PASSES = 2  # a volatile value is read and written once more
+FORBIDDEN_PASSES = 100  # for a value that must be inlined: prohibitive, but finite, since the cut may have no other way
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
     chooser.store_what_pays(range(graph.boundary), set())
     saved = chooser.cheapest_to_save()
     forward = chooser.forward_order(saved)
+    # Saving stores more values, and may move ops into the forward, so the forward is decided again.
     chooser.stored |= saved
     chooser.store_what_pays(forward, set())
     kernels = chooser.kernels(forward, chooser.stored, backward=False)
@@ -59,11 +64,11 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
         return root
     inner = {value for op in members[:-1] for value in op.outputs}
     reads: dict[int, int] = {}
-    out_of_step: set[int] = set()  # read at other places than the result is written
+    misaligned: set[int] = set()  # read at other indices than the result is written, so not safe to overwrite
     for op in reversed(members):
         for value, size in zip(op.inputs, bytes_read(graph, op)):
-            if value not in op.overwrites or not out_of_step.isdisjoint(op.outputs):
-                out_of_step.add(value)
+            if value not in op.overwrites or not misaligned.isdisjoint(op.outputs):
+                misaligned.add(value)
             if value not in inner:
                 reads[value] = max(size, reads.get(value, 0))
     return replace(
@@ -71,7 +76,7 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
         backward=kernel.backward,
         inputs=tuple(reads),
         reads=tuple(reads.values()),
-        overwrites=tuple(value for value in reads if value not in out_of_step),
+        overwrites=tuple(value for value in reads if value not in misaligned),
         arithmetic=sum(op.arithmetic for op in members),
         ban=next((op.ban for op in reversed(members) if op.ban), None)
         or next((graph.values[value].keep for value in sorted(inner) if graph.values[value].keep), None),
@@ -80,11 +85,11 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
 
 
 def _may_spill(graph: Graph, value: int) -> bool:
-    """Inductor stores a shared value if it is dear, which on a CPU means that it calls a transcendental function."""
+    """Inductor stores a shared value if it is expensive: on a CPU, if it calls a transcendental function."""
     op = graph.ops[graph.producer[value]]
-    frontier = [op, *(graph.ops[graph.producer[v]] for v in op.inputs if v in graph.producer)]
-    dear = any(o.fusion is Fusion.INLINE and o.arithmetic > graph.values[value].bytes for o in frontier)
-    return dear and len(graph.users[value]) > 1
+    nearby = [op, *(graph.ops[graph.producer[v]] for v in op.inputs if v in graph.producer)]
+    expensive = any(o.fusion is Fusion.INLINE and o.arithmetic > graph.values[value].bytes for o in nearby)
+    return expensive and len(graph.users[value]) > 1
 
 
 class _Chooser:
@@ -100,9 +105,13 @@ class _Chooser:
         return op.fusion is not Fusion.INLINE or any(graph.ops[u].fusion is Fusion.OPAQUE for u in graph.users[index])
 
     def store_what_pays(self, order: range | list[int], also_inlined: set[int]) -> None:
-        """Stores the values of one phase that would cost more time or memory if they were inlined."""
+        """Stores those values of the forward or backward that would cost more time or memory if inlined.
+
+        `also_inlined` are the forward's values that the backward computes inside its own kernels.
+        """
         graph = self.graph
         calls_before = dict(zip(order, accumulate(graph.ops[i].fusion is Fusion.OPAQUE for i in order)))
+        # For each inlined value's whole expression: the stored values that it reads, its ops, and its arithmetic.
         leaves: dict[int, set[int]] = {}
         length: dict[int, int] = {}
         work: dict[int, int] = {}
@@ -126,6 +135,7 @@ class _Chooser:
         self._store_shared(order, leaves, work)
 
     def _store_shared(self, order: range | list[int], leaves: dict[int, set[int]], work: dict[int, int]) -> None:
+        """Stores a value that several kernels use, if computing it in each takes longer than a write and a read."""
         graph = self.graph
         kernels_of: dict[int, set[int]] = {}
         for index in reversed(order):
@@ -136,8 +146,8 @@ class _Chooser:
             value = graph.values[outputs[0]]
             kernels = set().union(*(kernels_of.get(user, ()) for user in graph.users[outputs[0]]))
             repeated = arithmetic_seconds(work[outputs[0]], self.device) * (len(kernels) - 1)
-            dear = repeated > 2 * value.bytes / self.device.bytes_per_second
-            if value.stored is None and len(kernels) > 1 and (dear or len(leaves[outputs[0]]) > MOST_SHARED_READS):
+            expensive = repeated > 2 * value.bytes / self.device.bytes_per_second
+            if value.stored is None and len(kernels) > 1 and (expensive or len(leaves[outputs[0]]) > MOST_SHARED_READS):
                 self.stored.add(outputs[0])
             else:
                 kernels_of[index] = kernels
@@ -157,7 +167,7 @@ class _Chooser:
                 known.update(op.outputs)
             elif op.backward:
                 needed.update(known.intersection(op.inputs))
-            if inlinable:
+            if inlinable:  # the 1 keeps an op with no arithmetic from being free
                 rerun_cost[index] = arithmetic_seconds(op.arithmetic + 1, self.device)
         in_memory = {v for v in needed if any(self._is_backward_call(user) for user in graph.users[v])}
         rerun_cost[[graph.producer[value] for value in in_memory if value in graph.producer]] = math.inf
@@ -168,15 +178,15 @@ class _Chooser:
         return self.graph.ops[index].backward and self.graph.ops[index].fusion is Fusion.OPAQUE
 
     def _hoistable(self, op: Op) -> bool:
-        """A backward op that needs no tangent may run in the forward if its result is smaller, as a mask is."""
+        """A backward op that reads no gradient may run in the forward, if it makes a mask smaller than its input."""
         (value,) = op.outputs
         smaller = any(self.graph.values[v].bytes > self.graph.values[value].bytes for v in op.inputs)
-        wished = any(self.graph.values[v].override for v in op.inputs)
+        overridden = any(self.graph.values[v].override for v in op.inputs)
         # Fused with the forward, a comparison could see one operand rounded and the other not.
         from_memory = any(self.graph.values[v].stored for v in op.inputs)
         return (
             smaller
-            and not (wished or from_memory)
+            and not (overridden or from_memory)
             and value not in self.stored
             and self.graph.values[value].dtype == "bool"
         )
@@ -187,19 +197,19 @@ class _Chooser:
             return 0.0
         if value.override is Override.OFFLOAD:
             return 0.0
-        # Memory is what remat is short of, so a saved byte counts for more than the time to move it.
-        passes = 4 + (index not in self.stored) + 2 * value.volatile + 100 * (value.stored is False)
+        extra_write = index not in self.stored
+        passes = SAVE_PASSES + extra_write + COPY_PASSES * value.volatile + FORBIDDEN_PASSES * (value.stored is False)
         return passes * value.bytes / self.device.bytes_per_second
 
     def forward_order(self, saved: set[int]) -> list[int]:
         """The forward's ops, with each hoisted backward op right after the last op that it reads from."""
         graph = self.graph
         hoisted = self._ancestors([graph.producer[v] for v in saved if v in graph.producer], range(graph.boundary))
-        place = {index: index for index in range(graph.boundary)}
+        position = {index: index for index in range(graph.boundary)}
         for index in hoisted:
             inputs = graph.ops[index].inputs
-            place[index] = max((place[graph.producer[v]] for v in inputs if v in graph.producer), default=-1)
-        return sorted(place, key=lambda index: (place[index], index))
+            position[index] = max((position[graph.producer[v]] for v in inputs if v in graph.producer), default=-1)
+        return sorted(position, key=lambda index: (position[index], index))
 
     def _ancestors(self, ops: list[int], stop: Container[int]) -> list[int]:
         graph, found = self.graph, set()

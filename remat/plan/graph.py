@@ -1,11 +1,12 @@
-"""The plain graph of a training step, and a plan for it.
+"""The plain graph of a training step, and a plan for it. A plan's *schedule* is a sequence of *instructions*.
 
-Memory use is defined once, here. A value is one storage; views are not values. Each step that makes a value makes a
-new *instance* of it, and a step reads the latest instance. An instance is live from the step that makes it to the
-last step that reads it. The first instance of an output is live to the end. So is a gradient, unless it can be
-offloaded until the last op reads it. Inputs cost nothing.
-The memory at a step is the bytes of all live instances plus the step's workspace, less one input that dies there if
-the op can write its result over it. The peak is the highest memory at any step.
+Memory use is defined once, here. A value is one storage; views are not values. Each instruction that makes a value
+makes a new *instance* of it, and an instruction reads the latest instance. An instance's live range is from the
+instruction that makes it to the last one that reads it. The first instance of an output is *held*: live to the end.
+So is that of a gradient, unless it can be offloaded until the last op reads it. Inputs cost nothing.
+
+The memory at an instruction is the bytes of all live instances plus its workspace, less one input that dies there if
+the op can write its result over it. The peak is the highest memory at any instruction.
 """
 
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Fusion(StrEnum):
     """How a fusing compiler treats an op."""
 
     OPAQUE = "opaque"  # a library call: its inputs and outputs are in memory
-    ROOT = "root"  # takes in the ops that feed it, and writes its result to memory
+    ROOT = "root"  # computes its inlined inputs itself, and writes its result to memory
     INLINE = "inline"  # can be computed inside its users
 
 
@@ -53,10 +54,10 @@ class Value:
     dtype: str = ""
     shape: tuple[int, ...] = ()
     volatile: bool = False  # may change after the forward, so the backward reads only a copy
-    keep: str | None = None  # why the backward must read the forward's own result
+    keep: str | None = None  # why it must be saved, even if its op runs again
     override: Override | None = None
     offloadable: bool = False
-    stored: bool | None = None  # True or False overrules the choice between memory and inlining
+    stored: bool | None = None  # True puts it in memory, False inlines it if it can, and None lets fuse.py choose
 
     @property
     def held(self) -> bool:
@@ -73,9 +74,9 @@ class Op:
     seconds: float = 0.0
     workspace: int = 0
     ban: str | None = None  # why it must not run twice
-    ordered: bool = False  # has an effect: runs even if unread, in its place among such ops
-    mutates: tuple[int, ...] = ()  # inputs of the step that it writes to
-    state_bytes: int = 0  # the generator state that replays it
+    ordered: bool = False  # has an effect: runs even if unread, and in order with other such ops
+    mutates: tuple[int, ...] = ()  # the graph's inputs that it writes to
+    state_bytes: int = 0  # of the random generator's state, which is saved to run it again
     fusion: Fusion = Fusion.OPAQUE
     overwrites: tuple[int, ...] = ()  # inputs whose memory its result may take
     spill_bytes: int = 0  # inlined values that the compiler may store if this op is fused with its neighbours
@@ -91,7 +92,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Graph:
-    """Ops are in a runnable order, the forward's first."""
+    """Ops are in a runnable order, the forward's first. Ops and values refer to each other by index."""
 
     values: tuple[Value, ...]
     ops: tuple[Op, ...]
@@ -122,19 +123,21 @@ class Graph:
 
 
 class Action(StrEnum):
+    """What an instruction does. Graph files store the strings."""
+
     RUN = "run"  # an op, for the first time
     RERUN = "rerun"  # a forward op again, in the backward
     SAVE_STATE = "save state"  # the generator state before a random op
     BEGIN_BACKWARD = "turn"  # the forward ends and the backward begins
-    COPY = "copy"  # a volatile value
+    COPY = "copy"  # a volatile value, for the backward to read
     STORE = "store"  # start to offload a value
-    WAIT_STORE = "settle"  # wait until it has left
+    WAIT_STORE = "settle"  # wait for that, so that its memory can be freed
     LOAD = "load"  # start to bring it back
 
 
 class Instruction(NamedTuple):
     action: Action
-    subject: int  # an op for RUN, RERUN and SAVE_STATE; a value for the transfers
+    subject: int  # an op for RUN, RERUN and SAVE_STATE; a value for COPY, STORE, WAIT_STORE and LOAD
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,7 @@ class Plan:
     held_bytes: int  # live between the forward and the backward
     backward_peak_bytes: int
     seconds: float
-    extra_seconds: float
+    extra_seconds: float  # the part of `seconds` that is recomputing and offloading
     extra_flops: int
 
     @property

@@ -10,23 +10,29 @@ from remat.plan.tasks import Tasks
 
 
 class Timeline:
-    """A schedule with the life of every instance. Instances are numbered by value, then by birth."""
+    """A schedule of task numbers, with the live range of every instance and the memory at every time.
+
+    A *time* is a position in the schedule. An instance is one making of a value, live from its `birth` to its `death`.
+    Instances are numbered by value, then by birth, so those of one value are neighbours. A task is *active* unless it
+    is optional and no active task reads its results; an inactive one takes no memory and no seconds.
+    """
 
     def __init__(self, tasks: Tasks, schedule: np.ndarray) -> None:
         self.tasks, self.schedule = tasks, schedule
         self.length = length = len(schedule)
         self.backward_start = int(np.argmax(schedule == tasks.backward_start))
-        times, places = tasks.outputs.gather(schedule)
-        keys = tasks.outputs.values[places] * length + times
+        times, entries = tasks.outputs.gather(schedule)
+        keys = tasks.outputs.values[entries] * length + times
         order = np.argsort(keys)
-        keys, places, self.birth = keys[order], places[order], times[order]
-        self.value = tasks.outputs.values[places]
-        self.held = tasks.output_held[places]
-        self.full_bytes = tasks.output_bytes[places]
+        keys, entries, self.birth = keys[order], entries[order], times[order]
+        self.value = tasks.outputs.values[entries]
+        self.held = tasks.output_held[entries]
+        self.full_bytes = tasks.output_bytes[entries]  # active or not
 
-        times, places = tasks.inputs.gather(schedule)
-        instances = np.searchsorted(keys, tasks.inputs.values[places] * length + times) - 1
-        self.active = self._active_steps(times, instances)
+        times, entries = tasks.inputs.gather(schedule)
+        # Each read finds the latest instance of its value that was born before it.
+        instances = np.searchsorted(keys, tasks.inputs.values[entries] * length + times) - 1
+        self.active = self._active_tasks(times, instances)
         live = self.active[times]
         self.read_time, self.read_instance = times[live], instances[live]
         self.death = self.birth.copy()
@@ -35,36 +41,37 @@ class Timeline:
         self.bytes = self.full_bytes * self.active[self.birth]
 
         born = np.bincount(self.birth, self.bytes, length)
-        self.after = np.cumsum(born - np.bincount(self.death, self.bytes, length))  # live once a step has ended
-        self.credit = self._overwritten(tasks.input_overwritten[places][live])
-        self.memory = born + tasks.workspace[schedule] * self.active - self.credit
+        self.after = np.cumsum(born - np.bincount(self.death, self.bytes, length))  # live once each task has ended
+        self.overwritten_bytes = self._overwritten(tasks.input_overwritten[entries][live])
+        self.memory = born + tasks.workspace[schedule] * self.active - self.overwritten_bytes
         self.memory[1:] += self.after[:-1]
         self.peak = int(self.memory.max())
-        step_seconds = tasks.seconds[schedule] * self.active
-        self.seconds = float(step_seconds.sum())
-        self.extra_seconds = float(step_seconds[tasks.repeats[schedule]].sum())
-        self.rerun_seconds = float(step_seconds[tasks.reruns[schedule]].sum())
+        task_seconds = tasks.seconds[schedule] * self.active
+        self.seconds = float(task_seconds.sum())
+        self.extra_seconds = float(task_seconds[tasks.is_repeat[schedule]].sum())
+        self.rerun_seconds = float(task_seconds[tasks.is_rerun[schedule]].sum())
 
-    def _active_steps(self, times: np.ndarray, instances: np.ndarray) -> np.ndarray:
+    def _active_tasks(self, times: np.ndarray, instances: np.ndarray) -> np.ndarray:
         required = ~self.tasks.optional[self.schedule]
-        makers = self.birth[instances]
+        producers = self.birth[instances]
         active = np.ones(self.length, dtype=bool)
         while True:
             wanted = required.copy()
-            wanted[makers[active[times]]] = True
+            wanted[producers[active[times]]] = True
             if np.array_equal(wanted, active):
                 return active
             active = wanted
 
     def _overwritten(self, may_overwrite: np.ndarray) -> np.ndarray:
+        """At each time, the bytes of the largest dying input that the task can write its result over."""
         times, instances = self.read_time[may_overwrite], self.read_instance[may_overwrite]
         dying = (self.death[instances] == times) & ~self.held[instances]
-        credit = np.zeros(self.length)
-        np.maximum.at(credit, times[dying], self.bytes[instances[dying]].astype(float))
-        return credit
+        overwritten = np.zeros(self.length)
+        np.maximum.at(overwritten, times[dying], self.bytes[instances[dying]].astype(float))
+        return overwritten
 
     @cached_property
-    def gaps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def idle_ranges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For every read: the instance, the time of its previous read or its birth, and the time of this read."""
         order = np.argsort(self.read_instance, kind="stable")
         instances, ends = self.read_instance[order], self.read_time[order]
@@ -75,15 +82,15 @@ class Timeline:
 
     @property
     def breaks_an_override(self) -> bool:
-        """Whether the backward reads a saved value that the user wants made again, as it may once a repeat is gone."""
+        """Whether a value is saved that the user wants recomputed or offloaded. Removing a repeat can cause that."""
         saved = self.read_instance[
             (self.read_time > self.backward_start) & (self.birth[self.read_instance] < self.backward_start)
         ]
         return not self.tasks.overridden.isdisjoint(self.value[saved].tolist())
 
     def edited(self, before: Mapping[int, Collection[int]], removed: Collection[int] = ()) -> "Timeline":
-        """The timeline with tasks inserted before given times, and the steps at `removed` and dead repeats left out."""
-        keep = self.active | ~self.tasks.repeats[self.schedule]
+        """With tasks inserted before the given times, and without the tasks at `removed` or the inactive repeats."""
+        keep = self.active | ~self.tasks.is_repeat[self.schedule]
         keep[list(removed)] = False
         # Task numbers follow the graph's order, so sorting them puts producers first.
         inserts = [(time, task) for time in sorted(before) for task in sorted(before[time])]
@@ -92,23 +99,25 @@ class Timeline:
         return Timeline(self.tasks, schedule)
 
     def plan(self) -> Plan:
-        tasks, turn = self.tasks, self.backward_start
-        steps = tuple(tasks.steps(self.schedule[self.active][1:].tolist()))
-        held = int(self.after[turn - 1])
+        tasks, backward_start = self.tasks, self.backward_start
+        schedule = tuple(tasks.instructions(self.schedule[self.active][1:].tolist()))
+        held = int(self.after[backward_start - 1])
         return Plan(
-            schedule=steps,
-            forward_peak_bytes=int(self.memory[:turn].max()),
+            schedule=schedule,
+            forward_peak_bytes=int(self.memory[:backward_start].max()),
             held_bytes=held,
-            backward_peak_bytes=int(self.memory[turn + 1 :].max(initial=held)),
+            backward_peak_bytes=int(self.memory[backward_start + 1 :].max(initial=held)),
             seconds=self.seconds,
             extra_seconds=self.extra_seconds,
-            extra_flops=sum(tasks.graph.ops[index].flops for action, index in steps if action is Action.RERUN),
+            extra_flops=sum(tasks.graph.ops[index].flops for action, index in schedule if action is Action.RERUN),
         )
 
 
 def replanned_for(graph: Graph, plan: Plan) -> Plan:
-    """The same steps, with the figures that they have on the same graph at other sizes."""
+    """The same schedule, with the figures that it has on the same graph at other sizes."""
     tasks = Tasks(graph)
-    number = {task.step: index for index, task in enumerate(tasks.all)}
-    stores = {Instruction(action, value) for value in tasks.parked for action in (Action.STORE, Action.WAIT_STORE)}
+    number = {task.instruction: index for index, task in enumerate(tasks.all)}
+    stores = {
+        Instruction(action, value) for value in tasks.backward_offloads for action in (Action.STORE, Action.WAIT_STORE)
+    }
     return Timeline(tasks, np.array([tasks.start, *(number[s] for s in plan.schedule if s not in stores)])).plan()

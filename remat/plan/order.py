@@ -1,6 +1,6 @@
 """Runs backward ops that free more than they allocate as early as they can, where that relieves a peak.
 
-The opposite move, making a value later, is an eviction that costs nothing.
+The opposite move, delaying an op until its result is read, is in evict.py.
 """
 
 from collections import defaultdict
@@ -9,17 +9,20 @@ import numpy as np
 
 from remat.plan.memory import Timeline
 
+# An op waits for the other readers of an input only if that input is this share of what it frees. Waiting for small
+# ones would hold it back for little gain.
+LARGE_SHARE = 0.25
+
 
 def hoist(timeline: Timeline, limit: int) -> Timeline | None:
     tasks, length = timeline.tasks, timeline.length
-    instances, starts, ends = timeline.gaps
+    instances, starts, ends = timeline.idle_ranges
     dying = (timeline.death[instances] == ends) & ~timeline.held[instances] & (timeline.bytes[instances] > 0)
-    # A step can follow the birth of all its inputs, and frees those of them that nothing in between reads.
+    # An op is ready once its inputs exist, and the large ones that it is to free have no other reads left.
     ready = np.full(length, timeline.backward_start + 1)
     np.maximum.at(ready, ends, timeline.birth[instances])
-    large = dying & (
-        timeline.bytes[instances] * 4 >= np.bincount(ends, timeline.bytes[instances] * dying, length)[ends]
-    )
+    dying_bytes = np.bincount(ends, timeline.bytes[instances] * dying, length)
+    large = dying & (timeline.bytes[instances] >= LARGE_SHARE * dying_bytes[ends])
     np.maximum.at(ready, ends[large], starts[large])
     freed = np.bincount(ends[large], timeline.bytes[instances[large]], length)
     made = np.bincount(timeline.birth, timeline.bytes, length)

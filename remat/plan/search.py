@@ -1,10 +1,14 @@
 """The search: a frontier of plans, from the fastest down to the lowest peak.
 
+A *descent* starts from the fastest schedule and lowers a limit on the peak a little at a time, editing the schedule
+to fit each limit. Minimum cuts give it *seeds*: other schedules, to go on from where they are faster than its own.
+
 The frontier does not depend on the budget, which only picks from it. So a larger budget never gets a slower plan, and
 a budget above a feasible one is never refused.
 """
 
 from collections.abc import Container, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
@@ -13,28 +17,59 @@ from remat.plan.graph import Graph, Plan
 from remat.plan.memory import Timeline
 from remat.plan.order import hoist
 from remat.plan.overlap import overlapped
-from remat.plan.regions import cut_plans
+from remat.plan.segments import seeds_from_cuts
 from remat.plan.spend import needless_repeats, spend
 from remat.plan.tasks import Tasks
 
-MOST_RECOMPUTATION = 2.0  # times the forward's seconds; offloading does not count
-MOST_ROUNDS = 12  # of evictions for one limit
-SMALL_GRAPH_OPS = 60  # up to here, the search can afford to try exchanges
+# Times the forward's seconds; offloading does not count. Without a cap, the lowest peak of a chain takes time that is
+# quadratic in its depth.
+MOST_RECOMPUTATION = 2.0
+MOST_ROUNDS = 12  # of evictions for one limit; rounds can undo each other, so they need not end by themselves
+# After it misses a limit, a descent tries one this many times closer, and it ends if it misses that too.
+RETRY_DIVISOR = 8
+LEAST_GAIN = 1e-9  # a smaller share of a schedule's seconds is rounding, on which exchanges could go round for ever
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard the search tries. Each field trades planning time for faster or lower plans."""
+
+    stride: float  # the share of the peak by which each limit is lower
+    # One descent for each; see `evict`. At 0 evictions serve only this limit, and a wide one favours later limits.
+    margins: tuple[float, ...] = (0.15,)
+    forced_evictions: int = 3  # tried when a descent is stuck, each with a whole fit of its own
+    exchanges: bool = False  # these take a fit for every recomputed value, at every limit
+    seeds: bool = True
+
+
+LARGE_GRAPH_EFFORT = Effort(stride=0.03)
+MEDIUM_GRAPH_EFFORT = Effort(stride=0.015)
+SMALL_GRAPH_EFFORT = Effort(stride=0.015, margins=(0.15, 0.0, 0.4), forced_evictions=12, exchanges=True)
+# Every edit simulates the whole schedule again, so only a smaller graph can afford more of them.
+SMALL_GRAPH_OPS, MEDIUM_GRAPH_OPS = 60, 600
+
+
+def default_effort(graph: Graph) -> Effort:
+    if len(graph.ops) <= SMALL_GRAPH_OPS:
+        return SMALL_GRAPH_EFFORT
+    return MEDIUM_GRAPH_EFFORT if len(graph.ops) <= MEDIUM_GRAPH_OPS else LARGE_GRAPH_EFFORT
 
 
 class Frontier:
-    def __init__(self, graph: Graph, gap_bytes: int = 0) -> None:
+    """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward."""
+
+    def __init__(self, graph: Graph, gap_bytes: int = 0, *, effort: Effort | None = None) -> None:
         self.graph = graph
         self._tasks = tasks = Tasks(graph, gap_bytes)
         self._fastest = Timeline(tasks, tasks.just_in_time(set(range(len(graph.values)))))
         forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
         self._most_rerun_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._fastest.rerun_seconds)
         self._gap_bytes = gap_bytes
-        self._small = len(graph.ops) <= SMALL_GRAPH_OPS
+        self._effort = effort or default_effort(graph)
 
     @cached_property
     def baseline(self) -> Plan:
-        """Nothing recomputed, whatever the user wished."""
+        """Nothing recomputed or offloaded, not even what the user asked for."""
         tasks = self._tasks
         return Timeline(tasks, tasks.schedule_without_repeats()).plan()
 
@@ -58,42 +93,44 @@ class Frontier:
 
     @cached_property
     def _timelines(self) -> list[Timeline]:
-        seeds = [seed for seed in cut_plans(self._tasks) if seed.rerun_seconds <= self._most_rerun_seconds]
-        ops = len(self.graph.ops)
+        cuts = seeds_from_cuts(self._tasks) if self._effort.seeds else ()
+        seeds = [seed for seed in cuts if seed.rerun_seconds <= self._most_rerun_seconds]
         found = list(seeds)
-        for foresight in (0.15, 0.0, 0.4) if self._small else (0.15,):
-            found += self._descend(seeds, foresight, stride=0.015 if ops <= 600 else 0.03)
+        for margin in self._effort.margins:
+            found += self._descend(seeds, margin)
         kept = [self._fastest]
         for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
             if timeline.peak < kept[-1].peak and not timeline.breaks_an_override:
                 kept.append(timeline)
         return kept
 
-    def _descend(self, seeds: list[Timeline], foresight: float, stride: float) -> Iterator[Timeline]:
-        """Lowers the limit rung by rung. Each rung starts from the last one, or from a cut if that does better."""
-        current, misses = self._fastest, 0
-        while misses < 2:
-            step = (current.peak - self._gap_bytes) * stride / (1 + 7 * misses)
-            limit = current.peak - max(1, int(step))
-            reached = [self._fit(current, limit, foresight)]
+    def _descend(self, seeds: list[Timeline], margin: float) -> Iterator[Timeline]:
+        """Ever lower schedules. Each is an edit of the one before, or of a seed if that does better."""
+        current, missed = self._fastest, False
+        while True:
+            drop = (current.peak - self._gap_bytes) * self._effort.stride / (RETRY_DIVISOR if missed else 1)
+            limit = current.peak - max(1, int(drop))
+            reached = [self._fit(current, limit, margin)]
             if fitting := [seed for seed in seeds if seed.peak <= limit]:
                 reached.append(spend(min(fitting, key=lambda seed: seed.seconds), limit))
-            if misses and all(timeline.peak > limit for timeline in reached):
-                reached += self._escapes(reached[0], limit, foresight)
+            if missed and all(timeline.peak > limit for timeline in reached):
+                reached += self._fit_by_force(reached[0], limit, margin)
             best = min(reached, key=lambda timeline: (max(timeline.peak, limit), timeline.seconds))
-            misses = 0 if best.peak <= limit else misses + 1
             if best.peak < current.peak:
-                current = self._exchange(best, limit, foresight) if self._small else best
+                current = self._exchange(best, limit, margin) if self._effort.exchanges else best
                 yield from (best, current)
+            if missed and best.peak > limit:
+                return
+            missed = best.peak > limit
 
-    def _escapes(self, stuck: Timeline, limit: int, foresight: float) -> Iterator[Timeline]:
+    def _fit_by_force(self, stuck: Timeline, limit: int, margin: float) -> Iterator[Timeline]:
         """Where no single eviction helps, one that does harm may still open a way down."""
-        for gamble in islice(forced_evictions(stuck), 12 if self._small else 3):
-            repaired = self._fit(gamble, limit, foresight)
+        for forced in islice(forced_evictions(stuck), self._effort.forced_evictions):
+            repaired = self._fit(forced, limit, margin)
             if repaired.rerun_seconds <= self._most_rerun_seconds:
                 yield repaired
 
-    def _fit(self, timeline: Timeline, limit: int, foresight: float, spared: Container[int] = ()) -> Timeline:
+    def _fit(self, timeline: Timeline, limit: int, margin: float, protected: Container[int] = ()) -> Timeline:
         """A timeline within the limit, or else the lowest that was met on the way."""
         best = timeline
         for _ in range(MOST_ROUNDS):
@@ -103,7 +140,7 @@ class Frontier:
             if reordered and reordered.peak <= timeline.peak:
                 timeline = reordered
             if timeline.peak > limit:
-                lowered = evict(timeline, limit, foresight, spared)
+                lowered = evict(timeline, limit, margin, protected)
                 if lowered is None and timeline is not reordered:
                     break
                 timeline = lowered or timeline
@@ -111,12 +148,12 @@ class Frontier:
                 best = timeline
         return spend(best, max(limit, best.peak))
 
-    def _exchange(self, timeline: Timeline, limit: int, foresight: float) -> Timeline:
-        """Tries to hold each recomputed value after all, and to make room for it some other way."""
+    def _exchange(self, timeline: Timeline, limit: int, margin: float) -> Timeline:
+        """Tries to save each recomputed value after all, and to evict others in exchange."""
         limit = max(limit, timeline.peak)
         for time, instances in needless_repeats(timeline).items():
-            spared = timeline.value[instances].tolist()
-            other = self._fit(timeline.edited({}, [time]), limit, foresight, spared)
-            if other.peak <= limit and other.seconds < timeline.seconds * (1 - 1e-9):
-                return self._exchange(other, limit, foresight)
+            protected = timeline.value[instances].tolist()
+            other = self._fit(timeline.edited({}, [time]), limit, margin, protected)
+            if other.peak <= limit and other.seconds < timeline.seconds * (1 - LEAST_GAIN):
+                return self._exchange(other, limit, margin)
         return timeline

@@ -1,39 +1,46 @@
-"""Spends the memory that is left under a limit on the saves that spare the most time."""
+"""Spends the memory that is left under a limit: saves values after all, where that takes the most seconds off.
+
+A *repeat* is a task that recomputes a value or loads it back. Removing one keeps the value's earlier instance live.
+"""
 
 import numpy as np
 
 from remat.plan.memory import Timeline
 
+# What saving a value costs grows with its live range to this power. At 0 only its bytes would count, as if it met one
+# peak; at 1, as if every time were a peak.
+RANGE_EXPONENT = 0.5
+
 
 def spend(timeline: Timeline, limit: int) -> Timeline:
     while removed := _affordable(timeline, limit):
-        richer = timeline.edited({}, removed)
-        if richer.peak > limit:
-            richer = timeline.edited({}, removed[:1])
-        if richer.peak > limit:
+        faster = timeline.edited({}, removed)
+        if faster.peak > limit:
+            faster = timeline.edited({}, removed[:1])
+        if faster.peak > limit:
             break
-        timeline = richer
+        timeline = faster
     return timeline
 
 
 def needless_repeats(timeline: Timeline, limit: float = np.inf) -> dict[int, list[int]]:
-    """For each repeated step that the user's wishes allow to go, by time: the earlier instances that would serve.
+    """The repeats that could be removed: the time of each, and the earlier instances that would be read instead.
 
-    A step is left out if holding just one of those would pass the limit.
+    It leaves out those that the user asked for, and those where keeping even one instance live would pass the limit.
     """
     tasks = timeline.tasks
-    repeated = tasks.repeats[timeline.schedule[timeline.birth]] & (timeline.death > timeline.birth)
+    repeated = tasks.is_repeat[timeline.schedule[timeline.birth]] & (timeline.death > timeline.birth)
     again = np.flatnonzero(repeated)
     highest = _range_maxima(timeline.memory, timeline.death[again - 1] + 1, timeline.birth[again])
     repeated &= ~np.isin(timeline.birth, timeline.birth[again[highest + timeline.full_bytes[again] > limit]])
     births, values = timeline.birth.tolist(), timeline.value.tolist()
     earlier: dict[int, list[int]] = {}
-    wished = set()
+    overridden = set()
     for instance in np.flatnonzero(repeated).tolist():
         earlier.setdefault(births[instance], []).append(instance - 1)
         if values[instance] in tasks.overridden and births[instance - 1] < timeline.backward_start:
-            wished.add(births[instance])
-    return {time: instances for time, instances in earlier.items() if time not in wished}
+            overridden.add(births[instance])
+    return {time: instances for time, instances in earlier.items() if time not in overridden}
 
 
 def _range_maxima(values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -47,35 +54,36 @@ def _range_maxima(values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> n
 
 
 def _affordable(timeline: Timeline, limit: int) -> list[int]:
-    """Times of repeated steps whose results can be held from earlier on instead, best first."""
+    """The times of repeats that can all be removed within the limit, best first."""
     if not (earlier := needless_repeats(timeline, limit)):
         return []
-    spared = _seconds_spared(timeline)
+    gained = _seconds_gained(timeline)
     deaths, sizes = timeline.death.tolist(), timeline.full_bytes.tolist()
 
     def worth(time: int) -> float:
-        # An output is held anyway, until after its repeat.
-        return spared[time] / (1 + sum(sizes[i] * max(time - deaths[i], 0) ** 0.5 for i in earlier[time]))
+        # An output's first instance outlives its repeat, so reading it instead adds no live range.
+        return gained[time] / (1 + sum(sizes[i] * max(time - deaths[i], 0) ** RANGE_EXPONENT for i in earlier[time]))
 
     memory, removed = timeline.memory.copy(), []
     for time in sorted(earlier, key=worth, reverse=True):
-        spans = [(sizes[instance], deaths[instance]) for instance in earlier[time] if deaths[instance] < time]
-        size, start = sum(size for size, _ in spans), min((start for _, start in spans), default=time)
-        # A value that is held on cannot be overwritten by what was its last reader.
-        if max(memory[start] + timeline.credit[start] - size, memory[start + 1 : time].max(initial=0)) + size <= limit:
+        ranges = [(sizes[instance], deaths[instance]) for instance in earlier[time] if deaths[instance] < time]
+        size, start = sum(size for size, _ in ranges), min((start for _, start in ranges), default=time)
+        # A value that stays live cannot be overwritten by what was its last reader.
+        at_start = memory[start] + timeline.overwritten_bytes[start]
+        if max(at_start, memory[start + 1 : time].max(initial=0) + size) <= limit:
             removed.append(time)
-            for size, start in spans:
-                memory[start] += timeline.credit[start]
+            for size, start in ranges:
+                memory[start] += timeline.overwritten_bytes[start]
                 memory[start + 1 : time] += size
     return removed
 
 
-def _seconds_spared(timeline: Timeline) -> list[float]:
-    """For each step, its seconds and those of the repeated steps that feed it alone."""
-    repeats = timeline.tasks.repeats[timeline.schedule]
-    spared = (timeline.tasks.seconds[timeline.schedule] * repeats).tolist()
-    makers = timeline.birth[timeline.read_instance]
-    only_read = (np.bincount(makers, minlength=timeline.length) == 1)[makers] & repeats[makers]
-    for maker, reader in zip(makers[only_read].tolist(), timeline.read_time[only_read].tolist()):
-        spared[reader] += spared[maker]
-    return spared
+def _seconds_gained(timeline: Timeline) -> list[float]:
+    """For each repeat, the seconds that go with it: its own, and those of the repeats that only it reads from."""
+    repeats = timeline.tasks.is_repeat[timeline.schedule]
+    gained = (timeline.tasks.seconds[timeline.schedule] * repeats).tolist()
+    producers = timeline.birth[timeline.read_instance]
+    only_read = (np.bincount(producers, minlength=timeline.length) == 1)[producers] & repeats[producers]
+    for producer, reader in zip(producers[only_read].tolist(), timeline.read_time[only_read].tolist()):
+        gained[reader] += gained[producer]
+    return gained

@@ -1,4 +1,8 @@
-"""Everything that a schedule of one graph can be made of, as arrays. A schedule is a sequence of task numbers."""
+"""Every instruction that a schedule of one graph could hold, as arrays for the search.
+
+A *task* is an instruction with what it reads, makes and costs, and the search's schedules are arrays of task numbers.
+A *repeat* is a task that restores a value that was not saved: a rerun of its op, or a load of its offloaded copy.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,14 +15,14 @@ from remat.plan.graph import Action, Graph, Instruction, Kind, Op, Override
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    step: Instruction
+    instruction: Instruction
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     seconds: float = 0.0
     workspace: int = 0
     overwrites: tuple[int, ...] = ()
     optional: bool = True  # left out if nothing reads its outputs
-    movable: bool = False
+    movable: bool = False  # a backward op that the search may reorder
 
 
 class Ragged:
@@ -30,14 +34,14 @@ class Ragged:
         self.values = np.fromiter(chain.from_iterable(rows), dtype=np.int64)
 
     def gather(self, schedule: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each entry of each scheduled task, in order: its time and its place in `values`."""
+        """For each entry of each scheduled task: the task's position in the schedule, and the index into `values`."""
         counts = self.counts[schedule]
         times = np.repeat(np.arange(len(schedule)), counts)
         return times, np.arange(len(times)) + (self.starts[schedule] - np.cumsum(counts) + counts)[times]
 
 
 class Tasks:
-    """`gap_bytes` is what the rest of a larger step allocates between this graph's forward and its backward."""
+    """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward."""
 
     def __init__(self, graph: Graph, gap_bytes: int = 0) -> None:
         self.graph = graph
@@ -46,15 +50,16 @@ class Tasks:
         self.rerun: dict[int, int] = {}  # value -> the task that computes it again
         self.load: dict[int, int] = {}  # value -> the task that brings it back
         inputs = tuple(index for index, value in enumerate(graph.values) if value.kind is Kind.INPUT)
+        # Not a real instruction: it makes the inputs, so that every read has an instance to find.
         self.start = self._add(Task(Instruction(Action.RUN, -1), (), inputs, optional=False))
         self.forward = [self.start, *self._forward_tasks()]
         self.backward_start = self._add(
             Task(Instruction(Action.BEGIN_BACKWARD, 0), (), (), workspace=gap_bytes, optional=False)
         )
         self.backward = [self._run(index) for index in range(graph.boundary, len(graph.ops))]
-        self.parked = self._prepare_parking()
+        self.backward_offloads = self._prepare_backward_loads()
         self.overridden = {index for index in self.rerun.keys() | self.load.keys() if graph.values[index].override}
-        self._remakers = {value: self._find_remakers(value) for value in self.rerun.keys() | self.load.keys()}
+        self._repeats_for = {value: self._find_repeats(value) for value in self.rerun.keys() | self.load.keys()}
         self._build_arrays()
 
     def _add(self, task: Task) -> int:
@@ -82,10 +87,12 @@ class Tasks:
 
     def _forward_tasks(self) -> Iterable[int]:
         graph = self.graph
-        uncopied = {index: None for index, value in enumerate(graph.values) if value.volatile}
+        # A volatile value is copied as late as it can be: before an op writes to it, or else as the forward ends.
+        uncopied = [index for index, value in enumerate(graph.values) if value.volatile]
         for index, op in enumerate(graph.ops[: graph.boundary]):
             for value in op.mutates:
-                if uncopied.pop(value, True) is None:
+                if value in uncopied:
+                    uncopied.remove(value)
                     yield self._copy(value)
             if not op.ban:
                 yield from self._prepare_rerun(index, op)
@@ -105,48 +112,49 @@ class Tasks:
             yield self._add(Task(Instruction(Action.SAVE_STATE, index), (), state))
         outputs = tuple(value for value in op.outputs if not values[value].keep)
         discarded = sum(values[value].bytes for value in op.outputs if values[value].keep)
-        # A replay holds the generator's current state while it runs.
+        # A random op's rerun also holds the generator's current state, to put it back afterwards.
         workspace = op.workspace + discarded + op.state_bytes
         task = Task(Instruction(Action.RERUN, index), op.inputs + state, outputs, op.seconds, workspace, op.overwrites)
         self.rerun.update(dict.fromkeys(outputs, self._add(task)))
 
     def _prepare_load(self, value: int) -> Iterable[int]:
-        leaving, left = self._new_value(0), self._new_value(0)
-        yield self._add(Task(Instruction(Action.STORE, value), (value,), (leaving,)))
-        yield self._add(Task(Instruction(Action.WAIT_STORE, value), (value, leaving), (left,)))
-        self._add_load(value, (left,))
+        # Empty values chain the three tasks, so that the first two are left out unless the load runs.
+        started, finished = self._new_value(0), self._new_value(0)
+        yield self._add(Task(Instruction(Action.STORE, value), (value,), (started,)))
+        yield self._add(Task(Instruction(Action.WAIT_STORE, value), (value, started), (finished,)))
+        self._add_load(value, (finished,))
 
-    def _prepare_parking(self) -> set[int]:
-        """The backward's own values that can be offloaded. Their ops move, so `steps` adds their stores afterwards."""
+    def _prepare_backward_loads(self) -> set[int]:
+        """The backward's own values that can be offloaded. Their ops move, so `instructions` adds the stores later."""
         made = (value for task in self.backward if self.all[task].movable for value in self.all[task].outputs)
-        parked = {value for value in made if self.graph.values[value].offloadable}
-        for value in sorted(parked):
+        offloadable = {value for value in made if self.graph.values[value].offloadable}
+        for value in sorted(offloadable):
             self._add_load(value, ())
-        return parked
+        return offloadable
 
     def _add_load(self, value: int, inputs: tuple[int, ...]) -> None:
         seconds = self.bytes[value] * self.graph.offload_seconds_per_byte
         self.load[value] = self._add(Task(Instruction(Action.LOAD, value), inputs, (value,), seconds))
 
-    def steps(self, schedule: list[int]) -> Iterable[Instruction]:
-        """A parked value leaves straight after the op that makes it, where it adds to no peak."""
+    def instructions(self, schedule: list[int]) -> Iterable[Instruction]:
+        """A value that the backward offloads is stored straight after the op that makes it, which adds to no peak."""
         running = set(schedule)
-        leaving = {value for value in self.parked if self.load[value] in running}
+        offloaded = {value for value in self.backward_offloads if self.load[value] in running}
         for task in map(self.all.__getitem__, schedule):
-            yield task.step
-            if leaving and task.movable:
-                for value in filter(leaving.__contains__, task.outputs):
+            yield task.instruction
+            if offloaded and task.movable:
+                for value in filter(offloaded.__contains__, task.outputs):
                     yield from (Instruction(Action.STORE, value), Instruction(Action.WAIT_STORE, value))
 
-    def remakers(self, value: int) -> list[int]:
-        """The tasks that can give the backward a value that was not kept."""
-        return self._remakers.get(value, [])
+    def repeats_for(self, value: int) -> list[int]:
+        """The tasks that can give the backward a value that was not saved."""
+        return self._repeats_for.get(value, [])
 
-    def _find_remakers(self, value: int) -> list[int]:
-        wish = self.graph.values[value].override
-        if wish is Override.OFFLOAD and value in self.load:
+    def _find_repeats(self, value: int) -> list[int]:
+        override = self.graph.values[value].override
+        if override is Override.OFFLOAD and value in self.load:
             return [self.load[value]]
-        if wish is Override.RECOMPUTE and value in self.rerun:
+        if override is Override.RECOMPUTE and value in self.rerun:
             return [self.rerun[value]]
         return [table[value] for table in (self.rerun, self.load) if value in table]
 
@@ -157,32 +165,32 @@ class Tasks:
         self.output_bytes = np.array(self.bytes, dtype=np.int64)[self.outputs.values]
         self.output_bytes[: len(tasks[self.start].outputs)] = 0
         self.output_held = np.array(
-            [t.step.action is Action.RUN and values[v].held for t in tasks for v in t.outputs], dtype=bool
+            [t.instruction.action is Action.RUN and values[v].held for t in tasks for v in t.outputs], dtype=bool
         )
         self.seconds = np.array([task.seconds for task in tasks])
         self.workspace = np.array([task.workspace for task in tasks], dtype=np.int64)
         self.optional = np.array([task.optional for task in tasks])
         self.movable = np.array([task.movable for task in tasks])
-        self.reruns = np.array([task.step.action is Action.RERUN for task in tasks])
-        self.repeats = np.array([task.step.action in (Action.RERUN, Action.LOAD) for task in tasks])
-        # The least that it can cost to have a value again. Making a backward value later costs nothing.
+        self.is_rerun = np.array([task.instruction.action is Action.RERUN for task in tasks])
+        self.is_repeat = np.array([task.instruction.action in (Action.RERUN, Action.LOAD) for task in tasks])
+        # A lower bound on the seconds that evicting each value adds. Delaying a backward op adds none.
         self.least_seconds = np.full(len(self.bytes), np.inf)
         for value in self.rerun.keys() | self.load.keys():
-            self.least_seconds[value] = min(tasks[task].seconds for task in self.remakers(value))
+            self.least_seconds[value] = min(tasks[task].seconds for task in self.repeats_for(value))
         self.least_seconds[[t.outputs[0] for t in tasks if t.movable and len(t.outputs) == 1]] = 0
 
     def just_in_time(self, saved: set[int]) -> np.ndarray:
-        """The schedule that keeps `saved`, and makes all else once more, just before the backward first reads it."""
+        """The schedule that saves `saved`, and restores all else once, just before the backward first reads it."""
         schedule = [*self.forward, self.backward_start]
-        present = (saved - self.overridden) | self.parked
+        present = (saved - self.overridden) | self.backward_offloads
         for task in self.backward:
             missing, wanted = set(), list(self.all[task].inputs)
             while wanted:
                 value = wanted.pop()
-                if value not in present and (remakers := self.remakers(value)):
-                    missing.add(remakers[0])
-                    present.update(self.all[remakers[0]].outputs)
-                    wanted += self.all[remakers[0]].inputs
+                if value not in present and (repeats := self.repeats_for(value)):
+                    missing.add(repeats[0])
+                    present.update(self.all[repeats[0]].outputs)
+                    wanted += self.all[repeats[0]].inputs
             schedule += [*sorted(missing), task]
         return np.array(schedule)
 

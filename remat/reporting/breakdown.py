@@ -1,17 +1,18 @@
-"""What a plan does with each value of the forward, added up by module, by reason and by region."""
+"""What a plan does with each value of the forward, added up by module, by reason and by run of recomputed ops."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from operator import attrgetter
 
 from remat.plan.check import Instance, Playback
 from remat.plan.graph import Action, Graph, Op
 from remat.reporting.model import GraphReport
 
 TOP_LEVEL = "(top level)"
-INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a dotted name that is all digits
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Reason:
 
 
 @dataclass
-class Region:
+class RecomputedRun:
     """Ops that run again in a row, between two ops of the backward."""
 
     modules: list[str]  # in the order that they run
@@ -46,7 +47,7 @@ class Region:
     before: str  # the module whose backward follows
 
 
-def maker(graph: Graph, value: int | None) -> Op | None:
+def producer_of(graph: Graph, value: int | None) -> Op | None:
     return graph.ops[graph.producer[value]] if value in graph.producer else None
 
 
@@ -59,7 +60,7 @@ def is_saved(instance: Instance, playback: Playback) -> bool:
 
 
 def folded(graph: Graph, modules: Iterable[str]) -> dict[str, str]:
-    """A label for each module. Those share one that differ only in their indices."""
+    """A label for each module. Modules that differ only in their indices share one, such as `layers.*.mlp`."""
     calls: dict[str, set[str]] = defaultdict(set)
     for op in graph.ops[: graph.boundary]:
         if op.module.rpartition(".")[2].isdigit():  # the members of a Sequential are told apart by their ops
@@ -76,8 +77,8 @@ def folded(graph: Graph, modules: Iterable[str]) -> dict[str, str]:
 
 
 def _label(group: list[str]) -> str:
-    places = zip(*(module.split(".") for module in group))
-    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in places)
+    levels = zip(*(module.split(".") for module in group))
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in levels)
 
 
 def by_module(report: GraphReport) -> list[ModuleRow]:
@@ -92,16 +93,17 @@ def by_module(report: GraphReport) -> list[ModuleRow]:
 
 
 def _entries(report: GraphReport) -> list[tuple[str, str, float]]:
+    """Each is a module, a field of `ModuleRow`, and an amount to add to it."""
     graph, entries = report.graph, list[tuple[str, str, float]]()
-    for column, of, playback in (
+    for column, its_graph, playback in (
         ("baseline_saved_bytes", report.baseline_graph, report.baseline_playback),
         ("saved_bytes", graph, report.playback),
     ):
         saved = [i for i in playback.instances if is_saved(i, playback) and i.bytes and i.value is not None]
-        entries += [(module_of(maker(of, i.value)), column, i.bytes) for i in saved]
+        entries += [(module_of(producer_of(its_graph, i.value)), column, i.bytes) for i in saved]
     for column, action in (("recomputed_bytes", Action.RERUN), ("offloaded_bytes", Action.LOAD)):
         sizes = {i.value: i.bytes for i in report.playback.instances if i.action is action}
-        entries += [(module_of(maker(graph, value)), column, size) for value, size in sizes.items()]
+        entries += [(module_of(producer_of(graph, value)), column, size) for value, size in sizes.items()]
     for op in (graph.ops[index] for action, index in report.plan.schedule if action is Action.RERUN):
         entries += [(module_of(op), "extra_flops", op.flops), (module_of(op), "extra_seconds", op.seconds)]
     return entries
@@ -116,23 +118,20 @@ def reasons(report: GraphReport) -> list[Reason]:
             found[reason].append(instance)
     rows = []
     for reason, instances in found.items():
-        labels = folded(graph, (module_of(maker(graph, instance.value)) for instance in instances))
+        labels = folded(graph, (module_of(producer_of(graph, instance.value)) for instance in instances))
         rows.append(
             Reason(reason, len(instances), sum(i.bytes for i in instances), list(dict.fromkeys(labels.values())))
         )
     return sorted(rows, key=lambda row: -row.bytes)
 
 
-def regions(report: GraphReport) -> list[Region]:
+def regions(report: GraphReport) -> list[RecomputedRun]:
     graph = report.graph
-    steps = [
-        step
-        for step in report.plan.schedule[report.playback.backward_start :]
-        if step.action in (Action.RUN, Action.RERUN)
-    ]
-    runs = [(action, [graph.ops[i] for _, i in run]) for action, run in groupby(steps, key=lambda step: step.action)]
+    backward = report.plan.schedule[report.playback.backward_start :]
+    computing = [instruction for instruction in backward if instruction.action in (Action.RUN, Action.RERUN)]
+    runs = [(action, [graph.ops[i] for _, i in run]) for action, run in groupby(computing, key=attrgetter("action"))]
     return [
-        Region(
+        RecomputedRun(
             list(dict.fromkeys(map(module_of, ops))),
             len(ops),
             sum(graph.values[value].bytes for op in ops for value in op.outputs),

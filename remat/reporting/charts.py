@@ -8,11 +8,15 @@ import numpy as np
 
 from remat.reporting.model import GraphReport, PyTorchPlan
 from remat.reporting.summary import Point
-from remat.reporting.timeline import KINDS, Timeline, timeline
+from remat.reporting.timeline import KINDS, MemoryByKind, memory_by_kind
 from remat.units import UNITS, seconds_text, size_text
 
 WIDTH, HEIGHT = 460, 200  # of the area inside the axes
-HEADROOM = 1.1
+HEADROOM = 1.1  # the top of an axis over the highest point, which leaves room for that point's label
+RIGHT_MARGIN = 1.04  # keeps the last point of the frontier off the edge
+LEAST_INTERVALS = 2.5  # between ticks on an axis; ticks are as sparse as this allows, so that labels do not collide
+# Axes are at least this long, so that nothing divides by 0 when there is nothing to show.
+LEAST_SECONDS, LEAST_EXTRA_TIME = 1e-9, 0.01
 FAR_ABOVE = 1.5  # a budget beyond this many times the highest peak would flatten the chart
 
 
@@ -32,13 +36,13 @@ class Chart:
     line: str = ""
     marks: list[Mark] = field(default_factory=list)
     budget: Mark | None = None
-    turn: float = 0
+    backward_x: float = 0  # where the backward begins
 
 
 def _round_values(top: float) -> list[float]:
-    power = 10 ** math.floor(math.log10(top / 2.5))
-    step = next(factor * power for factor in (5, 2, 1) if factor * power <= top / 2.5 or factor == 1)
-    return [step * count for count in range(int(top / step) + 1)]
+    power = 10 ** math.floor(math.log10(top / LEAST_INTERVALS))
+    interval = next(factor * power for factor in (5, 2, 1) if factor * power <= top / LEAST_INTERVALS or factor == 1)
+    return [interval * count for count in range(int(top / interval) + 1)]
 
 
 def _size_ticks(top: float) -> list[tuple[float, str]]:
@@ -51,40 +55,40 @@ def _points(xs: np.ndarray | list[float], ys: np.ndarray | list[float]) -> str:
     return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys))
 
 
-def _shown(budget: int | None, highest: int) -> int:
+def _shown_budget(budget: int | None, highest: int) -> int:
+    """The budget if it is to be drawn, or else 0."""
     return budget if budget and budget <= FAR_ABOVE * highest else 0
 
 
 def memory_charts(report: GraphReport, budget: int | None) -> list[Chart]:
     """Before and after, on the same axes."""
-    timelines = {
-        "Nothing recomputed": timeline(report.baseline_graph, report.baseline, report.baseline_playback),
-        "With the plan": timeline(report.graph, report.plan, report.playback),
+    usages = {
+        "Nothing recomputed": memory_by_kind(report.baseline_graph, report.baseline, report.baseline_playback),
+        "With the plan": memory_by_kind(report.graph, report.plan, report.playback),
     }
     highest = max(report.baseline.peak_bytes, report.plan.peak_bytes, 1)
-    budget = _shown(budget, highest)
-    seconds = max(*(float(found.ends[-1]) for found in timelines.values()), 1e-9)
+    budget = _shown_budget(budget, highest)
+    seconds = max(*(float(found.ends[-1]) for found in usages.values()), LEAST_SECONDS)
     return [
-        _memory_chart(title, found, seconds, max(highest, budget) * HEADROOM, budget)
-        for title, found in timelines.items()
+        _memory_chart(title, found, seconds, max(highest, budget) * HEADROOM, budget) for title, found in usages.items()
     ]
 
 
-def _memory_chart(title: str, steps: Timeline, seconds: float, top: float, budget: int) -> Chart:
+def _memory_chart(title: str, usage: MemoryByKind, seconds: float, top: float, budget: int) -> Chart:
     chart = Chart(
         title,
         [(value / seconds * WIDTH, seconds_text(value) if value else "0") for value in _round_values(seconds)],
         [(HEIGHT * (1 - share), label) for share, label in _size_ticks(top)],
         budget=Mark(0, HEIGHT * (1 - budget / top), f"budget {size_text(budget)}") if budget else None,
-        turn=steps.ends[steps.backward_start] / seconds * WIDTH,
+        backward_x=usage.ends[usage.backward_start] / seconds * WIDTH,
     )
-    edges = np.concatenate([[0], steps.ends / seconds * WIDTH])
-    total = steps.memory.sum(axis=0)
-    # Of the steps that start in one pixel, the highest is drawn, so that no peak is lost.
+    edges = np.concatenate([[0], usage.ends / seconds * WIDTH])
+    total = usage.memory.sum(axis=0)
+    # Of the instructions that start in one pixel, the highest is drawn, so that no peak is lost.
     firsts = np.unique(edges[:-1].astype(int), return_index=True)[1]
     drawn = [first + int(group.argmax()) for first, group in zip(firsts, np.split(total, firsts[1:]))]
     xs = np.repeat(np.append(edges[firsts], edges[-1]), 2)
-    for kind, stack in reversed(list(zip(KINDS, steps.memory[:, drawn].cumsum(axis=0)))):
+    for kind, stack in reversed(list(zip(KINDS, usage.memory[:, drawn].cumsum(axis=0)))):
         chart.areas.append((kind, _points(xs, [HEIGHT, *np.repeat(HEIGHT * (1 - stack / top), 2), HEIGHT])))
     peak = int(total.argmax())
     chart.marks = [Mark(edges[peak], HEIGHT * (1 - total[peak] / top), f"peak {size_text(total[peak])}")]
@@ -95,8 +99,9 @@ def frontier_chart(points: list[Point], pytorch: tuple[PyTorchPlan, ...], budget
     """Extra time against the peak."""
     everyone: list[Point | PyTorchPlan] = [*points, *pytorch]
     highest = max(1, *(plan.peak_bytes for plan in everyone))
-    budget = _shown(budget, highest)
-    right, top = max(highest, budget) * 1.04, max(0.01, *(plan.extra_time for plan in everyone)) * HEADROOM
+    budget = _shown_budget(budget, highest)
+    right = max(highest, budget) * RIGHT_MARGIN
+    top = max(LEAST_EXTRA_TIME, *(plan.extra_time for plan in everyone)) * HEADROOM
 
     def mark(plan: Point | PyTorchPlan, style: str, prefix: str = "") -> Mark:
         label = f"{prefix}{size_text(plan.peak_bytes)}, +{plan.extra_time:.1%} time"

@@ -7,16 +7,16 @@ import numpy as np
 
 from remat.plan.check import Instance, Playback
 from remat.plan.graph import Action, Graph, Kind, Plan
-from remat.reporting.breakdown import folded, is_saved, maker, module_of
+from remat.reporting.breakdown import folded, is_saved, module_of, producer_of
 from remat.reporting.model import GraphReport
 
 KINDS = ("outputs", "gradients", "saved", "recomputed", "temporaries")  # from the bottom of a stack
 
 
 @dataclass(frozen=True)
-class Timeline:
-    ends: np.ndarray  # the second at which each step ends
-    memory: np.ndarray  # bytes of each kind, at each step
+class MemoryByKind:
+    ends: np.ndarray  # the second at which each instruction ends
+    memory: np.ndarray  # bytes of each kind, at each instruction
     backward_start: int
 
 
@@ -39,14 +39,14 @@ def kind_of(graph: Graph, playback: Playback, instance: Instance) -> str:
     return "saved" if is_saved(instance, playback) else "temporaries"
 
 
-def _spans(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Instance, int]]:
-    """Each instance with the last step at which it counts. One that an op writes over counts as that op's result."""
+def _live_ranges(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Instance, int]]:
+    """Each instance with the last position at which it counts. One that an op overwrites stops just before that op."""
     change = np.zeros(len(plan.schedule) + 1, dtype=np.int64)
     for instance in playback.instances:
         change[instance.birth] += instance.bytes
         change[instance.death + 1] -= instance.bytes
     overwritten = (change.cumsum()[:-1] + playback.workspace - playback.memory).tolist()
-    spans = []
+    ranges = []
     for instance in playback.instances:
         last = instance.death
         if (
@@ -54,31 +54,31 @@ def _spans(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Instance,
             and instance.value in graph.ops[plan.schedule[last].subject].overwrites
         ):
             overwritten[last], last = 0, last - 1
-        spans.append((instance, last))
-    return spans
+        ranges.append((instance, last))
+    return ranges
 
 
-def timeline(graph: Graph, plan: Plan, playback: Playback) -> Timeline:
+def memory_by_kind(graph: Graph, plan: Plan, playback: Playback) -> MemoryByKind:
     change = np.zeros((len(KINDS), len(plan.schedule) + 1), dtype=np.int64)
-    for instance, last in _spans(graph, plan, playback):
+    for instance, last in _live_ranges(graph, plan, playback):
         kind = KINDS.index(kind_of(graph, playback, instance))
         change[kind, instance.birth] += instance.bytes
         change[kind, last + 1] -= instance.bytes
     memory = change.cumsum(axis=1)[:, :-1]
     memory[KINDS.index("temporaries")] += playback.workspace
     seconds = [graph.ops[i].seconds if action in (Action.RUN, Action.RERUN) else 0.0 for action, i in plan.schedule]
-    return Timeline(np.cumsum(seconds), memory, playback.backward_start)
+    return MemoryByKind(np.cumsum(seconds), memory, playback.backward_start)
 
 
 def live_at_peak(report: GraphReport) -> list[LiveRow]:
     """The largest first. The rows add up to the plan's peak."""
     graph, playback = report.graph, report.playback
     time = playback.peak_time
-    live = [i for i, last in _spans(graph, report.plan, playback) if i.birth <= time <= last and i.bytes]
-    labels = folded(graph, (module_of(maker(graph, instance.value)) for instance in live))
+    live = [i for i, last in _live_ranges(graph, report.plan, playback) if i.birth <= time <= last and i.bytes]
+    labels = folded(graph, (module_of(producer_of(graph, instance.value)) for instance in live))
     sizes: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for instance in live:
-        op = maker(graph, instance.value)
+        op = producer_of(graph, instance.value)
         module = "(generator states)" if instance.value is None else labels[module_of(op)]
         sizes[module, op.source if op else "", kind_of(graph, playback, instance)].append(instance.bytes)
     if workspace := playback.workspace[time]:

@@ -6,11 +6,11 @@ from remat.plan.graph import Action, Graph, Kind, Op, Override, Value
 def graph_of(*rows):
     """Rows of (name, inputs, bytes, extra fields). Names that start with "d" are the backward's; "x" is the input."""
     values, ops, number = [Value("x", 0, Kind.INPUT)], [], {"x": 0}
-    for place, (name, inputs, size, *extra) in enumerate(rows):
+    for index, (name, inputs, size, *extra) in enumerate(rows):
         fields = {"seconds": 1.0, **(extra[0] if extra else {})}
         of_value = {key: fields.pop(key) for key in list(fields) if key in Value.__dataclass_fields__}
         backward = name.startswith("d")
-        kind = Kind.GRADIENT if place == len(rows) - 1 else Kind.TEMPORARY if backward else Kind.ACTIVATION
+        kind = Kind.GRADIENT if index == len(rows) - 1 else Kind.TEMPORARY if backward else Kind.ACTIVATION
         number[name] = len(values)
         values.append(Value(name, size, **{"kind": kind, **of_value}))
         fields["overwrites"] = tuple(number[source] for source in fields.get("overwrites", "").split())
@@ -30,7 +30,7 @@ def reruns(graph, plan):
 
 
 def awkward_graph(rng, depth):
-    """With all that a real graph has: several results, outputs, bans, wishes, workspaces and empty values."""
+    """With all that a real graph has: several results, outputs, bans, overrides, workspaces and empty values."""
     values, ops = [Value("x", 0, Kind.INPUT), Value("y", 4, Kind.INPUT, volatile=True)], []
 
     def sometimes(what, chance, otherwise=None):
@@ -48,8 +48,8 @@ def awkward_graph(rng, depth):
         size, keep = rng.choice([0, 1, 4, 4, 8]), sometimes("it is discrete", 0.1)
         if rng.random() < 0.15:
             return Value("out", size, Kind.OUTPUT, keep=keep, volatile=rng.random() < 0.6)
-        wish = None if ban or keep else sometimes(Override.RECOMPUTE, 0.08)
-        return Value("v", size, keep=keep, override=wish, offloadable=rng.random() < 0.1)
+        override = None if ban or keep else sometimes(Override.RECOMPUTE, 0.08)
+        return Value("v", size, keep=keep, override=override, offloadable=rng.random() < 0.1)
 
     for _ in range(depth):
         ban, inputs = sometimes("it has an effect", 0.1), [len(values) - 1, *rng.sample(range(len(values)), 1)]

@@ -9,18 +9,18 @@ from tests.plan.graphs import chain
 
 
 def plan_of(graph, text, peak):
-    """Steps such as "f0 f1 | d1 +f0 d0", where "|" ends the forward and "+" runs an op again."""
+    """A schedule such as "f0 f1 | d1 +f0 d0", where "|" ends the forward and "+" runs an op again."""
     number = {op.name: index for index, op in enumerate(graph.ops)}
-    steps = [
+    schedule = [
         Instruction(Action.BEGIN_BACKWARD, 0)
         if word == "|"
         else Instruction(Action.RERUN if "+" in word else Action.RUN, number[word.strip("+")])
         for word in text.split()
     ]
-    return Plan(tuple(steps), peak, 0, 0, 0, 0, 0)
+    return Plan(tuple(schedule), peak, 0, 0, 0, 0, 0)
 
 
-def test_memory_is_counted_step_by_step():
+def test_memory_is_counted_at_each_instruction():
     graph = chain(3)
     assert check(graph, plan_of(graph, "f0 f1 f2 | d2 d1 +f0 d0", 12)).memory == [4, 8, 8, 8, 12, 12, 8, 12]
 
@@ -35,7 +35,7 @@ def test_memory_is_counted_step_by_step():
         ({"ban": "it is random"}, "f0 f1 | d1 +f0 d0", "it is random"),
         ({"state_bytes": 16}, "f0 f1 | d1 +f0 d0", "without its generator state"),
         ({"volatile": True}, "f0 f1 | d1 d0", "may have changed"),
-        ({"wish": Override.RECOMPUTE}, "f0 f1 | d1 d0", "against the user's wish"),
+        ({"override": Override.RECOMPUTE}, "f0 f1 | d1 d0", "against the user's override"),
     ],
 )
 def test_an_unsafe_plan_is_rejected(first, text, fault):
@@ -65,4 +65,5 @@ def test_an_audit_follows_storages_through_aliases_and_into_the_backward():
     backward = Trace(
         ["saved", "tangent"], [Event("allocate", "g", 30), Event("free", "saved"), Event("allocate", "h", 60)], ["h"]
     )
-    assert audit(forward, backward, Handover(1, {0: 1}, {1: 4}, frozenset({1}), 0)) == (154, 104, 138)
+    footprint, _ = audit(forward, backward, Handover(1, {0: 1}, {1: 4}, frozenset({1}), 0))
+    assert footprint == (154, 104, 138)

@@ -43,15 +43,15 @@ def test_a_mask_that_needs_no_gradient_is_made_in_the_forward():
 
 
 def test_a_barrier_goes_only_where_fusing_would_pass_the_peak():
-    def epochs(workspace):
+    def groups(workspace):
         graph = graph_of(
             ("a", "x", 8, ROOT), ("b", "a", 8, ROOT), ("c", "b", 8, ROOT), ("d0", "c", 1, {"workspace": workspace})
         )
         plan = Frontier(graph).fastest
         return assign_fusion_groups(graph, plan, check(graph, plan))[:3]
 
-    assert epochs(workspace=0) == [1, 1, 2]  # the peak is 16, and all three at once take 24
-    assert epochs(workspace=15) == [1, 1, 1]
+    assert groups(workspace=0) == [1, 1, 2]  # the peak is 16, and all three at once take 24
+    assert groups(workspace=15) == [1, 1, 1]
 
 
 def test_an_op_takes_the_longer_of_its_arithmetic_and_its_memory_traffic():

@@ -1,6 +1,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from bench.optimum import compare, random_graph
 from remat.plan.check import check
 from remat.plan.graph import Action, Kind, Override
-from remat.plan.search import Frontier
+from remat.plan.search import LARGE_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, SMALL_GRAPH_EFFORT, Frontier, default_effort
 from tests.plan.graphs import awkward_graph, chain, graph_of, reruns
 
 
@@ -52,14 +53,14 @@ def test_a_banned_op_is_never_run_again():
     assert all("f0" not in reruns(graph, plan) for plan in plans)
 
 
-def test_a_wish_to_recompute_holds_with_memory_to_spare():
+def test_an_override_to_recompute_holds_with_memory_to_spare():
     graph = chain(4, override=Override.RECOMPUTE)
     frontier = Frontier(graph)
     assert reruns(graph, frontier.within(10**6)) == ["f0"]
     assert reruns(graph, frontier.baseline) == []
 
 
-def test_a_dear_value_is_offloaded_rather_than_recomputed():
+def test_an_expensive_value_is_offloaded_rather_than_recomputed():
     graph = chain(4, offloadable=True, seconds=50)
     plan = Frontier(graph).within(16)
     check(graph, plan)
@@ -126,6 +127,19 @@ def test_the_same_graph_always_gives_the_same_plans():
     assert first == second
 
 
-def test_plans_are_close_to_the_exact_optimum():
-    ratios = [compare(seed) for seed in range(6)]
-    assert sum(ratios) / len(ratios) <= 1.03
+def test_a_larger_graph_gets_less_effort():
+    efforts = [default_effort(chain(depth)) for depth in (30, 31, 300, 301)]
+    assert efforts == [SMALL_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, LARGE_GRAPH_EFFORT]
+
+
+def test_the_search_finds_plans_without_the_cuts(monkeypatch):
+    monkeypatch.delattr("remat.plan.search.seeds_from_cuts")
+    graph = chain(8)
+    plan = Frontier(graph, effort=replace(LARGE_GRAPH_EFFORT, seeds=False)).within(20)
+    assert max(check(graph, plan).memory) <= 20
+
+
+def test_plans_are_close_to_the_exact_optimum_at_every_effort():
+    results = [compare(seed) for seed in range(6)]
+    for effort in results[0]:
+        assert sum(result[effort] for result in results) / len(results) <= 1.03
