@@ -2,6 +2,9 @@
 
 The optimum comes from an integer program in the manner of Checkmate (Jain et al., 2020). Each op of the backward has a
 stage, in which any forward op may run again before it. The planner may also reorder the backward, and so may win.
+
+The program is only solvable on graphs far smaller than a model's, and the planner tries harder on small graphs. So
+each graph is planned with every effort, including those that a model's graph gets.
 """
 
 import argparse
@@ -15,9 +18,10 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
 from remat.plan.graph import Graph, Kind, Op, Value
-from remat.plan.search import MOST_RECOMPUTATION, Frontier
+from remat.plan.search import LARGE_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, MOST_RECOMPUTATION, SMALL_GRAPH_EFFORT, Frontier
 
 Terms = dict[Hashable, float]
+EFFORTS = {"large": LARGE_GRAPH_EFFORT, "medium": MEDIUM_GRAPH_EFFORT, "small": SMALL_GRAPH_EFFORT}
 
 
 def random_graph(rng: random.Random, depth: int) -> Graph:
@@ -42,7 +46,7 @@ def random_graph(rng: random.Random, depth: int) -> Graph:
 
 
 class _Schedules:
-    """Variables: ("run", stage, op); ("live", stage, op, value), if it is live once the op's turn is over."""
+    """Variables: ("run", stage, op); ("live", stage, op, value), if it is live after that op's slot in that stage."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -50,12 +54,12 @@ class _Schedules:
         self.rows: list[tuple[Terms, float, float]] = []
         self.time: Terms = {}
         forward = list(range(graph.boundary))
-        turns = [(-1, op) for op in forward]
-        turns += [(stage, op) for stage in range(graph.boundary, len(graph.ops)) for op in [*forward, stage]]
-        for before, turn in zip([None, *turns], turns):
-            self._constrain(before, *turn)
+        slots = [(-1, op) for op in forward]
+        slots += [(stage, op) for stage in range(graph.boundary, len(graph.ops)) for op in [*forward, stage]]
+        for before, slot in zip([None, *slots], slots):
+            self._constrain(before, *slot)
         for value in (index for index, value in enumerate(graph.values) if value.kind is Kind.GRADIENT):
-            self.rows.append(({("live", *turns[-1], value): 1}, 1, 1))
+            self.rows.append(({("live", *slots[-1], value): 1}, 1, 1))
 
     def _constrain(self, before: tuple[int, int] | None, stage: int, index: int) -> None:
         graph, run = self.graph, ("run", stage, index)
@@ -103,18 +107,21 @@ def optimal_floor(graph: Graph) -> int:
     return round(schedules.minimise({"peak": 1}, (schedules.time, allowed)))
 
 
-def compare(seed: int) -> float | None:
-    """Our time over the optimum's, at a budget in the tightest third of what is feasible. None if we refuse it."""
+def compare(seed: int) -> dict[str, float | None]:
+    """For each effort, the plan's time over the optimum's, or None if the planner refuses the budget.
+
+    The budget is in the tightest third of what is feasible.
+    """
     rng = random.Random(seed)
     while True:
         graph = random_graph(rng, rng.randint(6, 9))
-        frontier = Frontier(graph)
-        floor, top = optimal_floor(graph), frontier.baseline.peak_bytes
+        floor, top = optimal_floor(graph), Frontier(graph).baseline.peak_bytes
         if top - floor >= 3:
             break
     budget = rng.randint(floor, floor + (top - floor) // 3)
-    plan = frontier.within(budget)
-    return plan.seconds / optimal_seconds(graph, budget) if plan else None
+    optimum = optimal_seconds(graph, budget)
+    plans = {name: Frontier(graph, effort=effort).within(budget) for name, effort in EFFORTS.items()}
+    return {name: plan.seconds / optimum if plan else None for name, plan in plans.items()}
 
 
 def main() -> None:
@@ -123,12 +130,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     results = [compare(args.seed + number) for number in range(args.graphs)]
-    ratios = [ratio for ratio in results if ratio is not None]
-    print(
-        f"{len(results)} graphs: {statistics.mean(ratios) - 1:.2%} over the optimum on average, "
-        f"{max(ratios) - 1:.2%} at worst, optimal on {sum(ratio < 1 + 1e-6 for ratio in ratios)}, "
-        f"refused on {len(results) - len(ratios)}"
-    )
+    for name in EFFORTS:
+        ratios = [ratio for result in results if (ratio := result[name]) is not None]
+        print(
+            f"{len(results)} graphs, searched as {name} ones: "
+            f"{statistics.mean(ratios) - 1:.2%} over the optimum on average, {max(ratios) - 1:.2%} at worst, "
+            f"optimal on {sum(ratio < 1 + 1e-6 for ratio in ratios)}, refused on {len(results) - len(ratios)}"
+        )
 
 
 if __name__ == "__main__":
