@@ -49,7 +49,7 @@ def _section(report: StepReport, graph: GraphReport) -> dict[str, Any]:
         "memory": charts.memory_charts(graph, budget),
         "frontier": charts.frontier_chart(summary.frontier(graph), pytorch, budget),
         "live": tables.live_table(graph),
-        "tables": [tables.module_table(graph), tables.reason_table(graph), tables.region_table(graph)],
+        "tables": [tables.module_table(graph), tables.reason_table(graph), tables.recomputation_table(graph)],
     }
 
 

@@ -132,7 +132,7 @@ def reason_table(graph: GraphReport) -> Table:
     return Table("reasons", "Saved because it may not be recomputed", ["reason", "modules", "values", "size"], rows)
 
 
-def region_table(graph: GraphReport) -> Table:
+def recomputation_table(graph: GraphReport) -> Table:
     rows: list[list[str | Number]] = [
         [_count(number), _span(row.modules), row.before, _count(row.ops), _size(row.bytes), _seconds(row.seconds)]
         for number, row in enumerate(breakdown.regions(graph), 1)
