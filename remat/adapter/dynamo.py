@@ -1,4 +1,4 @@
-"""Dynamo: the frame being compiled, its guards, and how errors get past it."""
+"""What remat needs from Dynamo, the front end of torch.compile: the frame being compiled, its guards, and errors."""
 
 import sys
 import weakref
@@ -19,12 +19,14 @@ from remat import errors
 
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
-RESUMED = "torch_dynamo_resume_in"  # starts the name of the code after a graph break
-RETIRED = "<no local>"  # a cache entry that is tied to this name does not count towards the limit of compilations
+RESUMED = "torch_dynamo_resume_in"  # starts the name of the function that Dynamo makes for the code after a graph break
+# A cache entry counts towards the recompile limit only if the frame's locals hold the live objects in its
+# `id_matched_objs`. No local has this name, so a weak reference to any live object under it stops the entry counting.
+RETIRED = "<no local>"
 
 
 class _Unwrapped(ShortenTraceback):
-    """Dynamo wraps a backend's errors in its own, all but these."""
+    """Dynamo wraps a backend's errors in BackendCompilerFailed, unless they have this base class."""
 
     first_useful_frame = None
     __init__ = Exception.__init__  # type: ignore[assignment]
@@ -47,6 +49,7 @@ class BudgetError(errors.BudgetError, _Unwrapped):
 
 @contextmanager
 def errors_unwrapped() -> Iterator[None]:
+    """Lets remat's errors pass through Dynamo, so that the user can catch them by their type."""
     try:
         yield
     except errors.RematError as error:
@@ -71,7 +74,7 @@ def frame_code() -> CodeType | None:
 
 
 def is_fragment(module: fx.GraphModule) -> bool:
-    """Whether a graph ends at a graph break or a DDP bucket, or resumes after one."""
+    """Whether a graph is only a part of its function, which a graph break or a DDP gradient bucket has split."""
     reason, code = getattr(module, "compile_subgraph_reason", None), frame_code()
     return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith(RESUMED))
 
@@ -89,12 +92,12 @@ def calling_modules() -> list[nn.Module]:
 
 
 def class_name(module: nn.Module) -> str:
-    """Of the user's own module, inside torch.compile's wrapper."""
+    """The name of the module's class, looking through torch.compile's wrapper."""
     return type(getattr(module, "_orig_mod", module)).__name__
 
 
 def retirement() -> Callable[[], None]:
-    """What to call once the frame being compiled is of no more use, so that it leaves the limit to the user's own."""
+    """Returns a function that stops the code now being compiled from counting towards the recompile limit."""
     code, compile_id = frame_code(), CompileContext.current_compile_id()
 
     def retire() -> None:
@@ -110,7 +113,8 @@ def compilations_left() -> int:
     compile_id = CompileContext.current_compile_id()
     code = frame_code()
     entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code and compile_id else []
-    done = sum(RETIRED not in entry.guard_manager.id_matched_objs for entry in entries)
+    marks = [entry.guard_manager.id_matched_objs.get(RETIRED) for entry in entries]
+    done = sum(mark is None or mark() is None for mark in marks)
     return torch._dynamo.config.recompile_limit - done - 1
 
 
@@ -134,7 +138,7 @@ class UnbackedInput(NamedTuple):
 
 
 def unbacked_inputs(module: fx.GraphModule) -> dict[Any, UnbackedInput]:
-    """By their symbols."""
+    """The graph's input dimensions that were given to `mark_unbacked`, keyed by the symbol for each size."""
     found: dict[Any, UnbackedInput] = {}
     for node in module.graph.find_nodes(op="placeholder"):
         argument, traced = node.meta.get("grapharg"), node.meta.get("example_value")
@@ -146,7 +150,7 @@ def unbacked_inputs(module: fx.GraphModule) -> dict[Any, UnbackedInput]:
 
 
 def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
-    """Adds a guard to the frame being compiled."""
+    """Adds a guard to the frame being compiled: Dynamo reuses the code only while `holds` returns true."""
 
     def install(builder: Any, _: Guard) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [reason], None)

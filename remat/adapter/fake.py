@@ -1,7 +1,8 @@
-"""Runs a copy of a model on fake tensors."""
+"""Runs a copy of a model on fake tensors, which have shapes and dtypes but no data."""
 
 import copy
 import logging
+import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -9,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch._dynamo.config
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.exc import TorchDynamoException
@@ -55,6 +55,8 @@ class Fakes(fake_tensor.FakeTensorMode):
 
 
 class _Copying(TorchFunctionMode):
+    """Makes `deepcopy` give a fake tensor for each real one."""
+
     def __init__(self, fakes: Fakes) -> None:
         self.fakes = fakes
 
@@ -66,11 +68,11 @@ class _Copying(TorchFunctionMode):
 
 
 def _copy_with_its_models(value: Any, memo: dict[int, Any]) -> Any:
-    """`deepcopy` leaves a function as it is, with the modules and tensors that it refers to."""
+    """Like `deepcopy`, but a function is copied too, with the modules and tensors in its globals and closure."""
     if not isinstance(value, types.FunctionType) or id(value) in memo:
         return copy.deepcopy(value, memo)
     scope, cells = dict(value.__globals__), tuple(types.CellType() for _ in value.__closure__ or ())
-    # Dynamo would look for the globals in the module of this name.
+    # With this name, Dynamo would read the original module's globals instead of the copies.
     scope.pop("__name__", None)
     memo[id(value)] = function = types.FunctionType(value.__code__.replace(), scope, None, value.__defaults__, cells)
     function.__kwdefaults__ = value.__kwdefaults__
@@ -94,9 +96,11 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 @contextmanager
 def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`torch.compile` for fixed sizes, which other compilations will not notice."""
-    with compiling_aside(backend), torch._dynamo.config.patch(suppress_errors=False):
-        yield torch.compile(model, backend=backend, dynamic=False)
+    """`torch.compile` with static shapes, leaving no trace on other compilations."""
+    # The same as `dynamic=False`, which some versions of torch apply to all threads while the model runs.
+    static = {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
+    with compiling_aside(backend, suppress_errors=False, **static):
+        yield torch.compile(model, backend=backend)
 
 
 def original_error(error: BaseException) -> tuple[BaseException, traceback.StackSummary]:
@@ -111,10 +115,14 @@ def original_error(error: BaseException) -> tuple[BaseException, traceback.Stack
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Fake tensors log a traceback for each op that rejects its arguments, and then raise it."""
-    log = logging.getLogger(fake_tensor.__name__)
-    disabled, log.disabled = log.disabled, True
+    """Mutes the log of fake tensors in this thread. It has a traceback for each error, which is raised as well."""
+    log, muted = logging.getLogger(fake_tensor.__name__), threading.get_ident()
+
+    def from_another_thread(_: logging.LogRecord) -> bool:
+        return threading.get_ident() != muted
+
+    log.addFilter(from_another_thread)
     try:
         yield
     finally:
-        log.disabled = disabled
+        log.removeFilter(from_another_thread)

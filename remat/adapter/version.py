@@ -10,13 +10,28 @@ from remat.errors import RematError
 
 OLDEST, NEWEST = (2, 11), (2, 14)
 TORCH = Version(torch.__version__).release[:2]
+# Private names that remat uses, by module. A torch newer than NEWEST is accepted only if it still has them.
 RELIED_ON = {
+    "torch._C": ("_IncludeDispatchKeyGuard", "_dispatch_keyset_full_after", "_parse_dispatch_key"),
+    "torch._dynamo.config": ("automatic_dynamic_local_pgo", "automatic_dynamic_remote_pgo"),
+    "torch._dynamo.convert_frame": ("compile_lock",),
+    "torch._dynamo.decorators": ("_nonrecursive_disable_wrapper_code",),
+    "torch._dynamo.eval_frame": (
+        "_callback_from_stance",
+        "_create_wrapped_callback",
+        "_is_skip_guard_eval_unsafe_stance",
+        "cached_backends",
+        "get_compiler_fn",
+    ),
     "torch._dynamo.exc": ("ShortenTraceback",),
+    "torch._dynamo.pgo": ("_CODE_STATE", "CodeState"),
+    "torch._dynamo.types": ("ConvertFrameReturn", "FrameAction"),
     "torch._functorch.config": ("backward_pass_autocast", "force_non_lazy_backward_lowering"),
     "torch._functorch.partitioners": ("_extract_fwd_bwd_modules", "_must_be_in_backward", "_must_be_in_forward"),
     "torch._inductor.compile_fx": ("compile_fx", "compile_fx_inner"),
     "torch._inductor.config": ("custom_partitioner_fn", "_pre_fusion_custom_pass"),
     "torch._inductor.codegen.wrapper": ("AllocateLine", "FreeIfNotReusedLine", "FreeLine", "ReuseLine"),
+    "torch._ops": ("_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", "_higher_order_ops"),
     "torch.autograd": ("_enable_profiler_legacy",),
     "torch.fx.graph": ("_BoxedCodeGen",),
 }
