@@ -61,7 +61,7 @@ class Capacity:
         """What to plan for next, if plans with this peak fit what is left but not beside their own slack."""
         if peak > self.left or (excess := peak - self.with_slack_for(calls, sizes_change).left) <= 0:
             return None
-        # Only part of the way, since a lower plan may need much less slack; but far enough to end in a few rounds.
+        # A quarter of the way, since a lower plan may need much less slack; but at least 2%, to end in a few rounds.
         next_left = peak - max(excess // 4, peak // 50, 1)
         return replace(self, gpu_slack=self.gpu_slack + self.left - next_left)
 

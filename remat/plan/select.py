@@ -113,14 +113,14 @@ class Part:
 
     candidates: Candidates
     audits: Audits = field(default_factory=dict)
-    fixed: Choice | None = None  # the plan that it has to keep
+    frozen: Choice | None = None  # the plan that it has to keep
     most_held: float = float("inf")  # between its forward and its backward
     growth: float = 1  # the factor by which its inputs are about to grow
     gradient_bytes: int = 0  # of its parameters, which do not grow with the inputs
 
     def choices(self, search: Search) -> list[Choice]:
-        if self.fixed:
-            return [self.fixed]
+        if self.frozen:
+            return [self.frozen]
         return [choice for choice in self.candidates.in_step(search) if choice.plan.held_bytes <= self.most_held]
 
     def cost(self, plan: Plan) -> Cost:
@@ -169,7 +169,7 @@ class StepCandidates:
         return next((selection for selection in selections if selection and selection.peak <= budget), None)
 
     def lowest(self) -> Selection:
-        """Ignores what earlier compilations fixed or found, so that a new run given this peak reaches it too."""
+        """Ignores what earlier compilations froze or found, so that a new run given this peak reaches it too."""
         parts = {number: part.unconstrained() for number, part in self.parts.items()}
         selection = StepCandidates(self.stages, parts)._allot(Search.TILED, 0)
         assert selection

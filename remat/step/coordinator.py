@@ -29,8 +29,8 @@ from remat.step.records import Frame, Goal, Phase, Scope, StepRecord, Verdict
 log = logging.getLogger("remat")
 
 FINE_RANGES = 5  # compilations of a frame, after which its ranges double, to stay within Dynamo's limit of 8
-MOST_CALLS = 4096  # remembered between two backwards, since forwards may go on with no backward at all
-MOST_STEPS = 64  # reviewed ones that are remembered; a forgotten one is only reviewed again
+MOST_CALLS = 4096  # far more than a step has; the limit is for forwards that go on with no backward at all
+MOST_STEPS = 64  # reviewed ones to remember, enough for a few models at a few sizes; others are reviewed again
 
 
 class Trigger(Enum):
@@ -103,7 +103,7 @@ class Coordinator:
         capacity = history.capacity or self.capacity
         capacity = capacity or capacity_for(budget, program.torch_device, frame.resident_bytes, frame.trained_bytes)
         if capacity and graph.attempts == 1 and not (step and frame.scope is Scope.PART):
-            capacity = replace(capacity, gpu_slack=0)  # that was for an earlier graph's plan
+            capacity = replace(capacity, gpu_slack=0)  # the slack belongs to a plan, and this graph's is new
         if frame.scope is Scope.WHOLE and not budget.is_relative:
             program.measure_within(budget.on(capacity).bytes or 0)  # now, to spare a second search
         coarse = frame.scope is Scope.PART or history.compilations >= FINE_RANGES
@@ -112,7 +112,7 @@ class Coordinator:
         # A plan can invalidate what it was made from: it may leave room to measure workspaces, or need more slack.
         while True:
             graph.decision = policy.decide(new, budget.on(capacity), step, history.goal)
-            graph.record, history.capacity, graph.requests = graph.decision.graph, capacity, None
+            graph.record, history.capacity, graph.requests = graph.decision.record, capacity, None
             peak = graph.choice.plan.peak_bytes
             if program.measure_within(peak):
                 continue
@@ -177,11 +177,11 @@ class Coordinator:
     def _review(self, step: ObservedStep) -> bool:
         """Returns whether the same calls need no review when they come again."""
         if any(graph.record.phase is Phase.STALE for graph in step.graphs):
-            return False  # its forward ran before those were marked
+            return False  # the forward ran on plans that are already being replaced
         baseline_peak = policy.candidates_of(step.record()).baseline_peak()
         budget = self.options.budget.on(_capacity_for_step(step)).of(baseline_peak)
         for graph in step.graphs:
-            graph.record = replace(graph.record, budget=budget)
+            graph.record = replace(graph.record, budget=budget, successor=None)
             earlier = self.frames[graph.frame.key].step
             if earlier and earlier.is_freed() and len(earlier.calls) != len(step.calls):
                 _advance(graph, Trigger.NEW_MODEL)
@@ -214,7 +214,7 @@ class Coordinator:
 
     def _warn_once(self, messages: list[str]) -> None:
         for message in messages:
-            # A message with sizes in it is the same message at other sizes.
+            # A message with sizes in it (KiB, MiB, GiB) is the same message at other sizes.
             if (gist := "".join(filter(str.isalpha, message)) if "iB" in message else message) not in self.warned:
                 self.warned.add(gist)
                 warnings.warn(message, stacklevel=2)
@@ -239,7 +239,8 @@ def _capacity_for_step(step: ObservedStep) -> Capacity | None:
     capacity = step.graphs[0].record.budget.capacity
     if capacity and capacity.allocator and len(step.calls) > 1:
         whole = capacity.with_slack_for(*_requests(step.calls))
-        capacity = replace(whole, gpu_slack=max(whole.slack, capacity.slack))  # or plans could change back and forth
+        # The slack never shrinks, or plans that need more of it and plans that need less would take turns.
+        capacity = replace(whole, gpu_slack=max(whole.slack, capacity.slack))
     if capacity and not step.sharded:
         trained = max(capacity.trained_bytes, step.trained_bytes)
         capacity = replace(capacity, in_use=max(capacity.in_use, trained), trained_bytes=trained)

@@ -20,7 +20,7 @@ class CompiledGraph:
     attempts: int = 0  # to plan it; there are none for a graph with no backward
     program: Program = field(init=False)
     decision: Decision = field(init=False)  # of the latest attempt
-    record: GraphRecord = field(init=False)  # the decision's graph, kept up to date
+    record: GraphRecord = field(init=False)  # the decision's, kept up to date
     requests: Requests | None = None  # that its code makes of the allocator, if the code has been read
     latest_sizes: dict[object, int] = field(default_factory=dict)  # of its symbols, at its latest call
 

@@ -14,10 +14,10 @@ from remat.plan.select import Audits, Candidates, Choice, expected_footprint
 class Phase(Enum):
     """Where a compiled graph is in its life. The coordinator's TRANSITIONS lead from one to the next."""
 
-    INITIAL = auto()  # no step has run it yet, and it took the fastest plan that fits the budget by itself
-    PROVISIONAL = auto()  # no step has run it yet, and its plan is a guess, since other graphs may share the budget
+    INITIAL = auto()  # not yet reviewed; it was planned by its own peak, as if nothing else shared the budget
+    PROVISIONAL = auto()  # not yet reviewed; its plan is a guess, since other graphs may share the budget
     SETTLED = auto()  # its plan was made for a step that has run, or has been kept after one
-    LOWEST = auto()  # its step did not fit, so it took its lowest plan
+    LOWEST = auto()  # a review found no plans that fit its step, and asked for the lowest
     STALE = auto()  # its guard fails, so Dynamo compiles a successor at its next call
 
 
@@ -63,7 +63,7 @@ class Compilation:
     """A graph that needs a plan, with the ranges that it could be planned for."""
 
     frame: Frame
-    call: SizeRange  # the sizes of this call, or their declared maxima
+    exact: SizeRange  # the sizes of this call, or their declared maxima
     wide: Sequence[SizeRange]  # far larger sizes, the largest first
     tight: Sequence[SizeRange]  # from the next round size down to the call's own
     doubled: SizeRange  # up to the next power of two
@@ -83,7 +83,7 @@ class GraphRecord:
     audits: Audits = field(default_factory=dict)
     replans: int = 0  # how many of its predecessors went stale
     previous_phase: Phase | None = None
-    successor: "GraphRecord | None" = None  # the later compilation that takes its calls
+    successor: "GraphRecord | None" = None  # a later compilation that takes its calls, until it is called again
 
     @property
     def footprint(self) -> Footprint:
@@ -121,7 +121,7 @@ class StepRecord:
 class Decision:
     """The policy's plan for a graph that is being compiled."""
 
-    graph: GraphRecord
+    record: GraphRecord
     fits: bool = True  # if not, no plan did, and this is the lowest
     limit: int | None = None  # the most that the graph's own peak could be, where that is known
 

@@ -10,7 +10,7 @@ from remat.program import Program
 from remat.step.records import Compilation, Frame, SizeRange
 
 Bounds = dict[Any, int]
-WIDE_FACTORS = (64, 16, 4, 2, 1.5)  # times the call's sizes; few, since the graph is lowered again for each
+WIDE_FACTORS = (64, 16, 4, 2, 1.5)  # times the call's sizes; few and far apart, since each is a new lowering
 SMALLEST_BOUND = 3  # Dynamo's symbols start at 2, so a bound of 2 would make one a constant
 
 

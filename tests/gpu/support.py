@@ -41,7 +41,7 @@ def build(family, dtype=torch.float32, wide=False):
         model = transformers.T5ForConditionalGeneration(config)
     else:
         stem, widths = (64, [256, 512]) if wide else (8, [16, 32])
-        config = transformers.ResNetConfig(embedding_size=stem, hidden_sizes=widths, depths=[1, 1], num_labels=10)
+        config = transformers.ResNetConfig(embedding_size=stem, hidden_sizes=widths, depths=[2, 1], num_labels=10)
         config.problem_type = "single_label_classification"
         model = transformers.ResNetForImageClassification(config)
 

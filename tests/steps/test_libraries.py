@@ -39,8 +39,8 @@ def losses_of(trainer):
 
 
 def peak_of(trainer):
-    """On the longest passages. At this size it is mostly gradients, so "min" need not recompute."""
-    passages = sorted(trainer.train_dataset, key=lambda row: len(row["input_ids"]))[-4:]
+    """On a batch large enough that the peak is of activations, and not of the gradients."""
+    passages = sorted(trainer.train_dataset, key=lambda row: len(row["input_ids"]))[-12:]
     model, batch = trainer.model.train(), trainer.data_collator(passages)
     trainer.optimizer.state.clear()
 
@@ -58,6 +58,7 @@ def test_distilgpt2_fine_tunes_through_trainer_with_the_same_losses_and_a_lower_
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours" / "checkpoint-20")
     torch.testing.assert_close(saved.state_dict(), ours.model.state_dict(), rtol=0, atol=0)
     our_peak = peak_of(ours)
+    assert recomputed_ops()
 
     torch.compiler.reset()
     model = transformers.AutoModelForCausalLM.from_pretrained(script["MODEL"], use_cache=False)

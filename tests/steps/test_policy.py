@@ -69,7 +69,7 @@ def with_head(record, size=50):
 
 
 def name_of(decision):
-    return decision.graph.choice.plan.schedule[0]
+    return decision.record.choice.plan.schedule[0]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def name_of(decision):
 )
 def test_a_graph_that_no_step_has_run(scope, budget, chosen, phase, fits):
     decision = policy.decide(compilation(scope), budget_of(budget))
-    assert (name_of(decision), decision.graph.phase, decision.fits) == (chosen, phase, fits)
+    assert (name_of(decision), decision.record.phase, decision.fits) == (chosen, phase, fits)
 
 
 @pytest.mark.parametrize(
@@ -99,9 +99,9 @@ def test_a_graph_that_no_step_has_run(scope, budget, chosen, phase, fits):
     [(64 * 120, "fast", 64), (16 * 120, "fast", 16), (4 * 80, "middle", 4), (3 * 60, "lowest", 3)],
 )
 def test_a_wide_range_is_taken_if_it_is_free_and_a_narrower_one_if_nothing_else_fits(budget, chosen, bound):
-    new = compilation(Scope.WHOLE, call=sizes(3), wide=[sizes(64), sizes(16)], tight=[sizes(4), sizes(3)])
+    new = compilation(Scope.WHOLE, exact=sizes(3), wide=[sizes(64), sizes(16)], tight=[sizes(4), sizes(3)])
     decision = policy.decide(new, budget_of(budget))
-    assert (name_of(decision), decision.graph.range.bounds) == (chosen, {"rows": bound})
+    assert (name_of(decision), decision.record.range.bounds) == (chosen, {"rows": bound})
 
 
 @pytest.mark.parametrize(("attempt", "chosen"), [(2, "frugal"), (4, "lowest")])
@@ -124,7 +124,7 @@ def test_another_attempt_sets_the_overshoot_aside(attempt, chosen):
 )
 def test_compiled_code(scope, budget, compiled_peak, verdict):
     decision = policy.decide(compilation(scope), budget_of(budget))
-    compiled = replace(decision.graph, audits={decision.graph.choice.plan: Footprint(0, 0, compiled_peak)})
+    compiled = replace(decision.record, audits={decision.record.choice.plan: Footprint(0, 0, compiled_peak)})
     assert policy.check(decision, compiled) is verdict
 
 
@@ -194,14 +194,27 @@ TWO = [Stage(0), Stage(1)]  # peaks at what the first graph holds plus the secon
 )
 def test_a_graph_that_is_compiled_again(step, key, goal, budget, chosen, phase):
     decision = policy.decide(compilation(Scope.PART, key), budget_of(budget), step, goal)
-    assert (name_of(decision), decision.graph.phase, decision.graph.replans) == (chosen, phase, 1)
+    assert (name_of(decision), decision.record.phase, decision.record.replans) == (chosen, phase, 1)
+
+
+@pytest.mark.parametrize("attempt", [1, 4])
+@pytest.mark.parametrize("head", [20, 50, 500])
+@pytest.mark.parametrize("budget", [60, 90, 120, 149])
+def test_planning_again_comes_to_an_end(budget, head, attempt):
+    """At attempt 4 every compilation has overshot three times, so the plan that a review asks for is never taken."""
+    new, budget = compilation(Scope.WHOLE, attempt=attempt), budget_of(budget)
+    record, compilations = policy.decide(new, budget).record, 1
+    while (revision := policy.review(with_head(record, head), budget)).stale and compilations < 10:
+        step = with_head(replace(record, phase=Phase.STALE, previous_phase=record.phase), head)
+        record, compilations = policy.decide(new, budget, step, revision.goal).record, compilations + 1
+    assert compilations <= 3
 
 
 @pytest.mark.parametrize(("held", "verdict"), [(43, Verdict.ACCEPT), (44, Verdict.RETRY)])
 def test_a_part_may_overshoot_as_far_as_its_step_has_room(held, verdict):
     step = blocks(stale("frugal"))
     decision = policy.decide(compilation(Scope.PART), budget_of(3 * 43 + 80), step, Goal.STEP_PEAK)
-    compiled = replace(decision.graph, audits={plan("middle"): Footprint(held, held, 80)})
+    compiled = replace(decision.record, audits={plan("middle"): Footprint(held, held, 80)})
     assert policy.check(decision, compiled, step) is verdict
 
 

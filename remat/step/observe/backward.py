@@ -52,7 +52,7 @@ class _Walk:
     leaves_left: dict[Node, torch.Tensor]  # that have no gradient yet
     saved: set[Node | None] = field(default_factory=set)  # nodes whose results a later node saves
     counted: set[torch.UntypedStorage] = field(default_factory=set)  # so that a shared mask counts once
-    # The walk starts inside the backward of the last compiled graph. Nodes before that have freed what they saved.
+    # False until the walk meets a compiled graph: the ops after the last one have run, and freed what they saved.
     yet_to_run: bool = False
 
     def visit(self, node: Node, graph: CompiledGraph | None) -> SizedNode:

@@ -18,14 +18,17 @@ def decide(new: Compilation, budget: Budget, step: StepRecord | None = None, goa
     if step is None or goal is Goal.OWN_PEAK:
         return _by_own_peak(new, budget)
     decision = _by_step_peak(new, budget, step, goal)
-    graph = decision.graph
-    # Uncompiled code is only estimated, so a step's one graph that cannot make room for it goes by its own peak.
+    graph = decision.record
     too_large = _is_over(graph) or (new.attempt > MOST_ATTEMPTS and graph.budget.bytes is not None)
-    return _by_own_peak(replace(new, audits=graph.audits), budget) if len(step.calls) == 1 and too_large else decision
+    if len(step.calls) > 1 or not too_large:
+        return decision
+    # Uncompiled code is only estimated, so a step's one graph that cannot make room for it goes by its own peak.
+    decision = _by_own_peak(replace(new, audits=graph.audits), budget)
+    return replace(decision, record=replace(decision.record, replans=graph.replans))
 
 
 def check(decision: Decision, compiled: GraphRecord, step: StepRecord | None = None) -> Verdict:
-    """`compiled` is the decision's graph, with the audit of its code added."""
+    """`compiled` is the decision's record, with the audit of its code added."""
     if step and compiled.phase in (Phase.SETTLED, Phase.LOWEST):
         return Verdict.ACCEPT if _step_still_fits(decision, compiled, step) else Verdict.RETRY
     is_part = compiled.frame.scope is Scope.PART
@@ -42,19 +45,19 @@ def _step_still_fits(decision: Decision, compiled: GraphRecord, step: StepRecord
     """Code that overshoots may run if the graphs that have yet to compile can make room for it."""
     if len(step.calls) == 1 and _is_over(compiled):
         return False
-    as_expected = all(real <= expected for real, expected in zip(compiled.footprint, decision.graph.footprint))
+    as_expected = all(real <= expected for real, expected in zip(compiled.footprint, decision.record.footprint))
     if as_expected or not decision.fits or compiled.budget.bytes is None:
         return True
-    return candidates_with(compiled, step, fixed=True)[0].within(compiled.budget.bytes) is not None
+    return candidates_with(compiled, step, frozen=True)[0].within(compiled.budget.bytes) is not None
 
 
 def _by_own_peak(new: Compilation, budget: Budget) -> Decision:
     if budget.is_relative:
-        decision = _within_range(new, budget, new.call)
+        decision = _within_range(new, budget, new.exact)
         return _guard_share(new, decision) if budget.kind == "share" and new.frame.scope is not Scope.PART else decision
     # A wide range spares later compilations. It is taken if it costs nothing: the fastest plan fits all of it.
     limit = (budget.bytes or 0) * (1 if new.frame.scope is Scope.WHOLE else NEGLIGIBLE)
-    if new.attempt == 1 and new.call.candidates.fastest().plan.peak_bytes <= limit:
+    if new.attempt == 1 and new.exact.candidates.fastest().plan.peak_bytes <= limit:
         for wide in new.wide:
             if (fastest := wide.candidates.fastest()).plan.peak_bytes <= limit:
                 return Decision(GraphRecord(new.frame, wide, fastest, budget, Phase.INITIAL), limit=budget.bytes)
@@ -86,19 +89,19 @@ def _within_range(new: Compilation, budget: Budget, sizes: SizeRange) -> Decisio
 
 def _guard_share(new: Compilation, decision: Decision) -> Decision:
     """Lets in the widest range at whose end the plan for this call's sizes still takes no more than its share."""
-    graph, (variant, plan) = decision.graph, decision.graph.choice
+    graph, (variant, plan) = decision.record, decision.record.choice
 
     def holds(wide: SizeRange) -> bool:
         larger, allowed = wide.candidates.variant(variant.number), graph.budget.of(wide.candidates.baseline.peak_bytes)
         return larger is not None and replanned_for(larger.graph, plan).peak_bytes <= (allowed.bytes or 0)
 
     bounds = next((wide for wide in new.wide if wide.bounds and holds(wide)), new.doubled).bounds
-    return replace(decision, graph=replace(graph, range=replace(graph.range, bounds=bounds)))
+    return replace(decision, record=replace(graph, range=replace(graph.range, bounds=bounds)))
 
 
 def _by_step_peak(new: Compilation, budget: Budget, step: StepRecord, goal: Goal) -> Decision:
     phase = Phase.LOWEST if goal is Goal.LOWEST_PEAK else Phase.SETTLED
-    wide, tight = ([], [new.call]) if budget.is_relative else (new.wide, new.tight)
+    wide, tight = ([], [new.exact]) if budget.is_relative else (new.wide, new.tight)
 
     def in_step(sizes: SizeRange) -> tuple[GraphRecord, StepCandidates, int]:
         graph = with_history(GraphRecord(new.frame, sizes, sizes.candidates.fastest(), budget, phase, new.audits), step)
@@ -117,7 +120,8 @@ def _by_step_peak(new: Compilation, budget: Budget, step: StepRecord, goal: Goal
         for ranges, searches in ((wide, [Search.FASTEST]), (tight, list(Search))):
             if decision := next(filter(None, (fit(sizes, searches) for sizes in ranges)), None):
                 return decision
-    # Several calls are refused by what they take at the call's own sizes. One call need only fit by its own peak.
+    # Nothing fits. Several calls take their lowest plans at the exact sizes, so that a refusal names the least peak.
+    # One call is never refused for the code around it, so it keeps the widest range in which its own peak fits.
     for sizes in tight if len(step.calls) == 1 else tight[-1:]:
         graph, candidates, number = in_step(sizes)
         graph = replace(graph, choice=candidates.lowest().choices[number])

@@ -49,18 +49,19 @@ def _several_calls_are_over_the_budget(step: StepRecord, budget: Budget) -> Revi
     if all(graph.replans < MOST_REPLANS for graph in step.graphs):
         if (selection := candidates.within(budget.bytes)) and (changed := _changed(step, selection)):
             return Revision(Goal.STEP_PEAK, changed)
+        # Narrower ranges divide the peak by their headroom at best.
         if oversized and candidates.lowest().peak <= budget.bytes * max(step.headroom.values()):
             return Revision(Goal.STEP_PEAK, oversized)
     could_shrink = oversized | _changed(step, candidates.lowest())
     if stale := frozenset(number for number in could_shrink if step.graphs[number].phase is not Phase.LOWEST):
         return Revision(Goal.LOWEST_PEAK, stale)
-    # The budget holds from the second step on, so the first may end.
+    # A first step is let through: its plans are guesses, and the refusal has to name a peak that was compiled.
     is_first = any(graph.phase in NOT_REVIEWED for graph in step.graphs)
     return Revision(Goal.LOWEST_PEAK, refuse=not is_first, review_again=True)
 
 
 def _a_guess_can_be_bettered(step: StepRecord, budget: Budget) -> Revision | None:
-    """A provisional plan is a guess. So is one whose share or "min" turns out to be of several calls."""
+    """A provisional plan is a guess. So is a plan for "min" or for a share, if its step has several calls."""
     guesses = NOT_REVIEWED if len(step.calls) > 1 and budget.is_relative else (Phase.PROVISIONAL,)
     if not any(graph.phase in guesses for graph in step.graphs):
         return None
@@ -76,7 +77,7 @@ def _a_guess_can_be_bettered(step: StepRecord, budget: Budget) -> Revision | Non
     return Revision(goal, _changed(step, selection)) if better else None
 
 
-# A new reason to plan again goes here, with what it needs to know as a new field of StepRecord.
+# In order of precedence. A new reason to plan again goes here, and what it needs to know goes in StepRecord.
 REASONS = (_one_call_is_over_the_budget, _several_calls_are_over_the_budget, _a_guess_can_be_bettered)
 
 
@@ -101,7 +102,7 @@ def review_used_outputs(graph: GraphRecord, step: StepRecord | None, gradient_by
 def keeps_frame(earlier: StepRecord, later: StepRecord, key: Hashable) -> bool:
     """Whether a frame that two steps call, as two models of one class do, stays planned for the earlier one.
 
-    It does until a compilation that the earlier step asked for has happened, and if that step calls it more often.
+    It does if the earlier step still waits for it to be compiled again, or if that step calls it more often.
     """
     before, now = ([call for call in step.calls if call.frame.key == key] for step in (earlier, later))
     return any(call.phase is Phase.STALE and not call.successor for call in before) or len(before) > len(now)

@@ -31,21 +31,22 @@ def with_history(new: GraphRecord, step: StepRecord) -> GraphRecord:
     return new
 
 
-def candidates_with(new: GraphRecord, step: StepRecord, fixed: bool = False) -> tuple[StepCandidates, int]:
+def candidates_with(new: GraphRecord, step: StepRecord, frozen: bool = False) -> tuple[StepCandidates, int]:
     """For the step as it is about to run, while `new` compiles in the middle of its forward. Also `new`'s number."""
     replaced = replaced_by(new, step)
     number, largest = replaced[0], max((step.graphs[old] for old in replaced), key=_size)
     growth = _size(new) / _size(largest)
-    # Smaller inputs leave the other graphs as they are, unless they went stale in order to get narrower ranges.
+    # Smaller inputs pass the other graphs' guards, so those keep their plans and their peaks. The exception is a
+    # step that went stale to get narrower ranges of sizes: all its graphs are about to shrink.
     growth = growth if growth > 1 or (largest.phase is Phase.STALE and largest.range.bounds) else 1
     same = [old for old in map(step.graphs.__getitem__, replaced) if _is_same_graph(old, new)]
     most_held = min((_most_held(old) for old in same if old.phase is Phase.STALE), default=float("inf"))
     parts = {}
     for other, graph in enumerate(step.graphs):
         if other == number:
-            parts[other] = replace(_part(new, fixed), most_held=most_held)
+            parts[other] = replace(_part(new, frozen), most_held=most_held)
         elif other < number:  # it has already been called in this forward
-            parts[other] = _part(graph.successor or graph, fixed=True)
+            parts[other] = _part(graph.successor or graph, frozen=True)
         elif other not in replaced:
             parts[other] = _later_part(graph, growth)
     stages = [replace(stage, graph=number) if stage.graph in replaced else stage for stage in step.stages]
@@ -55,14 +56,15 @@ def candidates_with(new: GraphRecord, step: StepRecord, fixed: bool = False) -> 
 def _later_part(graph: GraphRecord, growth: float) -> Part:
     """A graph that has yet to be called. Its inputs are taken to grow as those of the graph being compiled did."""
     stale = graph.phase is Phase.STALE
-    if growth > SAME_SIZES or (stale and graph.range.bounds and growth != 1):  # it will be compiled for new sizes
+    narrowing = stale and graph.range.bounds and growth != 1  # it is about to get another range of sizes
+    if growth > SAME_SIZES or narrowing:  # it has to be compiled again, so it is free to take any plan
         return replace(_part(graph), growth=growth, most_held=float("inf"))
-    return replace(_part(graph, fixed=not stale), growth=max(growth, 1))
+    return replace(_part(graph, frozen=not stale), growth=max(growth, 1))
 
 
-def _part(graph: GraphRecord, fixed: bool = False) -> Part:
+def _part(graph: GraphRecord, frozen: bool = False) -> Part:
     gradients = min(graph.choice.variant.bytes_of(Kind.GRADIENT), graph.frame.trained_bytes)
-    choice = graph.choice if fixed else None
+    choice = graph.choice if frozen else None
     return Part(graph.range.candidates, graph.audits, choice, _most_held(graph), gradient_bytes=gradients)
 
 
