@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from remat.errors import BudgetError, RematError
-from remat.reporting.latest import report
 
 if TYPE_CHECKING:
+    from remat.latest_report import report
     from remat.measuring import measure
     from remat.offline.analysis import analyze
     from remat.partition import partitioner
@@ -22,6 +22,7 @@ _HOMES = {
     "analyze": "remat.offline.analysis",
     "measure": "remat.measuring",
     "partitioner": "remat.partition",
+    "report": "remat.latest_report",
     "verify": "remat.verifying",
 }
 

@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from remat.adapter import aot, autograd, dynamo
 from remat.adapter.ops import is_fake
+from remat.adapter.recorder import close_recorder, not_recorded
 from remat.adapter.symbols import expression, guard_at_most
 from remat.capture import capturing
 from remat.compilers import Compiler, InductorCompiler
@@ -23,7 +24,6 @@ from remat.stack import with_stack_space
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.observe import observe_frame
-from remat.step.records import Phase
 
 _coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
 
@@ -40,6 +40,7 @@ def compile_graph(
 
 
 def _forget_everything() -> None:
+    close_recorder()
     _coordinators.clear()
     latest.publish(None)
 
@@ -47,6 +48,7 @@ def _forget_everything() -> None:
 vars(compile_graph)["reset"] = _forget_everything  # torch._dynamo.reset() calls it
 
 
+@not_recorded()
 def compile_under(
     coordinator: Coordinator,
     module: fx.GraphModule,
@@ -84,6 +86,7 @@ def _partition_fn(
         is_parameter=lambda node: aot.input_position(node) in parameters,
         replay=compiler.replay,
         spare_tangents=not coordinator.history(graph.frame).all_outputs_used,
+        retained=coordinator.history(graph.frame).retained,
         run_ops=compiler.run_ops,
         device=compiler.device,
         hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
@@ -108,8 +111,7 @@ def _guard(graph: CompiledGraph, unbacked: Mapping[Any, dynamo.UnbackedInput]) -
     reference = weakref.ref(graph)  # Dynamo's guards can outlive a reset
 
     def is_current() -> bool:
-        # A checkpoint that runs the graph again during the backward needs the plan that its forward had.
-        return ((alive := reference()) is not None and alive.record.phase is not Phase.STALE) or autograd.in_backward()
+        return (alive := reference()) is not None and alive.serves()
 
     dynamo.recompile_unless(is_current, "remat has learned the whole step, and plans this graph again")
 
@@ -132,10 +134,10 @@ def _reporting_calls(
     spares_tangents = bool(graph.program.absent_tangents)
 
     def forward(*args: Any) -> Any:
-        outputs = compiled(*args)
         # DDP tries each piece on fake tensors while it compiles the next.
-        if not (dynamo.is_compiling() and any(map(is_fake, args))):
-            coordinator.forward_called(graph, {symbol: args[index] for index, symbol in symbols.items()})
+        if dynamo.is_compiling() and any(map(is_fake, args)):
+            return compiled(*args)
+        outputs = coordinator.forward_call(graph, {s: args[index] for index, s in symbols.items()}, compiled, args)
         if spares_tangents:
             autograd.pass_unused_gradients_as_none(outputs, graph)
         return outputs

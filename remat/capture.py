@@ -14,6 +14,8 @@ from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.observe import ObservedStep
 
+RETAINED = "The captured step retained its graph. These plans are for one that does not, and peak lower."
+
 
 def capturing(coordinator: Coordinator) -> Coordinator:
     """Has a coordinator's graphs and steps written out, if its options ask for that."""
@@ -73,7 +75,7 @@ def _graph_file(graph: CompiledGraph) -> GraphFile:
         resident_bytes=graph.frame.resident_bytes,
         trained_bytes=graph.frame.trained_bytes,
         offload_to_host=program.offload_to == HOST,
-        notes=tuple(reports.graph_notes(graph)),
+        notes=(*reports.graph_notes(graph), *[RETAINED] * program.setting.retained),
         plan=PlanRecord.model_construct(
             tiling=variants.index(choice.variant), peak_bytes=graph.record.footprint.peak_bytes, steps=steps
         ),
@@ -89,5 +91,4 @@ def _stage_record(stage: Stage) -> StageRecord:
         held_bytes=held,
         backward_peak_bytes=backward,
         left_bytes=math.ceil(stage.output_bytes + stage.gradient_bytes),
-        waiting_bytes=math.ceil(stage.waiting_bytes),
     )

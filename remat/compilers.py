@@ -83,9 +83,8 @@ class Compiler:
             compiled = compile_(module, examples)
 
         def backward(inputs: list[Any]) -> Any:
-            coordinator.backward_called(graph)
             # The graph has its casts. A caller's autocast around backward() must not add more.
-            with aot.autocast_off():
+            with coordinator.backward_call(graph), aot.autocast_off():
                 return compiled(inputs)
 
         vars(backward).update(remat_graph=graph, remat_coordinator=coordinator)  # to know it in an autograd graph
@@ -143,7 +142,7 @@ class InductorCompiler(Compiler):
         assert self.handover
         unshared = unshared_outputs(self.traces[0]) if self.traces[0] else set()
         donated = [index for index, saved in self.handover.saved.items() if saved in unshared and self.donatable[saved]]
-        if not donated:
+        if not donated or self.handover.retained:
             return self._lower(lower, module, examples)
         untouched = aot.module_of(module, copy.deepcopy(module.graph))
         retaining = cache(lambda: self._lower(lower, untouched, examples))
@@ -192,6 +191,7 @@ class InductorCompiler(Compiler):
             {index: size(node) for index, node in tangents.items()},
             frozenset(index for index, node in tangents.items() if is_held(node)),
             lowering.delivery_bytes(sizes),
+            self.graph.program.setting.retained,
         )
 
     def audit(self) -> tuple[Footprint, Requests] | None:

@@ -14,12 +14,12 @@ from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
 from remat.options import Options
-from remat.passes.clean import clean, remove_dead_nodes, results
+from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
-from remat.passes.nodes import in_backward, is_tensor, val
+from remat.passes.nodes import val
 from remat.passes.overrides import find_overrides, matching
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
@@ -44,6 +44,7 @@ class Setting:
     is_parameter: Callable[[fx.Node], bool]
     replay: Callable[[torch.device], Replay] = lambda device: Replay()
     spare_tangents: bool = False  # plan as if outputs beside a loss, such as logits, get no gradient
+    retained: bool = False  # plan for a backward that frees no saved value
     run_ops: bool = True  # to measure their workspaces
     device: Device | None = None  # to plan for, if not the one that the tensors are on
     hidden_sizes: Mapping[Any, int] = field(default_factory=dict)  # of this call's inputs, where a symbol has no hint
@@ -95,13 +96,6 @@ class Program:
             node for node in tangents_of(self.joint.graph) if not absent_only or node.name in self.absent_tangents
         ]
         return sum(sizes.span_bytes(val(node)) for node in tangents)
-
-    def plain_input_bytes(self, sizes: Sizes) -> list[int]:
-        """Of each input that is no parameter and gets no gradient, such as a mask."""
-        placeholders = self.joint.graph.find_nodes(op="placeholder")
-        gradients = dict(zip(placeholders, results(self.joint.graph)[self.num_fwd_outputs :]))
-        plain = [node for node in placeholders if is_tensor(node) and not in_backward(node) and not gradients.get(node)]
-        return [sizes.span_bytes(val(node)) for node in plain if not self.setting.is_parameter(node)]
 
     @cached_property
     def _tilings(self) -> Iterator[Tiling]:
@@ -163,13 +157,14 @@ class LoweredGraph:
             program.torch_device.type,
             offload=bool(self.offload_to),
         )
-        self.lowering = Lowering(joint, facts)
+        self.lowering, self.retained = Lowering(joint, facts), setting.retained
         ops = self.lowering.at(program.hints)
         self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
         self._variants = {program.hints: self._fused(ops)}
 
     def _fused(self, ops: Graph) -> Variant:
-        return Variant(priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST), self.tiles, self.number)
+        graph = priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST)
+        return Variant(replace(graph, retained=self.retained), self.tiles, self.number)
 
     def at(self, sizes: Sizes) -> Variant:
         if sizes not in self._variants:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from remat import latest_report
 from remat.adapter import dynamo
 from remat.adapter.autograd import leaves_under
 from remat.adapter.isolation import compiling_aside, named_leaves, tree_map_only
@@ -49,7 +50,7 @@ def verify(model: Callable[..., Any], inputs: Any, **options: Any) -> Report:
         latest.publish(None)
         # A step of several graphs has its final plans only the second time.
         found = _two_steps(model, inputs, subject)
-        report = latest.report()
+        report = latest_report.report()
     repeatable = not _first_difference(expected_again, expected, 0.0)
     exact = subject.options.compiler == "eager" and repeatable and not subject.tiled
     tolerance = 0.0 if exact else _tolerance(report)

@@ -2,6 +2,8 @@
 
 import math
 import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -12,10 +14,23 @@ LEAF_NODE_NAME = "torch::autograd::AccumulateGrad"  # the name of the node that 
 
 backward_id = torch._C._current_graph_task_id
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+next_sequence_number = torch._C._autograd._get_sequence_nr  # each thread numbers its nodes as it makes them
 
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def running_sequence_number() -> int | None:
+    """Of the node whose backward this thread is in."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Runs `action` as the running backward ends, after the callbacks in which DDP and FSDP finish communicating."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(action))
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -29,20 +44,39 @@ def local_bytes(tensor: torch.Tensor) -> int:
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape) * local.itemsize
 
 
-def running_backward(thread: int) -> list[Node]:
-    """The nodes of the backward that `thread` started, in the forward's order. Empty if it started none."""
-    frame: FrameType | None = sys._current_frames().get(thread)
-    while frame and frame.f_code is not _engine_run_backward.__code__:
-        frame = frame.f_back
-    roots = frame.f_locals["t_outputs"] if frame else ()
-    pending = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+def running_backward() -> list[Node]:
+    """The nodes of the backward that this thread is in, in the forward's order. Another thread starts a GPU's."""
+    running, stacks = torch._C._current_autograd_node(), sys._current_frames()
+    del stacks[threading.get_ident()]  # a frame that refers to itself keeps its callers' tensors until a collection
+    for stack in [sys._getframe(1), *stacks.values()]:
+        frame: FrameType | None = stack
+        while frame and frame.f_code is not _engine_run_backward.__code__:
+            frame = frame.f_back
+        if frame and running in (nodes := _nodes_under(frame.f_locals["t_outputs"])):
+            return sorted(nodes, key=lambda node: node._sequence_nr())
+    return []
+
+
+def _nodes_under(roots: Iterable[Any]) -> dict[Node, None]:
+    """An ordered set. A root is a tensor or a gradient edge."""
+    edges = (torch.autograd.graph.get_gradient_edge(root) if isinstance(root, torch.Tensor) else root for root in roots)
+    pending: list[Node | None] = [edge.node for edge in edges]
     nodes: dict[Node, None] = {}
     while pending:
-        node = pending.pop()
-        if node is not None and node not in nodes:
+        if (node := pending.pop()) is not None and node not in nodes:
             nodes[node] = None
-            pending += [following for following, _ in node.next_functions]
-    return sorted(nodes, key=lambda node: node._sequence_nr())
+            pending += [following for following, _ in reversed(node.next_functions)]
+    return nodes
+
+
+def leaf_of(node: Node | None) -> torch.Tensor | None:
+    """The tensor whose `.grad` this node sets, if it sets one."""
+    return node.variable if node and node.name() == LEAF_NODE_NAME else None  # type: ignore[attr-defined]
+
+
+def leaves_under(roots: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors that a backward from `roots` would give a `.grad`."""
+    return [leaf for leaf in map(leaf_of, _nodes_under(roots)) if leaf is not None]
 
 
 def compiled_backward_of(node: Node | None) -> Any:
@@ -50,58 +84,33 @@ def compiled_backward_of(node: Node | None) -> Any:
     return getattr(getattr(node, "_forward_cls", None), "compiled_bw", None)
 
 
-def result_bytes(node: Node, index: int | None = None) -> int:
-    """The size of one result of the node's forward, or of them all."""
-    results = node._input_metadata if index is None else [node._input_metadata[index]]
-    results = [meta for meta in results if not meta.is_nested_tensor and all(type(s) is int for s in meta.shape)]
-    return sum(torch.Size(meta.shape).numel() * meta.dtype.itemsize for meta in results)
+def graph_of(node: Node, owner: object) -> Any:
+    """The graph whose backward this node runs. One with another owner counts as uncompiled code."""
+    compiled = compiled_backward_of(node)
+    return compiled.remat_graph if getattr(compiled, "remat_coordinator", None) is owner else None
 
 
-def _slots(node: Node, for_results: bool) -> list[str]:
-    """The attributes in which this type of node saves its results, or else its inputs."""
-    names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
-    return [name for name in names if name.startswith(("_raw_saved_result", "_raw_saved_output")) == for_results]
+def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
+    """What a node holds for its backward, read without calling any hook."""
+    for name in dir(type(node)):
+        try:
+            slot = getattr(node, name) if name.startswith("_raw_saved_") else ()
+            saved = [one.data for one in (slot if isinstance(slot, tuple) else (slot,)) if one]
+        except RuntimeError:  # it has run, and freed them
+            return
+        yield from (tensor for tensor in saved if isinstance(tensor, torch.Tensor))
 
 
-def saves_its_result(node: Node) -> bool:
-    return bool(_slots(node, for_results=True))
-
-
-def may_save_its_inputs(node: Node) -> bool:
-    return bool(_slots(node, for_results=False))
-
-
-def saved_inputs(node: Node) -> list[torch.Tensor] | None:
-    """What a node that has yet to run holds, read without calling any hook. None if that cannot be told."""
-    try:
-        slots = [getattr(node, name) for name in _slots(node, for_results=False)]
-        saved = [one.data for slot in slots for one in (slot if isinstance(slot, tuple) else (slot,)) if one]
-    except RuntimeError:  # it has run
-        return None
-    return [tensor for tensor in saved if isinstance(tensor, torch.Tensor)]
-
-
-def is_activation_without_gradient(tensor: torch.Tensor) -> bool:
-    """Whether it is, say, a mask or indices, for which the autograd graph has no node."""
-    base = tensor if tensor._base is None else tensor._base
-    return not (tensor.requires_grad or isinstance(base, torch.nn.Parameter)) and tensor.layout is torch.strided
+def node_of_call(outputs: Any, backward_marker: object) -> Node | None:
+    """The node that runs the backward of a compiled graph, given the outputs of a call."""
+    last = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
+    for node in [*last, *(source for view in last if view for source, _ in view.next_functions[:1])]:
+        if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
+            return node
+    return None
 
 
 def pass_unused_gradients_as_none(outputs: Any, backward_marker: object) -> None:
     """Stops autograd from making zeros for the outputs of this call that the loss does not use."""
-    pending = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
-    for node in [*pending, *(source for last in pending if last for source, _ in last.next_functions[:1])]:
-        if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
-            node.materialize_grads = False  # type: ignore[union-attr]
-            return
-
-
-def leaves_under(roots: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors that a backward from `roots` would give a `.grad`."""
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
-    seen: dict[Any, None] = {}
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen[node] = None
-            pending += [following for following, _ in reversed(node.next_functions)]
-    return [node.variable for node in seen if node.name() == LEAF_NODE_NAME]
+    if node := node_of_call(outputs, backward_marker):
+        node.materialize_grads = False  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ from torch import fx, nn
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import get_compilation_metrics
 from torch._guards import CompileContext, Guard, Source, TracingContext
 
 from remat import errors
@@ -77,6 +78,15 @@ def is_fragment(module: fx.GraphModule) -> bool:
     """Whether a graph is only a part of its function, which a graph break or a DDP gradient bucket has split."""
     reason, code = getattr(module, "compile_subgraph_reason", None), frame_code()
     return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith(RESUMED))
+
+
+def latest_obstacle() -> tuple[str, str] | None:
+    """The latest function that Dynamo gave up on, or else broke, and its reason."""
+    frames = get_compilation_metrics()[::-1]
+    skipped = [(frame, frame.fail_reason) for frame in frames if frame.fail_reason]
+    broken = [(frame, reason) for frame in frames for reason in sorted(frame.restart_reasons or ())]
+    found = ((f"{f.co_name} ({f.co_filename}:{f.co_firstlineno})", reason) for f, reason in skipped + broken)
+    return next(found, None)
 
 
 def calling_modules() -> list[nn.Module]:

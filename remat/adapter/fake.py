@@ -5,6 +5,7 @@ import logging
 import threading
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,8 +19,37 @@ from torch.overrides import TorchFunctionMode
 
 from remat.adapter.isolation import compiling_aside
 from remat.adapter.ops import tree_leaves
+from remat.adapter.recorder import Recorder, open_recorder
+from remat.plan.measured import Mark
 
 NeedsData = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+class FakeRecorder(Recorder):
+    """Records what the results of ops on fake tensors would take. The kernels' workspaces are not known."""
+
+    real = False
+
+    def note(self, result: object, arguments: object) -> None:
+        for storage in self._storages(result) - self._storages(arguments):
+            if isinstance(size := storage.nbytes(), int) and size:
+                self.events.append(size)
+                weakref.finalize(storage, self._freed, size)
+
+    def _storages(self, tree: object) -> set[torch.UntypedStorage]:
+        return {t.untyped_storage() for t in tree_leaves(tree) if isinstance(t, torch.Tensor) and self.sees(t)}
+
+    def _freed(self, size: int) -> None:
+        self.events.append(-size)
+
+    def mark(self, mark: Mark) -> None:
+        self.events.append(mark)
+
+    def start(self) -> None:
+        """There is no profiler to start."""
+
+    def stop(self) -> None:
+        """Nor one to stop."""
 
 
 class Fakes(fake_tensor.FakeTensorMode):
@@ -29,15 +59,22 @@ class Fakes(fake_tensor.FakeTensorMode):
         super().__init__(allow_non_fake_inputs=True)
         self.on_read = on_read
         self.copied: list[torch.Tensor] = []
+        self.depth = 0  # of dispatches: an op may be worked out through others, which a real kernel would not call
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        self.depth += 1
         try:
-            return super().dispatch(func, types, args, kwargs or {})
+            result = super().dispatch(func, types, args, kwargs or {})
+            if self.depth == 1 and isinstance(recorder := open_recorder(), FakeRecorder):
+                recorder.note(result, (args, kwargs))
+            return result
         except fake_tensor.DataDependentOutputException:
             if func is not torch.ops.aten._local_scalar_dense.default:
                 raise
             self.on_read()
             return False if args[0].dtype is torch.bool else 0.0 if args[0].is_floating_point() else 0
+        finally:
+            self.depth -= 1
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         with self:

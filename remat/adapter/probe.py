@@ -6,10 +6,10 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.utils._python_dispatch import _disable_current_modes
 
 from remat.adapter.ops import tree_leaves
+from remat.adapter.recorder import memory_events, start_memory_profiler
 from remat.plan.allocator import GRAIN, SMALL
 
 Prepare = Callable[[], Callable[[], Any]]  # allocates an op's arguments, and returns the call
@@ -38,15 +38,12 @@ def _storage_bytes(result: object) -> list[int]:
 
 def _on_cpu(prepare: Prepare) -> tuple[int, list[int]]:
     call = prepare()
-    # Of the flags, only `profile_memory` is set.
-    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     with torch.random.fork_rng([]):
-        torch.autograd._enable_profiler_legacy(config)
+        start_memory_profiler()
         try:
             sizes = _storage_bytes(call())
         finally:
-            threads = torch.autograd._disable_profiler_legacy()
-    changes = [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
+            changes = [event for event in memory_events("cpu") if isinstance(event, int)]
     return max(max(accumulate(changes, initial=0)) - sum(sizes), 0), sizes
 
 

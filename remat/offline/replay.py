@@ -125,9 +125,8 @@ def _load(path: Path, device: Device | None) -> CapturedStep:
         stages = [
             Stage(
                 s.graph,
-                Cost(s.forward_peak_bytes, s.held_bytes, s.backward_peak_bytes),
+                Cost(s.forward_peak_bytes, s.held_bytes, s.backward_peak_bytes + s.waiting_bytes),
                 output_bytes=s.left_bytes,
-                waiting_bytes=s.waiting_bytes,
             )
             for s in file.stages
         ]

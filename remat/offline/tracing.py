@@ -16,6 +16,7 @@ from remat.adapter.aot import Boxed, PartitionFn
 from remat.adapter.autograd import leaves_under
 from remat.adapter.fake_cuda import cuda_rules
 from remat.adapter.ops import tree_leaves
+from remat.adapter.recorder import close_recorder
 from remat.backend import compile_under
 from remat.capture import capturing
 from remat.compilers import Compiler
@@ -80,14 +81,19 @@ class _Tracer(Compiler):
         sizes = self.graph.sizes
         examples = [val(node) if isinstance(node, fx.Node) else node for node in results(module.graph)]
 
-        def like(example: Any) -> Any:
-            if isinstance(example, torch.Tensor):
-                return torch.empty_strided(
-                    sizes.shape(example), list(map(sizes, example.stride())), dtype=example.dtype
-                )
-            return sizes(example) if isinstance(example, torch.SymInt) else example
+        tensors = [(index, val(node)) for index, node in enumerate(module.graph.find_nodes(op="placeholder"))]
+        passed = {id(t.untyped_storage()): index for index, t in tensors if isinstance(t, torch.Tensor)}
 
-        return aot.boxed(lambda inputs: list(map(like, examples)))
+        def like(inputs: list[Any], example: Any) -> Any:
+            if not isinstance(example, torch.Tensor):
+                return sizes(example) if isinstance(example, torch.SymInt) else example
+            shape, strides = sizes.shape(example), list(map(sizes, example.stride()))
+            source = passed.get(id(example.untyped_storage()))
+            if source is not None and inputs[source].dtype is example.dtype:  # a saved input stays in memory
+                return inputs[source].as_strided(shape, strides)
+            return torch.empty_strided(shape, strides, dtype=example.dtype)
+
+        return aot.boxed(lambda inputs: [like(inputs, example) for example in examples])
 
 
 @dataclass
@@ -128,13 +134,16 @@ class FakeStep:
     ) -> tuple[Report, ObservedStep]:
         """Runs steps until no plan changes any more, and returns the last."""
         coordinator = _Lenient(options, capacity)
+        coordinator.recorder_type = fake.FakeRecorder
         capturing(coordinator)
+        close_recorder()
 
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             with dynamo.errors_unwrapped():
                 return compile_under(coordinator, module, inputs, partial(_Tracer, device, on_joint))
 
         with ExitStack() as stack:
+            stack.callback(close_recorder)
             stack.enter_context(latest.undisturbed())
             stack.enter_context(torch.random.fork_rng([]))
             stack.enter_context(torch.enable_grad())
@@ -151,7 +160,7 @@ class FakeStep:
                 if coordinator.refused or all(graph.record.phase is not Phase.STALE for graph in step.graphs):
                     break
         assert step
-        return coordinator.report(step.graphs, step.record()), step
+        return coordinator.report(step.graphs, step), step
 
     def _run(self, compiled: Callable[..., Any], autocast: torch.dtype | None) -> None:
         try:

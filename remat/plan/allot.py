@@ -1,7 +1,7 @@
 """Shares one budget among the graphs of a step, at one price of memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,21 +32,18 @@ NOTHING = Cost(0, 0, 0)
 
 @dataclass(frozen=True)
 class Stage:
-    """A call of a graph, or an uncompiled op, in the forward's order."""
+    """A call of a graph, or the uncompiled code between two calls, in the forward's order."""
 
     graph: int | None  # a step's graphs are numbered in the order of their first calls
     fixed: Cost = NOTHING  # what it takes beyond its graph's plan
     output_bytes: float = 0  # that the caller may still hold once its backward has ended
     gradient_bytes: float = 0  # of parameters, live from the end of its backward on
-    waiting_bytes: float = 0  # gradients for earlier stages that are live during its backward
-    grows: bool = True  # with the sizes of the step's inputs
+    retained: bool = False  # what its graph holds stays live after its backward
 
     def grown(self, factor: float) -> "Stage":
         """With the step's inputs larger by `factor`."""
-        if not self.grows:
-            return self
         fixed = Cost(*(size * factor for size in self.fixed[:3]))
-        return Stage(self.graph, fixed, self.output_bytes * factor, self.gradient_bytes, self.waiting_bytes * factor)
+        return replace(self, fixed=fixed, output_bytes=self.output_bytes * factor)
 
 
 class Allotment:
@@ -58,15 +55,16 @@ class Allotment:
         forward, held, backward, _ = np.array([stage.fixed for stage in stages], dtype=float).T
         left = np.array([stage.output_bytes + stage.gradient_bytes for stage in stages], dtype=float)
         # At a stage's backward, later stages have left their outputs and gradients, and earlier ones still hold values.
-        later = left[::-1].cumsum()[::-1] - left + [stage.waiting_bytes for stage in stages]
-        before = held.cumsum() - held
+        before, later = held.cumsum() - held, left.sum() - left.cumsum()
+        self.retained = np.array([stage.retained for stage in stages])
         self.fixed = np.concatenate([before + forward, before + later + backward])
 
     def _memory(self, graph: int) -> np.ndarray:
         """What each of a graph's plans adds at each stage of the forward and of the backward."""
         calls, (forward, held, backward, _) = self.calls[graph], self.costs[graph].T
-        before = np.outer(held, calls.cumsum() - calls)
-        return np.hstack([before + np.outer(forward, calls), before + np.outer(backward, calls)])
+        retained = calls * self.retained
+        before, later = np.outer(held, calls.cumsum() - calls), np.outer(held, retained.sum() - retained.cumsum())
+        return np.hstack([before + np.outer(forward, calls), before + later + np.outer(backward, calls)])
 
     def peak(self, picks: Mapping[int, int]) -> int:
         return int(np.ceil((self.fixed + sum(self._memory(graph)[pick] for graph, pick in picks.items())).max()))
@@ -101,9 +99,9 @@ def step_peak(stages: Sequence[Stage], costs: Mapping[int, Cost]) -> int:
     return Allotment(stages, {graph: [cost] for graph, cost in costs.items()}).peak(dict.fromkeys(costs, 0))
 
 
-def uncompiled_held_bytes(stages: Sequence[Stage]) -> float:
-    """What uncompiled code holds between the forward and the backward."""
-    return sum(stage.fixed.held_bytes for stage in stages if stage.graph is None and stage.grows)
+def uncompiled_bytes(stages: Sequence[Stage]) -> float:
+    """The most that is live at once beside what the graphs hold and the parameters' gradients."""
+    return max(max(s.fixed.forward_peak_bytes, s.fixed.backward_peak_bytes - s.gradient_bytes) for s in stages)
 
 
 def most_frugal(costs: np.ndarray | Sequence[Cost]) -> int:

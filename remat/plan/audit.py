@@ -33,6 +33,7 @@ class Handover:
     tangents: dict[int, int]  # backward input -> the bytes of that incoming gradient
     held_tangents: frozenset[int]  # which of those stay live throughout
     delivery_bytes: int  # what autograd copies when it takes over the gradients
+    retained: bool = False  # autograd keeps the saved values
 
 
 class Footprint(NamedTuple):
@@ -58,6 +59,8 @@ def audit(forward: Trace, backward: Trace, handover: Handover) -> tuple[Footprin
     outputs = [heap.storages(name) for name in forward.outputs]
     variables = {"results": set().union(*outputs[: handover.results])}
     variables |= {backward.inputs[position]: outputs[output] for position, output in handover.saved.items()}
+    if handover.retained:
+        variables["results"] = set().union(*variables.values())
     forward_peak = heap.peak
     heap.restart(variables)
     held, forward_requests = heap.live, len(heap.requests)

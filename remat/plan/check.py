@@ -147,6 +147,7 @@ class _Player:
                 _require(graph.producer[index] in self.ran, f"{value.name} is never computed")
         change = [0] * (length + 1)
         for instance in self.instances:
+            instance.held |= graph.retained and instance.birth < self.backward_start < instance.death
             instance.death = length - 1 if instance.held else instance.death
             change[instance.birth] += instance.bytes
             change[instance.death + 1] -= instance.bytes

@@ -3,7 +3,8 @@
 Memory use is defined once, here. A value is one storage; views are not values. Each instruction that makes a value
 makes a new *instance* of it, and an instruction reads the latest instance. An instance's live range is from the
 instruction that makes it to the last one that reads it. The first instance of an output is *held*: live to the end.
-So is that of a gradient, unless it can be offloaded until the last op reads it. Inputs cost nothing.
+So is that of a gradient, unless it can be offloaded until the last op reads it, and in a *retained* graph so is every
+instance that the forward saves for the backward. Inputs cost nothing.
 
 The memory at an instruction is the bytes of all live instances plus its workspace, less one input that dies there if
 the op can write its result over it. The peak is the highest memory at any instruction.
@@ -97,6 +98,7 @@ class Graph:
     values: tuple[Value, ...]
     ops: tuple[Op, ...]
     offload_seconds_per_byte: float = 0.0  # out and back again, less what compute hides
+    retained: bool = False  # as by `retain_graph=True`, so the backward frees no saved value
 
     @cached_property
     def boundary(self) -> int:

@@ -8,7 +8,7 @@ a budget above a feasible one is never refused.
 """
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
@@ -60,8 +60,12 @@ class Frontier:
 
     def __init__(self, graph: Graph, gap_bytes: int = 0, *, effort: Effort | None = None) -> None:
         self.graph = graph
-        self._tasks = tasks = Tasks(graph, gap_bytes)
-        self._fastest = Timeline(tasks, tasks.just_in_time(set(range(len(graph.values)))))
+        # Evictions assume that a value dies at its last read. So the search frees saved values even for a retained
+        # graph, whose frontier is what the same schedules take when nothing is freed.
+        self._tasks = tasks = Tasks(replace(graph, retained=False) if graph.retained else graph, gap_bytes)
+        self._tasks_as_run = Tasks(graph, gap_bytes) if graph.retained else tasks
+        self._start = Timeline(tasks, tasks.just_in_time(set(range(len(graph.values)))))
+        self._fastest = self._as_run(self._start)
         forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
         self._most_rerun_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._fastest.rerun_seconds)
         self._gap_bytes = gap_bytes
@@ -70,7 +74,7 @@ class Frontier:
     @cached_property
     def baseline(self) -> Plan:
         """Nothing recomputed or offloaded, not even what the user asked for."""
-        tasks = self._tasks
+        tasks = self._tasks_as_run
         return Timeline(tasks, tasks.schedule_without_repeats()).plan()
 
     @cached_property
@@ -99,14 +103,17 @@ class Frontier:
         for margin in self._effort.margins:
             found += self._descend(seeds, margin)
         kept = [self._fastest]
-        for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
+        for timeline in sorted(map(self._as_run, found), key=lambda timeline: (timeline.seconds, timeline.peak)):
             if timeline.peak < kept[-1].peak and not timeline.breaks_an_override:
                 kept.append(timeline)
         return kept
 
+    def _as_run(self, timeline: Timeline) -> Timeline:
+        return Timeline(self._tasks_as_run, timeline.schedule) if self.graph.retained else timeline
+
     def _descend(self, seeds: list[Timeline], margin: float) -> Iterator[Timeline]:
         """Ever lower schedules. Each is an edit of the one before, or of a seed if that does better."""
-        current, missed = self._fastest, False
+        current, missed = self._start, False
         while True:
             drop = (current.peak - self._gap_bytes) * self._effort.stride / (RETRY_DIVISOR if missed else 1)
             limit = current.peak - max(1, int(drop))

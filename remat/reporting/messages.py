@@ -28,11 +28,41 @@ def mostly_uncompiled(held: float) -> str:
     )
 
 
-def over_with_uncompiled(name: str, peak: int, budget: int) -> str:
+def over_the_budget(budget: int, measured: int | None, peak: int, live: Counter[str], mostly: bool) -> str:
+    """`peak` is for the largest sizes that the plans serve. `mostly` says that uncompiled code holds the most."""
+    found = f"may take {size_text(peak)}"
+    if measured is not None:
+        found = f"was measured at {size_text(measured)}" + ("" if measured > budget else f", and larger inputs {found}")
     return (
-        f"{name} fits the budget of {size_text(budget)}, but the uncompiled code around it may take the step to about "
-        f"{size_text(peak)}. {COMPILE_MORE}"
+        f"No plan keeps this step within the budget of {size_text(budget)}. It {found}, with up to {_listed(live)} "
+        + ("Most of this step's memory is out of remat's reach. " if mostly else "")
+        + COMPILE_MORE
     )
+
+
+def nothing_planned(obstacle: tuple[str, str] | None) -> str:
+    start = (
+        "remat has not planned a training graph. torch.compile works at the first call, so run a step first, with "
+        "gradients enabled. If you have:"
+    )
+    if obstacle:
+        return f"{start} Dynamo could not compile {obstacle[0]}. Its reason:\n{obstacle[1]}"
+    return (
+        f"{start} model.compile() compiles nothing for torch's own containers, such as nn.Sequential; use "
+        "torch.compile(model, backend='remat') and call what it returns."
+    )
+
+
+def not_measurable() -> str:
+    return (
+        "remat cannot measure a step whose forward and backward are called on different threads. The budget covers "
+        "its compiled graphs, and not the code around them."
+    )
+
+
+def _listed(live: Counter[str]) -> str:
+    parts = [f"{size_text(size)} in {name}" for name, size in live.most_common(MOST_LISTED)]
+    return ", ".join(parts) + (", ..." if len(live) > MOST_LISTED else ".")
 
 
 def too_large_alone(name: str, peak: int, budget: int) -> str:
@@ -62,12 +92,11 @@ def refusal(
     if capacity:
         total = size_text(capacity.total_for(lowest), round_up=True).replace(" ", "")
         device = f'\n{capacity_note(capacity)} The lowest peak needs a device of "{total} total".'
-    parts = [f"{size_text(size)} in {name}" for name, size in live.most_common(MOST_LISTED)]
     enough = size_text(lowest, round_up=True)
     return BudgetError(
         f"no plan fits a budget of {size_text(budget)}. "
         f"The lowest peak is {enough} ({size_text(baseline)} with nothing recomputed).\n"
-        f"Live at that peak: {', '.join(parts)}{', ...' if len(live) > MOST_LISTED else '.'}\n"
+        f"Live at that peak: {_listed(live)}\n"
         f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.' + device,
         lowest,
     )

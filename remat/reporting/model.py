@@ -54,7 +54,7 @@ class GraphReport:
         values = tuple(
             replace(value, override=None) if value.override else value for value in self.baseline_graph.values
         )
-        return check(Graph(values, self.baseline_graph.ops), self.baseline)
+        return check(replace(self.baseline_graph, values=values), self.baseline)
 
     def live_at_peak(self) -> Counter[str]:
         """Bytes by module, with gradients, outputs and workspace apart."""
@@ -125,6 +125,7 @@ class StepReport:
     budget_bytes: int | None
     notes: tuple[str, ...] = ()
     analysis: Analysis = field(default=Analysis(), repr=False)
+    measured_peak_bytes: int | None = None  # of a real step with these plans, if one was measured
 
     @property
     def extra_flops(self) -> float:

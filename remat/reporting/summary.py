@@ -52,7 +52,7 @@ def extra_time(report: StepReport) -> float:
 
 
 def within_budget(report: StepReport) -> bool:
-    return report.budget_bytes is None or report.peak_bytes <= report.budget_bytes
+    return report.budget_bytes is None or max(report.peak_bytes, report.measured_peak_bytes or 0) <= report.budget_bytes
 
 
 def fits(report: StepReport) -> bool:
@@ -72,6 +72,7 @@ def to_json(report: StepReport) -> str:
         "fits": fits(report),
         "budget_bytes": report.budget_bytes,
         "peak_bytes": report.peak_bytes,
+        "measured_peak_bytes": report.measured_peak_bytes,
         "baseline_peak_bytes": report.baseline_peak_bytes,
         "extra_flops": report.extra_flops,
         "extra_time": extra_time(report),

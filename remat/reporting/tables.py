@@ -55,12 +55,19 @@ def verdict(report: StepReport) -> str:
         return (
             f"Does not fit: training needs {need} of the device's {capacity}. The step's {peak} {baseline}, for {cost}."
         )
+    if budget is not None and (report.measured_peak_bytes or 0) > budget:
+        measured = size_text(report.measured_peak_bytes or 0, round_up=True)
+        planned = f"The planned peak is {size_text(report.peak_bytes)} {baseline}, for {cost}."
+        return f"Does not fit a budget of {size_text(budget)}: a step was measured at {measured}. {planned}"
+    end = f"{baseline}, for {cost}."
+    if report.measured_peak_bytes is not None:
+        end += f" A step was measured at {size_text(report.measured_peak_bytes)}."
     if budget is not None and report.peak_bytes > budget:
         lowest = size_text(report.peak_bytes, round_up=True)
-        return f"Does not fit a budget of {size_text(budget)}: the lowest peak is {lowest} {baseline}, for {cost}."
+        return f"Does not fit a budget of {size_text(budget)}: the lowest peak is {lowest} {end}"
     if budget is None:
-        return f"The lowest peak is {size_text(report.peak_bytes)} {baseline}, for {cost}."
-    return f"Fits a budget of {size_text(budget)}: the peak is {size_text(report.peak_bytes)} {baseline}, for {cost}."
+        return f"The lowest peak is {size_text(report.peak_bytes)} {end}"
+    return f"Fits a budget of {size_text(budget)}: the peak is {size_text(report.peak_bytes)} {end}"
 
 
 def max_batch_sentence(report: StepReport) -> str:

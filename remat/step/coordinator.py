@@ -4,12 +4,15 @@ import logging
 import threading
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from remat.adapter import autograd
+from remat.adapter.measurement import Measurement
+from remat.adapter.recorder import Recorder
 from remat.errors import BudgetError
 from remat.hardware import capacity_for
 from remat.options import Options
@@ -19,7 +22,7 @@ from remat.plan.fragmentation import requests_of
 from remat.plan.select import footprint_of
 from remat.program import Program, unmet_overrides
 from remat.reporting import latest
-from remat.reporting.messages import plan_line, too_large_alone
+from remat.reporting.messages import not_measurable, plan_line, too_large_alone
 from remat.reporting.report import Report
 from remat.step import policy, reports, shapes
 from remat.step.graph import CompiledGraph
@@ -31,6 +34,8 @@ log = logging.getLogger("remat")
 FINE_RANGES = 5  # compilations of a frame, after which its ranges double, to stay within Dynamo's limit of 8
 MOST_CALLS = 4096  # far more than a step has; the limit is for forwards that go on with no backward at all
 MOST_STEPS = 64  # reviewed ones to remember, enough for a few models at a few sizes; others are reviewed again
+TRIES_TO_MEASURE = 4  # a recorded forward may have no backward, or belong to another kind of step
+WORTH_MEASURING = 1.25  # times a size that has been measured: uncompiled code may grow faster than its inputs
 
 
 class Trigger(Enum):
@@ -67,13 +72,14 @@ class FrameHistory:
     bounds: dict[str, int] = field(default_factory=dict)  # of its latest graph, by the source of each symbol
     compilations: int = 0
     all_outputs_used: bool = False
+    retained: bool = False  # a backward has kept its saved values
 
     def step_record(self) -> StepRecord | None:
         return self.step.record() if self.step else None
 
 
 class Coordinator:
-    """There is one for each set of options. The backend calls `plan` and `accept`, and compiled code `*_called`."""
+    """There is one for each set of options. The backend calls `plan` and `accept`, and compiled code the rest."""
 
     def __init__(self, options: Options, capacity: Capacity | None = None) -> None:
         """`capacity` stands for a device other than the one that the tensors are on."""
@@ -82,8 +88,10 @@ class Coordinator:
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
         self.calls: deque[tuple[CompiledGraph, dict[Any, int]]] = deque(maxlen=MOST_CALLS)  # since the last backward
-        self.thread, self.backward_id = threading.get_ident(), -1  # of the latest forward, and the latest backward
-        self.reviewed: dict[tuple[CompiledGraph, ...], ObservedStep] = {}
+        self.backward_id = -1  # of the latest backward
+        self.recorder_type = Recorder
+        self.measurement: Measurement | None = None
+        self.reviewed: dict[Hashable, ObservedStep] = {}
         self.latest_step: ObservedStep | None = None
         self.warned: set[str] = set()
 
@@ -140,7 +148,7 @@ class Coordinator:
         history.bounds = {
             symbol.source: bounds[symbol.expr] for symbol in graph.program.symbols if symbol.expr in bounds
         }
-        history.compilations += 1
+        history.compilations, graph.tries_to_measure = history.compilations + 1, TRIES_TO_MEASURE
         if history.step and step:
             for old in map(history.step.graphs.__getitem__, policy.replaced_by(record, step)):
                 old.record = replace(old.record, successor=record)
@@ -150,34 +158,108 @@ class Coordinator:
         self.on_graph(graph)
         return True
 
-    def forward_called(self, graph: CompiledGraph, sizes: dict[Any, int]) -> None:
-        graph.latest_sizes, self.thread = sizes, threading.get_ident()
+    def forward_call(
+        self, graph: CompiledGraph, sizes: dict[Any, int], compiled: Callable[..., Any], args: Sequence[Any]
+    ) -> Any:
+        graph.latest_sizes = sizes
         self.calls.append((graph, sizes))
+        if autograd.in_backward():  # a checkpoint runs it again
+            return compiled(*args)
+        graph.served_from = min(graph.served_from, autograd.next_sequence_number())
+        if self.options.budget.is_relative and any(size > graph.record.range.sizes[s] for s, size in sizes.items()):
+            return compiled(*args)  # a share of these sizes' peak is not the budget in bytes that it was planned for
+        if any(size > WORTH_MEASURING * graph.measured_sizes.get(symbol, 0) for symbol, size in sizes.items()):
+            graph.measured_sizes = {s: max(size, graph.measured_sizes.get(s, 0)) for s, size in sizes.items()}
+            graph.tries_to_measure = TRIES_TO_MEASURE
+            self.reviewed = {key: step for key, step in self.reviewed.items() if graph not in step.graphs}
+        if (running := self._measuring()) and (running.recorder.backwards or len(running.calls) > MOST_CALLS):
+            running.recorder.close()  # the next step has begun
+        if graph.tries_to_measure and not self._measuring() and self.recorder_type.can_start():
+            graph.tries_to_measure -= 1
+            self.measurement = Measurement(self.recorder_type(graph.program.torch_device.type))
+        if (running := self._measuring()) and running.recorder.thread == threading.get_ident():
+            return running.forward(graph, graph.call(running.recorder), compiled, args)
+        return compiled(*args)
 
-    def backward_called(self, graph: CompiledGraph) -> None:
-        """At a step's first compiled backward, reviews the step, unless the same calls have led here before."""
-        if self.backward_id == (running := autograd.backward_id()):
-            return
-        self.backward_id, calls = running, list(self.calls)
+    def _measuring(self) -> Measurement | None:
+        if self.measurement and not self.measurement.recorder.is_open:
+            self.measurement = None
+        return self.measurement
+
+    def backward_call(self, graph: CompiledGraph) -> AbstractContextManager[None]:
+        """For the backward of a graph to run in."""
+        if self.backward_id != (running := autograd.backward_id()):
+            self.backward_id = running
+            self._backward_starts(graph)
+        graph.has_run = True
+        return measurement.backward() if (measurement := self._measuring()) else nullcontext()
+
+    def _backward_starts(self, graph: CompiledGraph) -> None:
+        """Has the step reviewed as its backward ends, unless the same calls have led here before.
+
+        By then every rank has done its part in the step's collectives, so a refusal leaves none of them waiting.
+        """
+        calls, measurement = list(self.calls), self._measuring()
         self.calls.clear()
-        key = (graph, *(called for called, _ in calls))
-        step = self.reviewed.get(key)
-        if step is None or step.is_freed():
-            if not (step := observe_step(self.thread, calls, owner=self)):
-                return
-            if self._review(step):
-                self.reviewed[key] = step
-                if len(self.reviewed) > MOST_STEPS:
-                    del self.reviewed[next(iter(self.reviewed))]
-            self.on_step(step)
-            self._warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(step.record()))
+        if measurement and not measurement.recorder.engine:
+            self._warn_once([not_measurable()])
+        if measurement and (not measurement.recorder.engine or measurement.recorder.after_backward):
+            measurement = None  # this backward is another thread's, or runs inside the recorded one
+        if measurement:
+            measurement.recorder.after_backward = lambda: None
+        key = (graph, autograd.graph_is_retained(), *(called for called, _ in calls))
+        known = self.reviewed.get(key)
+        if known and not (known.is_freed() or known.review_again or (measurement and known.wants_measuring)):
+            return self._publish(known)
+        nodes = autograd.running_backward()
+        if not (step := observe_step(nodes, calls, owner=self)):
+            return None
+        starts = measurement.starts_of(nodes, owner=self) if measurement else None
+
+        def conclude() -> None:
+            step.inherit(known or self.frames[step.graphs[0].frame.key].step)
+            step.measured_peak = known.measured_peak if known else None
+            if recording := measurement.recording(starts) if measurement and starts else None:
+                step.add(recording)
+            self._conclude(key, step, is_measured=bool(recording))
+
+        if measurement:
+            measurement.recorder.after_backward = conclude
+        else:
+            autograd.after_backward(conclude)
+
+    def _conclude(self, key: Hashable, step: ObservedStep, is_measured: bool) -> None:
+        is_new, step.review_again = key not in self.reviewed, True
+        self.reviewed[key] = step
+        if len(self.reviewed) > MOST_STEPS:
+            del self.reviewed[next(iter(self.reviewed))]
+        self._publish(step)
+        step.review_again = not self._review(step)
+        record, peak = step.record(), step.measured_peak
+        # A first run also allocates what later ones reuse, so an excess counts only when it is seen again.
+        is_confirmed = peak is None or step.measurements > 1
+        limit = min(record.peak, record.graphs[0].budget.bytes or record.peak)
+        for graph in step.graphs if is_measured else ():
+            graph.tries_to_measure = 0
+        step.wants_measuring = not is_measured or (is_new and (peak or 0) > limit)
+        if is_new and step.wants_measuring:
+            step.graphs[0].tries_to_measure = TRIES_TO_MEASURE
+        self.on_step(step)
+        self._warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
+
+    def _publish(self, step: ObservedStep) -> None:
         self.latest_step = step
-        latest.publish(lambda: self.report(step.graphs, step.record()))
+        latest.publish(lambda: self.report(step.graphs, step))
 
     def _review(self, step: ObservedStep) -> bool:
         """Returns whether the same calls need no review when they come again."""
+        histories = [self.frames[graph.frame.key] for graph in step.graphs]
         if any(graph.record.phase is Phase.STALE for graph in step.graphs):
-            return False  # the forward ran on plans that are already being replaced
+            # The forward ran on plans that are being replaced. Their successors still make room for what it took.
+            for history in histories:
+                if history.step and history.step.calls == step.calls and step.measurements:
+                    history.step = step
+            return False
         baseline_peak = policy.candidates_of(step.record()).baseline_peak()
         budget = self.options.budget.on(_capacity_for_step(step)).of(baseline_peak)
         for graph in step.graphs:
@@ -192,16 +274,14 @@ class Coordinator:
             history, stale = self.history(graph.frame), number in revision.stale
             if stale or not (history.step and policy.keeps_frame(history.step.record(), record, graph.frame.key)):
                 history.step, history.goal, history.capacity = step, revision.goal, budget.capacity
+            history.retained |= step.retains
             _advance(graph, Trigger.REJECTED if stale else Trigger.KEPT)
         return not revision.review_again
 
     def outputs_used(self, graph: CompiledGraph) -> None:
         """A backward has been given a gradient for an output that its plan expected to get none."""
-        history = self.frames[graph.frame.key]
-        if not history.all_outputs_used:
-            history.all_outputs_used, absent = True, graph.program.tangent_bytes(graph.sizes, absent_only=True)
-            if policy.review_used_outputs(graph.record, history.step_record(), absent):
-                _advance(graph, Trigger.REJECTED)
+        self.frames[graph.frame.key].all_outputs_used = True
+        _advance(graph, Trigger.REJECTED)  # the backward that takes it has been neither planned nor audited
 
     def refuse(self, error: BudgetError) -> None:
         raise error
@@ -209,7 +289,7 @@ class Coordinator:
     def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
         return unmet_overrides([graph.program for graph in graphs])
 
-    def report(self, graphs: list[CompiledGraph], step: StepRecord | None) -> Report:
+    def report(self, graphs: list[CompiledGraph], step: ObservedStep | None) -> Report:
         return reports.step_report(graphs, step, self.unmet_overrides(graphs))
 
     def _warn_once(self, messages: list[str]) -> None:

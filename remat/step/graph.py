@@ -1,19 +1,23 @@
 """A compiled graph: what the policy knows of it, beside the objects of torch that the policy never sees."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from remat.adapter import autograd
+from remat.adapter.recorder import Recorder
 from remat.passes.lowering import Lowering
 from remat.passes.sizes import Sizes
 from remat.plan.audit import Requests
+from remat.plan.measured import Call
 from remat.plan.select import Choice
 from remat.program import Program
-from remat.step.records import Decision, Frame, GraphRecord
+from remat.step.records import Decision, Frame, GraphRecord, Phase, Scope
 
 
 @dataclass(eq=False)
 class CompiledGraph:
-    """Only the coordinator writes to it."""
+    """Only the coordinator and its own guard write to it."""
 
     frame: Frame
     on_stale: Callable[[], None] = lambda: None
@@ -23,6 +27,12 @@ class CompiledGraph:
     record: GraphRecord = field(init=False)  # the decision's, kept up to date
     requests: Requests | None = None  # that its code makes of the allocator, if the code has been read
     latest_sizes: dict[object, int] = field(default_factory=dict)  # of its symbols, at its latest call
+    has_run: bool = False  # a backward too
+    measured_sizes: dict[object, int] = field(default_factory=dict)  # the largest that a measurement was asked for
+    tries_to_measure: int = 0  # that are left: a call of it starts to record a step
+    # The autograd sequence numbers of its first call, and of the first call that it turned away for being stale.
+    served_from: float = math.inf
+    served_until: float = math.inf
 
     @property
     def choice(self) -> Choice:
@@ -34,5 +44,23 @@ class CompiledGraph:
         return Sizes(dict(self.record.range.sizes))
 
     @property
+    def called_sizes(self) -> Sizes:
+        return Sizes(self.program.hints.values | self.latest_sizes)
+
+    @property
     def lowering(self) -> Lowering:
         return self.program.lowered[self.choice.variant.number].lowering
+
+    def call(self, recorder: Recorder) -> Call:
+        """What its latest call is planned to take. On a GPU, a first run also tunes kernels and sets up libraries."""
+        is_typical, sizes = recorder.real and (self.has_run or recorder.device_type == "cpu"), self.called_sizes
+        tangents = self.program.tangent_bytes(sizes) - self.program.tangent_bytes(sizes, absent_only=True)
+        return Call(self.record.footprint if is_typical else None, tangents, self.frame.scope is not Scope.PART)
+
+    def serves(self) -> bool:
+        """Its guard. A checkpoint that runs it again in the backward needs the plan that its forward had."""
+        if (position := autograd.running_sequence_number()) is not None:
+            return (self.served_from <= position or self.served_from == math.inf) and position < self.served_until
+        if self.record.phase is Phase.STALE:
+            self.served_until = min(self.served_until, autograd.next_sequence_number())
+        return self.record.phase is not Phase.STALE

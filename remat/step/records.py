@@ -1,11 +1,11 @@
 """The frozen values that the policy reads and returns. Nothing here needs torch."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-from remat.plan.allot import Cost, Stage, step_peak
+from remat.plan.allot import NOTHING, Cost, Stage, step_peak
 from remat.plan.audit import Footprint
 from remat.plan.budget import Budget
 from remat.plan.select import Audits, Candidates, Choice, expected_footprint
@@ -97,12 +97,13 @@ class GraphRecord:
 
 @dataclass(frozen=True)
 class StepRecord:
-    """What one backward reached: calls of compiled graphs, and uncompiled ops between them."""
+    """What one backward reached: calls of compiled graphs, and uncompiled code between them."""
 
     graphs: Sequence[GraphRecord]  # a graph's number is its index here
     stages: Sequence[Stage]
     # For each graph that is guarded to larger sizes than it was called with: how many times larger.
     headroom: Mapping[int, float] = field(default_factory=dict)
+    retains: bool = False  # its backward keeps saved values that a plan expects it to free
 
     @property
     def calls(self) -> list[GraphRecord]:
@@ -111,6 +112,11 @@ class StepRecord:
     @property
     def peak(self) -> int:
         return step_peak(self.stages, {number: Cost(*graph.footprint) for number, graph in enumerate(self.graphs)})
+
+    @property
+    def planned_peak(self) -> int:
+        """Without what was found by measuring."""
+        return replace(self, stages=[replace(stage, fixed=NOTHING) for stage in self.stages]).peak
 
     @property
     def seconds(self) -> float:

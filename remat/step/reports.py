@@ -4,17 +4,19 @@ from collections import Counter
 
 from remat.errors import BudgetError
 from remat.passes.sizes import Sizes
-from remat.plan.allot import uncompiled_held_bytes
+from remat.plan.allot import uncompiled_bytes
 from remat.plan.memory import replanned_for
-from remat.reporting.messages import capacity_note, mostly_uncompiled, over_with_uncompiled, refusal
+from remat.reporting.messages import capacity_note, mostly_uncompiled, over_the_budget, refusal
 from remat.reporting.model import GraphReport
 from remat.reporting.report import Report
 from remat.step import policy
 from remat.step.graph import CompiledGraph
+from remat.step.observe import ObservedStep
 from remat.step.records import Phase, StepRecord
 from remat.units import size_text
 
 WORTH_A_WARNING = 2**20  # bytes; below this, uncompiled code is no cause of running out of memory
+FEW_SCALARS = 4096  # bytes; arithmetic on a loss takes this much on a GPU, and no plan could make room for less
 
 
 def graph_report(graph: CompiledGraph, calls: int = 1, sizes: Sizes | None = None) -> GraphReport:
@@ -54,31 +56,36 @@ def graph_notes(graph: CompiledGraph) -> list[str]:
     return notes + graph.program.notes()
 
 
-def step_report(compiled: list[CompiledGraph], step: StepRecord | None, unmet: list[str]) -> Report:
-    """At the sizes of the latest calls. `step` is None for a graph that no backward has run yet."""
+def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, unmet: list[str]) -> Report:
+    """At the sizes of the latest calls. `observed` is None for a graph that no backward has run yet."""
+    step, measured = (observed.record(), observed.measured_peak) if observed else (None, None)
     calls = Counter(stage.graph for stage in step.stages if stage.graph is not None) if step else Counter([0])
-    sizes = [Sizes(graph.program.hints.values | graph.latest_sizes) for graph in compiled]
-    graphs = tuple(graph_report(graph, calls[number], sizes[number]) for number, graph in enumerate(compiled))
+    graphs = tuple(graph_report(graph, calls[number], graph.called_sizes) for number, graph in enumerate(compiled))
     budget = compiled[0].record.budget
     notes = [note for note in unmet if not any(note in graph.notes for graph in graphs)]
     notes += [capacity_note(budget.capacity)] if budget.capacity else []
-    if step is None or calls.total() == 1:
-        return Report(graphs, graphs[0].peak_bytes, graphs[0].baseline_peak_bytes, budget.bytes, tuple(notes))
-    if held := uncompiled_held_bytes(step.stages):
-        notes.append(f"Uncompiled code is estimated to hold {size_text(held)}, which the step's peaks include.")
-    if any(graph.latest_sizes for graph in compiled):
-        notes.append("The step's peaks are for the sizes that its plans are made for.")
-    return Report(graphs, step.peak, policy.candidates_of(step).baseline_peak(), budget.bytes, tuple(notes))
+    if observed and not observed.measurements:
+        notes.append("No step has been measured, so the peak leaves out the code that remat did not compile.")
+    peak, baseline = graphs[0].peak_bytes, graphs[0].baseline_peak_bytes
+    if step and calls.total() > 1:
+        peak, baseline = step.peak, policy.candidates_of(step).baseline_peak()
+        if held := uncompiled_bytes(step.stages):
+            notes.append(f"Uncompiled code takes up to {size_text(held)}, which the step's peaks include.")
+        if any(graph.latest_sizes for graph in compiled):
+            notes.append("The step's peaks are for the sizes that its plans are made for.")
+    return Report(graphs, peak, baseline, budget.bytes, tuple(notes), measured_peak_bytes=measured)
 
 
-def out_of_reach(step: StepRecord) -> list[str]:
+def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:
     """Warnings of memory that no plan can do anything about."""
-    held, (graph, *others) = uncompiled_held_bytes(step.stages), step.calls
-    if held > max(sum(call.range.candidates.baseline.held_bytes for call in step.calls), WORTH_A_WARNING):
-        return [mostly_uncompiled(held)]
-    if not others and graph.phase is not Phase.STALE and (budget := graph.budget.bytes) and step.peak > budget:
-        return [over_with_uncompiled(graph.frame.name, step.peak, budget)]
-    return []
+    budget, held = step.graphs[0].budget.bytes, uncompiled_bytes(step.stages)
+    is_most = held > max(policy.candidates_of(step).baseline_peak() / 2, WORTH_A_WARNING)
+    peak = step.peak if measured is None or step.headroom else min(measured, step.peak)
+    if budget is None or peak <= budget + FEW_SCALARS:
+        return [mostly_uncompiled(held)] if is_most else []
+    if not is_confirmed or step.planned_peak > budget or any(graph.phase is Phase.STALE for graph in step.graphs):
+        return []  # it is about to be measured again, refused or planned again
+    return [over_the_budget(budget, measured, step.peak, _live(step), is_most)]
 
 
 def graph_refusal(graph: CompiledGraph) -> BudgetError:
@@ -88,9 +95,14 @@ def graph_refusal(graph: CompiledGraph) -> BudgetError:
 
 
 def step_refusal(step: StepRecord) -> BudgetError:
-    live, budget = Counter({"uncompiled code": int(uncompiled_held_bytes(step.stages))}), step.graphs[0].budget
+    budget, baseline = step.graphs[0].budget, policy.candidates_of(step).baseline_peak()
+    return refusal(budget.bytes or 0, step.peak, baseline, _live(step), budget.capacity)
+
+
+def _live(step: StepRecord) -> Counter[str]:
+    live = Counter({"uncompiled code": int(uncompiled_bytes(step.stages))})
     for number, graph in enumerate(step.graphs):
         calls, footprint = sum(stage.graph == number for stage in step.stages), graph.footprint
         live[graph.frame.name if calls == 1 else f"{calls} calls of {graph.frame.name}"] += calls * footprint.held_bytes
         live["one graph at work"] = max(live["one graph at work"], footprint.peak_bytes - footprint.held_bytes)
-    return refusal(budget.bytes or 0, step.peak, policy.candidates_of(step).baseline_peak(), +live, budget.capacity)
+    return +live

@@ -157,10 +157,18 @@ struct Card {
 Card* cards = new Card[2];
 std::mutex& lock = *new std::mutex;
 
+void tell_profiler(void* address, c10::DeviceIndex index, int64_t allocated_before) {
+  const Statistics& stats = cards[index].stats;
+  c10::reportMemoryUsageToProfiler(address, stats.allocated - allocated_before, stats.allocated, stats.reserved,
+                                   c10::Device(c10::kCUDA, index));
+}
+
 template <int index>
 void free_on(void* address) {
   std::lock_guard guard(lock);
+  int64_t before = cards[index].stats.allocated;
   cards[index].free((int64_t)address);
+  tell_profiler(address, index, before);
 }
 
 struct CardAllocator : c10::Allocator {
@@ -169,9 +177,11 @@ struct CardAllocator : c10::Allocator {
     if (!size) return {nullptr, device};
     std::lock_guard guard(lock);
     Card& card = cards[device.index()];
+    int64_t before = card.stats.allocated;
     void* address = (void*)card.allocate(size);
     TORCH_CHECK_WITH(OutOfMemoryError, address, "CUDA out of memory. Tried to allocate ", size / MIB, " MiB, with ",
                      card.stats.allocated / MIB, " allocated and ", card.stats.reserved / MIB, " reserved.");
+    tell_profiler(address, device.index(), before);
     return {address, address, device.index() ? free_on<1> : free_on<0>, device};
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }

@@ -80,10 +80,27 @@ def figures(name, compiler):
     }
 
 
+def refusals(compiler):
+    """Only the second rank's batch is too large. After each step, the ranks tell each other whether it was refused."""
+    torch.compiler.reset()
+    model = ddp(by_block(Stack(), budget=14 * UNIT, compiler=compiler))
+    x, refused = batch(ROWS if dist.get_rank() else ROWS // 4), [False, False]
+    for _ in range(3):
+        try:
+            train(model, x)
+            own = False
+        except remat.BudgetError:
+            own = True
+        dist.all_gather_object(refused, own)
+        if any(refused):
+            break
+    return refused
+
+
 if __name__ == "__main__":
     folder, compiler, *names = sys.argv[1:]
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    found = {name: figures(name, compiler) for name in names}
+    found = {name: figures(name, compiler) for name in names} | {"refusals": refusals(compiler)}
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(found))
     dist.destroy_process_group()

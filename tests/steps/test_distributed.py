@@ -43,3 +43,7 @@ def test_no_collective_is_repeated_or_reordered(ranks, name):
     first, second = (rank[name] for rank in ranks)
     assert first["collectives"]
     assert first["collectives"] == second["collectives"] == first["plain collectives"]
+
+
+def test_a_refusal_on_one_rank_leaves_no_other_waiting_in_the_backward(ranks):
+    assert [rank["refusals"] for rank in ranks] == [[False, True]] * 2

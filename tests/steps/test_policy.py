@@ -129,6 +129,7 @@ def test_compiled_code(scope, budget, compiled_peak, verdict):
 
 
 KEEP, REPLAN, WAIT, REFUSE = (set(), False, False), ({0}, False, False), (set(), False, True), (set(), True, True)
+TWICE = [Stage(0), Stage(0)]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,15 @@ KEEP, REPLAN, WAIT, REFUSE = (set(), False, False), ({0}, False, False), (set(),
         (blocks(graph("fast", Phase.INITIAL), calls=1), 120, Goal.OWN_PEAK, KEEP),
         (with_head(graph("fast", Phase.INITIAL)), 150, Goal.STEP_PEAK, KEEP),
         (with_head(graph("fast", Phase.INITIAL)), 149, Goal.STEP_PEAK, REPLAN),
-        (with_head(graph("frugal", Phase.SETTLED), 500), 120, Goal.STEP_PEAK, KEEP),  # never refused for an estimate
+        (with_head(graph("frugal", Phase.SETTLED), 500), 120, Goal.STEP_PEAK, KEEP),  # never refused for its head
+        # The calls fit, and only what was measured between them does not.
+        (
+            StepRecord([graph("frugal", Phase.LOWEST)], [*TWICE, Stage(None, Cost(500, 0, 0))]),
+            99,
+            Goal.LOWEST_PEAK,
+            KEEP,
+        ),
+        (blocks(graph("fast", Phase.SETTLED), retains=True), 999, Goal.STEP_PEAK, REPLAN),
     ],
 )
 def test_a_step_that_has_run(step, budget, goal, outcome):
@@ -229,9 +238,3 @@ def test_a_part_may_overshoot_as_far_as_its_step_has_room(held, verdict):
 )
 def test_a_frame_that_two_steps_call(earlier, keeps):
     assert policy.keeps_frame(earlier, blocks(graph("fast", Phase.SETTLED), 4), key=0) is keeps
-
-
-@pytest.mark.parametrize(("budget", "replans"), [(150, False), (149, True), ("min", True)])
-def test_outputs_that_turn_out_to_have_gradients(budget, replans):
-    record = replace(graph("fast", Phase.SETTLED), budget=budget_of(budget))
-    assert policy.review_used_outputs(record, None, gradient_bytes=30) is replans

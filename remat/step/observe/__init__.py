@@ -1,4 +1,4 @@
-"""Reads what torch is doing: the frame that is being compiled, and the step whose backward is starting."""
+"""Reads what torch is doing: the frame that is being compiled, and the step that is running."""
 
 from remat.step.observe.frame import observe_frame
 from remat.step.observe.stages import ObservedStep, observe_step

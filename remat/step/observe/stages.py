@@ -1,58 +1,71 @@
-"""Turns a running backward into stages: the calls and uncompiled ops among which a budget is shared."""
+"""Turns a running backward into stages: the calls among which a budget is shared, and the code between them."""
 
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed
 from torch import nn
+from torch.autograd.graph import Node
 
 from remat.adapter import autograd
-from remat.plan.allot import Cost, Stage
+from remat.plan.allot import Stage
 from remat.plan.graph import Kind
+from remat.plan.measured import Recording, measured
 from remat.step import shapes
 from remat.step.graph import CompiledGraph
-from remat.step.observe.backward import SizedNode, leaves_of, sized_nodes
 from remat.step.records import StepRecord
 
 FSDP_NODE = "RegisterPostBackwardFunctionBackward"
-# FSDP holds a unit's gathered parameters, the next unit's in two forms, and two buffers of gradients to reduce.
-FSDP_COPIES = 5
-ELEMENTWISE_TEMPORARIES = 2  # in a derivative such as that of x ** 2, which autograd works out op by op
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ObservedStep:
     graphs: list[CompiledGraph]  # in the order of their first calls
     calls: list[CompiledGraph]
-    stages: list[Stage]
+    stages: list[Stage]  # calls at the odd indices; the fixed costs are 0 until it is measured
     headroom: dict[int, float]
+    growth: float  # the factor by which its inputs can grow before the first guard fails
+    retains: bool  # its backward keeps saved values that a plan expects it to free
     trained_bytes: int
     sharded: bool  # FSDP gathers parameters around each call
     is_freed: Callable[[], bool]  # whether its model has been
+    measured_peak: int | None = None
+    measurements: int = 0  # of it, and of its calls with earlier plans
+    review_again: bool = False
+    wants_measuring: bool = False  # it has not been, or took more than was planned in what may be an untypical run
 
     def record(self) -> StepRecord:
         """For the policy, with its graphs as they are now."""
-        return StepRecord([graph.record for graph in self.graphs], self.stages, self.headroom)
+        return StepRecord([graph.record for graph in self.graphs], self.stages, self.headroom, self.retains)
+
+    def inherit(self, earlier: "ObservedStep | None") -> None:
+        """Until it is measured, it is taken to need what the same calls did before, in proportion to its sizes."""
+        if earlier and not earlier.is_freed() and _frames(earlier) == _frames(self):
+            growth = _size(self) / _size(earlier)
+            pairs = zip(self.stages, earlier.stages)
+            self.stages = [replace(stage, fixed=before.grown(growth).fixed) for stage, before in pairs]
+            self.measurements = earlier.measurements
+
+    def add(self, recording: Recording) -> None:
+        peak, self.stages = measured(recording, self.stages, self.growth)
+        self.measured_peak, self.measurements = peak if recording.is_real else None, self.measurements + 1
+
+
+def _frames(step: ObservedStep) -> list[object]:
+    return [graph.frame.key for graph in step.calls]
+
+
+def _size(step: ObservedStep) -> int:
+    return max(sum(graph.record.range.candidates.baseline.forward_peak_bytes for graph in step.calls), 1)
 
 
 def observe_step(
-    thread: int, called: Iterable[tuple[CompiledGraph, dict[Any, int]]], owner: object
+    nodes: list[Node], called: Iterable[tuple[CompiledGraph, dict[Any, int]]], owner: object
 ) -> ObservedStep | None:
-    """Of the backward that `thread` has started. Graphs with another `owner` count as uncompiled code.
-
-    `called` has the sizes of recent calls, which may include some that this backward does not reach.
-    """
-
-    def graph_of(node: Any) -> CompiledGraph | None:
-        compiled = autograd.compiled_backward_of(node)
-        return compiled.remat_graph if getattr(compiled, "remat_coordinator", None) is owner else None
-
-    backward = autograd.running_backward(thread)
-    nodes = sized_nodes(backward, graph_of)
-    calls = [node.graph for node in nodes if node.graph]
+    """`called` has the sizes of recent calls, which may include some that this backward does not reach."""
+    calls = [graph for node in nodes if (graph := autograd.graph_of(node, owner))]
     if not (graphs := list(dict.fromkeys(calls))):
         return None
     headrooms: dict[CompiledGraph, float] = {}
@@ -60,17 +73,39 @@ def observe_step(
         if sizes and graph in graphs:
             headroom = shapes.headroom(graph.program, graph.record.range.sizes, sizes)
             headrooms[graph] = min(headroom, headrooms.get(graph, headroom))
-    parameters = [leaf for leaf in leaves_of(backward).values() if isinstance(leaf, nn.Parameter)]
-    sharded = any(node.name() == FSDP_NODE for node in backward)
+    parameters = [leaf for leaf in map(autograd.leaf_of, nodes) if isinstance(leaf, nn.Parameter)]
+    sharded, retained = any(node.name() == FSDP_NODE for node in nodes), autograd.graph_is_retained()
+    shards = torch.distributed.get_world_size() if sharded else 1
+    stages = [Stage(None, gradient_bytes=size / shards) for size in _gradient_bytes(nodes, owner, len(calls))]
+    for index, graph in enumerate(calls):
+        stays = retained or graph.program.setting.retained  # and its outputs are among what stays
+        outputs = 0 if stays else graph.choice.variant.bytes_of(Kind.OUTPUT)
+        stage = stages[2 * index + 1]
+        stages[2 * index + 1] = replace(stage, graph=graphs.index(graph), output_bytes=outputs, retained=stays)
     return ObservedStep(
         graphs,
         calls,
-        _stages(nodes, graphs, _scales(nodes, headrooms), sharded),
+        stages,
         {graphs.index(g): headroom for g, headroom in headrooms.items() if g.record.range.bounds and headroom > 1},
+        min(headrooms.values(), default=1),
+        retained and not all(graph.program.setting.retained for graph in graphs),
         sum(map(autograd.local_bytes, parameters)),
         sharded,
         _freed(parameters),
     )
+
+
+def _gradient_bytes(nodes: list[Node], owner: object, calls: int) -> list[int]:
+    """For each stage, of the leaves to which it is the first to give a gradient."""
+    sizes, stage, seen = [0] * (2 * calls + 1), 2 * calls, set()
+    for node in reversed(nodes):
+        is_call = autograd.graph_of(node, owner) is not None
+        for source, _ in node.next_functions:
+            if source not in seen and (leaf := autograd.leaf_of(source)) is not None:
+                seen.add(source)
+                sizes[stage - is_call] += autograd.local_bytes(leaf)
+        stage -= 2 * is_call
+    return sizes
 
 
 def _freed(parameters: list[Any]) -> Callable[[], bool]:
@@ -78,71 +113,3 @@ def _freed(parameters: list[Any]) -> Callable[[], bool]:
     strided = [parameter for parameter in parameters if parameter.layout is torch.strided]
     reference = weakref.ref(strided[0].untyped_storage()) if strided else None
     return lambda: reference is not None and reference() is None
-
-
-def _stages(nodes: list[SizedNode], graphs: list[CompiledGraph], scales: list[float], sharded: bool) -> list[Stage]:
-    returned, ranks = _returned(nodes), torch.distributed.get_world_size() if sharded else 1
-    of_graph = {}  # its stage, and the bytes of the gradients that its backward takes
-    for number, graph in enumerate(graphs):
-        outputs = graph.choice.variant.bytes_of(Kind.OUTPUT)
-        of_graph[graph] = Stage(number, output_bytes=outputs), graph.program.tangent_bytes(graph.sizes)
-    stages, waiting = [], 0.0  # gradients that have been made, and whose nodes have yet to run
-    for node, scale in zip(reversed(nodes), reversed(scales)):
-        if node.graph:
-            stage, taken = of_graph[node.graph]
-        else:
-            stage, taken = _uncompiled(node, scale, node is returned), int(node.result_bytes * scale)
-        waiting = max(waiting - taken, 0)
-        stages.append(replace(stage, gradient_bytes=node.parameter_bytes / ranks, waiting_bytes=waiting))
-        waiting += node.input_gradient_bytes * scale
-    inputs = _plain_input_bytes(graphs) if sum(bool(node.graph) for node in nodes) > 1 else 0
-    inputs += 0 if nodes[-1].graph else 2 * nodes[-1].result_bytes  # the loss, and the gradient that starts from it
-    gathered = _gathered_bytes(nodes) if sharded else 0
-    # A stage that comes first is held from the start of the forward to the end of the backward.
-    throughout = [Stage(None, Cost(inputs, inputs, inputs)), Stage(None, Cost(*[gathered] * 3), grows=False)]
-    return [*throughout, *reversed(stages)]
-
-
-def _returned(nodes: list[SizedNode]) -> SizedNode | None:
-    """If the model goes on after its last graph, the caller is taken to hold the largest result, such as logits."""
-    tail = nodes[max(index for index, node in enumerate(nodes) if node.graph) + 1 :]
-    return max(tail, key=lambda node: node.result_bytes) if any(n.parameter_bytes for n in tail) else None
-
-
-def _scales(nodes: list[SizedNode], headrooms: Mapping[CompiledGraph, float]) -> list[float]:
-    """For each node, a factor from this step's sizes to those that the plans are made for.
-
-    Code next to a graph with symbolic sizes grows with it, until the first of the step's guards fails.
-    """
-    scale, scales = min(headrooms.values(), default=1), [1.0] * len(nodes)
-    calls = [index for index, node in enumerate(nodes) if node.graph]
-    for before, index, after in zip([-1, *calls], calls, [*calls[1:], len(nodes)]):
-        if nodes[index].graph in headrooms:
-            scales[before + 1 : after] = [scale] * (after - before - 1)
-    return scales
-
-
-def _uncompiled(node: SizedNode, scale: float, returned: bool) -> Stage:
-    result, inputs = node.result_bytes * scale, node.input_gradient_bytes * scale
-    held = (result if node.held or returned else 0) + node.mask_bytes * scale
-    temporaries = ELEMENTWISE_TEMPORARIES * result if node.saves_inputs and inputs == result else 0
-    fixed = Cost(max(result, held) + inputs, held, held + result + inputs + temporaries + node.parameter_bytes)
-    return Stage(None, fixed, output_bytes=result if returned else 0)
-
-
-def _plain_input_bytes(graphs: list[CompiledGraph]) -> int:
-    """Inputs such as masks, which uncompiled code may have made during the step and which autograd does not know.
-
-    Those of one size in different graphs are taken to be the same tensor.
-    """
-    found: Counter[int] = Counter()
-    for graph in graphs:
-        found |= Counter(graph.program.plain_input_bytes(graph.sizes))
-    return sum(found.elements())
-
-
-def _gathered_bytes(nodes: list[SizedNode]) -> int:
-    """What FSDP takes to gather parameters and reduce gradients. Units that it keeps whole need both throughout."""
-    units = [node.graph.frame.parameter_bytes for node in nodes if node.graph]
-    largest = max(units + [node.parameter_bytes for node in nodes])
-    return FSDP_COPIES * largest + 2 * sum(node.resident_bytes for node in nodes)

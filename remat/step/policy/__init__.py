@@ -1,10 +1,10 @@
 """Every decision about plans, as pure functions of frozen records. Nothing here needs torch.
 
-`decide` and `check` run while a graph compiles, and `review` when a new sequence of calls starts its backward.
+`decide` and `check` run while a graph compiles, and `review` when a new sequence of calls ends its backward.
 """
 
 from remat.step.policy.compiling import check, decide
-from remat.step.policy.reviewing import keeps_frame, review, review_used_outputs
+from remat.step.policy.reviewing import keeps_frame, review
 from remat.step.policy.sharing import candidates_of, replaced_by
 
-__all__ = ["candidates_of", "check", "decide", "keeps_frame", "replaced_by", "review", "review_used_outputs"]
+__all__ = ["candidates_of", "check", "decide", "keeps_frame", "replaced_by", "review"]

@@ -22,7 +22,7 @@ def decide(new: Compilation, budget: Budget, step: StepRecord | None = None, goa
     too_large = _is_over(graph) or (new.attempt > MOST_ATTEMPTS and graph.budget.bytes is not None)
     if len(step.calls) > 1 or not too_large:
         return decision
-    # Uncompiled code is only estimated, so a step's one graph that cannot make room for it goes by its own peak.
+    # What measuring finds only warns, so a step's one graph that cannot make room for it goes by its own peak.
     decision = _by_own_peak(replace(new, audits=graph.audits), budget)
     return replace(decision, record=replace(decision.record, replans=graph.replans))
 

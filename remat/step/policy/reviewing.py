@@ -1,8 +1,8 @@
 """Reviews a step that has run: its graphs keep their plans, or are compiled again, or the budget is refused."""
 
 from collections.abc import Hashable
+from itertools import dropwhile
 
-from remat.plan.allot import uncompiled_held_bytes
 from remat.plan.budget import Budget
 from remat.plan.select import Part, Selection
 from remat.step.policy.compiling import NEGLIGIBLE
@@ -10,7 +10,7 @@ from remat.step.policy.sharing import candidates_of
 from remat.step.records import Goal, GraphRecord, Phase, Revision, StepRecord
 
 WORTH_RECOMPILING = 0.99  # of the step's predicted time or its peak: the cost model cannot tell a smaller gain
-MOST_REPLANS = 2  # of one frame, so that estimates which keep missing end in the lowest plans, and not in a loop
+MOST_REPLANS = 2  # of one frame, so that plans which keep missing end in the lowest plans, and not in a loop
 NOT_REVIEWED = (Phase.INITIAL, Phase.PROVISIONAL)
 
 
@@ -23,13 +23,18 @@ def review(step: StepRecord, budget: Budget) -> Revision:
 def _goal(step: StepRecord, budget: Budget) -> Goal:
     if len(step.calls) > 1:
         return Goal.STEP_PEAK
-    around = uncompiled_held_bytes(step.stages) + max(stage.fixed.backward_peak_bytes for stage in step.stages)
+    # Code before the call does not run beside what the call holds, so no plan changes what it takes.
+    around = max(max(stage.fixed) for stage in dropwhile(lambda stage: stage.graph is None, step.stages))
     alone = budget.bytes is None or (around <= NEGLIGIBLE * budget.bytes and step.peak <= budget.bytes)
     return Goal.OWN_PEAK if alone else Goal.STEP_PEAK
 
 
+def _saved_values_are_retained(step: StepRecord, budget: Budget) -> Revision | None:
+    return Revision(Goal.STEP_PEAK, frozenset(range(len(step.graphs)))) if step.retains else None
+
+
 def _one_call_is_over_the_budget(step: StepRecord, budget: Budget) -> Revision | None:
-    """Uncompiled code is only estimated, so the graph makes what room it can, and is never refused for it."""
+    """The graph makes what room it can for the code around it, and is never refused for it."""
     if len(step.calls) > 1 or budget.bytes is None or step.peak <= budget.bytes:
         return None
     (graph,), candidates = step.graphs, candidates_of(step)
@@ -55,6 +60,8 @@ def _several_calls_are_over_the_budget(step: StepRecord, budget: Budget) -> Revi
     could_shrink = oversized | _changed(step, candidates.lowest())
     if stale := frozenset(number for number in could_shrink if step.graphs[number].phase is not Phase.LOWEST):
         return Revision(Goal.LOWEST_PEAK, stale)
+    if step.planned_peak <= budget.bytes:  # what measuring finds only warns
+        return Revision(Goal.LOWEST_PEAK)
     # A first step is let through: its plans are guesses, and the refusal has to name a peak that was compiled.
     is_first = any(graph.phase in NOT_REVIEWED for graph in step.graphs)
     return Revision(Goal.LOWEST_PEAK, refuse=not is_first, review_again=True)
@@ -78,7 +85,12 @@ def _a_guess_can_be_bettered(step: StepRecord, budget: Budget) -> Revision | Non
 
 
 # In order of precedence. A new reason to plan again goes here, and what it needs to know goes in StepRecord.
-REASONS = (_one_call_is_over_the_budget, _several_calls_are_over_the_budget, _a_guess_can_be_bettered)
+REASONS = (
+    _saved_values_are_retained,
+    _one_call_is_over_the_budget,
+    _several_calls_are_over_the_budget,
+    _a_guess_can_be_bettered,
+)
 
 
 def _has_better_plan(graph: GraphRecord, budget: Budget) -> bool:
@@ -91,12 +103,6 @@ def _has_better_plan(graph: GraphRecord, budget: Budget) -> bool:
 
 def _changed(step: StepRecord, selection: Selection) -> frozenset[int]:
     return frozenset(n for n, choice in selection.choices.items() if choice.plan != step.graphs[n].choice.plan)
-
-
-def review_used_outputs(graph: GraphRecord, step: StepRecord | None, gradient_bytes: int) -> bool:
-    """Whether to compile a graph again, now that the loss is seen to use outputs whose gradients it has no room for."""
-    peak = step.peak if step else graph.footprint.peak_bytes
-    return graph.budget.bytes is None or peak + gradient_bytes > graph.budget.bytes
 
 
 def keeps_frame(earlier: StepRecord, later: StepRecord, key: Hashable) -> bool:

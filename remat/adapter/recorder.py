@@ -1,0 +1,235 @@
+"""Records the allocations of a running step, with a profiler that only one thread and its backward can see.
+
+The allocator's statistics would not do: a CPU has none, and a GPU's peak can be read only by resetting the user's.
+"""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch._C._profiler import ActiveProfilerType, ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._dynamo.eval_frame import skip_code
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from remat.adapter.autograd import in_backward, leaves_under, local_bytes
+from remat.adapter.dynamo import untraced
+from remat.adapter.isolation import SharedPatch
+from remat.plan.measured import Event, Mark, Span
+
+MARK = "remat mark "
+
+
+def start_memory_profiler() -> None:
+    _spend_first_warning()
+    _enable()
+
+
+def _enable() -> None:
+    # Of the flags, only `profile_memory` is set.
+    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+
+
+@cache
+def _spend_first_warning() -> None:
+    """When a profiler first sees an older CPU tensor freed, torch's C++ prints a line that no filter reaches."""
+    older, stderr = torch.UntypedStorage(1, device="cpu"), os.dup(2)
+    _enable()
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        del older
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        torch.autograd._disable_profiler_legacy()
+
+
+def memory_events(device_type: str) -> list[int | str]:
+    """Stops the profiler. An event is the bytes of an allocation, negative for a free, or the name of a range."""
+    events = [event for thread in torch.autograd._disable_profiler_legacy() for event in thread]
+    events.sort(key=events[0].cpu_elapsed_us)
+    sizes = (event.cuda_memory_usage() if device_type == "cuda" else event.cpu_memory_usage() for event in events)
+    return [size or event.name() for size, event in zip(sizes, events) if size or event.kind() == "push"]
+
+
+class Recorder:
+    """Records from its creation until a backward that frees its graph has ended, or until it is closed."""
+
+    real = True  # the allocations are those of real kernels
+
+    def __init__(self, device_type: str) -> None:
+        self.device_type, self.thread = device_type, threading.get_ident()
+        self.events: list[Event] = []  # up to the end of the latest backward
+        self.marks: list[Mark] = []
+        self.is_open = True
+        self.backwards = 0  # that have ended
+        self.engine: Mark | None = None  # of the backward that is running
+        self.new_gradient_share = 1.0  # of its gradients' bytes; the rest are added to gradients that exist
+        self.after_backward: Callable[[], None] | None = None  # to be set if that backward belongs to the step
+        _hooks.__enter__()
+        _this_thread.owner = _Owner(self)
+        self.start()
+
+    @classmethod
+    def can_start(cls) -> bool:
+        """Only one profiler runs at a time, and the user's comes first."""
+        return not ((cls.real and torch.autograd._profiler_enabled()) or open_recorder() or in_backward())
+
+    def sees(self, tensor: torch.Tensor) -> bool:
+        """Whether it has one storage, in the memory that is recorded."""
+        is_plain = tensor.layout is torch.strided and not is_traceable_wrapper_subclass(tensor)
+        return is_plain and tensor.device.type == self.device_type
+
+    @contextmanager
+    def span(self, span: Span, call: int | None = None) -> Iterator[None]:
+        self.mark(Mark(span, True, call))
+        try:
+            yield
+        finally:
+            self.mark(Mark(span, False, call))
+
+    def mark(self, mark: Mark) -> None:
+        if self.is_open and _is_profiling():
+            self.marks.append(mark)
+            torch.autograd._enable_record_function(True)
+            with torch.autograd.profiler.record_function(f"{MARK}{len(self.marks) - 1}"):
+                pass
+            torch.autograd._enable_record_function(False)
+
+    def start(self) -> None:
+        start_memory_profiler()
+        torch.autograd._enable_record_function(False)  # an event for every op would take time and memory
+
+    def stop(self) -> None:
+        if _is_profiling():
+            torch.autograd._enable_record_function(True)
+            for event in memory_events(self.device_type):
+                if isinstance(event, int):
+                    self.events.append(event)
+                elif event.startswith(MARK):
+                    self.events.append(self.marks[int(event.removeprefix(MARK))])
+
+    def close(self) -> None:
+        """Does nothing in another thread or inside a backward, where the profiler cannot be stopped."""
+        if self.is_open and threading.get_ident() == self.thread and not in_backward():
+            self.is_open, _this_thread.owner = False, None
+            self.stop()
+            _hooks.__exit__()
+
+    @untraced
+    def backward_starts(self, roots: Any, retains: bool, accumulates: bool) -> None:
+        sizes = [(local_bytes(leaf), not accumulates or leaf.grad is None) for leaf in _leaves(roots)]
+        self.new_gradient_share = sum(size for size, new in sizes if new) / max(sum(size for size, _ in sizes), 1)
+        self.engine = Mark(Span.RETAINING_ENGINE if retains else Span.ENGINE, True)
+        self.mark(self.engine)
+
+    @untraced
+    def backward_ends(self, failed: bool) -> None:
+        engine, action, self.engine, self.after_backward = self.engine, self.after_backward, None, None
+        self.stop()
+        if not action:  # a backward of something else, such as one inside the forward, is just uncompiled code
+            self.events = [event for event in self.events if event is not engine]
+        self.backwards += bool(action)
+        if failed or (action and engine and engine.span is Span.ENGINE):
+            self.close()
+        try:
+            if action and not failed:
+                action()
+        finally:
+            if self.is_open:
+                self.start()
+
+
+def _is_profiling() -> bool:
+    return torch._C._autograd._profiler_type() == ActiveProfilerType.LEGACY
+
+
+def _leaves(roots: Any) -> list[torch.Tensor]:
+    """A root without a gradient is left for autograd to complain of."""
+    return leaves_under(root for root in roots if getattr(root, "requires_grad", True))
+
+
+class _Owner:
+    """Closes a recorder as its thread ends, since a profiler must not outlive that."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def __del__(self) -> None:
+        self.recorder.close()
+
+
+class _ThisThread(threading.local):
+    owner: _Owner | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def open_recorder() -> Recorder | None:
+    return _this_thread.owner.recorder if _this_thread.owner else None
+
+
+@untraced
+def _recorder_outside_backward() -> Recorder | None:
+    return None if in_backward() else open_recorder()
+
+
+def close_recorder() -> None:
+    if recorder := open_recorder():
+        recorder.close()
+
+
+@contextmanager
+def not_recorded() -> Iterator[None]:
+    """What is allocated inside is no part of the step that this thread may be recording."""
+    with recorder.span(Span.COMPILATION) if (recorder := open_recorder()) else nullcontext():
+        yield
+
+
+atexit.register(close_recorder)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=close_recorder)  # a data loader's worker would record for ever
+
+
+@SharedPatch
+@contextmanager
+def _hooks() -> Iterator[None]:
+    """Torch has no hook for after `backward()` has returned, which is when the profiler can be stopped."""
+    run_backward, on_profiler_start = (
+        torch.autograd._engine_run_backward,
+        torch.autograd.profiler._run_on_profiler_start,
+    )
+
+    def backward(roots: Any, gradients: Any, retains: bool, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := _recorder_outside_backward()) is None:
+            return run_backward(roots, gradients, retains, *args, **kwargs)
+        failed = True
+        try:
+            recorder.backward_starts(roots, retains, kwargs.get("accumulate_grad", False))
+            result, failed = run_backward(roots, gradients, retains, *args, **kwargs), False
+            return result
+        finally:
+            recorder.backward_ends(failed)
+
+    def profiler_starts() -> None:
+        if (recorder := open_recorder()) and recorder.real:
+            recorder.stop()  # all that can be done inside a backward
+            recorder.events.clear()
+            recorder.close()
+        on_profiler_start()
+
+    skip_code(backward.__code__)  # a compiled function may call `backward()`
+    vars(torch.autograd)["_engine_run_backward"] = backward
+    vars(torch.autograd.profiler)["_run_on_profiler_start"] = profiler_starts
+    try:
+        yield
+    finally:
+        vars(torch.autograd)["_engine_run_backward"] = run_backward
+        vars(torch.autograd.profiler)["_run_on_profiler_start"] = on_profiler_start
