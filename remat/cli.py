@@ -1,6 +1,7 @@
 """The `remat` command. It imports what it needs only once its flags are parsed, so that `--help` is instant."""
 
 import argparse
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -75,7 +76,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
+    if not re.fullmatch(r"\d+(_\d+)*", text.strip()) or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 1024")
     return int(text)
 
@@ -94,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_step_flags(add: Callable[..., object]) -> None:
-    add("--budget", help="20GiB, 40%%, min, auto or '24GiB total' (default: auto, or a graph file's own)")
+    add("--budget", help="20GiB, 6e9, 40%%, min, auto or '24GiB total' (default: auto, or a graph file's own)")
     add("--device", help="a profile, such as h100, a100 or rtx4090; fitting then includes the optimizer (default: cpu)")
     add("--autocast", metavar="DTYPE", help="bf16 or fp16")
     add("--batch", type=_count, metavar="N", help="the inputs' first dimension (default: their own, or 1 for hf:)")
@@ -119,5 +120,5 @@ def _add_backend_flags(add: Callable[..., object]) -> None:
     add("--recompute", action="append", metavar="PATTERN", help="always recompute these, where that is safe")
     add("--pure", action="append", metavar="OP", help="a custom op that is safe to run again")
     add("--no-tile", action="store_true", help="never run a region in tiles")
-    add("--offload", metavar="PLACE", help="host, or a directory")
+    add("--offload", metavar="PLACE", help="host (or cpu), or a directory")
     add("--capture", metavar="DIRECTORY", help="write the traced graphs there, to analyse again in seconds")

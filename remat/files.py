@@ -1,18 +1,33 @@
-"""Writes a file whole or not at all."""
+"""Paths as people type them, and writing a file whole or not at all."""
 
+import os
 import uuid
 from pathlib import Path
 
 from remat.errors import RematError
 
 
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+def path_of(given: str | os.PathLike[str]) -> Path:
+    """With `~` expanded."""
+    text = os.fsdecode(given)
+    if not text or "\0" in text:
+        raise RematError(f"{text!r} is not a path.")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise RematError(f"{Path(text).parts[0]!r} names no user's home directory.") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    real = Path(os.path.realpath(path))  # a link stays a link
+    draft = real.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        if path.exists() and not path.is_file():
+            raise RematError(f"cannot write {path}: it is not a regular file.")
+        real.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-            draft.replace(path)
+            draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

@@ -1,28 +1,35 @@
 """The options of the backend, checked and in one form."""
 
+import os
 import re
 from collections.abc import Mapping
+from fractions import Fraction
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     PlainValidator,
     StringConstraints,
-    TypeAdapter,
     ValidationError,
 )
 
-from remat.errors import OptionError
+from remat.errors import OptionError, RematError
+from remat.files import path_of
 from remat.plan.budget import Budget
+from remat.units import bytes_in
 
 PLANNING_OPTIONS = ("budget", "keep", "recompute", "pure", "tile")
-SMALLEST_FLOAT_OF_BYTES = 2**20  # 6e9 is plainly bytes; 40.0 may be a percentage
+SMALLEST_FLOAT_OF_BYTES = 1e5  # 6e9 is plainly bytes; 40.0 may be a percentage, and 512.0 megabytes
+MOST_BYTES = 2**100  # that a graph file can record
+# A comma may be a decimal point, as in "1,500 GB". Only two or more are sure to mark thousands.
+NUMBER = r"\d{1,3}(?:,\d{3}){2,}|(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?"
+BUDGET = re.compile(rf"(?P<number>{NUMBER})\s*(?:(?P<share>%)|(?P<unit>[kmgtp]i?b?|b|bytes?)(?P<total>\s+total)?)?")
+SWITCHES = ("none", "off", "true", "false")  # someone who types one of these means no directory
 
 
 def parse_budget(given: object) -> Budget:
@@ -30,29 +37,35 @@ def parse_budget(given: object) -> Budget:
         return given
     if isinstance(given, str):
         return _parse_text(given.strip().lower())
-    if isinstance(given, float) and 0 < given <= 1:
-        return Budget("share", given)
-    if isinstance(given, float) and SMALLEST_FLOAT_OF_BYTES <= given < float("inf"):
-        return Budget("bytes", int(given))
-    if isinstance(given, int) and not isinstance(given, bool) and given >= 0:
-        return Budget("bytes", given)
+    if isinstance(given, Integral) and not isinstance(given, bool):
+        return _in_bytes(int(given))
+    if isinstance(given, Real) and not isinstance(given, bool):
+        if 0 < (number := float(given)) <= 1:
+            return Budget("share", number)
+        if number >= SMALLEST_FLOAT_OF_BYTES:
+            return _in_bytes(number)
     raise ValueError("not a budget")
+
+
+def _in_bytes(amount: float | Fraction, total: bool = False) -> Budget:
+    if not 0 <= amount <= MOST_BYTES:
+        raise ValueError("not a size")
+    return Budget("total" if total else "bytes", int(amount))
 
 
 def _parse_text(text: str) -> Budget:
     if text in ("min", "auto"):
         return Budget("min" if text == "min" else "auto")
-    match = re.fullmatch(r"(\d*\.?\d+)\s*(%|[kmgtp]i?b|b|)(\s+total)?", text)
-    if not match or (match[3] and match[2] in ("%", "")):
+    if not (match := BUDGET.fullmatch(text)):
         raise ValueError("not a budget")
-    number, unit, total = match.groups()
-    if unit == "%":
+    number = re.sub("[,_]", "", match["number"])
+    if match["share"]:
         if not 0 < float(number) <= 100:
             raise ValueError("not a share")
         return Budget("share", float(number) / 100)
-    if not unit and "." in number:
-        return parse_budget(float(number))
-    return Budget("total" if total else "bytes", int(TypeAdapter(ByteSize).validate_python(number + unit)))
+    if match["unit"]:
+        return _in_bytes(Fraction(number) * bytes_in(match["unit"]), bool(match["total"]))
+    return parse_budget(int(number) if number.isdecimal() else float(number))
 
 
 def _tidy(given: object) -> object:
@@ -63,16 +76,28 @@ def _listed(given: object) -> object:
     return () if given is None else (given,) if isinstance(given, str) else given
 
 
-def _switched_off(given: object) -> object:
-    if given == "":
-        raise ValueError("an empty path")
-    return None if given is False else "host" if _tidy(given) == "host" else given
+def _directory(given: object) -> Path | None:
+    if given is None or given is False:
+        return None
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError("not a path")
+    if (word := _tidy(given)) in SWITCHES:
+        raise OptionError(f"Leave the option out to turn it off, or write './{word}' for a directory of that name.")
+    try:
+        return path_of(given.strip() if isinstance(given, str) else given).absolute()
+    except RematError as error:
+        raise OptionError(f"Here, {error}") from None
+
+
+def _destination(given: object) -> Literal["host"] | Path | None:
+    # "cpu" is what other libraries call the host, in words or as a torch.device.
+    is_host = not isinstance(given, os.PathLike) and _tidy(str(given)) in ("host", "cpu")
+    return "host" if is_host else _directory(given)
 
 
 Names = Annotated[
     tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...], BeforeValidator(_listed)
 ]
-Directory = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 PATTERNS = 'glob patterns over op names and module paths, such as ["*.mlp", "aten.mm"]'
 
 
@@ -91,12 +116,10 @@ class Options(BaseModel):
     recompute: Names = Field(default=(), description=PATTERNS)
     pure: Names = Field(default=(), description='names of custom ops, such as ["mylib::swiglu"]')
     tile: bool = Field(default=True, description="True or False")
-    offload: Annotated[Literal["host"] | Directory | None, BeforeValidator(_switched_off)] = Field(
-        default=None, description='"host" or a directory'
+    offload: Annotated[Literal["host"] | Path | None, PlainValidator(_destination)] = Field(
+        default=None, description='"host" (or "cpu") or a directory'
     )
-    capture: Annotated[Directory | None, BeforeValidator(_switched_off)] = Field(
-        default=None, description="a directory"
-    )
+    capture: Annotated[Path | None, PlainValidator(_directory)] = Field(default=None, description="a directory")
     mode: Annotated[
         Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None,
         BeforeValidator(_tidy),
@@ -111,9 +134,10 @@ def parse_options(given: Mapping[str, Any], accepted: tuple[str, ...] = tuple(Op
     try:
         options = Options(**given)
     except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        takes = Options.model_fields[name].description
-        raise OptionError(f"option {name!r} cannot be {given[name]!r}. It takes {takes}.") from None
+        fault = error.errors()[0]
+        name, cause = str(fault["loc"][0]), fault.get("ctx", {}).get("error")
+        takes, advice = Options.model_fields[name].description, f" {cause}" if isinstance(cause, OptionError) else ""
+        raise OptionError(f"option {name!r} cannot be {given[name]!r}. It takes {takes}.{advice}") from None
     if options.compiler == "eager" and (options.inductor or options.mode not in (None, "default")):
         raise OptionError("'mode' and 'inductor' are passed to Inductor, so they cannot go with compiler='eager'.")
     return options

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,15 @@ Lower = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any], Sequence[int]],
 CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
 
 
-@cache
-def _source_digest() -> str:
-    """Cached code holds what remat's hooks did to it, so only the same remat may use it."""
-    files = sorted(Path(__file__).parent.glob("*.py")) + sorted(Path(__file__).parents[1].glob("passes/*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def digest_of(package: Path) -> str:
+    """Of all its source. In a checkout `passes` is a link, which only some versions of `rglob` follow."""
+    files = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
+    return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)).hexdigest()
+
+
+# Cached code holds what remat's hooks did to it, and the sizes that remat put on its buffers, so only the same remat
+# may use it. A version number would not do: it stays the same from one commit to the next.
+SOURCE_DIGEST = digest_of(Path(__file__).parents[1])
 
 
 class InConfig:
@@ -35,7 +38,7 @@ class InConfig:
     key = ""
 
     def uuid(self) -> str:
-        return f"remat {_source_digest()} {self.key}"
+        return f"remat {SOURCE_DIGEST} {self.key}"
 
     def __deepcopy__(self, _: object) -> "InConfig":
         return self

@@ -1,5 +1,6 @@
 """What `remat analyze` does with its flags."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remat.errors import OptionError, RematError
+from remat.files import path_of
 from remat.offline.device import device_named
 from remat.offline.max_batch import largest_batch
+from remat.offline.outputs import check_outputs
 from remat.options import Options, parse_options
 from remat.reporting.report import Report
 from remat.reporting.summary import explanations
@@ -26,10 +29,13 @@ TARGETS = "file.py:function, package.module:function, hf:name, a graph file or a
 def run(args: Namespace, progress: Progress) -> Report:
     given = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
     options = parse_options(given | {"tile": not args.no_tile})
-    target, path = args.target.strip(), Path(args.target.strip()).expanduser()
+    if not (target := args.target.strip()):
+        raise RematError(f"the target is empty. A target is {TARGETS}.")
+    path = path_of(target)
+    check_outputs(target, None if args.html is None else path_of(args.html), options.capture)
     if path.suffix == ".py" and not target.lower().startswith("hf:"):
         raise RematError(f"name the function that returns the model and its inputs, as in {target}:make.")
-    if target and path.exists():
+    if os.path.exists(path):
         report = _from_files(args, path, options, progress)
     elif ":" in target:
         report = _from_code(args, target, options, progress)

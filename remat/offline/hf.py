@@ -1,11 +1,11 @@
 """From `hf:name` to a Hugging Face model and a batch, out of its config alone."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from remat.errors import RematError
+from remat.files import path_of
 from remat.offline.targets import Target
 from remat.offline.weightless import Weightless
 
@@ -25,7 +25,7 @@ def load_hf(name: str, batch: int, seq: int | None, dtype: torch.dtype | None) -
         import transformers
     except ImportError:
         raise RematError("hf: targets need transformers. Install it with: pip install 'remat[hf]'") from None
-    path = Path(name).expanduser()
+    path = path_of(name)
     if not path.exists() and (name.endswith(".json") or name.startswith((".", "/", "~"))):
         raise RematError(f"there is no config at {name}.")
     try:

@@ -18,7 +18,7 @@ from remat.plan.memory import replanned_for
 from remat.plan.select import Candidates, Choice, Part, StepCandidates, Variant
 from remat.reporting.model import GraphReport
 from remat.reporting.report import Report
-from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, read
+from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, graphs_in, read
 from remat.serialize.schema import GraphFile, StepFile
 
 
@@ -133,7 +133,7 @@ def _load(path: Path, device: Device | None) -> CapturedStep:
         ]
         numbers = dict.fromkeys(stage.graph for stage in file.stages if stage.graph is not None)
         return CapturedStep({n: Captured(graph_path(directory, n), device) for n in numbers}, stages, file)
-    paths = sorted(path.glob("graph-*.json"), key=lambda p: (len(p.name), p.name)) if path.is_dir() else [path]
+    paths = graphs_in(path) if path.is_dir() else [path]
     if not paths:
         raise RematError(f"{path} holds no graph-*.json. The `capture` option writes them at a model's first step.")
     graphs = {number: Captured(file, device) for number, file in enumerate(paths)}

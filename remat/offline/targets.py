@@ -15,6 +15,7 @@ import torch
 from remat.adapter.isolation import tree_map_only
 from remat.adapter.ops import tree_leaves
 from remat.errors import RematError
+from remat.files import path_of
 from remat.offline.tracing import failure
 from remat.offline.weightless import Weightless
 
@@ -65,7 +66,7 @@ def load_function(target: str) -> Target:
 def _imported(place: str) -> ModuleType:
     if not place.endswith(".py"):
         return importlib.import_module(place)
-    path = Path(place).expanduser()
+    path = path_of(place)
     if not path.is_file():
         raise RematError(f"there is no file {place}.")
     # Dynamo finds a function's globals by its module's name, which must not be that of another module.
@@ -82,7 +83,7 @@ def _imported(place: str) -> ModuleType:
 @contextmanager
 def _as_a_script(place: str) -> Iterator[None]:
     """It can import what lies beside it, and if it parses flags, it does not see remat's."""
-    folders = [Path(place).expanduser().parent] * place.endswith(".py") + [Path()]
+    folders = [path_of(place).parent, Path()] if place.endswith(".py") else [Path()]
     sys.path[:0] = [name for name in (str(folder.absolute()) for folder in folders) if name not in sys.path]
     arguments, sys.argv = sys.argv, [place]
     try:

@@ -108,7 +108,8 @@ class _Player:
 
     def _transfer(self, time: int, action: Action, index: int) -> None:
         value = self.graph.values[index]
-        backward = action is Action.LOAD or value.kind in (Kind.TEMPORARY, Kind.GRADIENT)
+        # Not by its kind: a mask that only the backward reads may be made in the forward.
+        backward = action is Action.LOAD or self.graph.producer.get(index, -1) >= self.graph.boundary
         _require((self.backward_start is not None) == backward, f"{value.name} moves in the wrong pass")
         if action is Action.COPY:
             _require(index not in self.mutated, f"{value.name} is copied after it was overwritten")

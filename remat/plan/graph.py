@@ -19,7 +19,7 @@ class Kind(StrEnum):
     INPUT = "input"
     ACTIVATION = "activation"
     OUTPUT = "output"
-    TEMPORARY = "temporary"  # made and used up in the backward
+    TEMPORARY = "temporary"  # used up in the backward, and made there unless fuse.py moves its op into the forward
     GRADIENT = "gradient"
 
 

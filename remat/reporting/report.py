@@ -1,9 +1,8 @@
 """The report that users get. Its renderers load on first use, so that training imports neither rich nor Jinja."""
 
 import os
-from pathlib import Path
 
-from remat.files import write_atomically
+from remat.files import path_of, write_atomically
 from remat.reporting.model import StepReport
 
 
@@ -27,7 +26,7 @@ class Report(StepReport):
 
         page = to_html(self)
         if path is not None:
-            write_atomically(Path(path).expanduser(), page)
+            write_atomically(path_of(path), page)
         return page
 
     def _repr_html_(self) -> str:

@@ -40,8 +40,8 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 def check_destination(destination: str, device_type: str) -> None:
     if destination == HOST and device_type != "cuda":
         raise RematError(
-            f"offload='host' moves values from a GPU to the CPU's memory, and this model is on the {device_type}, "
-            "where that would free nothing. Give a directory instead."
+            "offload='host', or 'cpu', moves values from a GPU to the CPU's memory, and this model is on the "
+            f"{device_type}, where that would free nothing. Give a directory instead."
         )
     if destination != HOST:
         _write_file(b"\0", destination)

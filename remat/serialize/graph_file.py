@@ -1,5 +1,6 @@
 """Reads and writes graph files, and converts between their records and the planner's graph."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,15 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def graph_path(directory: Path, number: int) -> Path:
     return directory / f"graph-{number}.json"
+
+
+def graphs_in(directory: Path) -> list[Path]:
+    return sorted(directory.glob("graph-*.json"), key=lambda path: (len(path.name), path.name))
+
+
+def files_in(directory: Path) -> list[Path]:
+    """Those that a capture may replace, and an analysis may read."""
+    return [directory / STEP_FILE, *graphs_in(directory)] if os.path.isdir(directory) else []
 
 
 def write(path: Path, record: Record) -> None:
