@@ -1,11 +1,10 @@
 """The `remat` command. It imports what it needs only once its flags are parsed, so that `--help` is instant."""
 
 import argparse
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 
 from remat import __version__
 from remat.errors import RematError
@@ -76,9 +75,10 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _count(text: str) -> int:
-    if not re.fullmatch(r"\d+(_\d+)*", text.strip()) or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 1024")
-    return int(text)
+    with suppress(ValueError):
+        if (count := int(text)) > 0:
+            return count
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 1024")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping
-from fractions import Fraction
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,24 +10,23 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PlainValidator,
     StringConstraints,
+    TypeAdapter,
     ValidationError,
 )
 
 from remat.errors import OptionError, RematError
 from remat.files import path_of
 from remat.plan.budget import Budget
-from remat.units import bytes_in
 
 PLANNING_OPTIONS = ("budget", "keep", "recompute", "pure", "tile")
 SMALLEST_FLOAT_OF_BYTES = 1e5  # 6e9 is plainly bytes; 40.0 may be a percentage, and 512.0 megabytes
 MOST_BYTES = 2**100  # that a graph file can record
-# A comma may be a decimal point, as in "1,500 GB". Only two or more are sure to mark thousands.
-NUMBER = r"\d{1,3}(?:,\d{3}){2,}|(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?"
-BUDGET = re.compile(rf"(?P<number>{NUMBER})\s*(?:(?P<share>%)|(?P<unit>[kmgtp]i?b?|b|bytes?)(?P<total>\s+total)?)?")
+BUDGET = re.compile(r"([\d_.]+(?:e[+-]?\d+)?)\s*(?:(%)|([kmgtp]i?b?|b)(\s+total)?)?")
 SWITCHES = ("none", "off", "true", "false")  # someone who types one of these means no directory
 
 
@@ -44,10 +42,12 @@ def parse_budget(given: object) -> Budget:
             return Budget("share", number)
         if number >= SMALLEST_FLOAT_OF_BYTES:
             return _in_bytes(number)
+        if number > 1:
+            raise OptionError("Give it a unit, or a percent sign.")
     raise ValueError("not a budget")
 
 
-def _in_bytes(amount: float | Fraction, total: bool = False) -> Budget:
+def _in_bytes(amount: float, total: bool = False) -> Budget:
     if not 0 <= amount <= MOST_BYTES:
         raise ValueError("not a size")
     return Budget("total" if total else "bytes", int(amount))
@@ -56,16 +56,19 @@ def _in_bytes(amount: float | Fraction, total: bool = False) -> Budget:
 def _parse_text(text: str) -> Budget:
     if text in ("min", "auto"):
         return Budget("min" if text == "min" else "auto")
+    if "," in text:
+        raise OptionError("A comma could mark decimals or thousands: write 1.5, 1500 or 1_500.")
     if not (match := BUDGET.fullmatch(text)):
         raise ValueError("not a budget")
-    number = re.sub("[,_]", "", match["number"])
-    if match["share"]:
+    number, share, unit, total = match.groups()
+    if share:
         if not 0 < float(number) <= 100:
             raise ValueError("not a share")
         return Budget("share", float(number) / 100)
-    if match["unit"]:
-        return _in_bytes(Fraction(number) * bytes_in(match["unit"]), bool(match["total"]))
-    return parse_budget(int(number) if number.isdecimal() else float(number))
+    if unit:
+        scale = TypeAdapter(ByteSize).validate_python(f"1{unit.removesuffix('b')}b")
+        return _in_bytes(float(number) * scale, bool(total))
+    return parse_budget(float(number) if "." in number or "e" in number else int(number))
 
 
 def _tidy(given: object) -> object:

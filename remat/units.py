@@ -1,13 +1,8 @@
-"""Sizes as people read and write them."""
+"""Sizes as people read them."""
 
 import math
 
 UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-
-
-def bytes_in(unit: str) -> int:
-    """Of a unit in lower case: "g" and "gb" are 10^9, and "gi" and "gib" 2^30."""
-    return (1024 if "i" in unit else 1000) ** "bkmgtp".index(unit[0])
 
 
 def size_text(size: float, round_up: bool = False) -> str:

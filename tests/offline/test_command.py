@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -87,6 +89,8 @@ def test_a_modules_name_stays_text(capsys):
         ([f"{HERE}:has_no_gradient"], "no gradient"),
         ([CHAIN, "--device", "h1000"], "unknown device 'h1000'. The devices are cpu,"),
         ([CHAIN, "--budget", "lots"], "option 'budget' cannot be 'lots'"),
+        (["~no-such-user/x.json"], "names no user's home directory"),
+        (["hf:~no-such-user/x"], "names no user's home directory"),
         ([CHAIN, "--autocast", "int8"], "autocast cannot be 'int8'"),
         ([CHAIN, "--explain", "nothing"], "matches no module"),
         ([CHAIN, "--max-batch"], "needs a size to fit"),
@@ -97,3 +101,43 @@ def test_bad_input_gets_one_message_and_no_output(capsys, tmp_path, args, cause)
     assert (status, out, list(tmp_path.iterdir())) == (2, "", [])
     assert cause in err.splitlines()[-1]
     assert "Traceback" not in err
+
+
+@pytest.fixture
+def inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(Path(__file__).parent / "version-1", "graphs")
+    shutil.copy("graphs/graph-0.json", "graph.html")
+    Path("link.html").symlink_to("graphs/graph-0.json")
+    Path("hard.html").hardlink_to("graphs/graph-1.json")
+    Path("job.py").write_text("from tests.offline.jobs import chain\n")
+    Path("data.txt").write_text("read by the job")
+    return lambda: {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("target", "page"),
+    [
+        ("graphs/graph-0.json", "graphs/../graphs/graph-0.json"),
+        ("graphs/graph-0.json", "link.html"),
+        ("graphs/step.json", "hard.html"),
+        ("graphs", "graphs/step.json"),
+        ("graph.html", "graph.html"),
+        ("job.py:chain", "job.py"),
+        ("job:chain", "job.py"),
+        ("job.py:chain", "data.txt"),
+    ],
+)
+def test_a_page_never_replaces_an_input(capsys, inputs, target, page):
+    before = inputs()
+    status, _, err = analyze(capsys, target, "--html", page)
+    assert (status, inputs()) == (2, before)
+    assert "--html would overwrite" in err
+
+
+@pytest.mark.parametrize("page", ["plan.html", "plan", "graphs/plan.html"])
+def test_a_page_replaces_an_earlier_one(capsys, inputs, page):
+    for budget in ("100%", "90%"):
+        before = inputs()
+        assert analyze(capsys, "graphs", "--html", page, "--budget", budget).status == 0
+        assert inputs() != before
