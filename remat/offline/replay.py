@@ -18,22 +18,23 @@ from remat.plan.memory import replanned_for
 from remat.plan.select import Candidates, Choice, Part, StepCandidates, Variant
 from remat.reporting.model import GraphReport
 from remat.reporting.report import Report
-from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, graphs_in, read
-from remat.serialize.schema import GraphFile, StepFile
+from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, graphs_in
+from remat.serialize.reading import read, read_tiling
+from remat.serialize.schema import GraphOutline, StepFile
 
 
 class Captured:
     """One graph file, priced for a device."""
 
     def __init__(self, path: Path, device: Device | None) -> None:
-        self.path, self.file = path, read(path, GraphFile)
+        self.path, self.file = path, read(path, GraphOutline)
         self.device = device or device_named(self.file.device)
         self.moved = self.device.name != self.file.device
         self.variant = cache(self._variant)
         self.candidates = Candidates(lambda number: self.variant(number) if number < len(self.file.tilings) else None)
 
     def _variant(self, number: int) -> Variant:
-        record = self.file.tilings[number]
+        record = read_tiling(self.path, self.file, number)
         graph = graph_of(record)
         if self.moved:
             values = graph.values
@@ -141,7 +142,8 @@ def _load(path: Path, device: Device | None) -> CapturedStep:
 
 
 def _left_bytes(graph: Captured) -> int:
-    return sum(value.bytes for value in graph.file.tilings[0].values if value.kind in (Kind.OUTPUT, Kind.GRADIENT))
+    values = read_tiling(graph.path, graph.file, 0).values
+    return sum(value.bytes for value in values if value.kind in (Kind.OUTPUT, Kind.GRADIENT))
 
 
 def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> Report:

@@ -14,19 +14,16 @@ Index = Annotated[int, Field(ge=0, lt=MOST_NODES)]
 Bytes = Annotated[int, Field(ge=0, le=MOST_BYTES)]
 Count = Annotated[int, Field(ge=0, le=2**100)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Version = Annotated[int, Field(ge=1, le=VERSION)]
 Text = Annotated[str, Field(max_length=10_000)]
 Many = Field(max_length=MOST_NODES, fail_fast=True)
+Tilings = Field(min_length=1, max_length=MOST_TILINGS)
+Indices = Annotated[tuple[Index, ...], Many]
+Texts = Annotated[tuple[Text, ...], Many]
 
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class Header(BaseModel):
-    """What every version starts with."""
-
-    format: Literal["remat-graph", "remat-step"]
-    version: Annotated[int, Field(strict=True, ge=1)]
 
 
 class ValueRecord(Record):
@@ -34,7 +31,7 @@ class ValueRecord(Record):
     bytes: Bytes
     kind: Literal["input", "activation", "output", "temporary", "gradient"] = "activation"
     dtype: Text = ""
-    shape: tuple[Count, ...] = ()
+    shape: Annotated[tuple[Count, ...], Many] = ()
     volatile: bool = False
     keep: Text | None = None
     wish: Literal["recompute", "offload"] | None = None
@@ -43,20 +40,20 @@ class ValueRecord(Record):
 
 class OpRecord(Record):
     name: Text
-    inputs: tuple[Index, ...]
-    outputs: tuple[Index, ...]
+    inputs: Indices
+    outputs: Indices
     backward: bool = False
     seconds: Seconds = 0.0
     workspace: Bytes = 0
     ban: Text | None = None
     ordered: bool = False
-    mutates: tuple[Index, ...] = ()
+    mutates: Indices = ()
     state_bytes: Bytes = 0
-    overwrites: tuple[Index, ...] = ()
+    overwrites: Indices = ()
     flops: Count = 0
     unit: Literal["matmul", "convolution", "attention"] = "matmul"
     arithmetic: Count = 0
-    reads: tuple[Bytes, ...] = ()
+    reads: Annotated[tuple[Bytes, ...], Many] = ()
     target: Text = ""
     module: Text = ""
     source: Text = ""
@@ -64,7 +61,7 @@ class OpRecord(Record):
 
 
 class TilingRecord(Record):
-    tiles: tuple[Text, ...] = ()
+    tiles: Texts = ()
     offload_seconds_per_byte: Annotated[float, Field(ge=0, le=1)] = 0.0
     values: Annotated[list[ValueRecord], Many]
     ops: Annotated[list[OpRecord], Many]
@@ -105,18 +102,27 @@ class PlanRecord(Record):
     ]
 
 
-class GraphFile(Record):
+class _Graph(Record):
     format: Literal["remat-graph"]
-    version: Literal[1]
+    version: Version
     name: Text
     device: Text
     budget_bytes: Count | None
     resident_bytes: Bytes
     trained_bytes: Bytes
     offload_to_host: bool = False
-    notes: tuple[Text, ...] = ()
+    notes: Texts = ()
     plan: PlanRecord
-    tilings: Annotated[list[TilingRecord], Field(min_length=1, max_length=MOST_TILINGS, fail_fast=True)]
+
+
+class GraphFile(_Graph):
+    tilings: Annotated[list[TilingRecord], Tilings]
+
+
+class GraphOutline(_Graph):
+    """A graph file as it is read: each tiling has been checked, and is replaced by its position in the text."""
+
+    tilings: Annotated[list[int], Tilings]
 
     @model_validator(mode="after")
     def _plans_a_tiling(self) -> Self:
@@ -135,7 +141,7 @@ class StageRecord(Record):
 
 class StepFile(Record):
     format: Literal["remat-step"]
-    version: Literal[1]
+    version: Version
     budget_bytes: Count | None
     peak_bytes: Bytes
     resident_bytes: Bytes

@@ -1,6 +1,8 @@
 import copy
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 import remat
 from remat.offline.replay import analyze_files
 from remat.options import parse_budget
-from remat.serialize import schema
+from remat.serialize import reading, schema, stream
 from tests.offline import jobs
 from tests.offline.jobs import analyze
 from tests.steps.models import Stack, batch, by_block, train
@@ -79,6 +81,12 @@ def cyclic(document):
         (lambda document: "", "is truncated"),
         (lambda document: "[1, 2]", "is not a graph file"),
         (lambda document: json.dumps(document | {"version": 2}), "is of version 2"),
+        (lambda document: json.dumps({"model_type": "gpt2"}), "is not a graph file"),
+        (lambda document: json.dumps(document) + "{}", "more text follows"),
+        (lambda document: json.dumps(document)[:-1] + ', "name": ""}', "name: Field is repeated"),
+        (lambda document: json.dumps(document | {"notes": ["", 0]}), "is damaged: notes.1"),
+        (lambda document: '{"name": ' + "[" * 10**5, "nested too deeply"),
+        (lambda document: '{"budget_bytes": ' + "9" * 10**5, "too many digits"),
         (cyclic, "cyclic"),
     ],
 )
@@ -97,6 +105,54 @@ def test_a_file_past_a_limit_is_refused(capsys, tmp_path):
     with path.open("wb") as file:
         file.truncate(schema.MOST_FILE_BYTES + 1)
     assert "over the limit of 512 MiB" in analyze(capsys, path).err
+
+
+def test_a_file_reads_the_same_in_any_order_through_a_small_window(capsys, tmp_path, monkeypatch):
+    expected, path = analyze(capsys, GRAPH, "--json").json, tmp_path / "graph.json"
+    path.write_text(json.dumps(json.loads(GRAPH.read_text()), sort_keys=True, indent=1) + " " * 5000)
+    monkeypatch.setattr(stream, "LONGEST_ITEM", 1000)
+    monkeypatch.setattr(stream, "CHUNK", 37)
+    assert analyze(capsys, path, "--json").json == expected
+
+
+def test_a_tiling_that_would_fill_the_memory_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_HELD_BYTES", 10_000)
+    assert "of memory" in analyze(capsys, GRAPH).err
+
+
+VALUES = '"tilings":[{"values":['
+LONG_SHAPE = '{"name":"","bytes":0,"shape":[' + "300," * 10**5 + "1]},"
+DAMAGE = {  # what follows the header, and what is then repeated
+    "notes of the wrong type": ('"notes":[', "0,"),
+    "too many notes": ('"notes":[', '"ab",'),
+    "an unknown field": ('"extra":[', "[],"),
+    "an array for a name": ('"name":[', "[[]],"),
+    "a long name": ('"name":"\N{ROCKET}', "a"),
+    "a shape of the wrong type": (VALUES + '{"shape":[' + '"",' * 2 * 10**6 + "0]}", " "),
+    "many unknown fields": (VALUES + "{" + ",".join(f'"{n:x}":0' for n in range(900_000)) + "}", " "),
+    "long shapes": (VALUES, LONG_SHAPE),
+    "wide text": (VALUES, '{"name":"\N{ROCKET}' + "a" * 9999 + '","bytes":0},'),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("notes of the wrong type", 2**24)]
+    + [pytest.param(name, schema.MOST_FILE_BYTES, marks=pytest.mark.slow) for name in DAMAGE],
+)
+def test_a_large_damaged_file_is_refused_within_3_gb(tmp_path, name, size):
+    path, (start, item) = tmp_path / "graph.json", DAMAGE[name]
+    block = item.encode() * (2**20 // len(item))
+    with path.open("wb") as file:
+        file.write(f'{{"format":"remat-graph","version":1,{start}'.encode())
+        while file.tell() + len(block) <= size:
+            file.write(block)
+    command = ["sh", "-c", 'ulimit -v 2900000; exec "$0" -m remat analyze "$1"', sys.executable, path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    path.unlink()
+    assert done.returncode == 2
+    assert "is damaged" in done.stderr or "is not JSON" in done.stderr
 
 
 def places(node):
