@@ -74,6 +74,8 @@ class Workspaces:
         return Usage(estimate(node, sizes))
 
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
+        if not sizes.is_one_call([*_tensors(node), *map(val, node.all_input_nodes)]):
+            return None
         if (size := _probe_bytes(node, sizes)) > (self.affordable or 0):
             self.smallest_deferred = min(self.smallest_deferred, size)
             return None

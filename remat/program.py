@@ -21,6 +21,7 @@ from remat.passes.legality import Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
 from remat.passes.nodes import in_backward, is_tensor, val
 from remat.passes.overrides import find_overrides, matching
+from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
 from remat.passes.tiling.variants import Tiling, tilings
@@ -56,7 +57,8 @@ class Program:
         clean(joint, num_fwd_outputs)
         self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
-        values = [val(node) for node in joint.graph.nodes]
+        graphs = [module.graph for module in joint.modules() if isinstance(module, fx.GraphModule)]  # with `cond`'s
+        values = [val(node) for graph in graphs for node in graph.nodes]
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
         self.torch_device = next(
             (t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu")
@@ -69,7 +71,8 @@ class Program:
             replace(symbol, hint=setting.hidden_sizes.get(symbol.expr, symbol.hint)) if symbol.upper is None else symbol
             for symbol in symbols_of(values)
         ]
-        self.hints = self._hints(tensors)
+        self.ranges = Ranges(self.symbols, tensors)
+        self.hints = self.ranges.hints  # the sizes of this call
         self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
@@ -77,13 +80,6 @@ class Program:
         self.workspaces = Workspaces(self.hints, self.pure, setting.inductor, setting.run_ops)
         self.untiled = LoweredGraph(self, joint, (), 0)
         self.lowered = [self.untiled]  # by the numbers of their variants; tilings are added as they are asked for
-
-    def _hints(self, tensors: list[torch.Tensor]) -> Sizes:
-        """The sizes of this call. One that depends on data has its bound, or else the largest known dimension."""
-        known = Sizes({symbol.expr: symbol.hint for symbol in self.symbols if symbol.hint is not None})
-        unknown = [symbol for symbol in self.symbols if symbol.hint is None]
-        largest = max((size for tensor in tensors for size in known.shape(tensor)), default=1) if unknown else 0
-        return Sizes(known.values | {s.expr: largest if s.upper is None else s.upper for s in unknown})
 
     @property
     def sizes_change(self) -> bool:

@@ -19,7 +19,9 @@ class Symbol:
     expr: sympy.Symbol
     source: str  # where it comes from in the user's code
     hint: int | None  # its value in this call; None if it depends on data
+    lower: int | None
     upper: int | None
+    backed: bool  # Dynamo knows its value, so a guard can test it
     declared: bool  # the user gave its maximum
     is_size: bool  # it is a tensor's size, and not just an integer argument
 
@@ -44,14 +46,17 @@ def _is_strided(value: object) -> bool:
 
 def _describe(expr: sympy.Symbol, shape_env: Any, is_size: bool) -> Symbol:
     hint = shape_env.backed_var_to_val.get(expr)
-    upper = shape_env.var_to_range[expr].upper
+    backed = isinstance(hint, int | sympy.Integer)
+    lower, upper = shape_env.var_to_range[expr].lower, shape_env.var_to_range[expr].upper
     sources = shape_env.var_to_sources.get(expr)
     source = sources[0].name if sources else str(expr)
     return Symbol(
         expr,
         source,
-        int(hint) if isinstance(hint, int | sympy.Integer) else None,
+        int(hint) if backed else None,
+        int(lower) if lower > -NO_REAL_BOUND else None,
         int(upper) if upper < NO_REAL_BOUND else None,
+        backed=backed,
         declared=bool(sources) and any(_is_constrained(shape_env, s.name) for s in sources),
         is_size=is_size,
     )
@@ -70,8 +75,8 @@ def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, Symbolic) else size
 
 
-def guard_at_most(values: Iterable[Any], bounds: dict[sympy.Symbol, int]) -> None:
-    """Makes Dynamo compile again when a size outgrows its bound."""
+def guard_at_most(values: Iterable[Any], bounds: dict[sympy.Expr, int]) -> None:
+    """Makes Dynamo compile again when a symbol, or its negative, outgrows its bound."""
     sizes = (size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else (value,)))
     shape_env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
     for symbol, bound in bounds.items():

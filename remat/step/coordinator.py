@@ -136,10 +136,7 @@ class Coordinator:
             self.refuse(reports.graph_refusal(graph))
         elif verdict is Verdict.WARN:
             warnings.warn(too_large_alone(graph.frame.name, footprint.peak_bytes, budget.bytes or 0), stacklevel=2)
-        bounds = record.range.bounds
-        history.bounds = {
-            symbol.source: bounds[symbol.expr] for symbol in graph.program.symbols if symbol.expr in bounds
-        }
+        history.bounds = graph.program.ranges.by_source(record.range.bounds)
         history.compilations += 1
         if history.step and step:
             for old in map(history.step.graphs.__getitem__, policy.replaced_by(record, step)):

@@ -42,10 +42,8 @@ def graph_report(graph: CompiledGraph, calls: int = 1, sizes: Sizes | None = Non
 
 
 def graph_notes(graph: CompiledGraph) -> list[str]:
-    record, symbols, notes = graph.record, graph.program.symbols, []
-    limits = {s.source: record.range.bounds[s.expr] for s in symbols if s.expr in record.range.bounds}
-    if limits := limits | {s.source: s.upper for s in symbols if s.declared and s.upper}:
-        text = ", ".join(f"{source} <= {bound}" for source, bound in limits.items())
+    record, notes = graph.record, []
+    if text := graph.program.ranges.describe(record.range.bounds):
         notes.append(f"The plan holds for {text}. It is made for a peak of {size_text(record.footprint.peak_bytes)}.")
     if spare := graph.program.tangent_bytes(graph.sizes, absent_only=True):
         notes.append(f"Returning only the loss would save up to {size_text(spare)} of outputs.")
