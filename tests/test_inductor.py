@@ -1,5 +1,7 @@
 """Inductor keeps the schedule, and its code is checked against the budget."""
 
+import uuid
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch._dynamo.utils import counters
 
 import remat
 from bench.workloads import WORKLOADS
+from remat.adapter import inductor
 from remat.passes import barriers
 from remat.passes.lowering import Lowering
 from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
@@ -44,6 +47,26 @@ def test_a_warm_cache_gives_each_budget_its_own_plan_and_report():
     assert counters["inductor"]["fxgraph_cache_hit"] == 2
     assert peaks[:2] == peaks[2:]
     assert peaks[1] < peaks[0]
+
+
+def test_code_that_another_remat_compiled_is_not_reused(monkeypatch):
+    model, x, hits = WithLoss(mlp(1)), torch.randn(8, 32), []
+    for digest in (inductor.SOURCE_DIGEST, inductor.SOURCE_DIGEST, uuid.uuid4().hex):
+        monkeypatch.setattr(inductor, "SOURCE_DIGEST", digest)
+        torch.compiler.reset()
+        counters.clear()
+        compiled(model, "inductor")(x).backward()
+        hits.append(counters["inductor"]["fxgraph_cache_hit"])
+    assert hits[1:] == [2, 0]
+
+
+@pytest.mark.parametrize("file", ["compilers.py", "plan/audit.py", "passes/tiling/rules.py"])
+def test_an_edit_to_any_source_file_changes_the_caches_key(tmp_path, file):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("old")
+    before = inductor.digest_of(tmp_path)
+    (tmp_path / file).write_text("new")
+    assert inductor.digest_of(tmp_path) != before
 
 
 def test_code_that_overshoots_its_plan_is_planned_again(monkeypatch):

@@ -63,6 +63,17 @@ def test_offloaded_values_give_the_same_gradients(block, compiler, tmp_path):
     assert_same(found, step(recomputing_nothing(run, compiler), x, model), compiler)
 
 
+def test_a_mask_that_inductor_makes_early_is_offloaded_in_the_forward(tmp_path):
+    blocks = (part for _ in range(4) for part in (nn.Linear(256, 256), nn.ReLU(), nn.Dropout(0.1)))
+    model, x = WithLoss(nn.Sequential(*blocks, nn.MaxPool1d(2))), torch.randn(512, 256)
+    found = step(offloading(model, tmp_path, "inductor"), x, model)
+    (report,) = remat.report().graphs
+    actions = [action for action, _ in report.plan.schedule]
+    forward = report.plan.schedule[: actions.index(Action.TURN)]
+    assert Kind.TEMPORARY in {report.graph.values[value].kind for action, value in forward if action is Action.STORE}
+    assert_same(found, step(recomputing_nothing(model, "inductor"), x, model), "inductor")
+
+
 def test_offloading_lowers_the_measured_peak_to_the_planned_one(tmp_path):
     model, x = WithLoss(tower(depth=8)), torch.randn(MANY_ROWS, WIDTH)
 
