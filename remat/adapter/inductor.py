@@ -23,7 +23,7 @@ CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
 
 def digest_of(package: Path) -> str:
     """Of all its source. In a checkout `passes` is a link, which only some versions of `rglob` follow."""
-    files = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
+    files = sorted(filter(Path.is_file, {*package.rglob("*.py"), *(package / "passes").rglob("*.py")}))
     return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)).hexdigest()
 
 

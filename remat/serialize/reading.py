@@ -58,7 +58,8 @@ def _reader(path: Path, start: int = 0) -> Iterator["_Reader"]:
 
 @cache
 def _validator(annotation: Any) -> Callable[[Any], Any]:
-    return TypeAdapter(annotation).validate_python
+    is_record = isinstance(annotation, type) and issubclass(annotation, Record)  # which is strict by itself
+    return TypeAdapter(annotation, config=None if is_record else Record.model_config).validate_python
 
 
 class _Reader:
@@ -66,7 +67,7 @@ class _Reader:
         self.path, self.stream, self.has_format, self.held_bytes = path, stream, has_format, 0
 
     def record(self, model: type[Model], place: Place) -> Model:
-        if self.stream.peek() == "[":
+        if self.stream.peek() == "[" or (place and self.stream.peek() not in ("{", "")):
             raise self._fault(place, "Input should be an object")
         fields: dict[str, Any] = {}
         for _ in self.stream.entries("{}"):
