@@ -151,6 +151,9 @@ def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> R
     step = _load(path, device)
     first = next(iter(step.graphs.values()))
     whole = step.file if step.file and step.calls.total() > 1 else first.file
+    for graph in step.graphs.values():
+        if budget is None and not graph.moved:
+            graph.live_choice  # noqa: B018 (refuses a damaged plan before other tilings take up memory)
     if budget is None and device and device.memory_bytes:
         budget = Budget("auto")
     elif budget is None:

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import remat
+from remat.offline import replay
 from remat.offline.replay import analyze_files
 from remat.options import parse_budget
 from remat.serialize import reading, schema, stream
@@ -116,6 +118,15 @@ def test_a_file_reads_the_same_in_any_order_through_a_small_window(capsys, tmp_p
     monkeypatch.setattr(stream, "LONGEST_ITEM", 1000)
     monkeypatch.setattr(stream, "CHUNK", 37)
     assert analyze(capsys, path, "--json").json == expected
+
+
+def test_a_damaged_plan_is_refused_with_only_its_own_tiling_in_memory(capsys, tmp_path, monkeypatch):
+    document, path, build = json.loads(GRAPH.read_text()), tmp_path / "graph.json", Mock(wraps=replay.graph_of)
+    damage = {"tilings": document["tilings"][:1] * 3, "plan": document["plan"] | {"tiling": 2, "steps": []}}
+    path.write_text(json.dumps(document | damage))
+    monkeypatch.setattr(replay, "graph_of", build)
+    assert "is not a plan for its graph" in analyze(capsys, path).err
+    assert build.call_count == 1
 
 
 def test_a_tiling_that_would_fill_the_memory_is_refused(capsys, monkeypatch):
