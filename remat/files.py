@@ -12,10 +12,12 @@ def path_of(given: str | os.PathLike[str]) -> Path:
     text = os.fsdecode(given)
     if not text or "\0" in text:
         raise RematError(f"{text!r} is not a path.")
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        raise RematError(f"{Path(text).parts[0]!r} names no user's home directory.") from None
+    if text.startswith("~"):
+        home = os.path.expanduser(user := Path(text).parts[0])
+        # An account such as `nobody` has a home that does not exist, and is not remat's to make.
+        if home == user or (user != "~" and not os.path.isdir(home)):
+            raise RematError(f"{user!r} names no user's home directory.")
+    return Path(os.path.expanduser(text))
 
 
 def write_atomically(path: Path, text: str) -> None:

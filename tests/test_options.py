@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -81,6 +82,22 @@ def test_what_names_no_directory_is_refused_and_makes_none(tmp_path, monkeypatch
     with pytest.raises(remat.RematError, match=cause):
         compiled(mlp(1), **{option: given})(torch.randn(4, 32))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_users_home_is_used_only_if_it_exists(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    monkeypatch.setattr("pwd.getpwnam", lambda _: SimpleNamespace(pw_dir=str(home)))
+    with pytest.raises(remat.RematError, match="names no user's home directory"):
+        parse_options({"offload": "~nobody/x"})
+    home.mkdir()
+    assert parse_options({"offload": "~nobody/x"}).offload == home / "x"
+
+
+@pytest.mark.parametrize("option", ["offload", "capture"])
+def test_a_directory_that_cannot_be_made_is_not_a_compiler_error(tmp_path, option):
+    (tmp_path / "file").touch()
+    with pytest.raises(remat.RematError, match="Not a directory"):
+        compiled(mlp(1), **{option: tmp_path / "file" / "x"})(torch.randn(4, 32))
 
 
 def test_one_pattern_need_not_be_in_a_list():
