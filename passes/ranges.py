@@ -43,9 +43,8 @@ class Ranges:
             return False
         others = list(size.free_symbols - {symbol})
         # The other symbols are tried at both ends too, since one of them may hide this one in a minimum or a maximum.
-        axes = np.ix_(
-            points(*self._extents[symbol], SEARCH_POINTS), *([*self._extents[s], self._point[s]] for s in others)
-        )
+        ends = (np.array([*self._extents[other], self._point[other]]) for other in others)
+        axes = np.ix_(points(*self._extents[symbol], SEARCH_POINTS), *ends)
         return bool((np.diff(np.maximum(evaluated(size, dict(zip([symbol, *others], axes))), 0), axis=0) < 0).any())
 
     def _lowest(self, where: Callable[[Symbol], bool]) -> Bounds:
@@ -86,7 +85,7 @@ class Ranges:
     def covering(self, bounds: Bounds, earlier: Mapping[str, int]) -> Bounds:
         """Widened to include an earlier compilation's range, as `by_source` gave it."""
         keys = [(key, source, most) for key, source, most in self._keys() if key in bounds]
-        return {key: min(max(bounds[key], earlier.get(source, bounds[key])), most) for key, source, most in keys}
+        return {key: int(min(max(bounds[key], earlier.get(source, bounds[key])), most)) for key, source, most in keys}
 
     def _keys(self) -> list[tuple[Any, str, float]]:
         """Each key that bounds may have, its source, and the most that its bound can be."""

@@ -69,7 +69,7 @@ def test_a_mask_that_inductor_makes_early_is_offloaded_in_the_forward(tmp_path):
     found = step(offloading(model, tmp_path, "inductor"), x, model)
     (report,) = remat.report().graphs
     actions = [action for action, _ in report.plan.schedule]
-    forward = report.plan.schedule[: actions.index(Action.TURN)]
+    forward = report.plan.schedule[: actions.index(Action.BEGIN_BACKWARD)]
     assert Kind.TEMPORARY in {report.graph.values[value].kind for action, value in forward if action is Action.STORE}
     assert_same(found, step(recomputing_nothing(model, "inductor"), x, model), "inductor")
 
