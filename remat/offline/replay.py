@@ -18,22 +18,23 @@ from remat.plan.memory import replanned_for
 from remat.plan.select import Candidates, Choice, Part, StepCandidates, Variant
 from remat.reporting.model import GraphReport
 from remat.reporting.report import Report
-from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, read
-from remat.serialize.schema import GraphFile, StepFile
+from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, graphs_in
+from remat.serialize.reading import read, read_tiling
+from remat.serialize.schema import GraphOutline, StepFile
 
 
 class Captured:
     """One graph file, priced for a device."""
 
     def __init__(self, path: Path, device: Device | None) -> None:
-        self.path, self.file = path, read(path, GraphFile)
+        self.path, self.file = path, read(path, GraphOutline)
         self.device = device or device_named(self.file.device)
         self.moved = self.device.name != self.file.device
         self.variant = cache(self._variant)
         self.candidates = Candidates(lambda number: self.variant(number) if number < len(self.file.tilings) else None)
 
     def _variant(self, number: int) -> Variant:
-        record = self.file.tilings[number]
+        record = read_tiling(self.path, self.file, number)
         graph = graph_of(record)
         if self.moved:
             values = graph.values
@@ -132,7 +133,7 @@ def _load(path: Path, device: Device | None) -> CapturedStep:
         ]
         numbers = dict.fromkeys(stage.graph for stage in file.stages if stage.graph is not None)
         return CapturedStep({n: Captured(graph_path(directory, n), device) for n in numbers}, stages, file)
-    paths = sorted(path.glob("graph-*.json"), key=lambda p: (len(p.name), p.name)) if path.is_dir() else [path]
+    paths = graphs_in(path) if path.is_dir() else [path]
     if not paths:
         raise RematError(f"{path} holds no graph-*.json. The `capture` option writes them at a model's first step.")
     graphs = {number: Captured(file, device) for number, file in enumerate(paths)}
@@ -140,7 +141,8 @@ def _load(path: Path, device: Device | None) -> CapturedStep:
 
 
 def _left_bytes(graph: Captured) -> int:
-    return sum(value.bytes for value in graph.file.tilings[0].values if value.kind in (Kind.OUTPUT, Kind.GRADIENT))
+    values = read_tiling(graph.path, graph.file, 0).values
+    return sum(value.bytes for value in values if value.kind in (Kind.OUTPUT, Kind.GRADIENT))
 
 
 def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> Report:
@@ -148,6 +150,9 @@ def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> R
     step = _load(path, device)
     first = next(iter(step.graphs.values()))
     whole = step.file if step.file and step.calls.total() > 1 else first.file
+    for graph in step.graphs.values():
+        if budget is None and not graph.moved:
+            graph.live_choice  # noqa: B018 (refuses a damaged plan before other tilings take up memory)
     if budget is None and device and device.memory_bytes:
         budget = Budget("auto")
     elif budget is None:
