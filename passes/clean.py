@@ -57,9 +57,7 @@ def _assign_passes(graph: fx.Graph, num_fwd_outputs: int) -> None:
         unread_effect = has_effect(node) and not node.users and not aot.traced_in_backward(node)
         if node not in backward_only and (aot.traced_in_forward(node) or aot.must_be_in_forward(node) or unread_effect):
             roots.append(node)
-    forward = _with_ancestors(roots) | {
-        node for node in graph.find_nodes(op="placeholder") if node not in backward_only
-    }
+    forward = with_ancestors(roots) | {node for node in graph.find_nodes(op="placeholder") if node not in backward_only}
     for node in list(graph.nodes):
         # Reading a part of a result, or a tensor's size, must not keep the whole of it for the backward.
         if (is_getitem(node) or op_name(node.target) in SIZE_OPS) and node not in forward and node.args[0] in forward:
@@ -69,7 +67,7 @@ def _assign_passes(graph: fx.Graph, num_fwd_outputs: int) -> None:
         node.meta[BACKWARD] = node not in forward
 
 
-def _with_ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+def with_ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     found, pending = set(), list(nodes)
     while pending:
         node = pending.pop()

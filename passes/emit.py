@@ -27,6 +27,7 @@ from remat.passes.nodes import (
 from remat.plan.fuse import Kernel
 from remat.plan.graph import Action, Graph, Plan
 from remat.runtime import transfers  # noqa: F401 (it defines the ops)
+from remat.runtime.writes import COMPACT
 
 # Keys of a node's meta, which barriers.py reads.
 FUSION_GROUP = "remat_fusion_group"
@@ -146,6 +147,8 @@ class _Emitter:
             dtype = next((tensor.dtype for tensor in tensors_of(original)), None)
             node.meta["remat"] = Recomputed(repeats, self.region, autocast_of(original), dtype)
             self.dtypes.check(node, repeats)
+        if original in self.lowering.copies.compact:
+            node.target = COMPACT[node.target]
         return node
 
     def _call(self, op: Any, *args: Any) -> fx.Node:

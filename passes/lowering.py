@@ -31,6 +31,7 @@ from remat.passes.nodes import (
 )
 from remat.passes.rng import state_bytes
 from remat.passes.sizes import Sizes
+from remat.passes.storages import StorageCopies
 from remat.passes.tangents import tangents_of
 from remat.passes.workspace import Usage, Workspaces
 from remat.plan.devices import Device
@@ -61,6 +62,7 @@ class Lowering:
 
     def __init__(self, joint: fx.GraphModule, facts: Facts) -> None:
         self.joint, self.facts = joint, facts
+        self.copies = StorageCopies(joint.graph, facts.workspaces.inductor)
         self.value_nodes: list[fx.Node] = []
         self.value_of: dict[fx.Node, int] = {}
         self._reads: dict[fx.Node, dict[int, None]] = {}  # the values behind each node, as an ordered set
@@ -145,6 +147,11 @@ class Lowering:
             return tensor.itemsize if node.name in self.facts.absent_tangents else sizes.span_bytes(tensor)
         if written_arguments(node):
             return 0
+        if node in self.copies.compact:
+            return sizes.span_bytes(tensor)
+        if first := self.copies.sized_like.get(node):
+            made = first.op == "call_function" and not written_arguments(first)
+            return self._bytes(first, sizes, usages) if made else sizes.storage_bytes(val(first))
         call = producer(node)
         measured = usages[call].result_bytes if call in usages else ()
         if measured and len(measured) == len(tensors_of(call)) and not call.meta.get("unbacked_bindings"):

@@ -25,6 +25,7 @@ from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
 from remat.passes.tiling.variants import Tiling, tilings
 from remat.passes.workspace import Workspaces
+from remat.passes.writes import remove_copies_for_writes
 from remat.plan.check import check
 from remat.plan.cost import priced
 from remat.plan.devices import Device
@@ -54,6 +55,7 @@ class Program:
 
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
         clean(joint, num_fwd_outputs)
+        remove_copies_for_writes(joint, setting.inductor)
         self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
         values = [val(node) for node in joint.graph.nodes]

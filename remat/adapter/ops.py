@@ -37,6 +37,11 @@ def returns_view(target: object) -> bool:
     return isinstance(target, OpOverload) and target.is_view
 
 
+def signature(op: OpOverload) -> str:
+    """Its schema without its name."""
+    return "(" + str(op._schema).partition("(")[2]
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
