@@ -42,6 +42,11 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
 
 
+def tensors_involved(node: fx.Node) -> list[torch.Tensor]:
+    """Its results, then its inputs."""
+    return [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
+
+
 def dtypes_of(result: object) -> list[torch.dtype | None]:
     return [getattr(leaf, "dtype", None) for leaf in tree_leaves(result)]
 

@@ -1,7 +1,8 @@
-"""Calls an op on tensors of zeros, so that its workspace can be measured, and says which ops that is safe for."""
+"""Calls an op on made-up tensors, so that its workspace can be measured, and says which ops that is safe for."""
 
 import mmap
 from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,10 @@ SEEDS = ("philox_seed", "philox_offset")
 # The integer arguments for which all zeros are valid. Kernels trust their offsets, lengths, pivots and seeds.
 PLAIN_DATA = {"self", "input", "other", "a", "b", "mat2", "tensors", "src", "source", "value", "values", "exponent"}
 PLAIN_DATA |= {"min", "max", "index", "indices", "target", "elements", "test_elements", "boundaries", "sorted_sequence"}
+# What these allocate depends on their numbers: on how many differ, on a matrix's norm, or on whether it is singular.
+COMPARING, ON_MATRICES = ("unique", "isin"), ("linalg", "cholesky")
+VALUE_DEPENDENT = (*COMPARING, *ON_MATRICES, "multinomial")
+DIAGONAL = 64  # times a matrix's size; `matrix_exp` takes its longest path only for a large norm
 
 
 def takes_structured_integers(node: fx.Node) -> bool:
@@ -40,13 +45,35 @@ def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -
     return tensors[0].is_cuda and (name in ON_A_GPU or name.startswith(ATTENTION))
 
 
+class Contents(Enum):
+    ZEROS = auto()
+    VARIED = auto()  # distinct numbers, or an all-true mask. Floats are in (0, 1), in case one is used as an index
+    MATRIX = auto()  # those with a heavy diagonal, so that it can be inverted and factored
+
+
+def depends_on_values(node: fx.Node, pure: Collection[str]) -> bool:
+    """Whether zeros may need less memory than other numbers. Of a custom op that is not known."""
+    name = op_name(node.target)
+    return name in pure or (namespace(node) == "aten" and any(word in name for word in VALUE_DEPENDENT))
+
+
+def varied_contents(node: fx.Node, argument: torch.Tensor) -> Contents:
+    """What is safe to give it other than zeros. Integers may be indices, except to the ops that only compare them."""
+    name = op_name(node.target) if namespace(node) == "aten" else ""
+    if argument.is_floating_point() or argument.is_complex():
+        return Contents.MATRIX if any(word in name for word in ON_MATRICES) else Contents.VARIED
+    is_safe = argument.dtype is torch.bool or any(word in name for word in COMPARING)
+    return Contents.VARIED if is_safe else Contents.ZEROS
+
+
 class Scratch(NamedTuple):
-    """Describes a tensor of zeros."""
+    """Describes a made-up tensor."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    contents: Contents = Contents.ZEROS
 
     @property
     def span_bytes(self) -> int:
@@ -77,6 +104,8 @@ class Call:
         def real(argument: Any) -> Any:
             if not isinstance(argument, Scratch):
                 return list(map(real, argument)) if isinstance(argument, list | tuple) else argument
+            if argument.contents is not Contents.ZEROS:
+                return _varied(argument)
             if argument.device.type == "cpu":
                 zeros = torch.frombuffer(mmap.mmap(-1, argument.span_bytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
             else:
@@ -87,6 +116,18 @@ class Call:
         if SEEDS[0] in (names := argument_names(self.op)):
             args, kwargs = [], _with_real_seeds(self.op, dict(zip(names, args)) | kwargs)
         return lambda: self.op(*args, **kwargs)
+
+
+def _varied(scratch: Scratch) -> torch.Tensor:
+    tensor = torch.empty(scratch.span_bytes // scratch.dtype.itemsize, dtype=scratch.dtype, device=scratch.device)
+    if scratch.dtype is torch.bool:
+        return tensor.fill_(True).as_strided(scratch.shape, scratch.stride)
+    if not (scratch.dtype.is_floating_point or scratch.dtype.is_complex):
+        return torch.arange(len(tensor), out=tensor).as_strided(scratch.shape, scratch.stride)
+    tensor = torch.linspace(0.25, 0.75, len(tensor), out=tensor).as_strided(scratch.shape, scratch.stride)
+    if scratch.contents is Contents.MATRIX and tensor.ndim > 1 and all(scratch.stride):
+        tensor.diagonal(0, -2, -1).mul_(DIAGONAL * tensor.shape[-1])
+    return tensor
 
 
 def _scratches(arguments: Any) -> Iterator[Scratch]:

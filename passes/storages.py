@@ -28,7 +28,7 @@ class StorageCopies:
             base = node.all_input_nodes[0]
             root = storage_root(base)
             may_be_larger = (
-                root is not base or root.op == "placeholder" or root in self.sized_like and root in addressed
+                root is not base or root.op == "placeholder" or (root in self.sized_like and root in addressed)
             )
             if may_be_larger and node.target in COMPACT and node not in addressed:
                 self.compact.add(node)

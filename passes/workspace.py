@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_name, tree_leaves
+from remat.adapter.ops import is_higher_order, is_operator, op_name, tree_leaves
 from remat.adapter.probe import allocated_by
 from remat.adapter.rng import run_and_save_rng_state, run_with_rng_state
 from remat.adapter.symbols import Symbolic
 from remat.passes import work
-from remat.passes.nodes import bodies_of, is_getitem, is_tensor, storage_root, tensors_of, val, viewed
-from remat.passes.scratch import Call, Scratch, may_run, takes_structured_integers
+from remat.passes.estimates import estimate
+from remat.passes.masks import selection_bytes, selects_by_mask
+from remat.passes.nodes import bodies_of, is_getitem, is_tensor, storage_root, tensors_involved, tensors_of, val, viewed
+from remat.passes.scratch import Call, Contents, Scratch, depends_on_values, may_run, varied_contents
 from remat.passes.sizes import Sizes
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
@@ -23,7 +25,6 @@ Layout = tuple[tuple[int, ...], tuple[int, ...]]
 MOST_GROWTH = 4
 ALWAYS_AFFORDABLE = 16 * 2**20  # bytes; less than the CUDA allocator takes for one tensor of 2 MiB
 MEASUREMENTS_CACHED = 8192  # meant to cover a model's distinct calls at several sizes; each is a few numbers
-ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows
 
 
 class Usage(NamedTuple):
@@ -65,8 +66,10 @@ class Workspaces:
             return Usage(max((_body_bytes(body, sizes) for body in bodies), default=0))
         if self.inductor and layouts is None and not work.calls_a_library(node):
             return Usage(0)
-        if self.affordable is not None and may_run(node, _tensors(node), self.pure):
-            growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in _tensors(node))
+        if selects_by_mask(node):
+            return Usage(selection_bytes(node, sizes))
+        if self.affordable is not None and may_run(node, tensors_involved(node), self.pure):
+            growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in tensors_involved(node))
             if growth <= MOST_GROWTH and (usage := self._measure(node, sizes, layouts)):
                 return usage
             if sizes != self.hints and (usage := self._measure(node, self.hints, None)):
@@ -74,7 +77,15 @@ class Workspaces:
         return Usage(estimate(node, sizes))
 
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
-        if (size := _probe_bytes(node, sizes)) > (self.affordable or 0):
+        """The most that it takes on zeros and, if its numbers matter, on varied ones."""
+        runs = (False, True) if depends_on_values(node, self.pure) else (False,)
+        found = [usage for varied in runs if (usage := self._run(node, sizes, layouts, varied))]
+        if not found:
+            return None
+        return Usage(max(each.workspace for each in found), max((each.result_bytes for each in found), key=sum))
+
+    def _run(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None, varied: bool) -> Usage | None:
+        if (size := _probe_bytes(node, sizes, varied)) > (self.affordable or 0):
             self.smallest_deferred = min(self.smallest_deferred, size)
             return None
         remaining = list(layouts or ())
@@ -88,22 +99,25 @@ class Workspaces:
                 stride = remaining.pop(0)[1]
             elif self.inductor and op_name(node.target) in work.CONVOLUTIONS and value.is_cpu and len(shape) == 4:
                 stride = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1])  # channels last
-            return Scratch(shape, stride, value.dtype, value.device)
+            contents = varied_contents(node, value) if varied else Contents.ZEROS
+            return Scratch(shape, stride, value.dtype, value.device, contents)
 
         call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
         try:
-            return _measured(call, _tensors(node)[0].device, torch.get_num_threads())
+            return _measured(call, tensors_involved(node)[0].device, torch.get_num_threads())
         except MemoryError:
             self.out_of_memory.add(op_name(node.target))
             return None
 
 
-def _probe_bytes(node: fx.Node, sizes: Sizes) -> int:
+def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:
     """The memory needed to run it once: its results and its largest input.
 
     Any plan with the op takes as much, unless that input is one of the graph's. On a CPU those are left out, since
-    zeros that are only read take no memory.
+    zeros that are only read take no memory. Varied numbers do, so there every input counts.
     """
+    if varied:
+        return sum(map(sizes.span_bytes, tensors_involved(node)))
     inputs = [n for n in node.all_input_nodes if is_tensor(n)]
     real = [val(n) for n in inputs if not (val(n).is_cpu and storage_root(n).op == "placeholder")]
     return sum(map(sizes.span_bytes, tensors_of(node))) + max(map(sizes.span_bytes, real), default=0)
@@ -117,12 +131,8 @@ def _measured(call: Call, device: torch.device, threads: int) -> Usage | None:
     except (RuntimeError, OSError, IndexError, ValueError, TypeError) as error:
         if isinstance(error, torch.OutOfMemoryError | OSError) or "can't allocate memory" in str(error):
             raise MemoryError from None
-        return None  # zeros are not valid input for every op
+        return None  # made-up numbers are not valid input for every op
     return found and Usage(found[0], tuple(found[1]))
-
-
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
 
 
 def _unwrapped(node: fx.Node) -> fx.Node:
@@ -133,39 +143,6 @@ def _unwrapped(node: fx.Node) -> fx.Node:
     inner._args, inner._kwargs, inner.meta = args[1:], kwargs, node.meta  # without becoming a user of its inputs
     inner._input_nodes = dict.fromkeys(other for other in tree_leaves((args[1:], kwargs)) if isinstance(other, fx.Node))
     return inner
-
-
-def estimate(node: fx.Node, sizes: Sizes) -> int:
-    """The workspace of an op that cannot be run, from how the libraries work."""
-    name = op_name(node.target)
-    inputs = [val(other) for other in node.all_input_nodes if is_tensor(other)]
-    if name in work.CONVOLUTIONS:
-        # Weights are repacked; a backward also repacks their gradient, and a GPU may transpose an activation.
-        weight = sizes.span_bytes(inputs[2 if "backward" in name else 1])
-        return weight * (2 if "backward" in name else 1) + (0 if inputs[0].is_cpu else sizes.span_bytes(inputs[0]))
-    if name in work.MATMULS:
-        # BLAS takes a matrix only if its rows or its columns are dense.
-        strides = [(t, sorted(map(sizes, t.stride()[-2:]))) for t in inputs[-2:] if min(sizes.shape(t)[-2:] or [0]) > 1]
-        return sum(sizes.elements(t) * t.itemsize for t, (least, *_) in strides if least != 1 and t.ndim > 1)
-    if work.is_attention(node) and "backward" in name:
-        if not inputs[0].is_cpu and "query" in named_arguments(node):
-            return _gpu_attention_backward_bytes(named_arguments(node), sizes)
-        # The CPU kernel wants the incoming gradient with its heads innermost.
-        return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
-    sorts = name in ("aten.sort", "aten.multinomial")
-    if node.meta.get("unbacked_bindings") or sorts or takes_structured_integers(node):
-        return sum(map(sizes.span_bytes, _tensors(node)))
-    return 0
-
-
-def _gpu_attention_backward_bytes(arguments: dict[str, Any], sizes: Sizes) -> int:
-    """An fp32 accumulator for the query's gradient, a sum for each row, and a gradient for each grouped head."""
-    query, key = val(arguments["query"]), val(arguments["key"])
-    *_, rows, width = shape = sizes.shape(query)
-    padded_rows = math.prod(shape[:-2]) * math.ceil(rows / ATTENTION_BLOCK_ROWS) * ATTENTION_BLOCK_ROWS
-    groups = math.prod(shape[:-2]) // max(math.prod(sizes.shape(key)[:-2]), 1)
-    keys_and_values = 2 * groups * sizes.elements(key) * key.itemsize if groups > 1 else 0
-    return torch.float32.itemsize * padded_rows * (width + 1) + keys_and_values
 
 
 def _body_bytes(body: fx.GraphModule, sizes: Sizes) -> int:

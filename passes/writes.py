@@ -68,7 +68,7 @@ def _write_in_place(write_back: fx.Node, written: set[fx.Node], inductor: bool) 
         return
     for scatters, source in writes:
         root = storage_root(source)
-        # The writes come last. By then an input may have changed, and a small view would have held on to a large tensor.
+        # The writes come last. By then an input may have changed, and a small view would have kept a large tensor.
         is_part = root.op != "placeholder" and not statically_known_true(val(root).numel() <= val(source).numel())
         if root in written or is_part:
             source = _call_before(scatters[-1], aten.clone.default, source)

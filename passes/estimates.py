@@ -1,0 +1,76 @@
+"""The workspace of an op that cannot be run, from how the libraries work."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import named_arguments, op_name
+from remat.passes import work
+from remat.passes.masks import INDEX
+from remat.passes.nodes import is_tensor, tensors_involved, val
+from remat.passes.scratch import takes_structured_integers
+from remat.passes.sizes import Sizes
+
+ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows
+# For each index, `embedding_bag` finds its bag by a running sum. The backward also sorts the indices, with their bags.
+BAG_INTEGERS, BAG_BACKWARD_INTEGERS = 2, 5
+BAG_SEGMENT = 10
+
+
+def estimate(node: fx.Node, sizes: Sizes) -> int:
+    name = op_name(node.target)
+    inputs = [val(other) for other in node.all_input_nodes if is_tensor(other)]
+    if name in work.CONVOLUTIONS:
+        # Weights are repacked; a backward also repacks their gradient, and a GPU may transpose an activation.
+        weight = sizes.span_bytes(inputs[2 if "backward" in name else 1])
+        return weight * (2 if "backward" in name else 1) + (0 if inputs[0].is_cpu else sizes.span_bytes(inputs[0]))
+    if name in work.MATMULS:
+        # BLAS takes a matrix only if its rows or its columns are dense.
+        strides = [(t, sorted(map(sizes, t.stride()[-2:]))) for t in inputs[-2:] if min(sizes.shape(t)[-2:] or [0]) > 1]
+        return sum(sizes.elements(t) * t.itemsize for t, (least, *_) in strides if least != 1 and t.ndim > 1)
+    if work.is_attention(node) and "backward" in name:
+        if not inputs[0].is_cpu and "query" in named_arguments(node):
+            return _gpu_attention_backward_bytes(named_arguments(node), sizes)
+        # The CPU kernel wants the incoming gradient with its heads innermost.
+        return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
+    if "embedding_bag" in name:
+        return _embedding_bag_bytes(node, sizes)
+    if name == "aten.masked_scatter" and not inputs[0].is_cpu:
+        # A running sum of the mask, which is made contiguous first, as is the source.
+        source = val(named_arguments(node)["source"])
+        return sizes.elements(val(node)) * (INDEX + 1) + _copy_bytes(source, sizes) * (not source.is_contiguous())
+    sorts = name in ("aten.sort", "aten.multinomial")
+    if node.meta.get("unbacked_bindings") or sorts or takes_structured_integers(node):
+        return sum(_copy_bytes(tensor, sizes) for tensor in tensors_involved(node))
+    return 0
+
+
+def _copy_bytes(tensor: torch.Tensor, sizes: Sizes) -> int:
+    return sizes.elements(tensor) * tensor.itemsize
+
+
+def _embedding_bag_bytes(node: fx.Node, sizes: Sizes) -> int:
+    """Several integers for each index, and copies of what there is for each bag. The table is read where it is."""
+    arguments = {name: val(other) for name, other in named_arguments(node).items() if is_tensor(other)}
+    table, indices = arguments.pop("weight", None), arguments.pop("indices")
+    is_table_gradient = table is None
+    total = sizes.elements(indices) * INDEX * (BAG_BACKWARD_INTEGERS if is_table_gradient else BAG_INTEGERS)
+    total += sum(_copy_bytes(tensor, sizes) * (2 if name == "grad" else 1) for name, tensor in arguments.items())
+    if table is not None:
+        return total + (0 if table.is_contiguous() else _copy_bytes(table, sizes)) + 2 * INDEX
+    # A GPU sums each row's gradient in fp32, in segments of a few indices.
+    rows, width = sizes.shape(val(node))
+    segments = min(rows, sizes.elements(indices)) + sizes.elements(indices) // BAG_SEGMENT
+    return total + (0 if indices.is_cpu else segments * (width * torch.float32.itemsize + 2 * INDEX))
+
+
+def _gpu_attention_backward_bytes(arguments: dict[str, Any], sizes: Sizes) -> int:
+    """An fp32 accumulator for the query's gradient, a sum for each row, and a gradient for each grouped head."""
+    query, key = val(arguments["query"]), val(arguments["key"])
+    *_, rows, width = shape = sizes.shape(query)
+    padded_rows = math.prod(shape[:-2]) * math.ceil(rows / ATTENTION_BLOCK_ROWS) * ATTENTION_BLOCK_ROWS
+    groups = math.prod(shape[:-2]) // max(math.prod(sizes.shape(key)[:-2]), 1)
+    keys_and_values = 2 * groups * sizes.elements(key) * key.itemsize if groups > 1 else 0
+    return torch.float32.itemsize * padded_rows * (width + 1) + keys_and_values
