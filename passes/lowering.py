@@ -1,6 +1,7 @@
 """Turns a joint FX graph into the planner's graph of values and ops, which has no torch objects in it."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -104,9 +105,8 @@ class Lowering:
         )
         handed_over = [*self.gradients, *(node for node in tangents_of(self.joint.graph) if is_held(node))]
         inputs = tuple({value: None for node in handed_over for value in self._reads[node]})
-        last = Op(
-            "gradients", inputs, (), True, workspace=self.delivery_bytes(sizes), ordered=True, reads=(0,) * len(inputs)
-        )
+        delivery = self.delivery_bytes(sizes, () if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes))
+        last = Op("gradients", inputs, (), True, workspace=delivery, ordered=True, reads=(0,) * len(inputs))
         autograd = iter((first, last))
         ops = (self._op(node, values, sizes, usages[node]) if node else next(autograd) for node in self.op_nodes)
         return Graph(values, tuple(ops))
@@ -229,7 +229,7 @@ class Lowering:
                 aligned[self.value_of[root]] = same and aligned.get(self.value_of[root], True)
         return tuple(value for value, same in aligned.items() if same)
 
-    def delivery_bytes(self, sizes: Sizes) -> int:
+    def delivery_bytes(self, sizes: Sizes, untraced_strides: Container[fx.Node] = ()) -> int:
         """What autograd allocates to set `.grad`.
 
         It copies a gradient that something else holds, or whose strides are not the parameter's. A copy that frees its
@@ -245,7 +245,8 @@ class Lowering:
             tensor, root = val(node), storage_root(node)
             size = self.allocation(sizes.elements(tensor) * tensor.itemsize, tensor.device)
             owner = val(primals[index]) if len(primals) == len(gradients) else tensor
-            if isinstance(owner, torch.Tensor) and _strides(owner, sizes) == _strides(tensor, sizes):
+            is_known = isinstance(owner, torch.Tensor) and producer(root) not in untraced_strides
+            if is_known and _strides(owner, sizes) == _strides(tensor, sizes):
                 lasting += size * (gradients[index + 1 :].count(node) > 0 if sharers[root] > 1 else 0)
             elif sharers[root] > 1 or sizes.storage_bytes(tensor) < size:
                 lasting += size
@@ -263,6 +264,21 @@ def _strides(tensor: torch.Tensor, sizes: Sizes) -> list[int] | None:
     if tensor.layout is not torch.strided:
         return None
     return [sizes(stride) for size, stride in zip(sizes.shape(tensor), tensor.stride()) if size > 1]
+
+
+def _with_untraced_strides(usages: dict[fx.Node, Usage], sizes: Sizes) -> set[fx.Node]:
+    """The ops whose kernels lay out a result otherwise than tracing did, and the elementwise ops that pass that on."""
+    found: set[fx.Node] = set()
+    for node, usage in usages.items():
+        differs = any(
+            size > 1 and sizes(traced) != real
+            for tensor, strides in zip(tensors_of(node), usage.result_strides)
+            for size, traced, real in zip(sizes.shape(tensor), tensor.stride(), strides)
+        )
+        sources = (producer(storage_root(source)) for source in node.all_input_nodes)
+        if differs or (work.is_elementwise(node) and not found.isdisjoint(sources)):
+            found.add(node)
+    return found
 
 
 def _fills_its_storage(tensor: torch.Tensor, sizes: Sizes) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from remat.adapter.ops import argument_names, named_arguments, op_name, tree_leaves, written_arguments
+from remat.adapter.ops import argument_names, named_arguments, negated_view, op_name, tree_leaves, written_arguments
 from remat.passes import work
 from remat.passes.nodes import namespace, tensors_of
 
@@ -74,6 +74,8 @@ class Scratch(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     contents: Contents = Contents.ZEROS
+    is_conj: bool = False  # most kernels copy a tensor that is lazily conjugated or negated
+    is_neg: bool = False
 
     @property
     def span_bytes(self) -> int:
@@ -93,8 +95,11 @@ class Call:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Call) and self.text == other.text
 
-    def prepare(self) -> Callable[[], Any]:
-        """On a CPU, zeros that are only read take no memory. On a GPU, all arguments are views of the same zeros."""
+    def prepare(self, result_strides: list[tuple[int, ...]]) -> Callable[[], Any]:
+        """Makes the arguments, and returns the call, which fills `result_strides`.
+
+        On a CPU, zeros that are only read take no memory. On a GPU, all arguments are views of the same zeros.
+        """
         scratches = _scratches([*self.args, *self.kwargs.values()])
         if on_gpu := [scratch for scratch in scratches if scratch.device.type != "cpu"]:
             # complex128 is the widest dtype, so the bytes can be viewed as any other.
@@ -105,17 +110,27 @@ class Call:
             if not isinstance(argument, Scratch):
                 return list(map(real, argument)) if isinstance(argument, list | tuple) else argument
             if argument.contents is not Contents.ZEROS:
-                return _varied(argument)
-            if argument.device.type == "cpu":
-                zeros = torch.frombuffer(mmap.mmap(-1, argument.span_bytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+                tensor = _varied(argument)
             else:
-                zeros = shared
-            return zeros.view(argument.dtype).as_strided(argument.shape, argument.stride)
+                zeros = _untouched_zeros(argument.span_bytes) if argument.device.type == "cpu" else shared
+                tensor = zeros.view(argument.dtype).as_strided(argument.shape, argument.stride)
+            tensor = tensor.conj() if argument.is_conj else tensor
+            return negated_view(tensor) if argument.is_neg else tensor
 
         args, kwargs = real(self.args), {name: real(value) for name, value in self.kwargs.items()}
         if SEEDS[0] in (names := argument_names(self.op)):
             args, kwargs = [], _with_real_seeds(self.op, dict(zip(names, args)) | kwargs)
-        return lambda: self.op(*args, **kwargs)
+
+        def run() -> Any:
+            result = self.op(*args, **kwargs)
+            result_strides[:] = [leaf.stride() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            return result
+
+        return run
+
+
+def _untouched_zeros(size: int) -> torch.Tensor:
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
 
 
 def _varied(scratch: Scratch) -> torch.Tensor:

@@ -30,6 +30,7 @@ MEASUREMENTS_CACHED = 8192  # meant to cover a model's distinct calls at several
 class Usage(NamedTuple):
     workspace: int
     result_bytes: tuple[int, ...] = ()  # of each tensor returned, where measured: fake tensors are sometimes wrong
+    result_strides: tuple[tuple[int, ...], ...] = ()
 
 
 class Workspaces:
@@ -82,7 +83,8 @@ class Workspaces:
         found = [usage for varied in runs if (usage := self._run(node, sizes, layouts, varied))]
         if not found:
             return None
-        return Usage(max(each.workspace for each in found), max((each.result_bytes for each in found), key=sum))
+        largest = max(found, key=lambda each: sum(each.result_bytes))
+        return largest._replace(workspace=max(each.workspace for each in found))
 
     def _run(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None, varied: bool) -> Usage | None:
         if (size := _probe_bytes(node, sizes, varied)) > (self.affordable or 0):
@@ -100,7 +102,7 @@ class Workspaces:
             elif self.inductor and op_name(node.target) in work.CONVOLUTIONS and value.is_cpu and len(shape) == 4:
                 stride = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1])  # channels last
             contents = varied_contents(node, value) if varied else Contents.ZEROS
-            return Scratch(shape, stride, value.dtype, value.device, contents)
+            return Scratch(shape, stride, value.dtype, value.device, contents, value.is_conj(), value.is_neg())
 
         call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
         try:
@@ -126,13 +128,14 @@ def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:
 @lru_cache(maxsize=MEASUREMENTS_CACHED)
 def _measured(call: Call, device: torch.device, threads: int) -> Usage | None:
     """`threads` is in the key because CPU kernels have scratch space for each. A lack of memory is not cached."""
+    strides: list[tuple[int, ...]] = []
     try:
-        found = allocated_by(call.prepare, device)
+        found = allocated_by(lambda: call.prepare(strides), device)
     except (RuntimeError, OSError, IndexError, ValueError, TypeError) as error:
         if isinstance(error, torch.OutOfMemoryError | OSError) or "can't allocate memory" in str(error):
             raise MemoryError from None
         return None  # made-up numbers are not valid input for every op
-    return found and Usage(found[0], tuple(found[1]))
+    return found and Usage(found[0], tuple(found[1]), tuple(strides))
 
 
 def _unwrapped(node: fx.Node) -> fx.Node:

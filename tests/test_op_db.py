@@ -4,9 +4,9 @@ REMAT_SAMPLES sets how many of each op's samples are tried.
 """
 
 import os
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from unittest import mock
 
 import pytest
@@ -21,10 +21,9 @@ pytestmark = [pytest.mark.slow, ignore_overruled]
 
 DATABASE = "torch.testing._internal.common_methods_invocations"
 SAMPLES = int(os.environ.get("REMAT_SAMPLES", 2))
-CONSIDERED = 60  # of an op's samples; some have thousands
-
-LEFT_OUT = {}
-KNOWN_MISSES = {}
+CONSIDERED = 200  # of an op's samples; some have thousands
+OPTIONS = {"compiler": "eager", "recompute": "*"}
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True}
 
 
 @cache
@@ -43,68 +42,98 @@ def dtype_for(op):
 def pytest_generate_tests(metafunc):
     # The database takes seconds to import, which a run that leaves these tests out should not pay.
     selection = metafunc.config.option.markexpr
-    names = [] if "not slow" in selection or selection.startswith("gpu") else differentiable_ops()
-    marks = {name: pytest.mark.skip(reason=reason) for name, reason in LEFT_OUT.items()}
-    marks |= {name: pytest.mark.xfail(reason=reason) for name, reason in KNOWN_MISSES.items()}
-    metafunc.parametrize("name", [pytest.param(name, marks=marks.get(name, ())) for name in names])
+    metafunc.parametrize("name", [] if "not slow" in selection or selection.startswith("gpu") else differentiable_ops())
 
 
 @pytest.fixture(autouse=True)
-def whole_graphs():
-    """The database seeds its random ops as it calls them, which a graph cannot hold, so `gradients` seeds them."""
-    unseeded = mock.patch(f"{DATABASE}.wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
-    with unseeded, torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+def unseeded_ops():
+    """The database seeds its random ops as it calls them, which a graph cannot hold, so `Step` seeds them."""
+    with mock.patch(f"{DATABASE}.wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs)):
         yield
 
 
-def tensors_of(sample):
-    return [leaf for leaf in tree_leaves((sample.input, sample.args, sample.kwargs)) if isinstance(leaf, torch.Tensor)]
+def tensors_in(arguments):
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 
 
-def chosen_samples(op):
-    """The largest, since memory shows best there, and others evenly spaced down to the median."""
-    samples = islice(op.sample_inputs("cpu", dtype_for(op), requires_grad=True), CONSIDERED)
-    samples = [sample for sample in samples if any(tensor.requires_grad for tensor in tensors_of(sample))]
-    samples.sort(key=lambda sample: -sum(tensor.numel() for tensor in tensors_of(sample)))
-    return samples[:: max(len(samples) // (2 * SAMPLES - 2 or 1), 1)][:SAMPLES]
+class Step:
+    """A sample, with a loss whose backward reads the op's results, so that the op has to run again."""
 
+    def __init__(self, op, sample):
+        function, differentiable_part = op.op, sample.output_process_fn_grad
 
-def check_sample(op, sample):
-    """Returns whether anything was recomputed."""
-    torch.compiler.reset()
-    function, differentiable_part = op.op, sample.output_process_fn_grad
-    arguments = tree_map_only(
-        torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (sample.input, sample.args, sample.kwargs)
-    )
-    trained = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+        def loss(first, args, kwargs):
+            results = differentiable_part(function(first, *args, **kwargs))
+            results = [results] if isinstance(results, torch.Tensor) else results
+            results = [result.to_dense() for result in results if result.requires_grad]
+            results = [result.abs() if result.is_complex() else result for result in results]
+            return torch.stack([result.sin().sin().sum() for result in results]).sum()
 
-    def loss(first, args, kwargs):
-        """Its backward reads the op's results, so the op has to run again."""
-        results = differentiable_part(function(first, *args, **kwargs))
-        results = [results] if isinstance(results, torch.Tensor) else results
-        results = [result.abs() if result.is_complex() else result for result in results if result.requires_grad]
-        return torch.stack([result.sin().sin().sum() for result in results]).sum()
+        self.loss, self.sample = loss, sample
+        given = sample.input, sample.args, sample.kwargs
+        self.arguments = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), given)
+        self.trained = [tensor for tensor in tensors_in(self.arguments) if tensor.requires_grad]
+        self.elements = sum(tensor.numel() for tensor in tensors_in(given))
+        # Samples of one kind differ only in their tensors' sizes and numbers.
+        self.kind = repr(tree_map_only(torch.Tensor, lambda t: (t.ndim, t.dtype, t.requires_grad), given))
 
-    def gradients(run):
+    def gradients(self, run):
         torch.manual_seed(1)
-        run(*arguments).backward()
+        for tensor in self.trained:
+            tensor.grad = None
+        run(*self.arguments).backward()
         # A compiled backward gives zeros where eager gives no gradient.
-        found = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in trained]
-        for tensor in trained:
+        found = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in self.trained]
+        for tensor in self.trained:
             tensor.grad = None
         return found
 
-    options = {"compiler": "eager", "recompute": "*"}
-    run = torch.compile(loss, backend="remat", fullgraph=True, dynamic=False, options=options)
-    expected = gradients(loss)
-    torch.testing.assert_close(gradients(run), expected, rtol=1e-4, atol=1e-4, equal_nan=True)
-    measured, planned = remat.measure(lambda: run(*arguments).backward()).peak_bytes, remat.report().peak_bytes
-    assert measured <= planned
-    return bool(recomputed_ops())
+    def compiled(self, backend, fullgraph=True):
+        torch.compiler.reset()
+        options = OPTIONS if backend == "remat" else None
+        return torch.compile(self.loss, backend=backend, fullgraph=fullgraph, dynamic=False, options=options)
+
+    def fails_without_remat(self):
+        try:
+            self.gradients(self.compiled("aot_eager"))
+        except Exception:
+            return True
+        return False
+
+
+def chosen_steps(op):
+    """The largest sample of each kind, since memory shows best there, and then the next largest."""
+    samples = islice(op.sample_inputs("cpu", dtype_for(op), requires_grad=True), CONSIDERED)
+    kinds = {}
+    for step in sorted((Step(op, sample) for sample in samples), key=lambda step: -step.elements):
+        kinds.setdefault(step.kind, []).append(step)
+    return [step for step in chain(*zip_longest(*kinds.values())) if step and step.trained][:SAMPLES]
+
+
+def check(step):
+    """Returns the ops that were recomputed, or None if PyTorch's own backend cannot compile the step as one graph.
+
+    Such a step runs with graph breaks. No plan covers the op then, so only the gradients are checked.
+    """
+    assert_right = partial(torch.testing.assert_close, expected=step.gradients(step.loss), **TOLERANCE)
+    run = step.compiled("remat")
+    try:
+        gradients = step.gradients(run)
+    except Exception:
+        if not step.fails_without_remat():
+            raise
+        assert_right(step.gradients(step.compiled("remat", fullgraph=False)))
+        return None
+    assert_right(gradients)
+    (graph,) = remat.report().graphs
+    measured = remat.measure(lambda: run(*step.arguments).backward()).peak_bytes
+    assert measured <= graph.plan.peak_bytes, step.sample.summary()
+    return recomputed_ops()
 
 
 def test_recomputing_gives_the_gradients_within_the_planned_peak(name, record_property):
-    op = differentiable_ops()[name]
-    recomputed = [check_sample(op, sample) for sample in chosen_samples(op)]
-    record_property("recomputed", recomputed)
+    recomputed = [ops for ops in map(check, chosen_steps(differentiable_ops()[name])) if ops is not None]
+    record_property("samples planned", len(recomputed))
+    if not recomputed:
+        pytest.skip("aot_eager cannot compile it as one graph either; its gradients are right with graph breaks")
     assert any(recomputed)

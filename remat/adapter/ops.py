@@ -86,3 +86,7 @@ def is_fake(value: object) -> bool:
 
 def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
