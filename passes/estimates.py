@@ -16,7 +16,8 @@ from remat.passes.sizes import Sizes
 ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows
 # For each index, `embedding_bag` finds its bag by a running sum. The backward also sorts the indices, with their bags.
 BAG_INTEGERS, BAG_BACKWARD_INTEGERS = 2, 5
-BAG_SEGMENT = 10
+BAG_SEGMENT = 10  # the most indices whose gradients a GPU sums at once
+BAG_MAX_MODE = 2  # its backward reads where each maximum came from, and not the indices
 
 
 def estimate(node: fx.Node, sizes: Sizes) -> int:
@@ -56,6 +57,8 @@ def _embedding_bag_bytes(node: fx.Node, sizes: Sizes) -> int:
     arguments = {name: val(other) for name, other in named_arguments(node).items() if is_tensor(other)}
     table, indices = arguments.pop("weight", None), arguments.pop("indices")
     is_table_gradient = table is None
+    if is_table_gradient and named_arguments(node)["mode"] == BAG_MAX_MODE:
+        return sum(_copy_bytes(tensor, sizes) for name, tensor in arguments.items() if name != "offset2bag") * 2
     total = sizes.elements(indices) * INDEX * (BAG_BACKWARD_INTEGERS if is_table_gradient else BAG_INTEGERS)
     total += sum(_copy_bytes(tensor, sizes) * (2 if name == "grad" else 1) for name, tensor in arguments.items())
     if table is not None:

@@ -64,7 +64,7 @@ class Workspaces:
         if is_higher_order(node.target):
             # The bodies of flex attention are scalar functions that are inlined into its kernel.
             bodies = [] if "flex" in op_name(node.target) else bodies_of(node, node.graph.owning_module)
-            return Usage(max((_body_bytes(body, sizes) for body in bodies), default=0))
+            return Usage(max((self._body_bytes(body, sizes) for body in bodies), default=0))
         if self.inductor and layouts is None and not work.calls_a_library(node):
             return Usage(0)
         if selects_by_mask(node):
@@ -76,6 +76,13 @@ class Workspaces:
             if sizes != self.hints and (usage := self._measure(node, self.hints, None)):
                 return Usage(int(usage.workspace * growth))
         return Usage(estimate(node, sizes))
+
+    def _body_bytes(self, body: fx.GraphModule, sizes: Sizes) -> int:
+        """An upper bound: every value of a subgraph but those that it returns, and its largest workspace, at once."""
+        made = [n for n in body.graph.nodes if n.op == "call_function" and not viewed(n) and not is_getitem(n)]
+        inner = [tensor for n in made if all(u.op != "output" for u in n.users) for tensor in tensors_of(n)]
+        workspaces = (self.usage(n, sizes).workspace for n in made if tensors_of(n))
+        return sum(map(sizes.span_bytes, inner)) + max(workspaces, default=0)
 
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
         """The most that it takes on zeros and, if its numbers matter, on varied ones."""
@@ -146,10 +153,3 @@ def _unwrapped(node: fx.Node) -> fx.Node:
     inner._args, inner._kwargs, inner.meta = args[1:], kwargs, node.meta  # without becoming a user of its inputs
     inner._input_nodes = dict.fromkeys(other for other in tree_leaves((args[1:], kwargs)) if isinstance(other, fx.Node))
     return inner
-
-
-def _body_bytes(body: fx.GraphModule, sizes: Sizes) -> int:
-    """An upper bound: every value of a subgraph at once, but for those that it returns."""
-    made = [n for n in body.graph.nodes if n.op == "call_function" and not viewed(n) and not is_getitem(n)]
-    inner = [value for n in made if all(u.op != "output" for u in n.users) for value in tree_leaves(val(n))]
-    return sum(sizes.span_bytes(value) for value in inner if isinstance(value, torch.Tensor))

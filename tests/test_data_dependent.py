@@ -24,8 +24,12 @@ def assigned(x, where, values):
     return x
 
 
+def scattered(x, mask):
+    return x.masked_scatter(mask, x)
+
+
 def bags(x, mode, weighted=False):
-    indices = torch.arange(8 * x.numel(), device=x.device) % 16
+    indices = torch.arange(16, device=x.device).repeat(x.numel() // 2)
     weights = x.flatten().repeat(8) if weighted else None
     return F.embedding_bag(indices, x[0, :16], indices[:4] * 100, mode=mode, per_sample_weights=weights)
 
@@ -48,9 +52,10 @@ OPS = {
     "weighted bags": lambda x, mask: bags(x, "sum", weighted=True),
     "largest of bags": lambda x, mask: bags(x, "max"),
     "membership": lambda x, mask: x[0, 0] * torch.isin(x[0, 0].detach(), x.detach()),
-    "distinct rows": lambda x, mask: x[0, 0] * x.detach().view(-1, 2).unique(dim=0).sum(),
+    "distinct rows": lambda x, mask: x[0, 0] * x.detach().view(-1, 2).unique(dim=0).sum() / x.numel(),
     "exponential": lambda x, mask: torch.linalg.matrix_exp(x[0, :, :32] / 4) / 100,
     "exponentials": lambda x, mask: torch.linalg.matrix_exp(x[..., :32] / 4) / 100,
+    "in a branch": lambda x, mask: torch.cond(mask.any(), scattered, lambda x, mask: x.cos(), (x, mask)),
     "custom": lambda x, mask: x[0, 0] * positive_mean(x.detach()),
 }
 QUICK = ("read", "write", "scatter", "weighted bags", "exponential", "custom")
