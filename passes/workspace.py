@@ -86,6 +86,8 @@ class Workspaces:
 
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
         """The most that it takes on zeros and, if its numbers matter, on varied ones."""
+        if not sizes.is_one_call([*tensors_involved(node), *map(val, node.all_input_nodes)]):
+            return None
         runs = (False, True) if depends_on_values(node, self.pure) else (False,)
         found = [usage for varied in runs if (usage := self._run(node, sizes, layouts, varied))]
         if not found:
