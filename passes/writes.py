@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from remat.adapter.ops import fake_mode_of, named_arguments, written_arguments
 from remat.passes.clean import remove_dead_nodes, with_ancestors
-from remat.passes.nodes import in_backward, is_tensor, storage_root, val
+from remat.passes.nodes import in_backward, is_getitem, is_tensor, storage_root, val
 from remat.runtime.writes import VIEW_OF
 
 aten = torch.ops.aten
@@ -26,6 +26,9 @@ class Write(NamedTuple):
 
 def remove_copies_for_writes(joint: fx.GraphModule, inductor: bool) -> None:
     graph = joint.graph
+    if not inductor:
+        for node in graph.find_nodes(op="call_function", target=aten._foreach_copy.default):
+            _copy_one_by_one(node)
     written = {storage_root(target) for node in graph.nodes for target in written_arguments(node)}
     for copy in graph.find_nodes(op="call_function", target=aten.copy.default):
         _scatter_its_source(copy, written)
@@ -33,6 +36,15 @@ def remove_copies_for_writes(joint: fx.GraphModule, inductor: bool) -> None:
     for write_back in graph.find_nodes(op="call_function", target=aten.copy_.default):
         _write_in_place(write_back, written, inductor)
     remove_dead_nodes(joint)
+
+
+def _copy_one_by_one(foreach: fx.Node) -> None:
+    """Its kernel does no more than that, and each `copy` can then be removed or sized like any other."""
+    targets: Any = foreach.args[0]
+    sources: Any = foreach.args[1]
+    for item in list(filter(is_getitem, foreach.users)):
+        pair = targets[item.args[1]], sources[item.args[1]]
+        item.replace_all_uses_with(_call_before(foreach, aten.copy.default, *pair, *foreach.args[2:]))
 
 
 def _scatter_its_source(copy: fx.Node, written: set[fx.Node]) -> None:

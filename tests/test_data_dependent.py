@@ -45,6 +45,8 @@ OPS = {
     "write a number": lambda x, mask: assigned(x, mask, 2.0),
     "accumulate": lambda x, mask: x.index_put((mask,), x[0, 0, 0], accumulate=True),
     "select": lambda x, mask: x.masked_select(mask[0]),
+    "select a number": lambda x, mask: x[0, 0, 0].masked_select(mask) / 100,
+    "select twice": lambda x, mask: (y := x[mask])[y > 0],
     "scatter": lambda x, mask: x.masked_scatter(mask[..., :1], x),
     "scatter a part": lambda x, mask: x[0].masked_scatter(mask[0], x),
     "positions": lambda x, mask: x[0, 0, :3] * torch.nonzero_static(mask, size=2),
@@ -89,6 +91,13 @@ def test_the_worst_data_fits_the_plan(op):
 @pytest.mark.parametrize("op", OPS)
 def test_the_worst_data_fits_the_plan_under_inductor(op):
     check(op, "inductor")
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("op", ["read", "read rows", "select", "select twice", "distinct rows"])
+def test_a_selection_from_symbolic_sizes_is_planned_for_all_of_them(op, compiler):
+    check(op, compiler, dynamic=True)
+    assert "no known bound" not in str(remat.report())
 
 
 @pytest.mark.gpu

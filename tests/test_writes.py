@@ -41,6 +41,21 @@ def diagonal(bank, x):
     return x
 
 
+def several_at_once(bank, x):
+    torch._foreach_copy_([bank[1], bank[2]], [x.detach(), x.detach().cos()])
+    return x
+
+
+@torch.library.custom_op("remat_test::store_into", mutates_args=("target",))
+def store_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    target.copy_(source)
+
+
+def by_a_custom_op(bank, x):
+    store_into(bank[ROWS - 1], x.detach())
+    return x
+
+
 def moving_average(bank, x):
     bank[9].mul_(0.9).add_(x.detach(), alpha=0.1)
     return x
@@ -95,6 +110,7 @@ def into_a_view_of_an_activation(bank, x):
 
 ONLY_WRITTEN = [one_row, two_rows, part_of_a_row, cast_and_broadcast, column, diagonal]
 OTHERS = [moving_average, swap, shift, read_before, read_after, through_a_reshape, by_stride]
+OTHERS += [several_at_once, by_a_custom_op]
 WRITES = [*ONLY_WRITTEN, *OTHERS, into_an_activation, into_a_view_of_an_activation]
 COMPILERS = ["eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
@@ -131,7 +147,7 @@ def test_a_write_takes_no_more_than_planned(write, compiler):
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize("write", [one_row, read_after, by_stride])
+@pytest.mark.parametrize("write", [one_row, read_after, by_stride, several_at_once, by_a_custom_op])
 def test_the_tensor_may_be_a_view_of_a_larger_one(write, compiler):
     checked_peak(write, compiler, lambda banks: banks[2])
 
