@@ -37,6 +37,11 @@ def returns_view(target: object) -> bool:
     return isinstance(target, OpOverload) and target.is_view
 
 
+def signature(op: OpOverload) -> str:
+    """Its schema without its name."""
+    return "(" + str(op._schema).partition("(")[2]
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
@@ -81,3 +86,7 @@ def is_fake(value: object) -> bool:
 
 def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
