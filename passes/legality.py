@@ -123,7 +123,7 @@ def _random_ban(node: fx.Node, replay: Replay) -> str | None:
         return "it draws the seeds from which masks are made again"
     if named_arguments(node).get("generator") is not None:
         return "it draws from a generator of its own"
-    # torch picks the generator to rewind by the `device` argument, or else by the first tensor.
+    # An op draws on the device that its `device` argument names, or else on that of its first tensor.
     first = next((device_of(source) for source in node.all_input_nodes if is_tensor(source)), None)
     rewound = torch.device(node.kwargs.get("device") or first or "meta").type  # type: ignore[arg-type]
     if not (replay.from_state and tensors_of(node) and device_of(node).type == rewound in ("cpu", "cuda")):

@@ -8,6 +8,7 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.ops import is_dense, op_name, written_arguments
+from remat.adapter.rng import state_bytes
 from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
 from remat.passes import work
 from remat.passes.autocast import autocast_of
@@ -29,7 +30,6 @@ from remat.passes.nodes import (
     val,
     viewed,
 )
-from remat.passes.rng import state_bytes
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import tangents_of
 from remat.passes.workspace import Usage, Workspaces

@@ -9,16 +9,10 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import fake_mode_of
-from remat.adapter.rng import DRAWS, run_and_save_rng_state, run_with_rng_state
+from remat.adapter.rng import DRAWS, run_and_save_rng_state, run_with_rng_state, state_bytes
 from remat.passes.nodes import device_of, is_random, val
 
 STRIDES_MATTER = "remat_strides_matter"  # a kernel may draw its numbers in memory order
-CPU_STATE_BYTES = torch.get_rng_state().numel()
-CUDA_STATE_BYTES = 16  # a seed and an offset
-
-
-def state_bytes(device: torch.device) -> int:
-    return CPU_STATE_BYTES if device.type == "cpu" else CUDA_STATE_BYTES
 
 
 def saving_state(node: fx.Node) -> tuple[fx.Node, fx.Node]:

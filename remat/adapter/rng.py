@@ -1,33 +1,46 @@
 """Random ops: running one from a given generator state, and making Inductor's draws the same under every plan."""
 
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch._inductor.config
-from torch._ops import HigherOrderOperator
-from torch._prims import rng_prims
+from torch._guards import active_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload
 
+from remat.adapter import generators
 from remat.adapter.version import NEWEST, TORCH
 
 DRAWS = "remat_draws"  # in the meta of a node that advances a generator
+CPU_STATE_BYTES = torch.get_rng_state().numel()
+CUDA_STATE_BYTES = 32  # a seed and an offset, before the op and after it
 
 
-class _OnDevice(HigherOrderOperator):
-    """Wraps torch's op that saves or replays a state. That uses the current GPU's generator, and not the op's."""
+class _RunAndSaveState(HigherOrderOperator):
+    """Calls a random op, and returns what its replay needs and its result. `gpu` is None on a CPU."""
 
-    def __init__(self, inner: HigherOrderOperator) -> None:
-        super().__init__(f"remat_{inner.name()}", cacheable=True)
-        self.inner = inner
+    def __call__(self, op: OpOverload, /, *args: Any, gpu: int | None, **kwargs: Any) -> Any:
+        draw = generators.Draw(op, args, kwargs)
+        if active_fake_mode():
+            size = CPU_STATE_BYTES if gpu is None else CUDA_STATE_BYTES
+            return torch.empty(size, dtype=torch.uint8, device="cpu"), draw()
+        return generators.save_on_cpu(draw) if gpu is None else generators.save_on_cuda(draw, gpu)
 
-    def __call__(self, /, *args: Any, gpu: int | None, **kwargs: Any) -> Any:
-        with nullcontext() if gpu is None else torch.cuda.device(gpu):
-            return self.inner(*args, **kwargs)
+
+class _RunWithState(HigherOrderOperator):
+    def __call__(self, state: torch.Tensor, op: OpOverload, /, *args: Any, gpu: int | None, **kwargs: Any) -> Any:
+        draw = generators.Draw(op, args, kwargs)
+        if active_fake_mode():
+            return draw()
+        return generators.replay_on_cpu(state, draw) if gpu is None else generators.replay_on_cuda(state, draw, gpu)
 
 
-run_and_save_rng_state = _OnDevice(rng_prims.run_and_save_rng_state)
-run_with_rng_state = _OnDevice(rng_prims.run_with_rng_state)
+run_and_save_rng_state = _RunAndSaveState("remat_run_and_save_rng_state", cacheable=True)
+run_with_rng_state = _RunWithState("remat_run_with_rng_state", cacheable=True)
+
+
+def state_bytes(device: torch.device) -> int:
+    return CPU_STATE_BYTES if device.type == "cpu" else CUDA_STATE_BYTES
 
 
 def draws_repeat(device: torch.device, config: dict[str, Any]) -> bool:

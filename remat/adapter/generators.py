@@ -1,0 +1,161 @@
+"""Runs a random op from a given state of its generator, though other threads may be drawing from the default one."""
+
+import math
+import threading
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from remat.adapter.ops import argument_names, has_tag, tree_leaves
+from remat.errors import RematError
+
+MOST_TRIES = 32  # on CUDA, where a draw of another thread spoils one
+CALLS_CACHED = 1024  # meant to cover a model's distinct random calls at several sizes
+ALIGNMENT = 16  # bytes; the widest load of CUDA's dropout, whose width decides how far it advances the generator
+
+_cuda_lock = threading.RLock()  # remat's own threads must not rewind a generator under one another
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A random op with its arguments."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.op(*self.args, **self.kwargs)
+
+    @property
+    def custom(self) -> bool:
+        """The kernel of a custom op may use the default generator without going through the dispatcher."""
+        return self.op.namespace != "aten"
+
+    @property
+    def on_cpu(self) -> bool:
+        devices = (argument.device for argument in self.args if isinstance(argument, torch.Tensor))
+        return torch.device(self.kwargs.get("device") or next(devices, "cpu")).type == "cpu"
+
+    def using(self, generator: torch.Generator) -> Any:
+        names = argument_names(self.op)
+        if "generator" in names:
+            given = dict(zip(names, self.args)) | self.kwargs
+            return self.op(**given | {"generator": given.get("generator") or generator})
+        # Its kernel, such as dropout's, draws by calling ops that do take one. The mode is not entered with `with`,
+        # which sets flags of the whole process that two threads would leave set, and Dynamo then compiles nothing.
+        _push_mode(_DrawingFrom(generator))
+        try:
+            return self.op.redispatch(DispatchKeySet(DispatchKey.CPU), *self.args, **self.kwargs)
+        finally:
+            _pop_mode()  # type: ignore[no-untyped-call]
+
+
+class _DrawingFrom(TorchDispatchMode):
+    """Gives `generator` to every op of this thread that would draw from the CPU's default one."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.generator = generator
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Draw(op, args, kwargs or {})
+        draws = has_tag(op, torch.Tag.nondeterministic_seeded) or "generator" in argument_names(op)
+        return call.using(self.generator) if draws and call.on_cpu else call()
+
+
+def _bytes(generator: torch.Generator) -> bytes:
+    """Not a tensor, so that it takes nothing from the budget."""
+    return generator.get_state().numpy().tobytes()
+
+
+def save_on_cpu(draw: Draw) -> tuple[torch.Tensor, Any]:
+    """Draws from a copy of the default generator, which then takes the copy's state. Returns the state before, too."""
+    shared = torch.default_generator
+    start = shared.clone_state()
+    before, private = _bytes(start), start.clone_state()
+    result = draw.using(private)
+    if draw.custom and _bytes(private) == before:
+        return start.get_state(), result  # it has advanced the default generator itself
+    if _bytes(shared) == before:
+        shared.set_state(private.get_state())
+        return start.get_state(), result
+    # Another thread has drawn the same numbers. Draw others, and leave it its place in the sequence.
+    del result
+    state = start.manual_seed(int(torch.randint(2**62, (), device="cpu"))).get_state()
+    return state, replay_on_cpu(state, draw)
+
+
+def replay_on_cpu(state: torch.Tensor, draw: Draw) -> Any:
+    with torch.random.fork_rng([]) if draw.custom else nullcontext():
+        if draw.custom:
+            torch.set_rng_state(state)
+        return draw.using(torch.Generator().set_state(state))
+
+
+@dataclass
+class _Advance:
+    """The least that one call has been seen to advance a CUDA generator by. Any more is another thread's doing."""
+
+    least: float = math.inf
+
+
+@lru_cache(maxsize=CALLS_CACHED)
+def _advance_of(call: Hashable) -> _Advance:
+    return _Advance()
+
+
+def _describe(argument: Any) -> Hashable:
+    if isinstance(argument, torch.Tensor):
+        return argument.shape, argument.stride(), argument.dtype, argument.data_ptr() % ALIGNMENT
+    return argument  # type: ignore[no-any-return]
+
+
+def _offset(state: torch.Tensor) -> int:
+    return int(state.view(torch.int64)[1])
+
+
+def save_on_cuda(draw: Draw, gpu: int) -> tuple[torch.Tensor, Any]:
+    """Fused dropout and attention take no generator. So the state after is saved too, to check the replay by."""
+    arguments = map(_describe, tree_leaves((draw.args, draw.kwargs)))
+    known = _Advance() if draw.custom else _advance_of((draw.op, gpu, *arguments))
+    with _cuda_lock:
+        before = torch.cuda.get_rng_state(gpu)
+        for tries_left in reversed(range(MOST_TRIES)):
+            result, after = draw(), torch.cuda.get_rng_state(gpu)
+            advance = _offset(after) - _offset(before)
+            if advance <= known.least or not tries_left:
+                break
+            del result
+            torch.cuda.set_rng_state(before, gpu)
+    if 0 < advance < known.least:  # it is less than nothing if the generator was seeded meanwhile
+        known.least = advance
+    return torch.cat([before, after]), result
+
+
+def replay_on_cuda(states: torch.Tensor, draw: Draw, gpu: int) -> Any:
+    before, after = (state.clone() for state in states.chunk(2))
+    for _ in range(MOST_TRIES):
+        with _cuda_lock:
+            current = torch.cuda.get_rng_state(gpu)
+            torch.cuda.set_rng_state(before, gpu)
+            try:
+                result, end = draw(), torch.cuda.get_rng_state(gpu)
+            finally:
+                torch.cuda.set_rng_state(current, gpu)
+        if torch.equal(end, after):
+            return result
+        del result
+        if _offset(end) < _offset(after):
+            break  # the other draw was in the forward, so where the op began is lost
+    raise RematError(
+        f"A random op cannot be replayed, because another thread drew from the default generator of cuda:{gpu} while "
+        "it ran. Give that thread a torch.Generator of its own, or name the op in `keep`."
+    )
