@@ -10,7 +10,7 @@ from torch import fx
 
 from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_name, tree_leaves
 from remat.adapter.probe import allocated_by
-from remat.adapter.rng import run_and_save_rng_state, run_with_rng_state
+from remat.adapter.rng import run_and_save_rng_state, run_with_rng_state, state_bytes
 from remat.adapter.symbols import Symbolic
 from remat.passes import work
 from remat.passes.nodes import bodies_of, is_getitem, is_tensor, storage_root, tensors_of, val, viewed
@@ -58,7 +58,10 @@ class Workspaces:
     def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
         """`layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists."""
         if node.target in (run_and_save_rng_state, run_with_rng_state):
-            return self.usage(_unwrapped(node), sizes, layouts)
+            usage = self.usage(_unwrapped(node), sizes, layouts)
+            # A replay may put the generator's present state aside.
+            aside = state_bytes(tensors_of(node)[0].device) if node.target is run_with_rng_state else 0
+            return usage._replace(workspace=usage.workspace + aside)
         if is_higher_order(node.target):
             # The bodies of flex attention are scalar functions that are inlined into its kernel.
             bodies = [] if "flex" in op_name(node.target) else bodies_of(node, node.graph.owning_module)
