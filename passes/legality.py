@@ -11,6 +11,7 @@ from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_
 from remat.adapter.triton import is_triton_kernel, kernel_name, triton_ir
 from remat.passes import drift
 from remat.passes.clean import has_effect, results
+from remat.passes.default_dtype import reads_default_dtype
 from remat.passes.nodes import (
     bodies_of,
     device_of,
@@ -97,6 +98,8 @@ def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Re
         return None
     if is_collective(node):
         return "it communicates with other ranks"
+    if reads_default_dtype(node):
+        return "its dtype is the default one, which may change before the backward"
     if is_random(node) and not node.is_impure(impure_random=False):
         return _random_ban(node, replay)
     if name in drift.SEEDED and not replay.from_seed:

@@ -15,6 +15,7 @@ from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
 from remat.options import Options
 from remat.passes.clean import clean, remove_dead_nodes, results
+from remat.passes.default_dtype import pin_default_dtype
 from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
@@ -53,6 +54,7 @@ class Program:
     """A joint graph after the passes. Its sizes may be symbolic, and `candidates` fixes them."""
 
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
+        pin_default_dtype(joint)
         clean(joint, num_fwd_outputs)
         self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
