@@ -3,24 +3,34 @@
 The stamp is for reports and checks. Recomputation never enters autocast: the casts are already ops in the graph.
 """
 
+import operator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
-from remat.adapter.dynamo import enter_autocast, exit_autocast
-from remat.adapter.ops import tree_leaves
-from remat.passes.nodes import bodies_of
+from remat.adapter.dynamo import autocast_takes_effect, enter_autocast, exit_autocast
+from remat.adapter.ops import is_fake, named_arguments, op_name, tree_leaves
+from remat.passes.nodes import bodies_of, in_backward
 
 STAMP = "remat_autocast"
+CAST_DOWN = "remat_cast_down"  # beside the stamp: the node calls one of the functions below
+ALWAYS_CAST_DOWN = (operator.matmul, torch.matmul, torch.mm, torch.bmm, torch.addmm, F.linear, F.conv1d, F.conv2d)
+PRODUCTS = ("aten.mm", "aten.bmm", "aten.addmm", "aten.convolution")
+MOST_UNSTAMPED = 32  # a pass replaces an op by a few, so a longer search would find only unrelated nodes
 
 
 class Autocast(NamedTuple):
+    """`enabled` and `dtype` are None where they are unknown: only Dynamo's graph shows where autocast is entered."""
+
     device_type: str
-    enabled: bool
-    dtype: torch.dtype
+    enabled: bool | None
+    dtype: torch.dtype | None
 
     def __str__(self) -> str:
+        if self.enabled is None:
+            return "unknown"
         return f"{self.device_type} {str(self.dtype).removeprefix('torch.')}" if self.enabled else ""
 
 
@@ -44,15 +54,22 @@ def stamp(module: fx.GraphModule, outer: States | None = None) -> None:
             stack.pop()
         elif node.target is torch.set_autocast_enabled:
             *device, enabled = node.args
-            states |= _entered(states, *(device or ["cuda"]), None, enabled)
+            state = _state(states, *(device or ["cuda"]))
+            states[state.device_type] = state._replace(enabled=enabled)
         elif node.target is torch.set_autocast_dtype:
             states[node.args[0]] = _state(states, node.args[0])._replace(dtype=node.args[1])
         elif node.op.startswith("call_"):
             state = _state(states, _device_type(node, "example_value"))
             # Of a node's meta, only "custom" follows it through decompositions into the joint graph.
-            node.meta["custom"] = node.meta.get("custom", {}) | {STAMP: tuple(state)}
+            node.meta["custom"] = node.meta.get("custom", {}) | {STAMP: tuple(state), CAST_DOWN: _casts_down(node)}
             for body in bodies_of(node, module):
                 stamp(body, states)
+
+
+def _casts_down(node: fx.Node) -> bool:
+    """A tensor subclass, such as a quantized weight, may multiply in whichever dtype it likes."""
+    plain = (is_fake(operand.meta.get("example_value")) for operand in node.all_input_nodes)
+    return node.target in ALWAYS_CAST_DOWN and "out" not in node.kwargs and all(plain)
 
 
 def _state(states: States, device_type: str) -> Autocast:
@@ -60,7 +77,8 @@ def _state(states: States, device_type: str) -> Autocast:
 
 
 def _entered(states: States, device: str, dtype: torch.dtype | None = None, enabled: bool = True, *_: object) -> States:
-    return {device: Autocast(device, enabled, dtype or _state(states, device).dtype)}
+    dtype = dtype or _state(states, device).dtype
+    return {device: Autocast(device, enabled and autocast_takes_effect(device, dtype), dtype)}
 
 
 def _device_type(node: fx.Node, key: str) -> str:
@@ -68,22 +86,24 @@ def _device_type(node: fx.Node, key: str) -> str:
     return next((value.device.type for value in values if isinstance(value, torch.Tensor)), "cpu")
 
 
-def stamp_traced(joint: fx.GraphModule) -> None:
-    """Stamps a graph that did not come through Dynamo with the caller's autocast, if the graph has its casts."""
-    # The depth of autocast blocks can be read only by changing it.
-    inside_autocast = torch.autocast_increment_nesting() > 1
-    torch.autocast_decrement_nesting()
-    casts = {node.kwargs.get("dtype") for node in joint.graph.nodes if node.target is torch.ops.aten._to_copy.default}
-    for node in joint.graph.nodes:
-        if node.op == "call_function" and STAMP not in node.meta.get("custom", {}):
-            state = ambient(_device_type(node, "val"))
-            state = state._replace(enabled=inside_autocast and state.dtype in casts)
-            node.meta["custom"] = node.meta.get("custom", {}) | {STAMP: tuple(state)}
-
-
 def autocast_of(node: fx.Node) -> Autocast:
-    """A node that a compiler pass made has no stamp, and takes that of a neighbour."""
-    for other in (node, *node.users, *node.all_input_nodes):
+    """A node that a compiler pass made has no stamp, and takes that of the nearest reader that has one."""
+    pending = [node]
+    for other in pending:
         if state := other.meta.get("custom", {}).get(STAMP):
             return Autocast(*state)
-    return ambient(_device_type(node, "val"))._replace(enabled=False)
+        if len(pending) < MOST_UNSTAMPED:
+            pending += [user for user in other.users if user.op != "output" and in_backward(user) == in_backward(node)]
+    states = (source.meta.get("custom", {}).get(STAMP) for source in node.all_input_nodes)
+    return Autocast(*next(filter(None, states), (_device_type(node, "val"), None, None)))
+
+
+def exempt_from_autocast(node: fx.Node) -> None:
+    """For a product that a pass has widened on purpose."""
+    node.meta["custom"] = node.meta.get("custom", {}) | {CAST_DOWN: False}
+
+
+def autocast_decides(node: fx.Node) -> bool:
+    """Whether it is the product inside a call, such as `F.linear`, whose operands autocast casts to its own dtype."""
+    is_product = op_name(node.target) in PRODUCTS and "out_dtype" not in named_arguments(node)
+    return is_product and bool(node.meta.get("custom", {}).get(CAST_DOWN))

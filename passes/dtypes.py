@@ -1,6 +1,7 @@
-"""Checks that a recomputed op gives the dtypes that it gave in the forward, though the backward has no autocast."""
+"""The annotation of a recomputed op, and the check that the op, run without autocast, gives what that says."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,9 +9,20 @@ from torch import fx
 
 from remat.adapter.ops import is_operator, op_name, tree_leaves
 from remat.adapter.tracing import faking
+from remat.passes.autocast import Autocast, autocast_decides
 from remat.passes.legality import FUNCTIONALIZED
 from remat.passes.nodes import UNTILED_DTYPES, bodies_of, computes, dtypes_of, is_getitem, tensors_of, val
 from remat.plan.check import InvalidPlanError
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """In `node.meta["remat"]` of every node that repeats work of the forward."""
+
+    original: str  # the name of the node that it repeats
+    region: int  # recomputations that run together, before one op of the backward, share a number
+    autocast: Autocast  # under which the original ran
+    dtype: torch.dtype | None  # of the original's first tensor
 
 
 class DtypeChecker:
@@ -21,9 +33,17 @@ class DtypeChecker:
         self._dtypes: dict[Hashable, list[torch.dtype | None]] = {}
         self._checked_bodies: set[fx.GraphModule] = set()
 
-    def check(self, node: fx.Node, name: str) -> None:
-        """`name` is that of the forward's node, for the error."""
-        self._check(node, name, self._joint)
+    def check(self, node: fx.Node) -> None:
+        """Raises unless the node gives the forward's dtypes, and its annotation agrees with them."""
+        note: Recomputed = node.meta["remat"]
+        self._check(node, note.original, self._joint)
+        dtype = next((tensor.dtype for tensor in tensors_of(node)), None)
+        if dtype != note.dtype:
+            raise InvalidPlanError(f"recomputing {note.original} would give {dtype}, but it is annotated {note.dtype}")
+        # Autocast leaves fp64 and integers alone.
+        is_cast = note.autocast.enabled and dtype and dtype.is_floating_point and dtype != torch.float64
+        if is_cast and autocast_decides(node) and dtype != note.autocast.dtype:
+            raise InvalidPlanError(f"recomputing {note.original} would give {dtype} under autocast {note.autocast}")
 
     def _check(self, node: fx.Node, name: str, owner: fx.GraphModule) -> None:
         for body in bodies_of(node, owner):

@@ -1,7 +1,6 @@
 """Writes a plan out as the forward and the backward graph."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,18 +9,19 @@ from torch import fx
 from remat.adapter import aot
 from remat.adapter.ops import fake_mode_of, written_arguments
 from remat.passes import rng
-from remat.passes.autocast import Autocast, autocast_of
+from remat.passes.autocast import autocast_of
 from remat.passes.clean import results
-from remat.passes.dtypes import DtypeChecker
+from remat.passes.dtypes import DtypeChecker, Recomputed
 from remat.passes.lowering import Lowering
 from remat.passes.nodes import (
     REPEATS,
+    UNTILED_DTYPES,
     computes,
+    dtypes_of,
     in_backward,
     is_getitem,
     is_scalar_expression,
     storage_root,
-    tensors_of,
     val,
 )
 from remat.plan.fuse import Kernel
@@ -32,16 +32,6 @@ from remat.runtime import transfers  # noqa: F401 (it defines the ops)
 FUSION_GROUP = "remat_fusion_group"
 STORED = "remat_stored"  # the plan has this value in memory, and not inlined into its readers
 COMPUTED_ONCE = "remat_computed_once"  # every reader must see the same bits
-
-
-@dataclass(frozen=True)
-class Recomputed:
-    """In `node.meta["remat"]` of every node that repeats work of the forward."""
-
-    original: str  # the name of the node that it repeats
-    region: int  # recomputations that run together, before one op of the backward, share a number
-    autocast: Autocast  # under which the original ran
-    dtype: torch.dtype | None  # of the original's first tensor
 
 
 def emit(
@@ -141,11 +131,11 @@ class _Emitter:
         node = self._added(self.graph.node_copy(original, argument))
         for key in ("recompute", "ac_graph_id"):
             node.meta.pop(key, None)
-        repeats = original.meta.get(REPEATS) or (None if in_backward(original) else original.name)
-        if self.returned is not None and computes(original) and repeats:
-            dtype = next((tensor.dtype for tensor in tensors_of(original)), None)
+        if self.returned is not None and computes(original) and not in_backward(original):
+            repeats = original.meta.get(REPEATS, original.name)
+            dtype = next(filter(None, original.meta.get(UNTILED_DTYPES) or dtypes_of(val(original))), None)
             node.meta["remat"] = Recomputed(repeats, self.region, autocast_of(original), dtype)
-            self.dtypes.check(node, repeats)
+            self.dtypes.check(node)
         return node
 
     def _call(self, op: Any, *args: Any) -> fx.Node:

@@ -21,6 +21,7 @@ from remat.passes.nodes import (
     is_random,
     is_scalar_expression,
     is_tensor,
+    producer,
     readers,
     storage_root,
     tensors_of,
@@ -63,6 +64,9 @@ class Legality:
     kept: dict[fx.Node, str] = field(default_factory=dict)  # values that must be saved, each with the reason
     stored: dict[fx.Node, bool] = field(default_factory=dict)  # True: must be in memory. False: better inlined
     volatile: set[fx.Node] = field(default_factory=set)  # may be edited after the forward, so read from a copy
+
+    def may_recompute(self, node: fx.Node) -> bool:
+        return node not in self.kept and node not in self.bans and producer(node) not in self.bans
 
 
 def find_legality(

@@ -16,6 +16,7 @@ from remat.passes.clean import must_run, results
 from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
 from remat.passes.nodes import (
+    REPEATS,
     in_backward,
     is_collective,
     is_getitem,
@@ -24,6 +25,7 @@ from remat.passes.nodes import (
     is_tensor,
     module_path,
     producer,
+    readers,
     source_line,
     storage_root,
     tensors_of,
@@ -126,6 +128,8 @@ class Lowering:
         stored = facts.legality.stored.get(node)
         if node in facts.legality.bans and any(user in facts.overrides for user in node.users):
             stored = True  # inlined, it would bring its ban into the kernel that the user wants recomputed
+        if not facts.legality.may_recompute(node) and any(REPEATS in reader.meta for reader in readers(node)):
+            stored = True  # or into a tile that has to be
         return Value(
             node.name,
             size,

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from remat.adapter.ops import op_name
 from remat.adapter.triton import is_triton_kernel, kernel_name
 from remat.passes.legality import Legality
-from remat.passes.nodes import NAMES_CACHED, in_backward, is_getitem, module_path, producer, viewed
+from remat.passes.nodes import NAMES_CACHED, REPEATS, in_backward, is_getitem, module_path, producer, viewed
 from remat.plan.graph import Override
 
 OFFLOAD_POLICIES = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)
@@ -27,7 +27,10 @@ class Overrides:
 def find_overrides(
     graph: fx.Graph, keep: tuple[str, ...], recompute: tuple[str, ...], can_offload: bool, legality: Legality
 ) -> Overrides:
-    """Bans in `legality` the ops that the user wants saved, and returns the values to recompute or offload."""
+    """Bans in `legality` the ops that the user wants saved, and returns the values to recompute or offload.
+
+    What tiling repeats for the backward is recomputed too, so that it never runs twice in the forward.
+    """
     overrides = Overrides()
     for node in graph.nodes:
         if node.op != "call_function" or in_backward(node):
@@ -52,7 +55,7 @@ def find_overrides(
                 overrides.overruled[NOWHERE_TO_OFFLOAD] = None
         if request and (reason := legality.bans.get(op) or legality.kept.get(node)):
             overrides.overruled[f"The {request} is overruled for {op_name(op.target)}: {reason}."] = None
-        elif request:
+        elif request or REPEATS in node.meta:
             overrides.of[node] = Override.RECOMPUTE
     return overrides
 

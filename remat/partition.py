@@ -8,7 +8,6 @@ from torch import fx
 
 from remat.adapter.aot import PartitionFn
 from remat.options import PLANNING_OPTIONS, parse_options
-from remat.passes.autocast import stamp_traced
 from remat.program import Program, Setting
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
@@ -22,7 +21,6 @@ def partitioner(**options: Any) -> PartitionFn:
     def partition(
         joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **__: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        stamp_traced(joint)
         # AOTAutograd does not say which inputs are parameters, so any of them may be edited before the backward.
         setting = Setting(parsed, inductor=False, is_parameter=lambda node: False)
         coordinator, graph = Coordinator(parsed), CompiledGraph(Frame(None, "graph", Scope.WHOLE))

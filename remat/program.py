@@ -20,13 +20,13 @@ from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
-from remat.passes.nodes import in_backward, is_tensor, val
+from remat.passes.nodes import REPEATS, in_backward, is_tensor, val
 from remat.passes.overrides import find_overrides, matching
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
 from remat.passes.tiling.variants import Tiling, tilings
 from remat.passes.workspace import Workspaces
-from remat.plan.check import check
+from remat.plan.check import check, check_inlined
 from remat.plan.cost import priced
 from remat.plan.devices import Device
 from remat.plan.fuse import choose_kernels, fuse, unfused
@@ -107,8 +107,12 @@ class Program:
 
     @cached_property
     def _tilings(self) -> Iterator[Tiling]:
-        options = self.setting.options
-        found = tilings(self.joint, self.num_fwd_outputs, self.hints, lambda node: bool(matching(node, options.keep)))
+        options, legality = self.setting.options, self.untiled.lowering.facts.legality
+
+        def frozen(node: fx.Node) -> bool:
+            return bool(matching(node, options.keep))
+
+        found = tilings(self.joint, self.num_fwd_outputs, self.hints, frozen, legality.may_recompute)
         return found if options.tile else iter(())
 
     def candidates(self, sizes: Sizes) -> Candidates:
@@ -117,7 +121,9 @@ class Program:
     def _variant(self, sizes: Sizes, number: int) -> Variant | None:
         while len(self.lowered) <= number and (tiling := next(self._tilings, None)):
             remove_dead_nodes(tiling.joint)
-            self.lowered.append(LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered)))
+            lowered = LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered))
+            if lowered.may_repeat_its_tiles(self.hints):
+                self.lowered.append(lowered)
         return self.lowered[number].at(sizes) if number < len(self.lowered) else None
 
     def measure_within(self, size: int) -> bool:
@@ -168,7 +174,13 @@ class LoweredGraph:
         self.lowering = Lowering(joint, facts)
         ops = self.lowering.at(program.hints)
         self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
+        check_inlined(ops, (index for kernel in self.kernels if kernel.backward for index in kernel.members[:-1]))
         self._variants = {program.hints: self._fused(ops)}
+
+    def may_repeat_its_tiles(self, sizes: Sizes) -> bool:
+        """Whether all that tiling computes a second time may be recomputed, now that it is in tiles and in kernels."""
+        graph, nodes = self.at(sizes).graph, self.lowering.value_nodes
+        return not any(graph.why_kept(value) for value in graph.producer if REPEATS in nodes[value].meta)
 
     def _fused(self, ops: Graph) -> Variant:
         return Variant(priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST), self.tiles, self.number)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from remat.adapter.tracing import FloorDiv, empty_graph_like
-from remat.passes.nodes import BACKWARD, is_getitem, viewed
+from remat.passes.nodes import BACKWARD, REPEATS, is_getitem, viewed
 from remat.passes.tiling.rules import FILLS, aten, size_query
 from remat.passes.tiling.sizes import Size, Symbols, shape_of
 
@@ -34,11 +34,12 @@ class Builder:
         self._meta: dict[str, Any] = {}
 
     @contextmanager
-    def on_behalf_of(self, origin: fx.Node, suffix: str, backward: bool) -> Iterator[None]:
+    def on_behalf_of(self, origin: fx.Node, suffix: str, backward: bool, repeats: bool = False) -> Iterator[None]:
         """Nodes made inside are named after `origin`, and are reported under its module and source line."""
         previous = self._prefix, self._meta
         self._prefix = f"{suffix}_{origin.name}"
         self._meta = {key: origin.meta[key] for key in _ORIGIN_KEYS if key in origin.meta} | _pass_meta(backward)
+        self._meta |= {REPEATS: origin.name} if repeats else {}
         try:
             yield
         finally:

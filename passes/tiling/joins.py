@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from remat.passes.autocast import exempt_from_autocast
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.rows import Rows
 from remat.passes.tiling.rules import MEAN_REDUCTION, MEANS, NLL_LOSSES, NO_REDUCTION, SUM_REDUCTION, SUMS, aten
@@ -76,6 +77,7 @@ class _ProductTotal(Total):
         else:
             accumulate = aten.addmm.default if self._node.target is aten.mm.default else aten.baddbmm.default
             self._total = self._call(accumulate, self._total, left, right)
+        exempt_from_autocast(self._total)
 
 
 class _SumTotal(Total):

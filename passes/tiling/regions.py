@@ -15,7 +15,7 @@ from remat.adapter.ops import written_arguments
 from remat.passes.nodes import in_backward, is_getitem, is_random, is_scalar_expression, namespace, storage_root, viewed
 from remat.passes.tiling.rows import RESULT, Rows, TiledOp, factors, follow
 from remat.passes.tiling.rules import FILLS, MATMULS, TORCH_NAMESPACES, aten, operands_of, size_query
-from remat.passes.tiling.sizes import Size, Symbols, as_size, memory_order, product, shape_of, tensor_of
+from remat.passes.tiling.sizes import Size, Symbols, as_size, memory_order, product, shape_of
 
 MIN_INNER_BYTES = 2**20  # tiling a smaller value saves too little to pay for the extra kernels and compile time
 # How much larger a seed's result must be than its input, and the wide values than what leaves the region. Tiles that
@@ -53,7 +53,7 @@ class Region:
     axes: tuple[Axis, ...]
     loops: tuple[Loop, ...]
     whole: frozenset[fx.Node]  # not tiled in the forward, because the graph returns a wide value made from them
-    repeated: tuple[fx.Node, ...]  # what the backward's tiles compute again, so as not to read that value
+    derived: tuple[fx.Node, ...]  # those, and the forward's tiles that are made from them
     inner_bytes: int  # of the largest value that exists only in tiles
     edge_bytes: int  # of the largest narrow value that enters or leaves
 
@@ -128,8 +128,6 @@ class _Growth:
         axis = self._axis()
         if axis is None or not self._operands_agree() or not all(self._can_run(loop) for loop in loops):
             return None
-        if whole and any(map(self._compares_floats, loops[1].nodes)):
-            return None  # a product that is repeated in tiles can round differently from the whole one
         inner_bytes = self._largest(node for node in self.wide - whole if not viewed(node))
         if inner_bytes < MIN_INNER_BYTES or any(self._bytes_leaving(s) * MIN_WIDENING > inner_bytes for s in loops):
             return None
@@ -137,7 +135,7 @@ class _Growth:
             return None
         used = tuple(loop for loop in loops if loop.nodes)
         edge_bytes = self._largest(node for node in self._edge(loops) if not self._is_large(node))
-        return Region(self.seed, (axis,), used, frozenset(whole), self._repeated(whole), inner_bytes, edge_bytes)
+        return Region(self.seed, (axis,), used, frozenset(whole), self._derived(whole), inner_bytes, edge_bytes)
 
     def _spread(self) -> None:
         pending = [(self.seed, RESULT, self.rows)]
@@ -219,16 +217,10 @@ class _Growth:
         other_results = (user for node in whole for user in node.users if is_getitem(user))
         return whole.union(other_results).intersection(self.ops)
 
-    def _repeated(self, whole: set[fx.Node]) -> tuple[fx.Node, ...]:
+    def _derived(self, whole: set[fx.Node]) -> tuple[fx.Node, ...]:
         forward = self._members(backward=False)
         derived = self.graph.downstream(whole, forward)
         return tuple(node for node in forward if node in derived and self.ops[node].result)
-
-    def _compares_floats(self, node: fx.Node) -> bool:
-        """As the backward of `amax` does, to find the maximum again in a value that it expects to the last bit."""
-        operands = zip(operands_of(node), self.ops[node].operands)
-        floats = sum(bool(rows) and _dtype(operand).is_floating_point for operand, rows in operands)
-        return _dtype(node) == torch.bool and floats > 1
 
     def _loop(self, backward: bool, whole: set[fx.Node]) -> Loop:
         nodes = tuple(node for node in self._members(backward) if node not in whole)
@@ -334,12 +326,6 @@ def _rows_operand(matmul: fx.Node) -> fx.Node:
 
 def _has_several_results(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (tuple, list))
-
-
-def _dtype(node: fx.Node) -> torch.dtype:
-    tensor = tensor_of(node)
-    assert tensor is not None
-    return tensor.dtype
 
 
 def _must_not_move(node: fx.Node) -> bool:

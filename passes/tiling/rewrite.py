@@ -1,12 +1,12 @@
 """Rewrites a joint graph so that its regions run tile after tile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
 from remat.adapter.tracing import faking
-from remat.passes.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, val
+from remat.passes.nodes import UNTILED_DTYPES, dtypes_of, val
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.joins import concatenate, total_for, unflattened
 from remat.passes.tiling.regions import FROM_NOTHING, Axis, Loop, Region
@@ -114,9 +114,10 @@ class _Tile:
 
 
 class _RegionWriter:
-    def __init__(self, builder: Builder, tiles: Tiles) -> None:
+    def __init__(self, builder: Builder, tiles: Tiles, may_recompute: Callable[[fx.Node], bool]) -> None:
         self._builder = builder
         self._tiles = tiles
+        self._repeated = list(filter(may_recompute, tiles.region.derived))
         self._each = [_Tile(builder, tiles, index) for index in range(tiles.count)]
 
     def write(self, loop: Loop) -> None:
@@ -141,9 +142,13 @@ class _RegionWriter:
                     self._builder.whole[node] = self._concatenate(node)
 
     def _repeat_forward(self, tile: _Tile, index: int) -> None:
-        for node in self._tiles.region.repeated:
-            with self._builder.on_behalf_of(node, f"again{index}", backward=True):
-                tile.run(node).meta.setdefault(REPEATS, node.name)
+        """Gives the backward tiles that do not come from the returned value, which the caller may edit.
+
+        They are ops of the forward that only the backward reads, so a plan runs them as it does any recomputation.
+        """
+        for node in self._repeated:
+            with self._builder.on_behalf_of(node, f"again{index}", backward=False, repeats=True):
+                tile.run(node)
 
     def _concatenate(self, node: fx.Node) -> fx.Node:
         rows = self._tiles.ops[node].result
@@ -153,12 +158,14 @@ class _RegionWriter:
         return concatenate(self._builder, pieces, lengths, rows, node.meta["val"])
 
 
-def rewrite(joint: fx.GraphModule, tiled: Sequence[Tiles], symbols: Symbols) -> fx.GraphModule:
+def rewrite(
+    joint: fx.GraphModule, tiled: Sequence[Tiles], symbols: Symbols, may_recompute: Callable[[fx.Node], bool]
+) -> fx.GraphModule:
     """A new module in which every region is unrolled into its tiles."""
     builder = Builder(joint.graph, symbols)
     writers = {}
     for tiles in tiled:
-        writers.update(dict.fromkeys(tiles.region.loops, _RegionWriter(builder, tiles)))
+        writers.update(dict.fromkeys(tiles.region.loops, _RegionWriter(builder, tiles, may_recompute)))
     with faking(tensor_of(tiled[0].region.product)):
         for item in _schedule(joint.graph, list(writers)):
             if isinstance(item, Loop):

@@ -32,10 +32,12 @@ def tilings(
     num_fwd_outputs: int,
     size_of: Callable[[int | torch.SymInt], int],
     frozen: Callable[[fx.Node], bool],
+    may_recompute: Callable[[fx.Node], bool],
 ) -> Iterator[Tiling]:
     """Tiled copies of `joint`. In each, the largest inner value of a tile is half that in the one before.
 
     `size_of` gives the number to plan with for a size that may be symbolic. Nodes that are `frozen` are not tiled.
+    Of a node that `may_recompute` refuses, the backward reads the forward's own result.
     """
     symbols = Symbols(joint.graph, size_of)
     regions = find_regions(joint.graph, num_fwd_outputs, symbols, frozen)
@@ -49,7 +51,8 @@ def tilings(
         tiled = [_cut(region, count, symbols) for region, count in zip(regions, counts) if count > 1]
         tiled = [tiles for tiles in tiled if tiles.count > 1]
         if tiled and counts != previous:
-            yield Tiling(rewrite(joint, tiled, symbols), tuple(_describe(tiles, symbols) for tiles in tiled))
+            descriptions = tuple(_describe(tiles, symbols) for tiles in tiled)
+            yield Tiling(rewrite(joint, tiled, symbols, may_recompute), descriptions)
 
 
 def _most_useful_tiles(region: Region, symbols: Symbols) -> int:

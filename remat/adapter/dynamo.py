@@ -157,3 +157,8 @@ def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
 
     if context := TracingContext.try_get():
         context.guards_context.dynamo_guards.add(Guard(GlobalStateSource(), install))
+
+
+def autocast_takes_effect(device_type: str, dtype: torch.dtype | None) -> bool:
+    """Autocast switches itself off, with a warning, for a dtype or a device that it cannot serve."""
+    return bool(torch.autocast(device_type, dtype)._enabled)

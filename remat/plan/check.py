@@ -1,5 +1,6 @@
 """Validates a plan by playing its schedule. It shares nothing with the search but the graph."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from remat.plan.graph import Action, Graph, Kind, Op, Override, Plan
@@ -46,6 +47,13 @@ def check(graph: Graph, plan: Plan) -> Playback:
     playback = player.finish()
     _require(max(playback.memory) == plan.peak_bytes, f"its peak is {max(playback.memory)}, not {plan.peak_bytes}")
     return playback
+
+
+def check_inlined(ops: Graph, inlined: Iterable[int]) -> None:
+    """Raises unless the backward's kernels may compute these of the unfused `ops` inside themselves."""
+    for op in (ops.ops[index] for index in inlined if not ops.ops[index].backward):
+        for reason in map(ops.why_kept, op.outputs):
+            _require(not reason, f"{op.name} is recomputed inside a kernel, but {reason}")
 
 
 def _require(condition: object, fault: str) -> None:

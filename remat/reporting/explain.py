@@ -59,6 +59,8 @@ def _fate(report: GraphReport, index: int, instances: list[Instance]) -> tuple[s
         fate = "saved, then " * saved_too + "recomputed" + f" {repeats} times" * (repeats > 1)
         if not any(graph.ops[user].backward for user in graph.users[index]):
             return fate, "other recomputed values are made from it"
+        if value.override and instances[0].action is Action.RERUN and report.tiles:
+            return fate, "only the backward reads this tile"
         return fate, "that was asked for" if value.override else f"that frees {trade}, which the budget calls for"
     if value.kind is Kind.OUTPUT:
         return "returned", "the caller holds it until the backward ends"

@@ -37,9 +37,7 @@ def recomputed(monkeypatch):
 @pytest.fixture
 def checked(monkeypatch):
     nodes, check = [], dtypes.DtypeChecker.check
-    monkeypatch.setattr(
-        dtypes.DtypeChecker, "check", lambda self, node, name: nodes.append(node) or check(self, node, name)
-    )
+    monkeypatch.setattr(dtypes.DtypeChecker, "check", lambda self, node: nodes.append(node) or check(self, node))
     return nodes
 
 

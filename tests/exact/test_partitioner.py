@@ -50,14 +50,12 @@ def test_aot_function_marks_each_recomputed_node_with_its_original():
     assert not any(mark.autocast.enabled for mark in marks.values())
 
 
-def test_aot_module_under_autocast_marks_the_state_and_the_dtype():
+def test_aot_module_under_autocast_marks_the_dtype_and_leaves_the_state_unknown():
     graphs, model, x = Graphs(), tower(), batch()
     run = aot_module(model, graphs, partition_fn=remat.partitioner(recompute="*"))
     assert_identical(step(run, x, model, around=low_precision), step(model, x, model, around=low_precision))
     products = [mark for node, mark in marked(graphs[1]).items() if node.target is aten.addmm.default]
-    assert {(mark.autocast, mark.dtype) for mark in products} == {
-        (Autocast("cpu", True, torch.bfloat16), torch.bfloat16)
-    }
+    assert {(mark.autocast, mark.dtype) for mark in products} == {(Autocast("cpu", None, None), torch.bfloat16)}
 
 
 def test_aot_module_replays_dropout_and_updates_buffers_once():

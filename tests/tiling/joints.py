@@ -13,6 +13,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
+from remat.passes.legality import Replay, find_legality
 from remat.passes.tiling.variants import Tiling, tilings
 
 aten = torch.ops.aten
@@ -42,7 +43,9 @@ class Joint:
     inputs: list
 
     def variants(self, frozen: Callable[[fx.Node], bool] = lambda node: False):
-        return tilings(self.module, self.outputs, hint, frozen)
+        parameters = set(self.module.graph.find_nodes(op="placeholder"))
+        legality = find_legality(self.module, self.outputs, parameters, (), Replay())
+        return tilings(self.module, self.outputs, hint, frozen, legality.may_recompute)
 
     def in_four_tiles(self) -> Tiling:
         return next(itertools.islice(self.variants(), 1, None))

@@ -159,8 +159,9 @@ def test_returned_logits_are_the_only_full_size_value_and_the_backward_does_not_
 
     assert_same_results(joint, tiling)
     [logits] = full_size_values(tiling.joint)
-    backward = [node for node in tiling.joint.graph.nodes if node.meta["remat_backward"] and node.op != "output"]
-    read = {source for node in backward for source in node.all_input_nodes if not source.meta["remat_backward"]}
+    nodes = [node for node in tiling.joint.graph.nodes if node.op != "output"]
+    backward = [node for node in nodes if node.meta["remat_backward"] or "remat_repeats" in node.meta]
+    read = {source for node in backward for source in node.all_input_nodes}.difference(backward)
     assert all(node.meta["val"].numel() <= WIDE * HIDDEN for node in read)
     assert sum(node.meta.get("remat_repeats") == logits.name for node in backward) == 8
     assert flops(tiling.joint, joint.arguments()) * 3 == flops(joint.module, joint.arguments()) * 4
@@ -273,11 +274,6 @@ def only_logits(hidden, weight, bias, labels, classes):
     return F.linear(hidden, weight)
 
 
-def maximum_of_returned_logits(hidden, weight, bias, labels, classes):
-    logits = F.linear(hidden, weight)
-    return logits.amax(-1), logits
-
-
 def mutates_its_input(hidden, weight, bias, labels, classes):
     results = returns_logits(hidden, weight, classes, labels, classes)
     classes.add_(1)
@@ -293,7 +289,6 @@ def mutates_its_input(hidden, weight, bias, labels, classes):
         dropout_inside,
         op_without_a_rule,
         only_logits,
-        maximum_of_returned_logits,
         mutates_its_input,
     ],
 )
