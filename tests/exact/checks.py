@@ -1,6 +1,6 @@
 """Ways to run a step and look at its plan, and what it means for two lists of results to be the same."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -41,6 +41,16 @@ def assert_same(actual, expected, compiler, dtype=None):
 def assert_differs(actual, expected):
     with pytest.raises(AssertionError):
         assert_close(actual, expected)
+
+
+@contextmanager
+def default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def step(function, *owners, inputs=None, around=nullcontext):

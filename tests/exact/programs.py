@@ -1,14 +1,15 @@
-"""Random training programs, written out as Python so that a failing one can be read and run."""
+"""Random training programs, written out as Python so that a failing one can be read and run. A seed names one."""
 
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 WIDTH, CLASSES = 16, 2100
+SLOTS = 6  # of `bank`, each as large as a value
 FEW_ROWS, ROWS_THAT_TILE, ROWS_THAT_OFFLOAD = 48, 160, 1024
 
 # Each takes and gives (rows, WIDTH). `a` is the latest value, `b` any earlier one, and `i` picks a shared weight.
@@ -54,7 +55,44 @@ NORMS = [
     "F.group_norm({a}.float(), 2, gain, bias[{i}])",
 ]
 CHECKPOINTS = ["checkpoint(block, {a}, w[{i}], use_reentrant=False)"]
+# What these allocate depends on the numbers in `chosen` and `labels`.
+MASKS = [
+    "{a}.float().masked_scatter(chosen, {b}.float().sin())",
+    "{a}.masked_fill(chosen, 0.5).sin()",
+    "torch.where(chosen, {a}, {b}.cos())",
+    "{a} + {b}[chosen].sin().sum() / 1024",
+    "{a} * {b}.masked_select(chosen).float().square().sum().add(1).log().sin()",
+    "{a}.index_put((chosen,), {a}.new_ones(())).sin()",
+    "{a} + {b}.float()[labels % 32].sin()",
+]
+SLICE_WRITES = [
+    "remember_({a}, bank, {i})",
+    "({a} + bank[{i}]).sin()",
+    "write_columns({a}, {b})",
+    "add_to_rows({a}, {b}).sin()",
+    "({a} + clear_columns_(mask)).sin()",
+]
+DEFAULT_DTYPE = [
+    "{a} * (labels / 2100)[:, None]",
+    "({a} * torch.linspace(0, 1, 16, device={a}.device)).sin()",
+    "{a} * (chosen * 0.7 + 0.3)",
+]
+WITHOUT_GRADIENT = ["{a} * (mask @ teacher).sigmoid()"]
 KINDS = [PRODUCTS, PRODUCTS, POINTWISE, VIEWS, IN_PLACE, SEVERAL_RESULTS, RANDOM, NORMS, CHECKPOINTS + PRODUCTS]
+KINDS += [MASKS, SLICE_WRITES, DEFAULT_DTYPE + WITHOUT_GRADIENT]
+# From `z`, of (rows, CLASSES), to a loss. All but the first make a discrete choice in the region that is tiled.
+WIDE_LOSSES = [
+    "F.cross_entropy(z, labels)",
+    "(z.logsumexp(-1) - z.topk(4).values.mean(-1)).mean()",
+    "F.cross_entropy(z, z.argmax(-1))",
+    "F.cross_entropy(z, labels) + z.max(-1).values.sin().mean()",
+    "(z.logsumexp(-1) - z.amax(-1)).mean()",
+    "F.cross_entropy(z, labels) + torch.where(z > 1, (z - 1).square(), 0).mean()",
+]
+# No op above makes autograd keep one of these, so eager PyTorch lets the caller edit them before the backward.
+EDITABLE = ("mask", "centre", "bank", "teacher", "prior")
+ROW_DIMENSIONS = {"v0": 0, "mask": 0, "chosen": 0, "labels": 0, "bank": 1}
+ARGUMENTS = "v0, mask, chosen, labels, w, bias, gain, head, centre, mean, variance, bank, teacher, prior"
 AUTOCASTS = ["dtype=torch.bfloat16", "dtype=torch.float16", "enabled=False"]
 
 
@@ -78,19 +116,50 @@ def block(h, weight):
     return F.dropout((h @ weight).tanh(), 0.1).sin()
 
 
+def remember_(h, bank, slot):
+    bank[slot] = h.detach()
+    return h.sin()
+
+
+def write_columns(h, source):
+    h = h.sin() + 1
+    h[:, 4:6] = source[:, :2]
+    return h
+
+
+def add_to_rows(h, source):
+    h = h + 1
+    h[2:5] += source[:3]
+    return h
+
+
+def clear_columns_(mask):
+    mask[:, :2] = 0
+    return mask
+
+
+HELPERS = [double_odd_columns_, track_, attend, block, checkpoint]
+HELPERS += [remember_, write_columns, add_to_rows, clear_columns_]
+
+
 @dataclass(frozen=True)
 class RandomProgram:
-    source: str
+    """Its function returns a loss, and may return logits beside it."""
+
+    source: str = field(repr=False)
     device: str
     rows: int
+    density: float  # the share of `chosen` that is true
     dynamic: bool
     offload: bool
     recompute_all: bool
     tightness: float  # 0 is the peak with nothing recomputed, and 1 the lowest
+    retains: bool  # its first backward retains the graph, and a second follows
+    edits: str | None  # how the caller edits `EDITABLE` and the logits before the backward: "in place" or ".data"
+    backward_dtype: torch.dtype  # the default one, by the time of the backward
 
     def function(self):
-        helpers = {helper.__name__: helper for helper in (double_odd_columns_, track_, attend, block, checkpoint)}
-        scope = {"torch": torch, "F": F, "__name__": __name__, **helpers}
+        scope = {"torch": torch, "F": F, "__name__": __name__, **{helper.__name__: helper for helper in HELPERS}}
         exec(self.source, scope)
         return scope["program"]
 
@@ -101,6 +170,7 @@ class RandomProgram:
             return {
                 "v0": torch.randn(rows, WIDTH, requires_grad=True),
                 "mask": torch.rand(rows, WIDTH),
+                "chosen": torch.rand(rows, WIDTH) < self.density,
                 "labels": torch.randint(CLASSES, (rows,)),
                 "w": [nn.Parameter(torch.randn(WIDTH, WIDTH) / 4) for _ in range(3)],
                 "bias": [nn.Parameter(torch.randn(WIDTH) / 4) for _ in range(3)],
@@ -109,31 +179,55 @@ class RandomProgram:
                 "centre": torch.randn(WIDTH),
                 "mean": torch.zeros(WIDTH),
                 "variance": torch.ones(WIDTH),
+                "bank": torch.randn(SLOTS, rows, WIDTH),
+                "teacher": torch.randn(WIDTH, WIDTH) / 4,
+                "prior": torch.randn(CLASSES),
             }
 
 
-def one_in(count):
-    return st.sampled_from([False] * (count - 1) + [True])
-
-
-@st.composite
-def programs(draw, device="cpu"):
-    lines, depth = ["def program(v0, mask, labels, w, bias, gain, head, centre, mean, variance):"], 1
-    length = draw(st.integers(3, 7))
+def _body(draws, length, device):
+    lines, depth = [], 1
     for step in range(length):
-        if depth < 4 and draw(one_in(7)):
-            lines.append("    " * depth + f"with torch.autocast({device!r}, {draw(st.sampled_from(AUTOCASTS))}):")
+        if depth < 4 and draws.random() < 1 / 7:
+            lines.append("    " * depth + f"with torch.autocast({device!r}, {draws.choice(AUTOCASTS)}):")
             depth += 1
-        template = draw(st.sampled_from(KINDS).flatmap(st.sampled_from))
+        template = draws.choice(draws.choice(KINDS))
         # A product needs one dtype, which an earlier autocast block may have changed.
         latest = f"v{step}.float()" if "w[" in template or "cat(" in template else f"v{step}"
-        earlier, weight = f"v{draw(st.integers(0, step))}", draw(st.integers(0, 2))
+        earlier, weight = f"v{draws.randint(0, step)}", draws.randrange(3)
         lines.append("    " * depth + f"v{step + 1} = " + template.format(a=latest, b=earlier, i=weight))
-        if depth > 1 and draw(one_in(3)):
+        if depth > 1 and draws.random() < 1 / 3:
             depth -= 1
-    wide, offload = draw(one_in(16)), draw(one_in(6))
-    loss = "F.cross_entropy(F.linear({}, head), labels)" if wide else "{}.sin().mean()"
-    lines.append("    return " + loss.format(f"v{length}.float()"))
-    rows = ROWS_THAT_TILE if wide else ROWS_THAT_OFFLOAD if offload else FEW_ROWS
-    tightness = draw(st.sampled_from([1.0, 0.9, 0.75, 0.6, 0.5, 0.3, 0.1]))
-    return RandomProgram("\n".join(lines), device, rows, draw(one_in(8)), offload, draw(one_in(8)), tightness)
+    return lines
+
+
+def _wide_ending(draws, last):
+    logits = f"F.linear({last}, head)" + draws.choice(["", " - prior"])
+    return [
+        f"    logits = {logits}",
+        "    z = logits + prior",
+        f"    return {draws.choice(WIDE_LOSSES)}, " + draws.choice(["logits", "logits", ""]),
+    ]
+
+
+def random_program(seed, device="cpu"):
+    """The main features go by remainders of the seed, so a few seeds in a row have each, and many every mixture."""
+    draws = random.Random(seed)
+    edits, retains, offload, wide = seed % 3 == 1, seed % 4 == 3, seed % 5 == 2, seed % 11 == 1
+    length = draws.randint(2, 4) if wide else draws.randint(3, 7)
+    last = f"v{length}.float()"
+    lines = [f"def program({ARGUMENTS}):", *_body(draws, length, device)]
+    lines += _wide_ending(draws, last) if wide else [f"    return {last}.sin().mean(),"]
+    return RandomProgram(
+        "\n".join(lines),
+        device,
+        rows=ROWS_THAT_TILE if wide else ROWS_THAT_OFFLOAD if offload else FEW_ROWS,
+        density=draws.choice([0.1, 0.9, 1.0]),
+        dynamic=draws.random() < 1 / 8,
+        offload=offload,
+        recompute_all=draws.random() < 1 / 8,
+        tightness=draws.choice([1.0, 0.9, 0.75] if wide or offload else [1.0, 0.9, 0.75, 0.6, 0.5, 0.3, 0.1]),
+        retains=retains,
+        edits=draws.choice(["in place", ".data"]) if edits else None,
+        backward_dtype=torch.float64 if draws.random() < 1 / 4 else torch.float32,
+    )

@@ -2,29 +2,36 @@
 
 On a GPU, Inductor draws its own random numbers, so the reference there is its code with nothing recomputed.
 
-REMAT_EXAMPLES sets how many, REMAT_COMPILER the compiler, and REMAT_SEED draws other programs than the usual ones.
+REMAT_SEED is the first seed, REMAT_EXAMPLES how many follow, and REMAT_COMPILER the compiler. Each test takes a batch
+of seeds, so `pytest -n` shares out a long run.
 """
 
 import copy
 import os
+import traceback
+from collections import Counter
 
 import pytest
 import torch
-from hypothesis import Phase, given, note, seed, settings
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
 import remat
 from remat.adapter import aot, dynamo
+from remat.adapter.ops import op_name
 from remat.backend import compile_under
 from remat.compilers import Compiler, InductorCompiler
 from remat.options import Budget, parse_options
+from remat.passes.nodes import producer, val
 from remat.plan.graph import Action
 from remat.step.coordinator import Coordinator
-from tests.exact.checks import assert_close, assert_identical, ignore_overruled
-from tests.exact.programs import programs
+from tests.exact.checks import assert_close, assert_identical, default_dtype, ignore_overruled
+from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, random_program
 from tests.support import compiled
 
+SEEDS_IN_A_BATCH = 50
+MOST_REFUSALS = 3  # each names the lowest peak known so far: of the plan, of its code, and with the graph retained
+CHOICES = ("aten.argmax", "aten.max", "aten.sort", "aten.topk")
 # The reference runs op by op, so Inductor must draw its numbers and round its casts. Scalar C++ compiles faster.
 LIKE_EAGER = {"fallback_random": True, "emulate_precision_casts": True, "cpp.simdlen": 1}
 
@@ -50,56 +57,77 @@ class BackendWithReference:
     """remat, or while `as_reference` is set, the joint graph as it was before any pass of remat's saw it."""
 
     def __init__(self, coordinator):
-        self.coordinator, self.as_reference, self.joints = coordinator, False, []
+        self.coordinator, self.as_reference, self.rows = coordinator, False, 0
 
     def __call__(self, module, inputs):
-        joints = self.joints
+        joints = []
 
         class Recording(InductorCompiler if self.coordinator.options.compiler == "inductor" else Compiler):
             def compile(self, module, inputs, partition):
                 def recording(joint, *args, **kwargs):
                     joints.append(fx.GraphModule(joint, copy.deepcopy(joint.graph)))
-                    return partition(joint, *args, **kwargs)
+                    forward, backward = partition(joint, *args, **kwargs)
+                    check_recomputed_nodes(backward)
+                    return forward, backward
 
                 return super().compile(module, inputs, recording)
 
         with dynamo.errors_unwrapped():
             planned = compile_under(self.coordinator, module, inputs, Recording)
-        joint = joints[-1]
-        return lambda *args: run_joint(joint, args) if self.as_reference else planned(*args)
+        return lambda *args: run_joint(joints[-1], args, self.rows) if self.as_reference else planned(*args)
 
 
-def run_joint(joint, primals):
-    device = next(primal.device for primal in primals if isinstance(primal, torch.Tensor))
+def check_recomputed_nodes(backward):
+    """What numbers seldom show: a choice that is made again nearly always comes out the same."""
+    for node in backward.graph.nodes:
+        if "remat" in node.meta:
+            assert node.meta["remat"].autocast.enabled is not None, f"{node} has no autocast state"
+        if node.users and op_name(producer(node).target) in CHOICES:
+            assert getattr(val(node), "dtype", None) != torch.int64, f"{node} is chosen again"
+
+
+def run_joint(joint, primals, rows):
+    """Returns the forward's outputs, and sets the gradients of the loss."""
+    tangents = []
+    for like in map(val, joint.graph.find_nodes(op="placeholder")[len(primals) :]):
+        shape = (rows, int(like.shape[1])) if like.ndim else ()
+        tangents.append(torch.full(shape, not like.ndim, dtype=like.dtype, device=like.device))
     with torch.no_grad(), aot.autocast_off():
-        results = fx.Interpreter(joint).run(*primals, torch.ones((), device=device), enable_io_processing=False)
-    loss, *gradients = tree_leaves(results)
-    for primal, gradient in zip(primals, gradients, strict=True):
+        results = tree_leaves(fx.Interpreter(joint).run(*primals, *tangents, enable_io_processing=False))
+    for primal, gradient in zip(primals, results[-len(primals) :], strict=True):
         if gradient is not None:
             primal.grad = gradient
-    return (loss,)
+    return results[: -len(primals)]
 
 
-def run_step(program, function, rows):
-    """The step's results and its measured peak."""
-    arguments, losses = program.arguments(rows), []
-    if program.dynamic:
-        for name in ("v0", "mask", "labels"):
-            torch._dynamo.maybe_mark_dynamic(arguments[name], 0)
+class Step:
+    """One call of a program on fresh arguments, with its backward."""
 
-    def step():
-        losses.append(function(**arguments))
-        if losses[0].requires_grad:
-            losses[0].backward()
+    def __init__(self, program, function, rows):
+        self.program, self.function, self.arguments = program, function, program.arguments(rows)
+        for name, dimension in ROW_DIMENSIONS.items() if program.dynamic else ():
+            torch._dynamo.maybe_mark_dynamic(self.arguments[name], dimension)
 
-    def results():
-        tensors, generator = tree_leaves(arguments), torch.cuda if program.device == "cuda" else torch
-        return [losses[0], *(t.grad if t.requires_grad else t for t in tensors), generator.get_rng_state()]
+    def run(self):
+        self.outputs = self.function(**self.arguments)
+        for tensor in [*map(self.arguments.get, EDITABLE), *self.outputs[1:]] if self.program.edits else ():
+            (tensor.data if self.program.edits == ".data" else tensor.detach()).neg_()
+        self.backward(self.program.retains)
+        return self
 
-    return step, results
+    def backward(self, retain_graph):
+        if self.outputs[0].requires_grad:  # the joint graph has run its own
+            for tensor in tree_leaves(self.arguments):
+                tensor.grad = None
+            with default_dtype(self.program.backward_dtype):
+                self.outputs[0].backward(retain_graph=retain_graph)
+
+    def results(self):
+        tensors, generator = tree_leaves(self.arguments), torch.cuda if self.program.device == "cuda" else torch
+        return [*self.outputs, *(t.grad if t.requires_grad else t for t in tensors), generator.get_rng_state()]
 
 
-def check_program(program, compiler, offload, budget="auto"):
+def check_at_budget(program, compiler, offload, budget):
     """Returns the compiled graph."""
     torch.compiler.reset()
     options = {"compiler": compiler, "budget": budget, "offload": offload if program.offload else None}
@@ -113,51 +141,73 @@ def check_program(program, compiler, offload, budget="auto"):
     reference = (
         compiled(program.function(), compiler, keep="*", inductor=options["inductor"]) if own_draws else function
     )
-    for rows in (program.rows, program.rows - 11) if program.dynamic else (program.rows,):
-        backend.as_reference = True
-        step, expected = run_step(program, reference, rows)
-        try:
-            step()
-            expected, backend.as_reference = expected(), False
-            if own_draws:
-                run_step(program, function, rows)[0]()
-        except remat.BudgetError as error:
-            # Inductor's code can take more than the plan. The budget that the refusal names must then be met.
-            assert compiler == "inductor" and budget == "auto"
-            return check_program(program, compiler, offload, error.lowest_peak_bytes)
-        step, actual = run_step(program, function, rows)
-        peak = remat.measure(step).peak_bytes
+
+    def compare(step, expected):
         if compiler == "eager" and not coordinator.graph.choice.variant.tiles:
-            assert_identical(actual(), expected)
+            assert_identical(step.results(), expected)
         else:
             dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if str(dtype) in program.source]
-            assert_close(actual(), expected, *dtypes[:1])
-        assert peak <= coordinator.options.budget.amount, f"{peak} bytes in {coordinator.options.budget}"
+            assert_close(step.results(), expected, *dtypes[:1])
+
+    for rows in (program.rows, program.rows - 11) if program.dynamic else (program.rows,):
+        backend.as_reference, backend.rows = True, rows
+        expected = Step(program, reference, rows).run().results()
+        backend.as_reference = False
+        # Compiling must be over before measuring. One step shows that the graph is retained, and the next replans.
+        for _ in range(2 if program.retains else own_draws):
+            compare(Step(program, function, rows).run(), expected)
+        step = Step(program, function, rows)
+        peak = remat.measure(step.run).peak_bytes
+        compare(step, expected)
+        if program.retains:
+            step.backward(retain_graph=False)
+            compare(step, expected)
+        limit = coordinator.options.budget.amount
+        assert peak <= limit, f"the peak is {peak} bytes, in a budget of {limit}"
     return coordinator.graph
+
+
+def check_program(program, compiler, offload):
+    """Inductor's code and a retained graph can take more than the plan. The budget that is named must then be met."""
+    budget = "auto"
+    for _ in range(MOST_REFUSALS if compiler == "inductor" or program.retains else 0):
+        try:
+            return check_at_budget(program, compiler, offload, budget)
+        except remat.BudgetError as error:
+            budget = error.lowest_peak_bytes
+    return check_at_budget(program, compiler, offload, budget)
+
+
+def batches(device, compiler, examples, *marks):
+    first, compiler = int(os.environ.get("REMAT_SEED", 0)), os.environ.get("REMAT_COMPILER", compiler)
+    seeds = range(first, first + int(os.environ.get("REMAT_EXAMPLES", examples)))
+    for start in range(0, len(seeds), SEEDS_IN_A_BATCH):
+        batch = seeds[start : start + SEEDS_IN_A_BATCH]
+        yield pytest.param(device, compiler, batch, marks=marks, id=f"{device}-{compiler}-{batch[0]}-{batch[-1]}")
 
 
 @ignore_overruled
 @pytest.mark.parametrize(
-    ("device", "compiler", "examples"),
+    ("device", "compiler", "seeds"),
     [
-        ("cpu", "eager", 12),
-        pytest.param("cuda", "eager", 4, marks=pytest.mark.gpu),
-        pytest.param("cuda", "inductor", 4, marks=pytest.mark.gpu),
+        *batches("cpu", "eager", 12),
+        *batches("cuda", "eager", 4, pytest.mark.gpu),
+        *batches("cuda", "inductor", 4, pytest.mark.gpu),
     ],
 )
-def test_random_programs_are_exact_and_within_their_budgets(device, compiler, examples, tmp_path):
-    examples, recomputing = int(os.environ.get("REMAT_EXAMPLES", examples)), []
-
-    @settings(max_examples=examples, phases=[Phase.generate])  # each step of shrinking would be a compilation
-    @given(programs(device))
-    def check(program):
-        note(program.source)
-        offload = "host" if device == "cuda" else tmp_path
-        graph = check_program(program, os.environ.get("REMAT_COMPILER", compiler), offload)
-        recomputing.append(any(action is Action.RERUN for action, _ in graph.choice.plan.schedule))
-
-    if "REMAT_SEED" in os.environ:
-        check = seed(int(os.environ["REMAT_SEED"]))(check)
-    check()
-    print(f"{sum(recomputing)} of {len(recomputing)} programs recomputed something")
-    assert any(recomputing)
+def test_random_programs_are_exact_and_within_their_budgets(device, compiler, seeds, tmp_path):
+    counts, failures = Counter(), []
+    for seed in seeds:
+        program = random_program(seed, device)
+        try:
+            variant, plan = check_program(program, compiler, "host" if device == "cuda" else tmp_path).choice
+        except Exception:  # a long run should report every seed that fails
+            failures.append(f"seed {seed}: {program}\n{program.source}\n{traceback.format_exc(limit=-3)}")
+            continue
+        actions = {action for action, _ in plan.schedule}
+        counts.update(recomputed=Action.RERUN in actions, offloaded=Action.STORE in actions)
+        counts.update(copied=Action.COPY in actions, tiled=bool(variant.tiles))
+    print(f"of {len(seeds)} programs: {dict(counts)}")
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+    assert counts["recomputed"] or len(seeds) < FEWEST_THAT_RECOMPUTE
