@@ -7,12 +7,13 @@ from torch import nn
 
 import remat
 from remat.adapter import aot
-from remat.passes import dtypes
+from remat.passes import dtypes, emit
+from remat.passes.autocast import Autocast
 from remat.passes.emit import STORED
 from remat.passes.lowering import Lowering
 from remat.passes.nodes import tensors_of
 from remat.passes.tiling.builder import Builder
-from tests.exact.cases import WIDTH, batch, tower
+from tests.exact.cases import WIDTH, batch, low_precision, tower
 from tests.exact.checks import ignore_overruled, recomputing_all
 from tests.support import WithLoss
 
@@ -75,6 +76,38 @@ def test_what_tiles_repeat_is_checked(compiler, recomputed, checked):
     analyze_returned_logits(compiler)
     assert any("remat_repeats" in node.meta for node in recomputed)
     assert checked == recomputed
+
+
+def products_in_three_states(x, weight):
+    with low_precision(torch.float16):
+        x = (x @ weight).sin()
+        with low_precision(enabled=False):
+            x = (x.float() @ weight).sin()
+    return (x @ weight).sin().float().sum()
+
+
+def analyze_products(compiler):
+    inputs = batch(), batch(WIDTH, WIDTH)
+    remat.analyze(products_in_three_states, inputs, autocast="bf16", compiler=compiler, recompute="*")
+
+
+@compilers
+def test_each_recomputed_node_has_the_autocast_of_its_own_block(compiler, recomputed):
+    analyze_products(compiler)
+    notes = {node: node.meta["remat"] for node in recomputed}
+    assert all(note.autocast.enabled is not None for note in notes.values())
+    assert {(str(note.autocast), note.dtype) for node, note in notes.items() if node.target is aten.mm.default} == {
+        ("cpu float16", torch.float16),
+        ("", torch.float32),
+        ("cpu bfloat16", torch.bfloat16),
+    }
+
+
+@compilers
+def test_an_annotation_that_names_another_autocast_is_refused(compiler, monkeypatch):
+    monkeypatch.setattr(emit, "autocast_of", lambda node: Autocast("cpu", True, torch.bfloat16))
+    with pytest.raises(Exception, match=r"recomputing mm\w* would give torch.float(16|32) under autocast cpu bfloat16"):
+        analyze_products(compiler)
 
 
 def test_a_wrong_dtype_in_an_inlined_op_is_refused(recomputed, monkeypatch):

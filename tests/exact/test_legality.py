@@ -115,6 +115,40 @@ def test_an_input_that_autograd_keeps_is_not_copied_and_editing_it_raises_as_in_
         output.sum().backward()
 
 
+class Distilling(nn.Module):
+    def __init__(self, teacher_as_buffer=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.student, self.teacher = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
+        if teacher_as_buffer:
+            weight = self.teacher.weight.detach()
+            del self.teacher.weight
+            self.teacher.register_buffer("weight", weight)
+
+    def forward(self, x):
+        return (self.student(x) - self.teacher(x)).sin().sum()
+
+    def gradient(self, run, alias):
+        """The teacher is updated before the backward, which eager allows: it never reads the teacher again."""
+        loss = run(self)(torch.ones(ROWS, WIDTH))
+        alias(self.teacher.weight).neg_()
+        return torch.autograd.grad(loss, self.student.weight)
+
+
+def test_an_edit_of_a_frozen_parameter_that_is_recomputed_from_raises():
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        Distilling().gradient(recomputing_all, torch.detach)
+
+
+@pytest.mark.parametrize(("as_buffer", "options"), [(True, {}), (False, {"keep": "teacher"})])
+def test_a_teacher_that_is_kept_or_held_in_buffers_may_be_edited_through_data(as_buffer, options):
+    def gradient(run):
+        return Distilling(as_buffer).gradient(run, lambda weight: weight.data)
+
+    assert_identical(gradient(lambda model: recomputing_all(model, **options)), gradient(lambda model: model))
+    assert "aten.addmm" in recomputed_ops()
+
+
 def test_a_copy_counts_in_the_peak_and_is_not_made_where_it_would_save_nothing():
     x, noise = batch(), torch.randn(ROWS, WIDTH)
 

@@ -58,6 +58,17 @@ def test_aot_module_under_autocast_marks_the_dtype_and_leaves_the_state_unknown(
     assert {(mark.autocast, mark.dtype) for mark in products} == {(Autocast("cpu", None, None), torch.bfloat16)}
 
 
+def test_an_autocast_inside_the_function_is_not_reported_as_off():
+    def inner(x, weight):
+        with low_precision():
+            return (x @ weight).sin().sin()
+
+    graphs, inputs = Graphs(), (batch(), batch(WIDTH, WIDTH))
+    step(aot_function(inner, graphs, partition_fn=remat.partitioner(recompute="*")), *inputs, inputs=inputs)
+    (mark,) = (mark for node, mark in marked(graphs[1]).items() if node.target is aten.mm.default)
+    assert (mark.autocast.enabled, str(mark.autocast), mark.dtype) == (None, "unknown", torch.bfloat16)
+
+
 def test_aot_module_replays_dropout_and_updates_buffers_once():
     def results(wrap):
         torch.manual_seed(0)

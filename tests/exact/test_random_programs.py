@@ -30,6 +30,7 @@ from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, random_program
 from tests.support import compiled
 
 SEEDS_IN_A_BATCH = 50
+FEWEST_THAT_RECOMPUTE = 4  # seeds in a row, of which one is sure to
 MOST_REFUSALS = 3  # each names the lowest peak known so far: of the plan, of its code, and with the graph retained
 CHOICES = ("aten.argmax", "aten.max", "aten.sort", "aten.topk")
 # The reference runs op by op, so Inductor must draw its numbers and round its casts. Scalar C++ compiles faster.

@@ -147,6 +147,20 @@ def test_inductors_seeds_are_saved_and_a_cuda_graph_never_rewinds_a_generator(mo
     assert any(action is Action.RERUN for action, _ in graph.plan.schedule)
 
 
+@both_compilers
+def test_generator_states_count_in_the_peak(compiler):
+    def masked(x, weight):
+        for _ in range(2):
+            x = F.dropout((x @ weight).sin().T, 0.3).T
+        return x.square().mean()
+
+    inputs = batch(), batch(WIDTH, WIDTH)  # each smaller than a state
+    run = recomputing_all(masked, compiler, budget="min")
+    torch.autograd.grad(run(*inputs), inputs)
+    assert remat.measure(lambda: torch.autograd.grad(run(*inputs), inputs)).peak_bytes <= remat.report().peak_bytes
+    assert len(instructions_of(Action.SAVE_STATE)) == 2
+
+
 def test_compiling_draws_no_numbers():
     model, x = tower(lambda: nn.Dropout(0.3), depth=2), batch()
     run = compiled(model, budget="min")

@@ -1,5 +1,7 @@
 """A random op gives the same numbers under every plan, and again when it is recomputed."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import remat
-from remat.adapter import rng
+from remat.adapter import generators, rng
 from tests.exact.checks import assert_identical, ignore_overruled, saved_for_backward
 from tests.support import compiled, recomputed_ops
 
@@ -119,3 +121,37 @@ def test_dropout_of_an_input_is_not_replayed_on_a_copy_of_it():
     output, gradient, _ = seeded(lambda x: compiled(lambda x: F.dropout(x, 0.5).sin(), recompute="*")(x[1:]), x)
     assert recomputed_ops() == [] and "alignment" in str(remat.report())
     assert_identical(gradient[1:] == 0, output == 0)
+
+
+def interrupt_draws(monkeypatch, *numbers):
+    """As another thread might, draws from the default generator just before these runs of a random op."""
+    call, runs = generators.Draw.__call__, itertools.count()
+
+    def interrupted(self):
+        if next(runs) in numbers:
+            torch.rand(3, device="cuda")
+        return call(self)
+
+    monkeypatch.setattr(generators.Draw, "__call__", interrupted)
+
+
+def masked(x):
+    return F.dropout(x.sin(), 0.5).sin()
+
+
+@pytest.mark.parametrize("interrupted", [(0,), (1,), (0, 2, 3)])
+def test_a_draw_that_another_thread_spoils_is_made_again(interrupted, monkeypatch):
+    run = compiled(masked, recompute="*")
+    expected = seeded(run, ones())
+    interrupt_draws(monkeypatch, *interrupted)
+    assert_identical(seeded(run, ones()), expected)
+    assert "aten.native_dropout" in recomputed_ops()
+
+
+def test_a_first_draw_that_another_thread_spoils_raises_in_the_backward(monkeypatch):
+    run = compiled(masked, recompute="*")
+    seeded(run, ones())
+    generators._advance_of.cache_clear()
+    interrupt_draws(monkeypatch, 0)
+    with pytest.raises(remat.RematError, match="another thread drew from the default generator of cuda:0"):
+        seeded(run, ones())
