@@ -20,7 +20,7 @@ MOST_TRIES = 32  # on CUDA, where a draw of another thread spoils one
 CALLS_CACHED = 1024  # meant to cover a model's distinct random calls at several sizes
 ALIGNMENT = 16  # bytes; the widest load of CUDA's dropout, whose width decides how far it advances the generator
 
-_cuda_lock = threading.RLock()  # remat's own threads must not rewind a generator under one another
+_lock = threading.RLock()  # remat's own threads must not set a generator's state under one another
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,10 @@ def save_on_cpu(draw: Draw) -> tuple[torch.Tensor, Any]:
     result = draw.using(private)
     if draw.custom and _bytes(private) == before:
         return start.get_state(), result  # it has advanced the default generator itself
-    if _bytes(shared) == before:
-        shared.set_state(private.get_state())
-        return start.get_state(), result
+    with _lock:
+        if _bytes(shared) == before:
+            shared.set_state(private.get_state())
+            return start.get_state(), result
     # Another thread has drawn the same numbers. Draw others, and leave it its place in the sequence.
     del result
     state = start.manual_seed(int(torch.randint(2**62, (), device="cpu"))).get_state()
@@ -126,24 +127,23 @@ def save_on_cuda(draw: Draw, gpu: int) -> tuple[torch.Tensor, Any]:
     """Fused dropout and attention take no generator. So the state after is saved too, to check the replay by."""
     arguments = map(_describe, tree_leaves((draw.args, draw.kwargs)))
     known = _Advance() if draw.custom else _advance_of((draw.op, gpu, *arguments))
-    with _cuda_lock:
-        before = torch.cuda.get_rng_state(gpu)
-        for tries_left in reversed(range(MOST_TRIES)):
+    with _lock:
+        before, tries = torch.cuda.get_rng_state(gpu), 0
+        while True:
             result, after = draw(), torch.cuda.get_rng_state(gpu)
-            advance = _offset(after) - _offset(before)
-            if advance <= known.least or not tries_left:
-                break
+            advance, tries = _offset(after) - _offset(before), tries + 1
+            if 0 < advance < known.least:  # it is less than nothing if the generator was seeded meanwhile
+                known.least = advance
+            if advance <= known.least or tries == MOST_TRIES:
+                return torch.cat([before, after]), result
             del result
             torch.cuda.set_rng_state(before, gpu)
-    if 0 < advance < known.least:  # it is less than nothing if the generator was seeded meanwhile
-        known.least = advance
-    return torch.cat([before, after]), result
 
 
 def replay_on_cuda(states: torch.Tensor, draw: Draw, gpu: int) -> Any:
     before, after = (state.clone() for state in states.chunk(2))
     for _ in range(MOST_TRIES):
-        with _cuda_lock:
+        with _lock:
             current = torch.cuda.get_rng_state(gpu)
             torch.cuda.set_rng_state(before, gpu)
             try:
