@@ -1,18 +1,35 @@
-"""Writes a file whole or not at all."""
+"""Paths as people type them, and writing a file whole or not at all."""
 
+import os
 import uuid
 from pathlib import Path
 
 from remat.errors import RematError
 
 
+def path_of(given: str | os.PathLike[str]) -> Path:
+    """With `~` expanded."""
+    text = os.fsdecode(given)
+    if not text or "\0" in text:
+        raise RematError(f"{text!r} is not a path.")
+    if text.startswith("~"):
+        home = os.path.expanduser(user := Path(text).parts[0])
+        # An account such as `nobody` has a home that does not exist, and is not remat's to make.
+        if home == user or (user != "~" and not os.path.isdir(home)):
+            raise RematError(f"{user!r} names no user's home directory.")
+    return Path(os.path.expanduser(text))
+
+
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    real = Path(os.path.realpath(path))  # a link stays a link
+    draft = real.parent / f".{uuid.uuid4().hex}.tmp"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():
+            raise RematError(f"cannot write {path}: it is not a regular file.")
+        real.parent.mkdir(parents=True, exist_ok=True)
         try:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-            draft.replace(path)
+            draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

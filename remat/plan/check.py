@@ -116,7 +116,8 @@ class _Player:
 
     def _transfer(self, time: int, action: Action, index: int) -> None:
         value = self.graph.values[index]
-        backward = action is Action.LOAD or value.kind in (Kind.TEMPORARY, Kind.GRADIENT)
+        # Not by its kind: a mask that only the backward reads may be made in the forward.
+        backward = action is Action.LOAD or self.graph.producer.get(index, -1) >= self.graph.boundary
         _require((self.backward_start is not None) == backward, f"{value.name} moves in the wrong pass")
         if action is Action.COPY:
             _require(index not in self.mutated, f"{value.name} is copied after it was overwritten")
@@ -155,6 +156,7 @@ class _Player:
                 _require(graph.producer[index] in self.ran, f"{value.name} is never computed")
         change = [0] * (length + 1)
         for instance in self.instances:
+            instance.held |= graph.retained and instance.birth < self.backward_start < instance.death
             instance.death = length - 1 if instance.held else instance.death
             change[instance.birth] += instance.bytes
             change[instance.death + 1] -= instance.bytes
