@@ -22,15 +22,23 @@ SEARCH_POINTS = 2**12  # at which sizes are compared, to find whether they shrin
 
 
 class Ranges:
-    def __init__(self, symbols: list[Symbol], tensors: list[torch.Tensor]) -> None:
+    def __init__(self, symbols: list[Symbol], tensors: list[torch.Tensor], limits: Mapping[Any, Any]) -> None:
+        """`limits` bound symbols that depend on data by expressions of earlier ones."""
         self.symbols = symbols
-        self._point = _of_this_call(symbols, tensors)
+        unbounded = {symbol.expr for symbol in symbols if symbol.hint is None and symbol.upper is None}
+        self.limits = {symbol: limit for symbol, limit in limits.items() if symbol in unbounded}
+        self._point = self._at_limits(_of_this_call(symbols, tensors))
         shapes = (tuple(map(expression, tensor.shape)) for tensor in tensors)
         self._shapes = Counter(shape for shape in shapes if not all(isinstance(size, int) for size in shape))
         self._extents = {symbol.expr: self._extent(symbol) for symbol in symbols}
         sizes = {size for shape in self._shapes for size in shape if not isinstance(size, int) and size.args}
         self._shrinking = [s for s in symbols if any(self._shrinks(size, s.expr) for size in sizes)]
         self.hints = Sizes(self._point | self._lowest(lambda symbol: symbol.hint is None))
+
+    def _at_limits(self, values: dict[Any, int]) -> dict[Any, int]:
+        for symbol, limit in self.limits.items():
+            values = values | {symbol: Sizes(values)(limit)}
+        return values
 
     def _extent(self, symbol: Symbol) -> tuple[int, int]:
         """All the values that a range may come to include."""
@@ -109,7 +117,8 @@ class Ranges:
         known = declared | self._lowest(lambda symbol: not _takes_lower_bound(symbol)) | bounds
         growth = self.headroom(self._point | known, {key: self._point[key] for key in known if key.is_Symbol})
         unbounded = [symbol.expr for symbol in self.symbols if symbol.hint is None and symbol.upper is None]
-        return Sizes(self._point | known | {expr: math.ceil(self._point[expr] * growth) for expr in unbounded})
+        grown = {expr: math.ceil(self._point[expr] * growth) for expr in unbounded}
+        return Sizes(self._at_limits(self._point | known | grown))
 
     def headroom(self, planned: Mapping[Any, int], called: Mapping[Any, int]) -> float:
         """How many times larger the tensors that a plan is made for are than those of a call."""

@@ -15,6 +15,7 @@ from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
 from remat.options import Options
 from remat.passes.clean import clean, remove_dead_nodes
+from remat.passes.counts import count_limits
 from remat.passes.default_dtype import pin_default_dtype
 from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
@@ -74,7 +75,7 @@ class Program:
             replace(symbol, hint=setting.hidden_sizes.get(symbol.expr, symbol.hint)) if symbol.upper is None else symbol
             for symbol in symbols_of(values)
         ]
-        self.ranges = Ranges(self.symbols, tensors)
+        self.ranges = Ranges(self.symbols, tensors, count_limits(graphs))
         self.hints = self.ranges.hints  # the sizes of this call
         self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
@@ -131,7 +132,7 @@ class Program:
         return emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
 
     def notes(self) -> list[str]:
-        notes = [_assumption(symbol, self.hints) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
+        notes = [_assumption(symbol, self.ranges) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
         if unknown := sorted(self.custom_ops - self.pure):
             notes.append(f"Memory that these ops use inside themselves is not counted: {', '.join(unknown)}.")
         if not self.setting.device and (card := unknown_card(self.torch_device)):
@@ -213,6 +214,7 @@ def unmet_overrides(programs: list[Program]) -> list[str]:
     return unmatched + list({message: None for found in overrides for message in found.overruled})
 
 
-def _assumption(symbol: Symbol, hints: Sizes) -> str:
-    basis = "has no known bound, and is assumed to be at most" if symbol.upper is None else "is planned at its bound,"
-    return f"The data-dependent size {symbol.source} {basis} {hints.values[symbol.expr]}."
+def _assumption(symbol: Symbol, ranges: Ranges) -> str:
+    is_bounded = symbol.upper is not None or symbol.expr in ranges.limits
+    basis = "is planned at its bound," if is_bounded else "has no known bound, and is assumed to be at most"
+    return f"The data-dependent size {symbol.source} {basis} {ranges.hints.values[symbol.expr]}."

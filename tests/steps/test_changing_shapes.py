@@ -109,6 +109,28 @@ def test_a_size_that_depends_on_data_is_planned_at_its_bound_and_the_report_says
     assert "512" in notes()
 
 
+SELECTIONS = {
+    "index": lambda x: x[x > 0],
+    "masked_select": lambda x: x.masked_select(x[:, :1] > 0),
+    "nonzero": lambda x: x.flatten()[(x.flatten() > 0).nonzero()[:, 0]],
+    "twice": lambda x: (y := x[x > 0])[y < 9],
+}
+
+
+@pytest.mark.parametrize("selection", SELECTIONS)
+def test_a_mask_of_a_symbolic_size_is_planned_to_select_every_element(selection):
+    options = {"compiler": "eager", "budget": "min"}
+
+    def loss(x):
+        return SELECTIONS[selection](x).sin().cos().sin().sum()
+
+    run = torch.compile(loss, backend="remat", fullgraph=True, dynamic=True, options=options)
+    x = torch.ones(96, 48, requires_grad=True)
+    run(x)
+    assert remat.measure(lambda: torch.autograd.grad(run(x), x)).peak_bytes <= remat.report().peak_bytes
+    assert f"is planned at its bound, {x.numel()}" in notes() and "no known bound" not in notes()
+
+
 def test_dynamos_limit_is_warned_of_before_it_is_reached():
     model = whole(Stack(1))
     with torch._dynamo.config.patch(recompile_limit=3):
