@@ -163,6 +163,16 @@ class RandomProgram:
         exec(self.source, scope)
         return scope["program"]
 
+    def parameters(self):
+        torch.manual_seed(1)
+        with torch.device(self.device):
+            return {
+                "w": [nn.Parameter(torch.randn(WIDTH, WIDTH) / 4) for _ in range(3)],
+                "bias": [nn.Parameter(torch.randn(WIDTH) / 4) for _ in range(3)],
+                "gain": nn.Parameter(torch.rand(WIDTH) + 0.5),
+                "head": nn.Parameter(torch.randn(CLASSES, WIDTH) / 4),
+            }
+
     def arguments(self, rows):
         """The same numbers at every call, in tensors that nothing has written to."""
         torch.manual_seed(rows)
@@ -172,10 +182,6 @@ class RandomProgram:
                 "mask": torch.rand(rows, WIDTH),
                 "chosen": torch.rand(rows, WIDTH) < self.density,
                 "labels": torch.randint(CLASSES, (rows,)),
-                "w": [nn.Parameter(torch.randn(WIDTH, WIDTH) / 4) for _ in range(3)],
-                "bias": [nn.Parameter(torch.randn(WIDTH) / 4) for _ in range(3)],
-                "gain": nn.Parameter(torch.rand(WIDTH) + 0.5),
-                "head": nn.Parameter(torch.randn(CLASSES, WIDTH) / 4),
                 "centre": torch.randn(WIDTH),
                 "mean": torch.zeros(WIDTH),
                 "variance": torch.ones(WIDTH),

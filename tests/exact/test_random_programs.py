@@ -102,12 +102,17 @@ def run_joint(joint, primals, rows):
 
 
 class Step:
-    """One call of a program on fresh arguments, with its backward."""
+    """One call of a program on fresh inputs, with its backward."""
 
-    def __init__(self, program, function, rows):
-        self.program, self.function, self.arguments = program, function, program.arguments(rows)
+    def __init__(self, program, function, parameters, rows):
+        self.program, self.function, self.arguments = program, function, parameters | program.arguments(rows)
+        self.clear_gradients()
         for name, dimension in ROW_DIMENSIONS.items() if program.dynamic else ():
             torch._dynamo.maybe_mark_dynamic(self.arguments[name], dimension)
+
+    def clear_gradients(self):
+        for tensor in tree_leaves(self.arguments):
+            tensor.grad = None
 
     def run(self):
         self.outputs = self.function(**self.arguments)
@@ -118,8 +123,7 @@ class Step:
 
     def backward(self, retain_graph):
         if self.outputs[0].requires_grad:  # the joint graph has run its own
-            for tensor in tree_leaves(self.arguments):
-                tensor.grad = None
+            self.clear_gradients()
             with default_dtype(self.program.backward_dtype):
                 self.outputs[0].backward(retain_graph=retain_graph)
 
@@ -150,14 +154,15 @@ def check_at_budget(program, compiler, offload, budget):
             dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if str(dtype) in program.source]
             assert_close(step.results(), expected, *dtypes[:1])
 
+    parameters = program.parameters()  # the same in every step: what remat learns of a model goes when that is freed
     for rows in (program.rows, program.rows - 11) if program.dynamic else (program.rows,):
         backend.as_reference, backend.rows = True, rows
-        expected = Step(program, reference, rows).run().results()
+        expected = Step(program, reference, parameters, rows).run().results()
         backend.as_reference = False
         # Compiling must be over before measuring. One step shows that the graph is retained, and the next replans.
         for _ in range(2 if program.retains else own_draws):
-            compare(Step(program, function, rows).run(), expected)
-        step = Step(program, function, rows)
+            compare(Step(program, function, parameters, rows).run(), expected)
+        step = Step(program, function, parameters, rows)
         peak = remat.measure(step.run).peak_bytes
         compare(step, expected)
         if program.retains:
