@@ -11,6 +11,7 @@ from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_
 from remat.adapter.triton import is_triton_kernel, kernel_name, triton_ir
 from remat.passes import drift
 from remat.passes.clean import has_effect, results
+from remat.passes.default_dtype import reads_default_dtype
 from remat.passes.nodes import (
     bodies_of,
     device_of,
@@ -20,6 +21,7 @@ from remat.passes.nodes import (
     is_random,
     is_scalar_expression,
     is_tensor,
+    producer,
     readers,
     storage_root,
     tensors_of,
@@ -63,6 +65,9 @@ class Legality:
     stored: dict[fx.Node, bool] = field(default_factory=dict)  # True: must be in memory. False: better inlined
     volatile: set[fx.Node] = field(default_factory=set)  # may be edited after the forward, so read from a copy
 
+    def may_recompute(self, node: fx.Node) -> bool:
+        return node not in self.kept and node not in self.bans and producer(node) not in self.bans
+
 
 def find_legality(
     joint: fx.GraphModule, num_fwd_outputs: int, parameters: set[fx.Node], pure: Collection[str], replay: Replay
@@ -97,6 +102,8 @@ def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Re
         return None
     if is_collective(node):
         return "it communicates with other ranks"
+    if reads_default_dtype(node):
+        return "its dtype is the default one, which may change before the backward"
     if is_random(node) and not node.is_impure(impure_random=False):
         return _random_ban(node, replay)
     if name in drift.SEEDED and not replay.from_seed:
@@ -123,7 +130,7 @@ def _random_ban(node: fx.Node, replay: Replay) -> str | None:
         return "it draws the seeds from which masks are made again"
     if named_arguments(node).get("generator") is not None:
         return "it draws from a generator of its own"
-    # torch picks the generator to rewind by the `device` argument, or else by the first tensor.
+    # An op draws on the device that its `device` argument names, or else on that of its first tensor.
     first = next((device_of(source) for source in node.all_input_nodes if is_tensor(source)), None)
     rewound = torch.device(node.kwargs.get("device") or first or "meta").type  # type: ignore[arg-type]
     if not (replay.from_state and tensors_of(node) and device_of(node).type == rewound in ("cpu", "cuda")):

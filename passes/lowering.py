@@ -9,6 +9,7 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.ops import is_dense, op_name, written_arguments
+from remat.adapter.rng import state_bytes
 from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
 from remat.passes import work
 from remat.passes.autocast import autocast_of
@@ -16,6 +17,7 @@ from remat.passes.clean import must_run, results
 from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
 from remat.passes.nodes import (
+    REPEATS,
     in_backward,
     is_collective,
     is_getitem,
@@ -24,13 +26,13 @@ from remat.passes.nodes import (
     is_tensor,
     module_path,
     producer,
+    readers,
     source_line,
     storage_root,
     tensors_of,
     val,
     viewed,
 )
-from remat.passes.rng import state_bytes
 from remat.passes.sizes import Sizes
 from remat.passes.storages import StorageCopies
 from remat.passes.tangents import tangents_of
@@ -128,6 +130,8 @@ class Lowering:
         stored = facts.legality.stored.get(node)
         if node in facts.legality.bans and any(user in facts.overrides for user in node.users):
             stored = True  # inlined, it would bring its ban into the kernel that the user wants recomputed
+        if not facts.legality.may_recompute(node) and any(REPEATS in reader.meta for reader in readers(node)):
+            stored = True  # or into a tile that has to be
         return Value(
             node.name,
             size,

@@ -15,11 +15,13 @@ from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
 from remat.options import Options
 from remat.passes.clean import clean, remove_dead_nodes
+from remat.passes.counts import count_limits
+from remat.passes.default_dtype import pin_default_dtype
 from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
-from remat.passes.nodes import val
+from remat.passes.nodes import REPEATS, val
 from remat.passes.overrides import find_overrides, matching
 from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
@@ -27,7 +29,7 @@ from remat.passes.tangents import likely_unused, tangents_of
 from remat.passes.tiling.variants import Tiling, tilings
 from remat.passes.workspace import Workspaces
 from remat.passes.writes import remove_copies_for_writes
-from remat.plan.check import check
+from remat.plan.check import check, check_inlined
 from remat.plan.cost import priced
 from remat.plan.devices import Device
 from remat.plan.fuse import choose_kernels, fuse, unfused
@@ -56,6 +58,7 @@ class Program:
     """A joint graph after the passes. Its sizes may be symbolic, and `candidates` fixes them."""
 
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
+        pin_default_dtype(joint)
         clean(joint, num_fwd_outputs)
         remove_copies_for_writes(joint, setting.inductor)
         self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
@@ -74,7 +77,7 @@ class Program:
             replace(symbol, hint=setting.hidden_sizes.get(symbol.expr, symbol.hint)) if symbol.upper is None else symbol
             for symbol in symbols_of(values)
         ]
-        self.ranges = Ranges(self.symbols, tensors)
+        self.ranges = Ranges(self.symbols, tensors, count_limits(graphs))
         self.hints = self.ranges.hints  # the sizes of this call
         self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
@@ -97,8 +100,12 @@ class Program:
 
     @cached_property
     def _tilings(self) -> Iterator[Tiling]:
-        options = self.setting.options
-        found = tilings(self.joint, self.num_fwd_outputs, self.hints, lambda node: bool(matching(node, options.keep)))
+        options, legality = self.setting.options, self.untiled.lowering.facts.legality
+
+        def frozen(node: fx.Node) -> bool:
+            return bool(matching(node, options.keep))
+
+        found = tilings(self.joint, self.num_fwd_outputs, self.hints, frozen, legality.may_recompute)
         return found if options.tile else iter(())
 
     def candidates(self, sizes: Sizes) -> Candidates:
@@ -107,7 +114,9 @@ class Program:
     def _variant(self, sizes: Sizes, number: int) -> Variant | None:
         while len(self.lowered) <= number and (tiling := next(self._tilings, None)):
             remove_dead_nodes(tiling.joint)
-            self.lowered.append(LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered)))
+            lowered = LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered))
+            if lowered.may_repeat_its_tiles(self.hints):
+                self.lowered.append(lowered)
         return self.lowered[number].at(sizes) if number < len(self.lowered) else None
 
     def measure_within(self, size: int) -> bool:
@@ -125,7 +134,7 @@ class Program:
         return emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
 
     def notes(self) -> list[str]:
-        notes = [_assumption(symbol, self.hints) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
+        notes = [_assumption(symbol, self.ranges) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
         if unknown := sorted(self.custom_ops - self.pure):
             notes.append(f"Memory that these ops use inside themselves is not counted: {', '.join(unknown)}.")
         if not self.setting.device and (card := unknown_card(self.torch_device)):
@@ -158,7 +167,13 @@ class LoweredGraph:
         self.lowering, self.retained = Lowering(joint, facts), setting.retained
         ops = self.lowering.at(program.hints)
         self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
+        check_inlined(ops, (index for kernel in self.kernels if kernel.backward for index in kernel.members[:-1]))
         self._variants = {program.hints: self._fused(ops)}
+
+    def may_repeat_its_tiles(self, sizes: Sizes) -> bool:
+        """Whether all that tiling computes a second time may be recomputed, now that it is in tiles and in kernels."""
+        graph, nodes = self.at(sizes).graph, self.lowering.value_nodes
+        return not any(graph.why_kept(value) for value in graph.producer if REPEATS in nodes[value].meta)
 
     def _fused(self, ops: Graph) -> Variant:
         graph = priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST)
@@ -201,6 +216,7 @@ def unmet_overrides(programs: list[Program]) -> list[str]:
     return unmatched + list({message: None for found in overrides for message in found.overruled})
 
 
-def _assumption(symbol: Symbol, hints: Sizes) -> str:
-    basis = "has no known bound, and is assumed to be at most" if symbol.upper is None else "is planned at its bound,"
-    return f"The data-dependent size {symbol.source} {basis} {hints.values[symbol.expr]}."
+def _assumption(symbol: Symbol, ranges: Ranges) -> str:
+    is_bounded = symbol.upper is not None or symbol.expr in ranges.limits
+    basis = "is planned at its bound," if is_bounded else "has no known bound, and is assumed to be at most"
+    return f"The data-dependent size {symbol.source} {basis} {ranges.hints.values[symbol.expr]}."
