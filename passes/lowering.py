@@ -214,7 +214,7 @@ class Lowering:
         if op_name(node.target).endswith(".wait_tensor"):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
         if is_triton_kernel(node) and self.facts.workspaces.inductor:
-            # Inductor lets the kernel write in index, unless the tensor is an input of the graph or saved.
+            # Inductor lets the kernel write in place, unless the tensor is an input of the graph or saved.
             roots = [storage_root(tensor) for tensor in written_tensors(node)]
             own = (root for root in roots if root.op == "call_function" and in_backward(root) == in_backward(node))
             return tuple({self.value_of[root]: None for root in own})
