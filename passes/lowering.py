@@ -1,8 +1,8 @@
 """Turns a joint FX graph into the planner's graph of values and ops, which has no torch objects in it."""
 
 from collections import Counter
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
@@ -55,6 +55,7 @@ class Facts:
     device: Device
     device_type: str  # only tensors on this type of device count against the budget
     offload: bool
+    early: Mapping[fx.Node, list[fx.Node]] = field(default_factory=dict)  # gradients; see gradients.py
 
 
 class Lowering:
@@ -101,13 +102,19 @@ class Lowering:
         usages = {node: self.facts.workspaces.usage(node, sizes) for node in self._outputs}
         kinds = {storage_root(node): Kind.GRADIENT for node in self.gradients if in_backward(storage_root(node))}
         kinds |= {storage_root(node): Kind.OUTPUT for node in self.returned}
+        untraced = set() if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes)
         values = tuple(self._value(node, kinds.get(node), sizes, usages) for node in self.value_nodes)
+        early = {self.value_of[n]: inputs for n, inputs in self.facts.early.items() if producer(n) not in untraced}
+        values = tuple(
+            replace(value, parameters=tuple(map(self.value_of.__getitem__, early[index]))) if index in early else value
+            for index, value in enumerate(values)
+        )
         first = Op(
             "tangents", (), tuple(self.value_of[n] for n in self.tangents if n in self.value_of), True, ordered=True
         )
         handed_over = [*self.gradients, *(node for node in tangents_of(self.joint.graph) if is_held(node))]
         inputs = tuple({value: None for node in handed_over for value in self._reads[node]})
-        delivery = self.delivery_bytes(sizes, () if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes))
+        delivery = self.delivery_bytes(sizes, untraced)
         last = Op("gradients", inputs, (), True, workspace=delivery, ordered=True, reads=(0,) * len(inputs))
         autograd = iter((first, last))
         ops = (self._op(node, values, sizes, usages[node]) if node else next(autograd) for node in self.op_nodes)

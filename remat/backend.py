@@ -69,7 +69,7 @@ def compile_under(
             break
     _guard(graph, unbacked)
     _warn_near_the_limit(graph)
-    return _reporting_calls(compiled, graph, coordinator, inputs)
+    return _reporting_calls(compiler.gated(compiled), graph, coordinator, inputs)
 
 
 def _partition_fn(
@@ -87,6 +87,7 @@ def _partition_fn(
         replay=compiler.replay,
         spare_tangents=not coordinator.history(graph.frame).all_outputs_used,
         retained=coordinator.history(graph.frame).retained,
+        why_at_the_end=compiler.why_at_the_end,
         run_ops=compiler.run_ops,
         device=compiler.device,
         hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
@@ -94,7 +95,9 @@ def _partition_fn(
 
     def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **__: Any) -> Any:
         if aot.is_nested_region(joint):
-            inner = replace(setting, is_parameter=lambda node: True, spare_tangents=False)
+            inner = replace(
+                setting, is_parameter=lambda node: True, spare_tangents=False, why_at_the_end="it is a region"
+            )
             return partition_region(joint, num_fwd_outputs, inner)
         coordinator.plan(graph, Program(joint, num_fwd_outputs, setting))
         return graph.program.emit(graph.choice, compiler.barriers)

@@ -1,7 +1,7 @@
 """The two ways to run a plan: op by op, and through Inductor."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -14,14 +14,18 @@ from remat.adapter.ops import op_name
 from remat.adapter.symbols import Symbolic
 from remat.passes.clean import results
 from remat.passes.donation import may_be_donated
+from remat.passes.gradients import gradients_of
 from remat.passes.legality import Replay
 from remat.passes.lowering import is_held
-from remat.passes.nodes import val
+from remat.passes.nodes import storage_root, val
 from remat.passes.rng import mark_draws
 from remat.passes.tangents import tangents_of, without_tangents, zero_makers
+from remat.passes.yielding import yield_gradients
 from remat.plan.audit import Footprint, Handover, Requests, audit, unshared_outputs
 from remat.plan.devices import Device
+from remat.plan.gradients import Segment
 from remat.plan.graph import Action
+from remat.runtime import gates
 from remat.runtime.tangents import either_backward
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
@@ -42,13 +46,43 @@ class Compiler:
         self.graph, self.coordinator = graph, coordinator
         self.config: dict[str, Any] = {}  # Inductor's
 
-    def replay(self, device: torch.device) -> Replay:
+    @property
+    def _uses_cuda_graphs(self) -> bool:
         if not self.inductor:
-            return Replay()
+            return False
         from remat.adapter import inductor
 
+        return inductor.uses_cuda_graphs(self.config)
+
+    def replay(self, device: torch.device) -> Replay:
         # Rewinding a generator is a call on the host, which a CUDA graph cannot capture.
-        return Replay(not inductor.uses_cuda_graphs(self.config), rng.draws_repeat(device, self.config))
+        return Replay(not self._uses_cuda_graphs, rng.draws_repeat(device, self.config)) if self.inductor else Replay()
+
+    @property
+    def why_at_the_end(self) -> str | None:
+        return "a CUDA graph cannot pause" if self._uses_cuda_graphs else None
+
+    def gated(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        program = self.graph.program
+        if not program.segments:
+            return compiled
+        found = gradients_of(program.joint, program.num_fwd_outputs).items()
+        rest: dict[int, Any] = {position: aot.input_position(primal) for position, (primal, _) in found}
+        segments = [{position: rest.pop(position) for position in positions} for positions in program.segments]
+        return gates.gated(compiled, [*segments, rest] if rest else segments)
+
+    def _segments(self, backward: fx.GraphModule) -> list[Segment]:
+        lowering, inputs = self.graph.lowering, self._saved_primals(backward)
+        gradients = gradients_of(lowering.joint, lowering.facts.num_fwd_outputs)
+        segments = []
+        for positions in self.graph.program.segments:
+            primals = (node for n in positions for node in lowering.facts.early[storage_root(gradients[n][1])])
+            segments.append(Segment(tuple(positions), tuple(n for node in primals for n in inputs.get(node.name, ()))))
+        return segments
+
+    def _saved_primals(self, backward: fx.GraphModule) -> dict[str, list[int]]:
+        """By a primal's name, the backward's inputs that share its memory."""
+        return {node.name: [index] for index, node in enumerate(backward.graph.find_nodes(op="placeholder"))}
 
     @property
     def barriers(self) -> bool:
@@ -57,7 +91,11 @@ class Compiler:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
         def backward(graph: fx.GraphModule) -> Boxed:
             examples = [val(node) for node in graph.graph.find_nodes(op="placeholder")]
-            return self._backward(graph, examples, lambda graph, _: aot.op_by_op(graph))
+            return self._backward(graph, examples, op_by_op)
+
+        def op_by_op(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+            graph = aot.module_of(graph, copy.deepcopy(graph.graph))  # compiled autograd traces the original
+            return aot.op_by_op(graph, yield_gradients(graph, self._segments(graph)))
 
         return aot.compile_with(module, inputs, partition, aot.op_by_op, backward)
 
@@ -82,10 +120,17 @@ class Compiler:
         else:
             compiled = compile_(module, examples)
 
+        count = len(results(module.graph))
+
+        def run(inputs: list[Any]) -> gates.Backward:
+            with coordinator.backward_call(graph):
+                yield {}  # the call has begun
+                result = compiled(inputs)
+                return (yield from result) if isinstance(result, Generator) else result
+
         def backward(inputs: list[Any]) -> Any:
-            # The graph has its casts. A caller's autocast around backward() must not add more.
-            with coordinator.backward_call(graph), aot.autocast_off():
-                return compiled(inputs)
+            next(running := run(inputs))
+            return gates.through_gates(running, count)
 
         vars(backward).update(remat_graph=graph, remat_coordinator=coordinator)  # to know it in an autograd graph
         return aot.boxed(backward)
@@ -165,12 +210,20 @@ class InductorCompiler(Compiler):
         if self.barriers:
             add_barriers(module)
         hold_values_computed_once(module)
-        config = scheduler.config_for(sizing, self.barriers)
+        config = scheduler.config_for(sizing, self.barriers, self._segments(module) if self.handover else ())
         if any(action is Action.STORE for action, _ in self.graph.choice.plan.schedule):
             config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
         compiled = lower(module, examples, config, donated)
         self.traces.append(allocations.recorded_trace(compiled))
         return compiled
+
+    def _saved_primals(self, backward: fx.GraphModule) -> dict[str, list[int]]:
+        """Inductor may save a primal where the graph saves a copy of it."""
+        assert self.handover
+        found, forward = super()._saved_primals(backward), self.traces[0]
+        for index, output in self.handover.saved.items() if forward else ():
+            found.setdefault(forward.outputs[output], []).append(index)
+        return found
 
     def _handover(self, backward: fx.GraphModule) -> Handover:
         """The forward returns its results, saved tensors and then sizes; the backward takes the sizes first."""
@@ -196,4 +249,7 @@ class InductorCompiler(Compiler):
 
     def audit(self) -> tuple[Footprint, Requests] | None:
         forward, backward = self.traces[:2]
-        return audit(forward, backward, self.handover) if forward and backward and self.handover else None
+        variant = self.graph.choice.variant
+        values = {index for index, value in enumerate(variant.graph.values) if value.released}
+        released = self.graph.program.lowered[variant.number].positions_of(values)
+        return audit(forward, backward, self.handover, released) if forward and backward and self.handover else None

@@ -1,6 +1,6 @@
 """One joint graph on its way to a plan: the passes in order, and the plans that it can have."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,10 +18,11 @@ from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.counts import count_limits
 from remat.passes.default_dtype import pin_default_dtype
 from remat.passes.emit import emit
+from remat.passes.gradients import early_gradients, gradients_of, lay_out_like_parameters, why_handed_over_at_the_end
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
-from remat.passes.nodes import REPEATS, val
+from remat.passes.nodes import REPEATS, storage_root, val
 from remat.passes.overrides import find_overrides, matching
 from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
@@ -34,7 +35,9 @@ from remat.plan.cost import priced
 from remat.plan.devices import Device
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.fusion_groups import assign_fusion_groups
-from remat.plan.graph import Graph
+from remat.plan.gradients import releasing, segments_of
+from remat.plan.graph import Graph, Plan
+from remat.plan.memory import replanned_for
 from remat.plan.select import Candidates, Choice, Variant
 from remat.runtime.transfers import HOST, check_destination
 
@@ -49,6 +52,8 @@ class Setting:
     replay: Callable[[torch.device], Replay] = lambda device: Replay()
     spare_tangents: bool = False  # plan as if outputs beside a loss, such as logits, get no gradient
     retained: bool = False  # plan for a backward that frees no saved value
+    # Why no gradient can be handed over before the backward ends, whatever the graph is.
+    why_at_the_end: str | None = "it is not compiled by remat's backend"
     run_ops: bool = True  # to measure their workspaces
     device: Device | None = None  # to plan for, if not the one that the tensors are on
     hidden_sizes: Mapping[Any, int] = field(default_factory=dict)  # of this call's inputs, where a symbol has no hint
@@ -61,6 +66,11 @@ class Program:
         pin_default_dtype(joint)
         clean(joint, num_fwd_outputs)
         remove_copies_for_writes(joint, setting.inductor)
+        self.why_at_the_end = setting.why_at_the_end or why_handed_over_at_the_end(joint, num_fwd_outputs)
+        if not self.why_at_the_end:
+            lay_out_like_parameters(joint, num_fwd_outputs, setting.is_parameter)
+        self.released: frozenset[int] = frozenset()  # the arguments whose gradients are, by their positions
+        self.segments: list[list[int]] = []  # of the latest plan emitted: the positions of its gradients
         self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
         graphs = [module.graph for module in joint.modules() if isinstance(module, fx.GraphModule)]  # with `cond`'s
@@ -109,15 +119,20 @@ class Program:
         return found if options.tile else iter(())
 
     def candidates(self, sizes: Sizes) -> Candidates:
-        return Candidates(partial(self._variant, sizes))
+        return Candidates(partial(self._variant, sizes, self.released))
 
-    def _variant(self, sizes: Sizes, number: int) -> Variant | None:
+    def replanned(self, choice: Choice, sizes: Sizes) -> Choice:
+        """The same schedule, with the figures that it has at these sizes and with the gradients that are released now."""
+        variant = self.lowered[choice.variant.number].at(sizes, self.released, choice.plan)
+        return Choice(variant, replanned_for(variant.graph, choice.plan))
+
+    def _variant(self, sizes: Sizes, released: frozenset[int], number: int) -> Variant | None:
         while len(self.lowered) <= number and (tiling := next(self._tilings, None)):
             remove_dead_nodes(tiling.joint)
             lowered = LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered))
             if lowered.may_repeat_its_tiles(self.hints):
                 self.lowered.append(lowered)
-        return self.lowered[number].at(sizes) if number < len(self.lowered) else None
+        return self.lowered[number].at(sizes, released) if number < len(self.lowered) else None
 
     def measure_within(self, size: int) -> bool:
         """Measures the ops that were too large to run so far and fit in `size`. Returns whether any plan may change."""
@@ -130,6 +145,8 @@ class Program:
         """The forward and the backward graph."""
         lowered, graph, plan = self.lowered[choice.variant.number], choice.variant.graph, choice.plan
         playback = check(graph, plan)
+        segments = segments_of(graph, plan, playback, within_peak=barriers)
+        self.segments = [lowered.positions_of(gradients) for gradients in segments]
         groups = assign_fusion_groups(graph, plan, playback) if barriers else [0] * len(plan.schedule)
         return emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
 
@@ -141,6 +158,8 @@ class Program:
             notes.append(f"There is no profile of {card}; times are those of {self.device.name}.")
         if failed := sorted(self.workspaces.out_of_memory):
             notes.append(f"There was no memory to measure the workspace of {', '.join(failed)}, so it is estimated.")
+        if self.released and self.why_at_the_end:
+            notes.append(f"Its gradients all leave as its backward ends, because {self.why_at_the_end}.")
         return notes + list(self.untiled.overrides.overruled)
 
 
@@ -163,12 +182,14 @@ class LoweredGraph:
             self.device,
             program.torch_device.type,
             offload=bool(self.offload_to),
+            early={} if program.why_at_the_end else early_gradients(joint, count, setting.is_parameter),
         )
         self.lowering, self.retained = Lowering(joint, facts), setting.retained
         ops = self.lowering.at(program.hints)
         self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
         check_inlined(ops, (index for kernel in self.kernels if kernel.backward for index in kernel.members[:-1]))
         self._variants = {program.hints: self._fused(ops)}
+        self._releasing: dict[tuple[Variant, frozenset[int]], Variant] = {}
 
     def may_repeat_its_tiles(self, sizes: Sizes) -> bool:
         """Whether all that tiling computes a second time may be recomputed, now that it is in tiles and in kernels."""
@@ -179,10 +200,25 @@ class LoweredGraph:
         graph = priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST)
         return Variant(replace(graph, retained=self.retained), self.tiles, self.number)
 
-    def at(self, sizes: Sizes) -> Variant:
+    def at(self, sizes: Sizes, released: frozenset[int] = frozenset(), plan: Plan | None = None) -> Variant:
+        """With the gradients of the arguments at the `released` positions released, as far as `plan` allows."""
         if sizes not in self._variants:
             self._variants[sizes] = self._fused(self.lowering.at(sizes))
-        return self._variants[sizes]
+        kept = self._variants[sizes]
+        inputs = self.lowering.joint.graph.find_nodes(op="placeholder")
+        parameters = {self.lowering.value_of[node] for node in inputs if aot.input_position(node) in released}
+        if plan or (kept, released) not in self._releasing:
+            graph = releasing(kept.graph, parameters, plan)
+            variant = kept if graph is kept.graph else replace(kept, graph=graph)
+            if plan:
+                return variant
+            self._releasing[kept, released] = variant
+        return self._releasing[kept, released]
+
+    def positions_of(self, gradients: Container[int]) -> list[int]:
+        """Among the backward's results, of these values."""
+        found = gradients_of(self.lowering.joint, self.lowering.facts.num_fwd_outputs).items()
+        return [position for position, (_, n) in found if self.lowering.value_of.get(storage_root(n)) in gradients]
 
     def update_workspaces(self) -> bool:
         """Returns whether any that is now measured differs from its estimate. Other variants keep their searches."""

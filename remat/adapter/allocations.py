@@ -15,6 +15,7 @@ from torch._inductor import ir
 from torch._inductor.codegen import wrapper as lines
 
 from remat.adapter.ops import op_name, tree_leaves
+from remat.adapter.yielding import YieldLine
 from remat.plan.audit import Event, Trace
 
 MARK = "# remat allocations: "
@@ -40,6 +41,11 @@ def recorded_trace(compiled: object) -> Trace | None:
     assert match, "Inductor's code lacks remat's record of its allocations"
     inputs, events, outputs = json.loads(match[1])
     return Trace(inputs, [Event(*event) for event in events], outputs)
+
+
+def _gradient(position: int) -> str:
+    """Stands for autograd's reference to a gradient that has been yielded."""
+    return f"gradient {position}"
 
 
 class Recorder:
@@ -82,6 +88,8 @@ class Recorder:
             events = self._events(function)
             if function is self.main:
                 outputs = [self._real_name(output.maybe_get_name()) for output in self.graph.graph_outputs]
+                handed = {event.name for event in events if event.kind == "hand over"}
+                outputs = [_gradient(n) if _gradient(n) in handed else name for n, name in enumerate(outputs)]
                 function.writeline(MARK + json.dumps((list(self.graph.graph_input_names), events, outputs)))
             else:
                 self.partitions[function] = events + self._frees_on_return(function.partition_signatures, events)
@@ -114,6 +122,10 @@ class Recorder:
             return [Event("alias", line.reused_as.get_name(), 0, [old]), *[Event("free", old)] * line.delete_old]
         if isinstance(line, lines.FreeLine | lines.FreeIfNotReusedLine) and not getattr(line, "is_reused", False):
             return [Event("free", line.node.get_name())]
+        if isinstance(line, YieldLine):
+            names = {_gradient(n): self._real_name(self.graph.graph_outputs[n].get_name()) for n in line.expressions}
+            events = [Event("alias", gradient, 0, [name]) for gradient, name in names.items()]
+            return [*events, *(Event("free", name) for name in line.variables), *(Event("hand over", g) for g in names)]
         if type(line).__name__ == "ReinterpretLine":
             return [Event("alias", line.reused_as.get_name(), 0, [line.node.get_name()])]
         return []

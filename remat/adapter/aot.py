@@ -88,6 +88,14 @@ def has_subclasses(joint: fx.GraphModule) -> bool:
     return any(isinstance(description, descriptors.SubclassGetAttrAOTInput) for description in found)
 
 
+def has_plain_inputs(joint: fx.GraphModule) -> bool:
+    """Whether each primal is one argument of the traced function, and each of the backward's results its gradient."""
+    found = [node.meta.get("desc") for node in joint.graph.find_nodes(op="placeholder")]
+    return all(
+        isinstance(description, descriptors.PlainAOTInput | descriptors.TangentAOTInput) for description in found
+    )
+
+
 def split(
     joint: fx.GraphModule, backward: set[fx.Node], saved: list[fx.Node], num_fwd_outputs: int
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -139,9 +147,12 @@ def _declare_donated(positions: list[int]) -> None:
         context.fw_metadata.bw_donated_idxs = positions
 
 
-def op_by_op(module: fx.GraphModule) -> Boxed:
-    """Runs a graph as it is. It empties the list of inputs, and drops each value after its last use."""
+def op_by_op(module: fx.GraphModule, edit: Callable[[list[str]], list[str]] = list) -> Boxed:
+    """Runs a graph as it is, but for an `edit` of its code. It empties the list of inputs, and drops each value after
+    its last use.
+    """
     module.graph.set_codegen(_BoxedCodeGen())
+    module.graph.on_generate_code(lambda _: edit)
     module.recompile()
     return boxed(lambda inputs: module.forward(inputs))
 

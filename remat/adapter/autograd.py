@@ -27,10 +27,25 @@ def running_sequence_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def following_nodes() -> Iterator[Node | None]:
+    """Those that take the results of the node whose backward this thread is in."""
+    node = torch._C._current_autograd_node()
+    return (following for following, _ in (node.next_functions if node else ()))
+
+
+def in_a_forward() -> bool:
+    """Of a custom Function, which is where AOTAutograd runs a backward that has `create_graph` set."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def at_end_of_backward(action: Callable[[], None]) -> None:
+    """If the backward fails, the action is dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
 def after_backward(action: Callable[[], None]) -> None:
     """Runs `action` as the running backward ends, after the callbacks in which DDP and FSDP finish communicating."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(action))
+    at_end_of_backward(lambda: at_end_of_backward(action))
 
 
 def has_saved_tensor_hooks() -> bool:

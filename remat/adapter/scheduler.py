@@ -4,7 +4,7 @@ All hooks are set on the objects of the one graph being compiled, so nothing els
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch._inductor.virtualized import V
 from remat.adapter import rng
 from remat.adapter.allocations import Recorder, Sizing
 from remat.adapter.inductor import InConfig
+from remat.adapter.yielding import yield_gradients
+from remat.plan.gradients import Segment
 
 _library = torch.library.Library("remat", "FRAGMENT")
 _library.define("barrier() -> ()")
@@ -63,9 +65,10 @@ def _is_lazy_view(value: Any) -> bool:
     return isinstance(value.data, ir.BaseView) and not ir.is_storage_and_layout(value.data.unwrap_view())
 
 
-def config_for(sizing: Sizing | None, barriers: bool) -> dict[str, Any]:
+def config_for(sizing: Sizing | None, barriers: bool, segments: Sequence[Segment] = ()) -> dict[str, Any]:
     """`sizing` is None for a graph with no backward, whose allocations are not recorded."""
-    config: dict[str, Any] = {"_pre_fusion_custom_pass": _Hook(sizing, torch._inductor.config._pre_fusion_custom_pass)}
+    hook = _Hook(sizing, segments, torch._inductor.config._pre_fusion_custom_pass)
+    config: dict[str, Any] = {"_pre_fusion_custom_pass": hook}
     if sizing:
         config["cpp_wrapper"] = False  # the record is read from the lines of the Python wrapper
     # Each of these moves work, or holds memory on, by an estimate that knows nothing of the budget.
@@ -76,9 +79,11 @@ def config_for(sizing: Sizing | None, barriers: bool) -> dict[str, Any]:
 class _Hook(InConfig, _SchedulerPass):
     """A pass before fusion, which is the first point at which the scheduler can be reached."""
 
-    def __init__(self, sizing: Sizing | None, users_pass: Callable[[list[Any]], list[Any]] | None) -> None:
-        self.sizing, self.users_pass = sizing, users_pass
-        self.key = sizing.key if sizing else ""
+    def __init__(
+        self, sizing: Sizing | None, segments: Sequence[Segment], users_pass: Callable[[list[Any]], list[Any]] | None
+    ) -> None:
+        self.sizing, self.segments, self.users_pass = sizing, segments, users_pass
+        self.key = f"{sizing.key} {segments}" if sizing else ""
 
     def uuid(self) -> Any:
         return None if self.users_pass else super().uuid()
@@ -90,6 +95,8 @@ class _Hook(InConfig, _SchedulerPass):
         if self.sizing and getattr(V.graph, "parent", None) is None:
             if _barrier_positions():
                 _keep_fusion_groups_apart(V.graph.scheduler)
+            if self.segments:
+                yield_gradients(V.graph, self.segments)
             Recorder(V.graph, self.sizing).install()
         return self.users_pass(nodes) if self.users_pass else nodes
 

@@ -76,6 +76,9 @@ class _Tracer(Compiler):
             return inductor.trace_with(module, inputs, self.config, shown, forward, backward)
         return aot.compile_with(module, inputs, shown, forward, backward)
 
+    def gated(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        return compiled
+
     def _stand_in(self, module: fx.GraphModule) -> Boxed:
         """Gives results of the right shapes at once. Under the fake mode, they are fake."""
         sizes = self.graph.sizes

@@ -1,7 +1,7 @@
 """The peak of compiled code, from its own allocations and frees."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 class Event(NamedTuple):
     """What a line of compiled code does to the variable `name`. A workspace is allocated and freed at once."""
 
-    kind: Literal["allocate", "alias", "free", "workspace"]
+    kind: Literal["allocate", "alias", "free", "workspace", "hand over"]
     name: str
     bytes: int = 0
     sources: Sequence[str | None] = ()  # the variables whose storages an alias refers to
@@ -53,7 +53,10 @@ class Requests(NamedTuple):
     backward: list[tuple[int, int]]
 
 
-def audit(forward: Trace, backward: Trace, handover: Handover) -> tuple[Footprint, Requests]:
+def audit(
+    forward: Trace, backward: Trace, handover: Handover, released: Iterable[int] = ()
+) -> tuple[Footprint, Requests]:
+    """`released` are the positions of the gradients that are freed once they have been handed over."""
     heap = _Heap()
     heap.play(forward.events)
     outputs = [heap.storages(name) for name in forward.outputs]
@@ -67,9 +70,11 @@ def audit(forward: Trace, backward: Trace, handover: Handover) -> tuple[Footprin
     for position, size in handover.tangents.items():
         heap.play([Event("allocate", backward.inputs[position], size)])
     heap.play([Event("alias", "tangents", 0, [backward.inputs[position] for position in handover.held_tangents])])
-    heap.play(backward.events)
+    freed = {backward.outputs[position] for position in released}
+    freed &= {event.name for event in backward.events if event.kind == "hand over"}
+    heap.play([Event("free", e.name) if e.kind == "hand over" and e.name in freed else e for e in backward.events])
     backward_peak = heap.peak
-    heap.restart({"kept": set().union(*map(heap.storages, ["results", "tangents", *backward.outputs]))})
+    heap.restart({"kept": set().union(*map(heap.storages, {"results", "tangents", *backward.outputs} - freed))})
     heap.play([Event("workspace", "delivery", handover.delivery_bytes)])
     requests = Requests(heap.requests[:forward_requests], heap.requests[forward_requests:])
     return Footprint(forward_peak, held, max(backward_peak, heap.peak)), requests

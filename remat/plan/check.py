@@ -68,6 +68,7 @@ class _Player:
         self.latest = {
             i: Instance(i, 0, Action.RUN, -1, -1) for i, v in enumerate(graph.values) if v.kind is Kind.INPUT
         }
+        self.inputs = dict(self.latest)
         self.states: dict[int, Instance] = {}
         self.transfers: dict[int, Action] = {}
         self.ran: dict[int, None] = {}  # an ordered set
@@ -154,6 +155,8 @@ class _Player:
         for index, value in enumerate(graph.values):
             if value.kind in (Kind.OUTPUT, Kind.GRADIENT):
                 _require(graph.producer[index] in self.ran, f"{value.name} is never computed")
+            for parameter in value.parameters if value.released else ():
+                self.latest[index].death = max(self.latest[index].death, self.inputs[parameter].death)
         change = [0] * (length + 1)
         for instance in self.instances:
             instance.held |= graph.retained and instance.birth < self.backward_start < instance.death

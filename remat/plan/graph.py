@@ -4,7 +4,8 @@ Memory use is defined once, here. A value is one storage; views are not values. 
 makes a new *instance* of it, and an instruction reads the latest instance. An instance's live range is from the
 instruction that makes it to the last one that reads it. The first instance of an output is *held*: live to the end.
 So is that of a gradient, unless it can be offloaded until the last op reads it, and in a *retained* graph so is every
-instance that the forward saves for the backward. Inputs cost nothing.
+instance that the forward saves for the backward. A *released* gradient is live only until the last read of it or of its
+parameter. Inputs cost nothing.
 
 The memory at an instruction is the bytes of all live instances plus its workspace, less one input that dies there if
 the op can write its result over it. The peak is the highest memory at any instruction.
@@ -59,11 +60,13 @@ class Value:
     override: Override | None = None
     offloadable: bool = False
     stored: bool | None = None  # True puts it in memory, False inlines it if it can, and None lets fuse.py choose
+    parameters: tuple[int, ...] = ()  # of a gradient that can be handed over early: the inputs that a hook may update
+    released: bool = False  # such a gradient is freed once it has been handed over
 
     @property
     def held(self) -> bool:
         """Whether its first instance is live to the end."""
-        return self.kind is Kind.OUTPUT or (self.kind is Kind.GRADIENT and not self.offloadable)
+        return self.kind is Kind.OUTPUT or (self.kind is Kind.GRADIENT and not (self.offloadable or self.released))
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,8 @@ class Timeline:
         self.read_time, self.read_instance = times[live], instances[live]
         self.death = self.birth.copy()
         np.maximum.at(self.death, self.read_instance, self.read_time)
+        gradients, parameters = np.searchsorted(self.value, tasks.released)
+        np.maximum.at(self.death, gradients, self.death[parameters])
         if tasks.graph.retained:
             self.held |= (self.birth < self.backward_start) & (self.death > self.backward_start)
         self.death[self.held] = length - 1

@@ -167,6 +167,8 @@ class Tasks:
         self.output_held = np.array(
             [t.instruction.action is Action.RUN and values[v].held for t in tasks for v in t.outputs], dtype=bool
         )
+        pairs = [(index, other) for index, value in enumerate(values) if value.released for other in value.parameters]
+        self.released = np.array(pairs, dtype=np.int64).reshape(-1, 2).T  # gradients, and their parameters
         self.seconds = np.array([task.seconds for task in tasks])
         self.workspace = np.array([task.workspace for task in tasks], dtype=np.int64)
         self.optional = np.array([task.optional for task in tasks])

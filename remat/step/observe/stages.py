@@ -13,6 +13,7 @@ from remat.adapter import autograd
 from remat.plan.allot import Stage
 from remat.plan.graph import Kind
 from remat.plan.measured import Recording, measured
+from remat.runtime.gates import is_gate, sources_of
 from remat.step import shapes
 from remat.step.graph import CompiledGraph
 from remat.step.records import StepRecord
@@ -100,7 +101,7 @@ def _gradient_bytes(nodes: list[Node], owner: object, calls: int) -> list[int]:
     sizes, stage, seen = [0] * (2 * calls + 1), 2 * calls, set()
     for node in reversed(nodes):
         is_call = autograd.graph_of(node, owner) is not None
-        for source, _ in node.next_functions:
+        for source in () if is_gate(node) else sources_of(node):
             if source not in seen and (leaf := autograd.leaf_of(source)) is not None:
                 seen.add(source)
                 sizes[stage - is_call] += autograd.local_bytes(leaf)

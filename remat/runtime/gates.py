@@ -1,0 +1,128 @@
+"""Lets a compiled backward hand its gradients to autograd a few at a time.
+
+To autograd a compiled backward is one node, whose gradients all leave as it returns. So the inputs that have gradients
+go through *gates* on their way into the forward, one for each segment and one for all the rest. The backward is a
+generator. Its own node only starts it, and each gate then runs it on and returns its segment's gradients.
+"""
+
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from remat.adapter import aot, autograd
+from remat.adapter.dynamo import untraced
+
+# Yields gradients by their positions among its results, and returns its results with None in their places.
+Backward = Generator[dict[int, torch.Tensor], None, Sequence[Any]]
+
+
+class _Run:
+    """One run of a backward."""
+
+    def __init__(self, backward: Backward, device: torch.device) -> None:
+        self.backward: Backward | None = backward
+        self.device = device
+        self.arrived: dict[int, Any] = {}
+
+    def take(self, positions: Sequence[int], to_the_end: bool = False) -> list[Any]:
+        # The graph has its casts. A caller's autocast around backward() must not add more.
+        with self._on_its_device(), aot.autocast_off(), torch.no_grad():
+            while self.backward and (to_the_end or not all(position in self.arrived for position in positions)):
+                try:
+                    handed = next(self.backward)
+                except StopIteration as end:
+                    handed, self.backward = (
+                        {n: result for n, result in enumerate(end.value) if result is not None},
+                        None,
+                    )
+                self.arrived |= handed
+                handed.clear()  # autograd copies a gradient that anything else refers to
+        return [self.arrived.pop(position, None) for position in positions]
+
+    def finish(self) -> None:
+        """`autograd.grad` leaves out the gates that it does not need, but the backward may have effects."""
+        with self._on_its_device(), aot.autocast_off(), torch.no_grad():
+            for handed in self.backward or ():
+                handed.clear()
+        self.backward = None
+
+    def _on_its_device(self) -> Any:
+        """Inductor's code sets the current device as it starts, and puts the old one back as it ends or is closed."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def __del__(self) -> None:
+        if self.backward:
+            with self._on_its_device():
+                self.backward.close()
+
+
+class _Call:
+    """What the gates of one call share. Autograd owns each run, so that an exception frees it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.runs: weakref.WeakValueDictionary[int, _Run] = weakref.WeakValueDictionary()
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, positions: Sequence[int], *tensors: Any) -> tuple[torch.Tensor, ...]:
+        """After the segment's inputs comes an output of the next gate, so that autograd runs this one first."""
+        ctx.remat_call, ctx.positions, ctx.is_last = call, positions, tensors[-1] is None
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors[:-1])
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        run = ctx.remat_call.runs.get(autograd.backward_id())
+        return None, None, *(run.take(ctx.positions, ctx.is_last) if run else gradients), None
+
+
+def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) -> Callable[..., Any]:
+    """Each segment maps the positions of its gradients to those of their inputs."""
+    last_first = [(tuple(segment), tuple(segment.values())) for segment in reversed(segments)]
+
+    def call(*args: Any) -> Any:
+        inputs, following = list(args), None
+        shared = _Call(args[last_first[0][1][0]].device)
+        for positions, indices in last_first:
+            aliases = Gate.apply(shared, positions, *(args[index] for index in indices), following)
+            for index, following in zip(indices, aliases):
+                inputs[index] = following
+        return forward(*inputs)
+
+    return call
+
+
+def through_gates(backward: Backward, count: int) -> list[Any]:
+    """The `count` results of a backward's own node: None, if gates will deliver them.
+
+    For a second derivative, AOTAutograd has to see the gradients, to raise its error if they are differentiated.
+    """
+    call = next((found for found in map(_call_of, autograd.following_nodes()) if found), None)
+    if call is None or autograd.in_a_forward():
+        return _Run(backward, torch.device("cpu")).take(range(count), to_the_end=True)
+    run = call.runs[autograd.backward_id()] = _Run(backward, call.device)
+    autograd.at_end_of_backward(run.finish)
+    return [None] * count
+
+
+def _call_of(node: Node | None) -> _Call | None:
+    return getattr(node, "remat_call", None)
+
+
+def is_gate(node: Node | None) -> bool:
+    return _call_of(node) is not None
+
+
+def sources_of(node: Node) -> list[Node | None]:
+    """Where the gradients of a node's inputs go, in their order, looking through gates."""
+    return [
+        source.next_functions[number][0] if source and is_gate(source) else source
+        for source, number in node.next_functions
+    ]
