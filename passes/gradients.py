@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import fx
@@ -47,7 +48,8 @@ def lay_out_like_parameters(
     joint: fx.GraphModule, num_fwd_outputs: int, is_parameter: Callable[[fx.Node], bool]
 ) -> None:
     """Autograd copies a gradient whose strides are not its parameter's. In the graph, the plan can place that copy."""
-    graph, outputs = joint.graph, list(results(joint.graph))
+    graph = joint.graph
+    outputs: list[Any] = list(results(graph))
 
     def call(op: torch._ops.OpOverload, source: fx.Node, *args: object, **kwargs: object) -> fx.Node:
         with graph.inserting_after(source), fake_mode_of(graph):

@@ -1,6 +1,7 @@
 """Makes a backward that runs op by op into a generator, which yields each segment's gradients when they may leave."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import fx
 
@@ -12,35 +13,36 @@ from remat.plan.gradients import Segment
 def yield_gradients(backward: fx.GraphModule, segments: Sequence[Segment]) -> Callable[[list[str]], list[str]]:
     """FX has no node for `yield`, so this adds stand-ins, and returns the edit that replaces their code."""
     graph, output = backward.graph, backward.graph.output_node()
-    inputs, gradients = graph.find_nodes(op="placeholder"), list(results(graph))
-    order = {node: index for index, node in enumerate(graph.nodes)}
+    inputs = graph.find_nodes(op="placeholder")
+    gradients: list[Any] = list(results(graph))
+    order = {node: index for index, node in enumerate(graph.nodes) if node is not output}
     last, lines = inputs[-1], {}
+
+    def place_next(node: fx.Node) -> None:
+        nonlocal last
+        if node is not last.next:
+            last.append(node)
+        order[node], last = order[last], node
+
+    def move_up(view: fx.Node) -> None:
+        """The views that the backward returns, and the sizes that they take, are made at its end."""
+        if order[view] > order[last]:
+            for source in view.all_input_nodes:
+                move_up(source)
+            place_next(view)
+
     for positions, parameters in segments:
         roots = [storage_root(gradients[position]) for position in positions]
-        reads = (reader for root in (*roots, *map(inputs.__getitem__, parameters)) for reader in readers(root))
-        due = max(
-            [*roots, *(reader for reader in reads if reader is not output and reader in order)], key=order.__getitem__
-        )
-        while is_getitem(due.next):  # a tuple keeps all its parts alive until it has been unpacked
-            due = due.next
-        last = max(last, due, key=order.__getitem__)
-        following = last.next
+        reads = [reader for root in (*roots, *map(inputs.__getitem__, parameters)) for reader in readers(root)]
+        last = max([last, *roots, *filter(order.__contains__, reads)], key=order.__getitem__)
+        while is_getitem(last.next):  # a tuple keeps all its parts alive until it has been unpacked
+            last = last.next
         for position in positions:
-            _move_before(following, gradients[position], order, order[last])
-        with graph.inserting_before(following):
-            handed = graph.call_function(dict, ([(position, gradients[position]) for position in positions],))
-            stand_in = graph.call_function(id, (handed,))
-        order[stand_in], last, lines[stand_in.name] = order[last], stand_in, f"yield {handed.name}"
+            move_up(gradients[position])
+        place_next(handed := graph.call_function(dict, ([(position, gradients[position]) for position in positions],)))
+        place_next(stand_in := graph.call_function(id, (handed,)))
+        lines[stand_in.name] = f"yield {handed.name}"
         for position in positions:
             gradients[position] = None
     output.args = (tuple(gradients),)
     return lambda body: [lines.get(line.partition(" ")[0], line) for line in body]
-
-
-def _move_before(place: fx.Node, view: fx.Node, order: dict[fx.Node, int], index: int) -> None:
-    """The views that the backward returns, and the sizes that they take, are made at its end."""
-    if order[view] > index:
-        for source in view.all_input_nodes:
-            _move_before(place, source, order, index)
-        place.prepend(view)
-        order[view] = index

@@ -65,7 +65,8 @@ def compile_under(
         if not graph.attempts:
             _warn_near_the_limit(graph)
             return compiled  # there is no backward, and nothing to plan
-        if coordinator.accept(graph, compiler.audit()):
+        graph.audit = compiler.audit
+        if coordinator.accept(graph):
             break
     _guard(graph, unbacked)
     _warn_near_the_limit(graph)

@@ -25,7 +25,7 @@ def partitioner(**options: Any) -> PartitionFn:
         setting = Setting(parsed, inductor=False, is_parameter=lambda node: False)
         coordinator, graph = Coordinator(parsed), CompiledGraph(Frame(None, "graph", Scope.WHOLE))
         coordinator.plan(graph, Program(joint, num_fwd_outputs, setting))
-        coordinator.accept(graph, audit=None)  # op by op, the code takes just what the plan says
+        coordinator.accept(graph)  # op by op, the code takes just what the plan says
         for message in coordinator.unmet_overrides([graph]):
             warnings.warn(message, stacklevel=2)
         return graph.program.emit(graph.choice, barriers=True)

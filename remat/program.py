@@ -122,7 +122,7 @@ class Program:
         return Candidates(partial(self._variant, sizes, self.released))
 
     def replanned(self, choice: Choice, sizes: Sizes) -> Choice:
-        """The same schedule, with the figures that it has at these sizes and with the gradients that are released now."""
+        """The same schedule, with the figures that it has at these sizes and with the gradients now released."""
         variant = self.lowered[choice.variant.number].at(sizes, self.released, choice.plan)
         return Choice(variant, replanned_for(variant.graph, choice.plan))
 

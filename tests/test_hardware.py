@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import remat
-from remat import hardware
+from remat import device_usage
 from remat.adapter.cuda import allocator_in_use
 from remat.options import Budget
 from remat.plan.allocator import MIB, Allocator
@@ -126,9 +126,9 @@ def test_auto_keeps_within_a_cgroups_limit(membership, files, tmp_path, monkeypa
         (group / usage).write_text(f"{70 * MIB}\n")
         (group / "memory.stat").write_text(f"anon 1\n{reclaimable} {30 * MIB}\n")
     (tmp_path / "own").write_text(membership + "\n")
-    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
-    monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
-    capacity = hardware.capacity_for(Budget("auto"), torch.device("cpu"), 0, 0)
+    monkeypatch.setattr(device_usage, "CGROUPS", tmp_path)
+    monkeypatch.setattr(device_usage, "OWN_CGROUPS", tmp_path / "own")
+    capacity = device_usage.DeviceUsage(Budget("auto"), torch.device("cpu"), 0).capacity
     assert (capacity.total, capacity.in_use) == (100 * MIB, 40 * MIB)
 
 

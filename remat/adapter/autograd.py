@@ -27,12 +27,6 @@ def running_sequence_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def following_nodes() -> Iterator[Node | None]:
-    """Those that take the results of the node whose backward this thread is in."""
-    node = torch._C._current_autograd_node()
-    return (following for following, _ in (node.next_functions if node else ()))
-
-
 def in_a_forward() -> bool:
     """Of a custom Function, which is where AOTAutograd runs a backward that has `create_graph` set."""
     return not torch._C._is_fwd_grad_enabled()
@@ -87,6 +81,23 @@ def _nodes_under(roots: Iterable[Any]) -> dict[Node, None]:
 def leaf_of(node: Node | None) -> torch.Tensor | None:
     """The tensor whose `.grad` this node sets, if it sets one."""
     return node.variable if node and node.name() == LEAF_NODE_NAME else None  # type: ignore[attr-defined]
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def sets_grad(node: Node) -> bool | None:
+    """Whether the running backward will run a leaf's node. None if `autograd.grad` takes that gradient instead."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
+
+
+def has_hooks(parameter: torch.Tensor) -> bool:
+    """Of the kind that run once its `.grad` is set."""
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def leaves_under(roots: Iterable[Any]) -> list[torch.Tensor]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from remat.errors import OptionError
-from remat.plan.budget import CONTEXT_BYTES, OPTIMIZER_COPIES, TEMPORARY_COPIES, Budget, Capacity
+from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.plan.devices import DEVICES, Device
 from remat.plan.fragmentation import requests_of
 from remat.plan.graph import Kind
@@ -12,6 +12,7 @@ from remat.reporting.messages import slack_advice
 from remat.reporting.model import DeviceMemory
 from remat.reporting.report import Report
 
+OPTIMIZER_COPIES, TEMPORARY_COPIES = 2, 1
 ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb": "v100"}
 
 
@@ -45,9 +46,9 @@ class Occupancy:
         if self.total is None:
             return None
         if self.device.type != "cuda":
-            return Capacity(self.total, self.resident_bytes, self.trained_bytes)
+            return Capacity(self.total, self.resident_bytes + 3 * self.trained_bytes)
         in_use = self.resident_bytes + CONTEXT_BYTES
-        return Capacity(self.total, in_use, self.trained_bytes, self.device.allocator, CONTEXT_BYTES)
+        return Capacity(self.total, in_use + 3 * self.trained_bytes, 0, self.device.allocator, CONTEXT_BYTES)
 
     @property
     def planned_capacity(self) -> Capacity | None:

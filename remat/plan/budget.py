@@ -8,8 +8,6 @@ from remat.plan import fragmentation
 from remat.plan.allocator import MIB, Allocator
 from remat.plan.audit import Requests
 
-OPTIMIZER_COPIES = 2  # Adam's two moments
-TEMPORARY_COPIES = 1  # the optimizer's temporaries; under accumulation, the gradients that exist before a step
 CPU_SLACK = 0.05  # of what is free, for the heap's fragmentation and the libraries' own buffers
 BLAS_BYTES = 2 * 33 * MIB  # the largest workspaces of cuBLAS and cuBLASLt, for the forward's thread and the backward's
 CONTEXT_BYTES = 512 * MIB  # about what CUDA's context takes before it has loaded the libraries' kernels
@@ -20,10 +18,11 @@ class Capacity:
     """A device's memory, and what has to be set aside from it. "auto" and "24GiB total" are what is `left`."""
 
     total: int
-    in_use: int
-    trained_bytes: int
+    in_use: int  # as a step starts, but for its own gradients
+    accumulated_bytes: int = 0  # of gradients that are there before a micro-batch
     allocator: Allocator | None = None  # None on a CPU
     context_bytes: int = 0  # a part of `in_use`
+    has_run: bool = False  # a step, so what CUDA's libraries take is in use
     gpu_slack: int = 0  # for fragmentation, which depends on the plans
     # The requests that the slack was derived from, and whether their sizes change.
     basis: tuple[Sequence[Requests], bool] = field(default=((), False), compare=False, repr=False)
@@ -35,21 +34,24 @@ class Capacity:
     @property
     def library_bytes(self) -> int:
         """The context is taken to grow by half as kernels are loaded."""
-        return BLAS_BYTES + self.context_bytes // 2 if self.allocator else 0
+        return BLAS_BYTES + self.context_bytes // 2 if self.allocator and not self.has_run else 0
 
     @property
     def reserves(self) -> dict[str, int]:
         return {
             "in use": self.in_use,
-            "for optimizer state": OPTIMIZER_COPIES * self.trained_bytes,
-            "for its temporaries or accumulated gradients": TEMPORARY_COPIES * self.trained_bytes,
-            **({"for CUDA's libraries": self.library_bytes} if self.allocator else {}),
+            **({"for accumulated gradients": self.accumulated_bytes} if self.accumulated_bytes else {}),
+            **({"for CUDA's libraries": self.library_bytes} if self.library_bytes else {}),
             "for the allocator's slack": self.slack,
         }
 
     @property
     def left(self) -> int:
         return max(self.total - sum(self.reserves.values()), 0)
+
+    def updated(self, now: "Capacity", accumulated_bytes: int) -> "Capacity":
+        """With what the device holds `now`, and the slack that it had."""
+        return replace(now, accumulated_bytes=accumulated_bytes, gpu_slack=self.gpu_slack, basis=self.basis)
 
     def with_slack_for(self, calls: Sequence[Requests], sizes_change: bool = False) -> "Capacity":
         if not self.allocator:
@@ -98,6 +100,11 @@ class Budget:
     def is_relative(self) -> bool:
         """Whether it grows with the sizes of the inputs."""
         return self.kind in ("min", "share")
+
+    @property
+    def is_for_the_job(self) -> bool:
+        """Whether gradients that earlier micro-batches have left count against it. Other budgets are for one step."""
+        return self.kind in ("min", "auto", "total")
 
     def on(self, capacity: Capacity | None) -> "Budget":
         return replace(self, capacity=capacity)

@@ -40,6 +40,13 @@ def over_the_budget(budget: int, measured: int | None, peak: int, live: Counter[
     )
 
 
+def gradients_stayed(budget: int, peak: int) -> str:
+    return (
+        f"This step took up to {size_text(peak)}, over the budget of {size_text(budget)}, because it kept gradients "
+        "that were expected to be freed as they left the backward. Later steps are planned for that."
+    )
+
+
 def nothing_planned(obstacle: tuple[str, str] | None) -> str:
     start = (
         "remat has not planned a training graph. torch.compile works at the first call, so run a step first, with "
@@ -74,7 +81,9 @@ def too_large_alone(name: str, peak: int, budget: int) -> str:
 
 def capacity_note(capacity: Capacity) -> str:
     reserves = ", ".join(f"{size_text(size)} {use}" for use, size in capacity.reserves.items())
-    return f"The budget is the device's {size_text(capacity.total)}, less {reserves}. {slack_advice(capacity)}".strip()
+    state = "" if capacity.has_run else "An optimizer's state is counted once it exists."
+    start = f"The budget is the device's {size_text(capacity.total)}, less {reserves}."
+    return " ".join(filter(None, [start, state, slack_advice(capacity)]))
 
 
 def slack_advice(capacity: Capacity) -> str:

@@ -104,7 +104,8 @@ def through_gates(backward: Backward, count: int) -> list[Any]:
 
     For a second derivative, AOTAutograd has to see the gradients, to raise its error if they are differentiated.
     """
-    call = next((found for found in map(_call_of, autograd.following_nodes()) if found), None)
+    node = autograd.running_node()
+    call = next(filter(None, (_call_of(source) for source, _ in (node.next_functions if node else ()))), None)
     if call is None or autograd.in_a_forward():
         return _Run(backward, torch.device("cpu")).take(range(count), to_the_end=True)
     run = call.runs[autograd.backward_id()] = _Run(backward, call.device)
@@ -122,7 +123,6 @@ def is_gate(node: Node | None) -> bool:
 
 def sources_of(node: Node) -> list[Node | None]:
     """Where the gradients of a node's inputs go, in their order, looking through gates."""
-    return [
-        source.next_functions[number][0] if source and is_gate(source) else source
-        for source, number in node.next_functions
-    ]
+    edges = node.next_functions
+    beyond = {source: source.next_functions for source in dict(edges) if source and is_gate(source)}
+    return [beyond[source][number][0] if source in beyond else source for source, number in edges]

@@ -109,7 +109,7 @@ def _store(value: torch.Tensor, destination: str) -> torch.Tensor:
     mapped = _write_file(data.data, destination)
     stored = torch.frombuffer(mapped, dtype=value.dtype).as_strided(value.shape, strides)
     _mappings[stored.data_ptr()] = mapped
-    _give_back_free_pages(value.device)
+    give_back_free_pages(value.device)
     return stored
 
 
@@ -117,11 +117,11 @@ def _load(stored: torch.Tensor, device: torch.device) -> torch.Tensor:
     value = _start_copy(torch.empty_like(stored, device=device), stored)
     if (mapped := _mappings.get(stored.data_ptr())) and hasattr(mapped, "madvise"):  # Windows has none
         mapped.madvise(mmap.MADV_DONTNEED)  # or the pages that were read stay resident until the value's last load
-        _give_back_free_pages(device)
+        give_back_free_pages(device)
     return value
 
 
-def _give_back_free_pages(device: torch.device) -> None:
+def give_back_free_pages(device: torch.device) -> None:
     """glibc keeps the pages of freed tensors, so offloading from a CPU would leave the process as large as before."""
     if _GLIBC and device.type == "cpu":
         _GLIBC.malloc_trim(0)

@@ -8,26 +8,29 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
+
+import torch
 
 from remat.adapter import autograd
 from remat.adapter.measurement import Measurement
 from remat.adapter.recorder import Recorder
+from remat.device_usage import DeviceUsage
 from remat.errors import BudgetError
-from remat.hardware import capacity_for
 from remat.options import Options
-from remat.plan.audit import Footprint, Requests
+from remat.plan.audit import Requests
 from remat.plan.budget import Capacity
 from remat.plan.fragmentation import requests_of
 from remat.plan.select import footprint_of
 from remat.program import Program, unmet_overrides
 from remat.reporting import latest
-from remat.reporting.messages import not_measurable, plan_line, too_large_alone
+from remat.reporting.messages import gradients_stayed, not_measurable, plan_line, too_large_alone
 from remat.reporting.report import Report
 from remat.step import policy, reports, shapes
 from remat.step.graph import CompiledGraph
-from remat.step.observe import ObservedStep, observe_step
-from remat.step.records import Frame, Goal, Phase, Scope, StepRecord, Verdict
+from remat.step.observe import GradientHistory, ObservedStep, observe_step
+from remat.step.records import Compilation, Decision, Frame, Goal, Phase, Scope, StepRecord, Verdict
 
 log = logging.getLogger("remat")
 
@@ -41,14 +44,14 @@ WORTH_MEASURING = 1.25  # times a size that has been measured: uncompiled code m
 class Trigger(Enum):
     KEPT = auto()  # a review left the graph's plan as it is
     REJECTED = auto()  # the policy wants another plan
-    NEW_MODEL = auto()  # the model that it was planned for has been freed, and one with other calls runs it
+    NEW_JOB = auto()  # another model runs it, or the device holds more or less, or its gradients have other fates
 
 
 # A graph starts in the phase that `policy.decide` gives it. In a phase that is not listed, a trigger changes nothing.
 TRANSITIONS = {
     Trigger.KEPT: {Phase.INITIAL: Phase.SETTLED, Phase.PROVISIONAL: Phase.SETTLED},
     Trigger.REJECTED: dict.fromkeys(Phase, Phase.STALE),
-    Trigger.NEW_MODEL: dict.fromkeys([Phase.INITIAL, Phase.SETTLED, Phase.LOWEST], Phase.PROVISIONAL),
+    Trigger.NEW_JOB: dict.fromkeys([Phase.INITIAL, Phase.SETTLED, Phase.LOWEST], Phase.PROVISIONAL),
 }
 
 
@@ -56,7 +59,7 @@ def _advance(graph: CompiledGraph, trigger: Trigger) -> None:
     """The one place where a graph's phase changes."""
     old = graph.record
     if (phase := TRANSITIONS[trigger].get(old.phase, old.phase)) is not old.phase:
-        replans = 0 if trigger is Trigger.NEW_MODEL else old.replans
+        replans = 0 if trigger is Trigger.NEW_JOB else old.replans
         graph.record = replace(old, phase=phase, previous_phase=old.phase, replans=replans)
         if phase is Phase.STALE:
             graph.on_stale()
@@ -66,7 +69,7 @@ def _advance(graph: CompiledGraph, trigger: Trigger) -> None:
 class FrameHistory:
     """What a frame's next compilation needs to know of its earlier ones."""
 
-    capacity: Capacity | None = None  # as first seen: later, the optimizer's state would be counted twice
+    capacity: Capacity | None = None  # with the slack of its latest plan
     step: ObservedStep | None = None  # to plan for
     goal: Goal = Goal.OWN_PEAK
     bounds: dict[str, int] = field(default_factory=dict)  # of its latest graph, by the source of each symbol
@@ -87,6 +90,8 @@ class Coordinator:
         self.on_graph: Callable[[CompiledGraph], None] = lambda graph: None
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
+        self.gradients = GradientHistory(options.budget.is_for_the_job)
+        self.usages: dict[torch.device, DeviceUsage] = {}
         self.calls: deque[tuple[CompiledGraph, dict[Any, int]]] = deque(maxlen=MOST_CALLS)  # since the last backward
         self.backward_id = -1  # of the latest backward
         self.recorder_type = Recorder
@@ -106,20 +111,33 @@ class Coordinator:
         history, frame, budget = self.history(graph.frame), graph.frame, self.options.budget
         audits = graph.record.audits if graph.attempts else {}
         graph.program, graph.attempts = program, graph.attempts + 1
+        if graph.attempts == 1 and history.step:
+            self._step_starts(history.step)
+        released = self.gradients.released_in(frame.key)
+        program.released = graph.positions(released)
+        if released is None and budget.is_for_the_job:
+            program.released = frame.with_gradients
         if step := history.step_record():
             frame = replace(frame, scope=Scope.WHOLE if len(step.calls) == 1 else Scope.PART)
-        capacity = history.capacity or self.capacity
-        capacity = capacity or capacity_for(budget, program.torch_device, frame.resident_bytes, frame.trained_bytes)
+        capacity = history.capacity or self._first_capacity(graph)
         if capacity and graph.attempts == 1 and not (step and frame.scope is Scope.PART):
             capacity = replace(capacity, gpu_slack=0)  # the slack belongs to a plan, and this graph's is new
         if frame.scope is Scope.WHOLE and not budget.is_relative:
             program.measure_within(budget.on(capacity).bytes or 0)  # now, to spare a second search
         coarse = frame.scope is Scope.PART or history.compilations >= FINE_RANGES
-        new = shapes.compilation_of(frame, program, history.bounds, coarse)
-        new = replace(new, attempt=graph.attempts, audits=audits)
+
+        def compilation() -> Compilation:
+            new = shapes.compilation_of(frame, program, history.bounds, coarse)
+            return replace(new, attempt=graph.attempts, audits=audits)
+
+        decide: Callable[[Compilation, Budget], Decision] = partial(policy.decide, step=step, goal=history.goal)
+        new, hoped = compilation(), frame.with_hooks | frame.with_gradients if released is None else None
+        if hoped and (budget.kind == "min" or policy.needs_a_guess(decide(new, budget.on(capacity)))):
+            program.released = hoped
+            new, decide = compilation(), policy.guess
         # A plan can invalidate what it was made from: it may leave room to measure workspaces, or need more slack.
         while True:
-            graph.decision = policy.decide(new, budget.on(capacity), step, history.goal)
+            graph.decision = decide(new, budget.on(capacity))
             graph.record, history.capacity, graph.requests = graph.decision.record, capacity, None
             peak = graph.choice.plan.peak_bytes
             if program.measure_within(peak):
@@ -128,10 +146,18 @@ class Coordinator:
                 return
             capacity = lower
 
-    def accept(self, graph: CompiledGraph, audit: tuple[Footprint, Requests] | None) -> bool:
+    def _first_capacity(self, graph: CompiledGraph) -> Capacity | None:
+        budget, device, gradient_bytes = self.options.budget, graph.program.torch_device, graph.frame.gradient_bytes
+        if self.capacity or budget.kind not in ("auto", "total"):
+            return self.capacity
+        if device not in self.usages or not self.calls:  # or else this step has put its own values there
+            self.usages[device] = DeviceUsage(budget, device, gradient_bytes)
+        return replace(self.usages[device].capacity, accumulated_bytes=gradient_bytes)
+
+    def accept(self, graph: CompiledGraph) -> bool:
         """Whether the graph's compiled code may run. If not, it is to be planned again."""
         history, record, plan = self.frames[graph.frame.key], graph.record, graph.choice.plan
-        footprint, graph.requests = audit or (footprint_of(plan), None)
+        footprint, graph.requests = graph.audit() or (footprint_of(plan), None)
         if history.capacity and _has_own_slack(graph):
             history.capacity = history.capacity.with_slack_for(*_requests([graph]))
         budget, step = record.budget.on(history.capacity), history.step_record()
@@ -189,6 +215,8 @@ class Coordinator:
             self.backward_id = running
             self._backward_starts(graph)
         graph.has_run = True
+        if node := autograd.running_node():
+            self.gradients.backward_starts(graph.frame.key, node)
         return measurement.backward() if (measurement := self._measuring()) else nullcontext()
 
     def _backward_starts(self, graph: CompiledGraph) -> None:
@@ -207,16 +235,21 @@ class Coordinator:
         key = (graph, autograd.graph_is_retained(), *(called for called, _ in calls))
         known = self.reviewed.get(key)
         if known and not (known.is_freed() or known.review_again or (measurement and known.wants_measuring)):
+            autograd.after_backward(partial(self._review_if_changed, known))
             return self._publish(known)
         nodes = autograd.running_backward()
-        if not (step := observe_step(nodes, calls, owner=self)):
+        if not (step := observe_step(nodes, calls, self, self.gradients)):
             return None
         starts = measurement.starts_of(nodes, owner=self) if measurement else None
 
         def conclude() -> None:
             step.inherit(known or self.frames[step.graphs[0].frame.key].step)
             step.measured_peak = known.measured_peak if known else None
-            if recording := measurement.recording(starts) if measurement and starts else None:
+            before = [graph.program.released for graph in step.graphs]
+            self._update(step)
+            # Against a plan that frees more gradients than the step did, the others would count as uncompiled code.
+            is_comparable = all(old <= graph.program.released for old, graph in zip(before, step.graphs))
+            if recording := measurement.recording(starts) if measurement and starts and is_comparable else None:
                 step.add(recording)
             self._conclude(key, step, is_measured=bool(recording))
 
@@ -230,19 +263,60 @@ class Coordinator:
         self.reviewed[key] = step
         if len(self.reviewed) > MOST_STEPS:
             del self.reviewed[next(iter(self.reviewed))]
+        self.gradients.forget_freed()
         self._publish(step)
+        for graph in step.graphs:
+            graph.on_call = partial(self._step_starts, step)
         step.review_again = not self._review(step)
-        record, peak = step.record(), step.measured_peak
+        record, peak = step.record(), step.measured_peak and max(step.measured_peak - step.accumulated_bytes, 0)
         # A first run also allocates what later ones reuse, so an excess counts only when it is seen again.
         is_confirmed = peak is None or step.measurements > 1
         limit = min(record.peak, record.graphs[0].budget.bytes or record.peak)
         for graph in step.graphs if is_measured else ():
             graph.tries_to_measure = 0
-        step.wants_measuring = not is_measured or (is_new and (peak or 0) > limit)
+        is_untypical = (peak or 0) > limit or any(graph.frame.with_hooks for graph in step.graphs)
+        step.wants_measuring = not is_measured or (is_new and is_untypical)
         if is_new and step.wants_measuring:
             step.graphs[0].tries_to_measure = TRIES_TO_MEASURE
         self.on_step(step)
         self._warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
+
+    def _step_starts(self, step: ObservedStep) -> None:
+        """Has a step planned again before its forward, if what the device holds by now calls for that."""
+        if self.calls or autograd.in_backward() or not torch.is_grad_enabled() or step.is_freed():
+            return
+        parameters = step.all_parameters
+        self.gradients.step_starts(parameters)
+        if usage := self.usages.get(step.graphs[0].program.torch_device):
+            usage.step_starts(sum(p.bytes for p in parameters if p.has_gradient), step.peak)
+        self._review_if_changed(step, has_run=False)
+
+    def _review_if_changed(self, step: ObservedStep, has_run: bool = True) -> None:
+        if self._update(step, has_run):
+            self._review(step)
+
+    def _update(self, step: ObservedStep, has_run: bool = True) -> bool:
+        """Brings its graphs up to date with their gradients' fates and the device. Returns whether any has changed."""
+        changed, keeps_more, accumulated = False, False, step.accumulated_bytes
+        for graph in step.graphs:
+            history, budget = self.frames[graph.frame.key], graph.record.budget
+            if (usage := self.usages.get(graph.program.torch_device)) and budget.capacity and history.capacity:
+                history.capacity = history.capacity.updated(usage.capacity, accumulated)
+                capacity = budget.capacity.updated(usage.capacity, accumulated)
+                graph.record = replace(graph.record, budget=budget.on(capacity))
+            if (released := graph.positions(self.gradients.released_in(graph.frame.key))) != graph.program.released:
+                keeps_more |= not graph.program.released <= released
+                graph.release(released)
+                graph.tries_to_measure, step.wants_measuring, changed = TRIES_TO_MEASURE, True, True
+            changed |= graph.record.budget != budget
+        for graph in step.graphs if changed else ():
+            _advance(graph, Trigger.NEW_JOB)
+        for other in self.reviewed.values() if changed else ():
+            other.review_again = True
+        limit = step.graphs[0].record.budget.bytes
+        if keeps_more and has_run and limit is not None and step.peak > limit:
+            self._warn_once([gradients_stayed(limit, step.peak)])
+        return changed
 
     def _publish(self, step: ObservedStep) -> None:
         self.latest_step = step
@@ -263,7 +337,7 @@ class Coordinator:
             graph.record = replace(graph.record, budget=budget, successor=None)
             earlier = self.frames[graph.frame.key].step
             if earlier and earlier.is_freed() and len(earlier.calls) != len(step.calls):
-                _advance(graph, Trigger.NEW_MODEL)
+                _advance(graph, Trigger.NEW_JOB)
         revision = policy.review(record := step.record(), budget)
         if revision.refuse:
             self.refuse(reports.step_refusal(record))
@@ -318,7 +392,4 @@ def _capacity_for_step(step: ObservedStep) -> Capacity | None:
         whole = capacity.with_slack_for(*_requests(step.calls))
         # The slack never shrinks, or plans that need more of it and plans that need less would take turns.
         capacity = replace(whole, gpu_slack=max(whole.slack, capacity.slack))
-    if capacity and not step.sharded:
-        trained = max(capacity.trained_bytes, step.trained_bytes)
-        capacity = replace(capacity, in_use=max(capacity.in_use, trained), trained_bytes=trained)
     return capacity

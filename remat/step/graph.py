@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from remat.adapter import autograd
 from remat.adapter.recorder import Recorder
 from remat.passes.lowering import Lowering
 from remat.passes.sizes import Sizes
-from remat.plan.audit import Requests
+from remat.plan.audit import Footprint, Requests
 from remat.plan.measured import Call
-from remat.plan.select import Choice
+from remat.plan.select import Choice, footprint_of
 from remat.program import Program
 from remat.step.records import Decision, Frame, GraphRecord, Phase, Scope
 
@@ -21,6 +21,8 @@ class CompiledGraph:
 
     frame: Frame
     on_stale: Callable[[], None] = lambda: None
+    on_call: Callable[[], None] = lambda: None  # before its guard is read
+    audit: Callable[[], tuple[Footprint, Requests] | None] = lambda: None  # of its code, as its gradients are now
     attempts: int = 0  # to plan it; there are none for a graph with no backward
     program: Program = field(init=False)
     decision: Decision = field(init=False)  # of the latest attempt
@@ -57,10 +59,24 @@ class CompiledGraph:
         tangents = self.program.tangent_bytes(sizes) - self.program.tangent_bytes(sizes, absent_only=True)
         return Call(self.record.footprint if is_typical else None, tangents, self.frame.scope is not Scope.PART)
 
+    def positions(self, numbers: frozenset[int] | None) -> frozenset[int]:
+        """Among its arguments, of some of its trained parameters."""
+        return frozenset(position for number, position in enumerate(self.frame.trained) if number in (numbers or ()))
+
+    def release(self, positions: frozenset[int]) -> None:
+        """Keeps its code, and works out what that takes if these arguments' gradients are freed as they leave."""
+        self.program.released, sizes = positions, self.sizes
+        choice, candidates = self.program.replanned(self.choice, sizes), self.program.candidates(sizes)
+        self.record = replace(self.record, choice=choice, range=replace(self.record.range, candidates=candidates))
+        footprint, self.requests = self.audit() or (footprint_of(choice.plan), None)
+        self.record = replace(self.record, audits={choice.plan: footprint})
+
     def serves(self) -> bool:
         """Its guard. A checkpoint that runs it again in the backward needs the plan that its forward had."""
         if (position := autograd.running_sequence_number()) is not None:
             return (self.served_from <= position or self.served_from == math.inf) and position < self.served_until
+        if self.record.phase is not Phase.STALE:
+            self.on_call()
         if self.record.phase is Phase.STALE:
             self.served_until = min(self.served_until, autograd.next_sequence_number())
         return self.record.phase is not Phase.STALE

@@ -47,6 +47,12 @@ class Frame:
     resident_bytes: int = 0  # its arguments or, if those are more, the whole model's parameters and buffers
     parameter_bytes: int = 0  # among its arguments
     trained_bytes: int = 0  # the parameters that need gradients, in the whole model if that is known
+    # Of the trained parameters among its arguments, as it is compiled: the position of each, and those of the ones that
+    # have a `.grad` or a hook that may consume one.
+    trained: tuple[int, ...] = ()
+    with_gradients: frozenset[int] = frozenset()
+    with_hooks: frozenset[int] = frozenset()
+    gradient_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,7 @@ class Decision:
     record: GraphRecord
     fits: bool = True  # if not, no plan did, and this is the lowest
     limit: int | None = None  # the most that the graph's own peak could be, where that is known
+    may_refuse: bool = True
 
 
 class Verdict(Enum):

@@ -5,7 +5,6 @@ from collections import Counter
 from remat.errors import BudgetError
 from remat.passes.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
-from remat.plan.memory import replanned_for
 from remat.reporting.messages import capacity_note, mostly_uncompiled, over_the_budget, refusal
 from remat.reporting.model import GraphReport
 from remat.reporting.report import Report
@@ -24,8 +23,7 @@ def graph_report(graph: CompiledGraph, calls: int = 1, sizes: Sizes | None = Non
     record, (variant, plan), sizes = graph.record, graph.choice, sizes or graph.sizes
     candidates, peak = graph.program.candidates(sizes), record.footprint.peak_bytes
     if sizes != graph.sizes:
-        variant = graph.program.lowered[variant.number].at(sizes)
-        plan = replanned_for(variant.graph, plan)
+        variant, plan = graph.program.replanned(graph.choice, sizes)
         peak = round(peak * plan.peak_bytes / max(record.choice.plan.peak_bytes, 1))
     return GraphReport(
         graph.frame.name,
@@ -49,6 +47,8 @@ def graph_notes(graph: CompiledGraph) -> list[str]:
         notes.append(f"The plan holds for {text}. It is made for a peak of {size_text(record.footprint.peak_bytes)}.")
     if spare := graph.program.tangent_bytes(graph.sizes, absent_only=True):
         notes.append(f"Returning only the loss would save up to {size_text(spare)} of outputs.")
+    if released := sum(value.bytes for value in graph.choice.variant.graph.values if value.released):
+        notes.append(f"{size_text(released)} of gradients are freed as they leave, for `.grad` or for a hook.")
     if record.phase_of_plan is Phase.PROVISIONAL:
         notes.append("This is a first plan, made before the rest of the step was known.")
     return notes + graph.program.notes()
@@ -71,7 +71,10 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
             notes.append(f"Uncompiled code takes up to {size_text(held)}, which the step's peaks include.")
         if any(graph.latest_sizes for graph in compiled):
             notes.append("The step's peaks are for the sizes that its plans are made for.")
-    return Report(graphs, peak, baseline, budget.bytes, tuple(notes), measured_peak_bytes=measured)
+    if accumulated := observed.accumulated_bytes if observed else 0:
+        notes.append(f"The step's peaks and its budget include {size_text(accumulated)} of accumulated gradients.")
+    limit = budget.bytes and budget.bytes + accumulated
+    return Report(graphs, peak + accumulated, baseline + accumulated, limit, tuple(notes), measured_peak_bytes=measured)
 
 
 def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:

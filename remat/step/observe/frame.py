@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from remat.adapter import dynamo
-from remat.adapter.autograd import local_bytes
+from remat.adapter.autograd import has_hooks, local_bytes
 from remat.adapter.ops import tree_leaves
 from remat.step.records import Frame, Scope
 
@@ -20,6 +20,8 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any]) -> Frame:
     callers = dynamo.calling_modules()
     _warn_of_model_checkpointing(callers)
     in_model = [*callers[0].parameters(), *callers[0].buffers()] if callers else []
+    trained = {index: value for index, value in enumerate(inputs) if _is_parameter(value) and value.requires_grad}
+    with_gradients = frozenset(index for index, value in trained.items() if value.grad is not None)
     return Frame(
         _key(module, inputs),
         _name(callers),
@@ -27,6 +29,10 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any]) -> Frame:
         resident_bytes=max(sum(map(local_bytes, tensors)), sum(map(local_bytes, in_model))),
         parameter_bytes=sum(map(local_bytes, parameters)),
         trained_bytes=_trained_bytes(in_model) or _trained_bytes(parameters),
+        trained=tuple(trained),
+        with_gradients=with_gradients,
+        with_hooks=frozenset(index for index, value in trained.items() if has_hooks(value)),
+        gradient_bytes=sum(local_bytes(trained[index]) for index in with_gradients),
     )
 
 

@@ -11,11 +11,13 @@ from torch.autograd.graph import Node
 
 from remat.adapter import autograd
 from remat.plan.allot import Stage
+from remat.plan.gradients import Fate
 from remat.plan.graph import Kind
 from remat.plan.measured import Recording, measured
 from remat.runtime.gates import is_gate, sources_of
 from remat.step import shapes
 from remat.step.graph import CompiledGraph
+from remat.step.observe.gradients import GradientHistory, ParameterHistory
 from remat.step.records import StepRecord
 
 FSDP_NODE = "RegisterPostBackwardFunctionBackward"
@@ -29,17 +31,32 @@ class ObservedStep:
     headroom: dict[int, float]
     growth: float  # the factor by which its inputs can grow before the first guard fails
     retains: bool  # its backward keeps saved values that a plan expects it to free
-    trained_bytes: int
-    sharded: bool  # FSDP gathers parameters around each call
+    gradients: GradientHistory
+    parameters: list[list[ParameterHistory]]  # for each stage, those to which it is the first to give a gradient
     is_freed: Callable[[], bool]  # whether its model has been
-    measured_peak: int | None = None
+    measured_peak: int | None = None  # with the accumulated gradients
     measurements: int = 0  # of it, and of its calls with earlier plans
     review_again: bool = False
     wants_measuring: bool = False  # it has not been, or took more than was planned in what may be an untypical run
 
     def record(self) -> StepRecord:
         """For the policy, with its graphs as they are now."""
-        return StepRecord([graph.record for graph in self.graphs], self.stages, self.headroom, self.retains)
+        released = (sum(p.bytes for p in found if self.gradients.is_released(p)) for found in self.parameters)
+        stages = [replace(s, gradient_bytes=max(s.gradient_bytes - size, 0)) for s, size in zip(self.stages, released)]
+        return StepRecord([graph.record for graph in self.graphs], stages, self.headroom, self.retains)
+
+    @property
+    def peak(self) -> int:
+        return self.record().peak
+
+    @property
+    def all_parameters(self) -> list[ParameterHistory]:
+        return [parameter for found in self.parameters for parameter in found]
+
+    @property
+    def accumulated_bytes(self) -> int:
+        """Of the gradients that are there before a micro-batch, if the budget counts them."""
+        return self.gradients.accumulated_bytes(self.all_parameters)
 
     def inherit(self, earlier: "ObservedStep | None") -> None:
         """Until it is measured, it is taken to need what the same calls did before, in proportion to its sizes."""
@@ -50,8 +67,10 @@ class ObservedStep:
             self.measurements = earlier.measurements
 
     def add(self, recording: Recording) -> None:
-        peak, self.stages = measured(recording, self.stages, self.growth)
-        self.measured_peak, self.measurements = peak if recording.is_real else None, self.measurements + 1
+        peak, stages = measured(recording, self.record().stages, self.growth)
+        self.stages = [replace(stage, fixed=found.fixed) for stage, found in zip(self.stages, stages)]
+        self.measured_peak = peak + self.accumulated_bytes if recording.is_real else None
+        self.measurements += 1
 
 
 def _frames(step: ObservedStep) -> list[object]:
@@ -63,7 +82,7 @@ def _size(step: ObservedStep) -> int:
 
 
 def observe_step(
-    nodes: list[Node], called: Iterable[tuple[CompiledGraph, dict[Any, int]]], owner: object
+    nodes: list[Node], called: Iterable[tuple[CompiledGraph, dict[Any, int]]], owner: object, gradients: GradientHistory
 ) -> ObservedStep | None:
     """`called` has the sizes of recent calls, which may include some that this backward does not reach."""
     calls = [graph for node in nodes if (graph := autograd.graph_of(node, owner))]
@@ -77,7 +96,8 @@ def observe_step(
     parameters = [leaf for leaf in map(autograd.leaf_of, nodes) if isinstance(leaf, nn.Parameter)]
     sharded, retained = any(node.name() == FSDP_NODE for node in nodes), autograd.graph_is_retained()
     shards = torch.distributed.get_world_size() if sharded else 1
-    stages = [Stage(None, gradient_bytes=size / shards) for size in _gradient_bytes(nodes, owner, len(calls))]
+    leaves = _leaves_by_stage(nodes, owner, len(calls), gradients)
+    stages = [Stage(None, gradient_bytes=sum(map(autograd.local_bytes, found)) / shards) for found in leaves]
     for index, graph in enumerate(calls):
         stays = retained or graph.program.setting.retained  # and its outputs are among what stays
         outputs = 0 if stays else graph.choice.variant.bytes_of(Kind.OUTPUT)
@@ -90,23 +110,31 @@ def observe_step(
         {graphs.index(g): headroom for g, headroom in headrooms.items() if g.record.range.bounds and headroom > 1},
         min(headrooms.values(), default=1),
         retained and not all(graph.program.setting.retained for graph in graphs),
-        sum(map(autograd.local_bytes, parameters)),
-        sharded,
+        gradients,
+        [list(filter(None, map(gradients.of, found))) for found in leaves],
         _freed(parameters),
     )
 
 
-def _gradient_bytes(nodes: list[Node], owner: object, calls: int) -> list[int]:
-    """For each stage, of the leaves to which it is the first to give a gradient."""
-    sizes, stage, seen = [0] * (2 * calls + 1), 2 * calls, set()
+def _leaves_by_stage(
+    nodes: list[Node], owner: object, calls: int, gradients: GradientHistory
+) -> list[list[torch.Tensor]]:
+    """Those to which each stage is the first to give a gradient. Autograd buffers that until any others have come."""
+    leaves: list[list[torch.Tensor]] = [[] for _ in range(2 * calls + 1)]
+    stage, seen = 2 * calls, set()
     for node in reversed(nodes):
         is_call = autograd.graph_of(node, owner) is not None
         for source in () if is_gate(node) else sources_of(node):
-            if source not in seen and (leaf := autograd.leaf_of(source)) is not None:
-                seen.add(source)
-                sizes[stage - is_call] += autograd.local_bytes(leaf)
+            if (leaf := autograd.leaf_of(source)) is None:
+                continue
+            history = gradients.add(leaf) if is_call else gradients.of(leaf)
+            if source not in seen:
+                leaves[stage - is_call].append(leaf)
+            elif history:
+                history.fates.add(Fate.BUFFERED)
+            seen.add(source)
         stage -= 2 * is_call
-    return sizes
+    return leaves
 
 
 def _freed(parameters: list[Any]) -> Callable[[], bool]:

@@ -10,6 +10,7 @@ from remat.step.policy.sharing import candidates_with, with_history
 from remat.step.records import Compilation, Decision, Goal, GraphRecord, Phase, Scope, SizeRange, StepRecord, Verdict
 
 NEGLIGIBLE = 1 / 128  # of the budget: so small a graph fits even if it is each block of a very deep model
+MOST_STATE = 4  # times the parameters: two moments in fp32, of parameters in bf16
 MOST_ATTEMPTS = 3  # each is a whole compilation, so after this many have overshot, only the lowest plan is tried
 
 
@@ -27,11 +28,34 @@ def decide(new: Compilation, budget: Budget, step: StepRecord | None = None, goa
     return replace(decision, record=replace(decision.record, replans=graph.replans))
 
 
+def needs_a_guess(decision: Decision) -> bool:
+    """Whether a plan that keeps all gradients will not do for a first step, in which they may turn out to be freed.
+
+    An optimizer in hooks makes its state inside that step's backward, so a device needs room for that too.
+    """
+    graph, frame = decision.record, decision.record.frame
+    state = MOST_STATE * frame.trained_bytes if frame.with_hooks and graph.budget.capacity else 0
+    return not decision.fits or graph.choice.plan.peak_bytes + state > (graph.budget.bytes or 0)
+
+
+def guess(new: Compilation, budget: Budget) -> Decision:
+    """The lowest plan, for a first step whose gradients are hoped to be freed. Only that step can tell what fits."""
+    if budget.kind == "min":
+        return _by_own_peak(new, budget)
+    sizes = new.exact if budget.is_relative else new.tight[0]
+    budget = budget.of(sizes.candidates.baseline.peak_bytes)
+    frugal = Part(sizes.candidates).most_frugal(None, Search.TILED) if new.frame.scope is Scope.PART else None
+    graph = GraphRecord(new.frame, sizes, frugal or sizes.candidates.lowest(), budget, Phase.PROVISIONAL, new.audits)
+    return Decision(graph, fits=False, may_refuse=not (new.frame.with_hooks and budget.capacity))
+
+
 def check(decision: Decision, compiled: GraphRecord, step: StepRecord | None = None) -> Verdict:
     """`compiled` is the decision's record, with the audit of its code added."""
     if step and compiled.phase in (Phase.SETTLED, Phase.LOWEST):
         return Verdict.ACCEPT if _step_still_fits(decision, compiled, step) else Verdict.RETRY
     is_part = compiled.frame.scope is Scope.PART
+    if not decision.may_refuse:
+        return Verdict.ACCEPT
     if not _is_over(compiled) or (is_part and compiled.budget.is_relative):  # a share is of the whole step
         return Verdict.ACCEPT
     return Verdict.RETRY if decision.fits else Verdict.WARN if is_part else Verdict.REFUSE

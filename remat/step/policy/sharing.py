@@ -63,7 +63,8 @@ def _later_part(graph: GraphRecord, growth: float) -> Part:
 
 
 def _part(graph: GraphRecord, frozen: bool = False) -> Part:
-    gradients = min(graph.choice.variant.bytes_of(Kind.GRADIENT), graph.frame.trained_bytes)
+    kept = (v.bytes for v in graph.choice.variant.graph.values if v.kind is Kind.GRADIENT and not v.released)
+    gradients = min(sum(kept), graph.frame.trained_bytes)
     choice = graph.choice if frozen else None
     return Part(graph.range.candidates, graph.audits, choice, _most_held(graph), gradient_bytes=gradients)
 
