@@ -20,7 +20,7 @@ from remat.device_usage import DeviceUsage
 from remat.errors import BudgetError
 from remat.options import Options
 from remat.plan.audit import Requests
-from remat.plan.budget import Capacity
+from remat.plan.budget import Budget, Capacity
 from remat.plan.fragmentation import requests_of
 from remat.plan.select import footprint_of
 from remat.program import Program, unmet_overrides
@@ -274,8 +274,7 @@ class Coordinator:
         limit = min(record.peak, record.graphs[0].budget.bytes or record.peak)
         for graph in step.graphs if is_measured else ():
             graph.tries_to_measure = 0
-        is_untypical = (peak or 0) > limit or any(graph.frame.with_hooks for graph in step.graphs)
-        step.wants_measuring = not is_measured or (is_new and is_untypical)
+        step.wants_measuring = not is_measured or (is_new and ((peak or 0) > limit or not step.is_typical))
         if is_new and step.wants_measuring:
             step.graphs[0].tries_to_measure = TRIES_TO_MEASURE
         self.on_step(step)

@@ -36,6 +36,7 @@ class ObservedStep:
     is_freed: Callable[[], bool]  # whether its model has been
     measured_peak: int | None = None  # with the accumulated gradients
     measurements: int = 0  # of it, and of its calls with earlier plans
+    is_typical: bool = True  # the measured run: not the first of an optimizer in hooks, nor a first micro-batch
     review_again: bool = False
     wants_measuring: bool = False  # it has not been, or took more than was planned in what may be an untypical run
 
@@ -71,6 +72,8 @@ class ObservedStep:
         self.stages = [replace(stage, fixed=found.fixed) for stage, found in zip(self.stages, stages)]
         self.measured_peak = peak + self.accumulated_bytes if recording.is_real else None
         self.measurements += 1
+        makes_state = self.measurements == 1 and any(graph.frame.with_hooks for graph in self.graphs)
+        self.is_typical = not (makes_state or (self.accumulated_bytes and recording.new_gradient_share == 1))
 
 
 def _frames(step: ObservedStep) -> list[object]:
