@@ -21,6 +21,11 @@ Lower = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any], Sequence[int]],
 CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
 
 
+# On a GPU, Inductor splits an expression of over 30 ops in two, and the second part then cannot write over what the
+# first reads. A loss's backward would take a second copy of the logits. 50 is its own limit on a CPU.
+DEFAULTS = {"realize_opcount_threshold": 50}
+
+
 def digest_of(package: Path) -> str:
     """Of all its source. In a checkout `passes` is a link, which only some versions of `rglob` follow."""
     files = sorted(filter(Path.is_file, {*package.rglob("*.py"), *(package / "passes").rglob("*.py")}))
@@ -60,7 +65,7 @@ def config_of(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
     config = {name.replace("-", "_"): value for name, value in options.items()}
     if unknown := sorted(config.keys() - set(torch._inductor.list_options())):
         raise OptionError(f"Inductor has no option {unknown[0]!r}. torch._inductor.list_options() lists them.")
-    return torch._inductor.list_mode_options(mode or "default") | config
+    return DEFAULTS | torch._inductor.list_mode_options(mode or "default") | config
 
 
 def uses_cuda_graphs(config: dict[str, Any]) -> bool:
