@@ -174,9 +174,11 @@ def check_at_budget(program, compiler, offload, budget):
 
 
 def check_program(program, compiler, offload):
-    """Inductor's code and a retained graph can take more than the plan. The budget that is named must then be met."""
+    """The budget comes from the first graph's plans. Inductor's code, a retained graph and a graph that is compiled
+    for other sizes can need more. The budget that is named must then be met.
+    """
     budget = "auto"
-    for _ in range(MOST_REFUSALS if compiler == "inductor" or program.retains else 0):
+    for _ in range(MOST_REFUSALS if compiler == "inductor" or program.retains or program.dynamic else 0):
         try:
             return check_at_budget(program, compiler, offload, budget)
         except remat.BudgetError as error:
