@@ -15,7 +15,8 @@ def pin_default_dtype(joint: fx.GraphModule) -> None:
     """`rand(n)` gets a `dtype`, and `ids / 2` a cast of `ids`. Bodies, such as those of `cond`, are rewritten too."""
     for module in joint.modules():
         if isinstance(module, fx.GraphModule):
-            pinned = [_pin(node) for node in list(module.graph.nodes) if reads_default_dtype(node)]
+            for node in (pinned := list(filter(reads_default_dtype, module.graph.nodes))):
+                _pin(node)
             if pinned and module is not joint:
                 module.recompile()
 

@@ -107,7 +107,9 @@ class Lowering:
         )
         handed_over = [*self.gradients, *(node for node in tangents_of(self.joint.graph) if is_held(node))]
         inputs = tuple({value: None for node in handed_over for value in self._reads[node]})
-        delivery = self.delivery_bytes(sizes, () if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes))
+        delivery = self.delivery_bytes(
+            sizes, () if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes)
+        )
         last = Op("gradients", inputs, (), True, workspace=delivery, ordered=True, reads=(0,) * len(inputs))
         autograd = iter((first, last))
         ops = (self._op(node, values, sizes, usages[node]) if node else next(autograd) for node in self.op_nodes)

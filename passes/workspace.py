@@ -74,10 +74,10 @@ class Workspaces:
             return Usage(selection_bytes(node, sizes))
         if self.affordable is not None and may_run(node, tensors_involved(node), self.pure):
             growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in tensors_involved(node))
-            if growth <= MOST_GROWTH and (usage := self._measure(node, sizes, layouts)):
-                return usage
-            if sizes != self.hints and (usage := self._measure(node, self.hints, None)):
-                return Usage(int(usage.workspace * growth))
+            if growth <= MOST_GROWTH and (measured := self._measure(node, sizes, layouts)):
+                return measured
+            if sizes != self.hints and (measured := self._measure(node, self.hints, None)):
+                return Usage(int(measured.workspace * growth))
         return Usage(estimate(node, sizes))
 
     def _body_bytes(self, body: fx.GraphModule, sizes: Sizes) -> int:
