@@ -13,6 +13,7 @@ FITS, DOES_NOT_FIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 EPILOG = """examples:
   remat analyze train.py:make --budget 20GiB --device h100 --autocast bf16 --html plan.html
   remat analyze hf:openai-community/gpt2 --batch 8 --seq 1024 --budget 4GiB --max-batch
+  remat analyze train.py:make --device a100 --optimizer adamw-fused --accumulate
   remat analyze graphs/graph-0.json --budget 40% --json
 
 The exit status is 0 if the step fits, 1 if it does not, and 2 for bad input."""
@@ -89,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     analyze = parser.add_subparsers(required=True, dest="command").add_parser("analyze", help=purpose, **layout)  # type: ignore[arg-type]
     analyze.add_argument("target", help="file.py:function, package.module:function, hf:name, a graph file or a folder")
     _add_step_flags(analyze.add_argument_group("the step").add_argument)
+    _add_loop_flags(analyze.add_argument_group("the training loop").add_argument)
     _add_output_flags(analyze.add_argument_group("the answer").add_argument)
     _add_backend_flags(analyze.add_argument_group("the backend's other options").add_argument)
     return parser
@@ -101,6 +103,13 @@ def _add_step_flags(add: Callable[..., object]) -> None:
     add("--batch", type=_count, metavar="N", help="the inputs' first dimension (default: their own, or 1 for hf:)")
     add("--seq", type=_count, metavar="N", help="tokens in a row, for hf:")
     add("--dtype", help="of the parameters, for hf: (default: the config's)")
+
+
+def _add_loop_flags(add: Callable[..., object]) -> None:
+    optimizers = "adamw (default), adamw-fused, adamw-8bit, sgd (with momentum) or none"
+    add("--optimizer", default="adamw", metavar="NAME", help=optimizers)
+    add("--accumulate", action="store_true", help="gradients are added up over several micro-batches")
+    add("--optimizer-in-backward", action="store_true", help="a hook updates each parameter and frees its gradient")
 
 
 def _add_output_flags(add: Callable[..., object]) -> None:

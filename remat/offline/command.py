@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from remat.errors import OptionError, RematError
 from remat.files import path_of
 from remat.offline.device import device_named
+from remat.offline.job import Loop, loop_asked_for, optimizer_named
 from remat.offline.max_batch import largest_batch
 from remat.offline.outputs import check_outputs
 from remat.options import Options, parse_options
@@ -57,23 +58,29 @@ def _refuse(args: Namespace, flags: tuple[str, ...], why: str) -> None:
             raise OptionError(f"--{flag.replace('_', '-')} {why}.")
 
 
+def _loop(args: Namespace) -> Loop | None:
+    return loop_asked_for(args.accumulate, args.optimizer_in_backward)
+
+
 def _from_files(args: Namespace, path: Path, options: Options, progress: Progress) -> Report:
     from remat.offline.replay import analyze_files
 
     _refuse(args, TRACING_FLAGS, "needs a model to trace: a graph file's ops and sizes were fixed when it was captured")
     progress(f"Planning {path}")
     device = None if args.device is None else device_named(args.device)
-    return analyze_files(path, None if args.budget is None else options.budget, device)
+    budget, loop = None if args.budget is None else options.budget, _loop(args)
+    return analyze_files(path, budget, device, optimizer_named(args.optimizer), loop)
 
 
 def _from_code(args: Namespace, name: str, options: Options, progress: Progress) -> Report:
     device = device_named("cpu" if args.device is None else args.device)
     if args.max_batch and not device.memory_bytes and options.budget.kind not in ("bytes", "total"):
         raise OptionError("--max-batch needs a size to fit: a --device, or a --budget such as 20GiB.")
+    optimizer, loop = optimizer_named(args.optimizer), _loop(args) or Loop.PLAIN
     progress(f"Building {name}")
     from remat.offline.analysis import Request, autocast_dtype
 
-    request = Request(options, device, autocast_dtype(args.autocast))
+    request = Request(options, device, autocast_dtype(args.autocast), optimizer, loop)
     target = _load(args, name)
     if args.max_batch:
         return _at_largest_batch(request, target, args.compare, progress)
@@ -102,16 +109,9 @@ def _at_largest_batch(request: "Request", target: "Target", compare: bool, progr
     def spare_bytes(batch: int) -> int:
         progress(f"Trying a batch of {batch}")
         traced = request.trace(target.model, target.with_batch(batch).inputs, f"{target.name} at batch {batch}")
-        report, kind = traced.report, request.options.budget.kind
-        capacity = traced.occupancy.capacity_for(report)
-        limits = [capacity.left if capacity else None, None if kind in ("min", "share") else report.budget_bytes]
-        # A share does not bend to the limit, as the other budgets do.
-        spare = min(limit for limit in limits if limit is not None) - (
-            report.peak_bytes if kind == "share" else traced.lowest_peak()
-        )
-        if spare >= 0 or batch == 1:
+        if (spare := traced.spare_bytes()) >= 0 or batch == 1:
             best.clear()
-            best[batch] = report
+            best[batch] = traced.report
         return spare
 
     largest = largest_batch(spare_bytes, target.batch)

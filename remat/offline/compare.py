@@ -41,6 +41,7 @@ class Comparison:
             peak = max(plan.peak_bytes for plan in plans.values())
             if len(step.calls) > 1:
                 peak = step_peak(step.stages, dict(enumerate(map(Cost.of, plans.values()))))
+            peak += report.accumulated_bytes
             calls = [plans[graph] for graph in step.calls]
             extra_time = share(sum(plan.seconds for plan in calls) - seconds, seconds)
             results.append(

@@ -1,18 +1,25 @@
 """The device that an analysis is for, and what it has to hold beside the step."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from remat.errors import OptionError
+from remat.offline.job import Loop, Optimizer, Parameter
+from remat.plan.allot import Cost, Stage, step_peak
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
+from remat.plan.check import check
 from remat.plan.devices import DEVICES, Device
 from remat.plan.fragmentation import requests_of
-from remat.plan.graph import Kind
+from remat.plan.gradients import segments_of
+from remat.plan.graph import Graph, Kind, Plan
+from remat.plan.select import Choice
 from remat.reporting.messages import slack_advice
 from remat.reporting.model import DeviceMemory
 from remat.reporting.report import Report
+from remat.units import size_text
 
-OPTIMIZER_COPIES, TEMPORARY_COPIES = 2, 1
 ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb": "v100"}
 
 
@@ -27,28 +34,50 @@ def device_named(name: str) -> Device:
     raise OptionError(f"unknown device {name!r}. The devices are {', '.join(DEVICES)}.")
 
 
+def peak_of(stages: Sequence[Stage], plans: Mapping[int, Plan]) -> int:
+    """As a report counts it: a step of one call goes by its graph's own peak."""
+    if sum(stage.graph is not None for stage in stages) == 1:
+        return max(plan.peak_bytes for plan in plans.values())
+    return step_peak(stages, {number: Cost.of(plan) for number, plan in plans.items()})
+
+
 @dataclass(frozen=True)
 class Occupancy:
-    """A job on a device: its parameters, the optimizer's state, the step and the slack."""
+    """A job on a device: its parameters, the optimizer's state, the larger of their two steps, and the slack."""
 
     device: Device
     budget: Budget
+    optimizer: Optimizer
+    loop: Loop
     resident_bytes: int
-    trained_bytes: int
+    trained: Sequence[Parameter]
+
+    @cached_property
+    def trained_bytes(self) -> int:
+        return sum(parameter.bytes for parameter in self.trained)
+
+    @property
+    def accumulated_bytes(self) -> int:
+        return self.trained_bytes if self.loop is Loop.ACCUMULATE else 0
 
     @property
     def total(self) -> int | None:
         return int(self.budget.amount) if self.budget.kind == "total" else self.device.memory_bytes
 
+    @cached_property
+    def held_bytes(self) -> int:
+        """As a step starts."""
+        return self.resident_bytes + self.optimizer.state_bytes(self.trained)
+
     @property
     def capacity(self) -> Capacity | None:
-        """Before any slack for a plan."""
+        """Once the job is under way, and before any slack for a plan."""
         if self.total is None:
             return None
-        if self.device.type != "cuda":
-            return Capacity(self.total, self.resident_bytes + 3 * self.trained_bytes)
-        in_use = self.resident_bytes + CONTEXT_BYTES
-        return Capacity(self.total, in_use + 3 * self.trained_bytes, 0, self.device.allocator, CONTEXT_BYTES)
+        capacity = Capacity(self.total, self.held_bytes, self.accumulated_bytes)
+        if self.device.type == "cuda":
+            capacity = replace(capacity, allocator=self.device.allocator, context_bytes=CONTEXT_BYTES)
+        return replace(capacity, in_use=self.held_bytes + capacity.context_bytes + capacity.library_bytes, has_run=True)
 
     @property
     def planned_capacity(self) -> Capacity | None:
@@ -65,28 +94,86 @@ class Occupancy:
             return capacity
         return capacity.with_slack_for([r for g in report.graphs for r in [requests_of(g.graph, g.plan)] * g.calls])
 
-    def added_to(self, report: Report, subject: str) -> Report:
-        values = [(graph.calls, value) for graph in report.graphs for value in graph.graph.values]
-        gradients = sum(calls * value.bytes for calls, value in values if value.kind is Kind.GRADIENT)
-        capacity = self.capacity_for(report)
-        memory = DeviceMemory(
-            self.resident_bytes,
-            OPTIMIZER_COPIES * self.trained_bytes,
-            TEMPORARY_COPIES * self.trained_bytes,
-            report.peak_bytes,
-            min(gradients, self.trained_bytes),
-            capacity.slack + capacity.library_bytes + capacity.context_bytes if capacity else 0,
-            self.total,
+    def peak_in_hooks(self, graph: Graph, plan: Plan) -> int:
+        """The most that a graph's backward holds while a hook updates one parameter, with the hook's temporaries."""
+        playback = check(graph, plan)
+        segments_of(graph, plan, playback, within_peak=True)  # which has small gradients wait for each other
+        largest = max((parameter.bytes for parameter in self.trained), default=0)
+        gradients = {value for value, found in enumerate(graph.values) if found.kind is Kind.GRADIENT}
+        leaving: dict[int, int] = {}  # the largest gradient at each time
+        for instance in {i.value: i for i in playback.instances if i.value in gradients}.values():
+            leaving[instance.death] = max(leaving.get(instance.death, 0), min(instance.bytes, largest))
+        return max(
+            (
+                sum(i.bytes for i in playback.live_at(time) if i.death > time or i.held or i.value in gradients)
+                + self.optimizer.temporary_bytes([size], self.device)
+                for time, size in leaving.items()
+            ),
+            default=0,
         )
+
+    def with_hooks(self, stages: Sequence[Stage], choices: Mapping[int, Choice]) -> list[Stage]:
+        """With what the optimizer's hooks take beyond each plan, which a live run would measure."""
+        if self.loop is not Loop.IN_BACKWARD:
+            return list(stages)
+        excess: dict[int | None, float] = {
+            number: self.peak_in_hooks(variant.graph, plan) - plan.backward_peak_bytes
+            for number, (variant, plan) in choices.items()
+        }
+        backward = (max(stage.fixed.backward_peak_bytes, excess.get(stage.graph, 0)) for stage in stages)
+        return [replace(s, fixed=s.fixed._replace(backward_peak_bytes=size)) for s, size in zip(stages, backward)]
+
+    def memory(self, peak: int, calls: Sequence[tuple[Graph, Plan]], capacity: Capacity | None) -> DeviceMemory:
+        """`peak` is that of a micro-batch with these calls, over any gradients that it adds to."""
+        if self.loop is not Loop.IN_BACKWARD:
+            temporaries = self.optimizer.temporary_bytes([parameter.bytes for parameter in self.trained], self.device)
+            update = self.trained_bytes + temporaries if self.optimizer is not Optimizer.NONE else 0
+        else:  # the peak of several calls has the hooks in it
+            update = self.peak_in_hooks(*calls[0]) if len(calls) == 1 else peak
+        kept = sum(v.bytes for graph, _ in calls for v in graph.values if v.kind is Kind.GRADIENT and not v.released)
+        return DeviceMemory(
+            resident_bytes=self.resident_bytes,
+            optimizer_bytes=self.held_bytes - self.resident_bytes,
+            temporary_bytes=max(update - peak - self.accumulated_bytes, 0),
+            peak_bytes=peak + self.accumulated_bytes,
+            gradient_bytes=self.accumulated_bytes or min(kept, self.trained_bytes),
+            slack_bytes=capacity.slack + capacity.in_use - self.held_bytes if capacity else 0,
+            capacity_bytes=self.total,
+            optimizer=self.optimizer.value,
+            optimizer_step_bytes=update,
+            accumulated_bytes=self.accumulated_bytes,
+        )
+
+    def added_to(self, report: Report, subject: str, peak: int) -> Report:
+        """`peak` is as for `memory`."""
+        capacity = self.capacity_for(report)
+        memory = self.memory(peak, [(g.graph, g.plan) for g in report.graphs for _ in range(g.calls)], capacity)
         notes = list(report.notes)
         if self.budget.kind == "auto" and self.total is None:
             notes.append(
                 "With neither a budget nor a device's size to fit, the budget is the peak with nothing recomputed."
             )
+        if self.accumulated_bytes and not report.accumulated_bytes:
+            notes.append(
+                "The budget and the peak are those of a first micro-batch, which keeps its gradients. "
+                f"Later ones add to those, and peak at {size_text(memory.peak_bytes)} with them."
+            )
+        if memory.temporary_bytes and self.optimizer is Optimizer.ADAMW:
+            notes.append(self._optimizer_is_the_peak(memory))
         if capacity and not self.planned_capacity and (advice := slack_advice(capacity)):
             notes.append(advice)
-        if capacity and capacity.left and not memory.fits and self.budget.kind not in ("auto", "total", "min"):
+        is_the_plans_fault = not memory.fits and not memory.temporary_bytes
+        if capacity and capacity.left and is_the_plans_fault and not self.budget.is_for_the_job:
             notes.append('The device has less room than the budget allows. The budget "auto" plans for what it has.')
         return replace(
             report, notes=tuple(notes), analysis=replace(report.analysis, subject=subject, device_memory=memory)
+        )
+
+    def _optimizer_is_the_peak(self, memory: DeviceMemory) -> str:
+        start = "The optimizer's own step is the peak, and no budget lowers that: its gradients and temporaries take"
+        if self.loop is Loop.IN_BACKWARD:
+            start = "The optimizer's own step is the peak: with its temporaries in a hook, the backward takes"
+        return (
+            f"{start} {size_text(memory.optimizer_step_bytes)}, against {size_text(memory.peak_bytes)} for the step. "
+            "AdamW(fused=True) has no temporaries: see --optimizer adamw-fused."
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from remat.errors import RematError
 from remat.offline.device import Occupancy, device_named
+from remat.offline.job import Loop, Optimizer, Parameter
 from remat.plan.allot import Cost, Stage, step_peak
 from remat.plan.budget import Budget, Capacity
 from remat.plan.check import InvalidPlanError, check
@@ -145,7 +146,13 @@ def _left_bytes(graph: Captured) -> int:
     return sum(value.bytes for value in values if value.kind in (Kind.OUTPUT, Kind.GRADIENT))
 
 
-def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> Report:
+def analyze_files(
+    path: Path,
+    budget: Budget | None,
+    device: Device | None,
+    optimizer: Optimizer = Optimizer.ADAMW,
+    loop: Loop | None = None,
+) -> Report:
     """With the live run's budget and device, which are the defaults, this gives the live run's plans."""
     step = _load(path, device)
     first = next(iter(step.graphs.values()))
@@ -157,7 +164,8 @@ def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> R
         budget = Budget("auto")
     elif budget is None:
         budget = Budget("min") if whole.budget_bytes is None else Budget("bytes", whole.budget_bytes)
-    occupancy = Occupancy(first.device, budget, whole.resident_bytes, whole.trained_bytes)
+    trained = [Parameter(whole.trained_bytes // 4, 4)]
+    occupancy = Occupancy(first.device, budget, optimizer, loop or Loop.PLAIN, whole.resident_bytes, trained)
     baseline = step.peak({number: graph.candidates.baseline for number, graph in step.graphs.items()})
     capacity = occupancy.planned_capacity
     limit = occupancy.step_budget().on(capacity).of(baseline).bytes
@@ -175,4 +183,4 @@ def analyze_files(path: Path, budget: Budget | None, device: Device | None) -> R
     unordered = len(graphs) > 1 and not step.file
     notes = (f"There is no {STEP_FILE}, so the graphs are taken to run once each, in order.",) * unordered
     report = Report(tuple(graphs.values()), peak, baseline, limit, notes)
-    return occupancy.added_to(report, f"{path} on {first.device.name}")
+    return occupancy.added_to(report, f"{path} on {first.device.name}", peak)

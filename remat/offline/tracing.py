@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from remat.adapter import aot, dynamo, fake, inductor
 from remat.adapter.aot import Boxed, PartitionFn
@@ -21,10 +21,12 @@ from remat.backend import compile_under
 from remat.capture import capturing
 from remat.compilers import Compiler
 from remat.errors import BudgetError, RematError
+from remat.offline.device import Occupancy
+from remat.offline.fates import FixedFates
+from remat.offline.job import Parameter
 from remat.options import Options
 from remat.passes.clean import results
 from remat.passes.nodes import val
-from remat.plan.budget import Capacity
 from remat.plan.devices import Device
 from remat.reporting import latest
 from remat.reporting.report import Report
@@ -41,13 +43,24 @@ USE_CAPTURE = 'Run one real step with options={"capture": "graphs"}, and analyse
 OnJoint = Callable[[CompiledGraph, fx.GraphModule, dict[str, Any]], None]
 
 
-class _Lenient(Coordinator):
-    """Carries on with the lowest plan where the backend would refuse the budget, so that it can be shown."""
+class _FakeCoordinator(Coordinator):
+    """Is told what a live one would observe of the job."""
 
-    refused = False
+    def __init__(self, options: Options, occupancy: Occupancy) -> None:
+        super().__init__(options, occupancy.planned_capacity)
+        self.gradients = FixedFates(options.budget.is_for_the_job, occupancy.loop, len(occupancy.trained))
+        self.recorder_type, self.occupancy, self.refused = fake.FakeRecorder, occupancy, False
 
     def refuse(self, error: BudgetError) -> None:
+        """Carries on with the lowest plan, so that it can be shown."""
         self.refused = True
+
+    def _update(self, step: ObservedStep, has_run: bool = True) -> bool:
+        return super()._update(step, has_run=False)  # a wrong guess has taken no memory, so there is nothing to warn of
+
+    def _review(self, step: ObservedStep) -> bool:
+        step.stages = self.occupancy.with_hooks(step.stages, dict(enumerate(graph.choice for graph in step.graphs)))
+        return super()._review(step)
 
 
 class _Tracer(Compiler):
@@ -123,21 +136,15 @@ class FakeStep:
         return sum(tensor.nbytes for tensor in self.fakes.copied)
 
     @property
-    def trained_bytes(self) -> int:
-        inputs = {id(leaf) for leaf in tree_leaves(self.inputs)}
-        return sum(tensor.nbytes for tensor in self.fakes.copied if tensor.requires_grad and id(tensor) not in inputs)
+    def trained(self) -> list[Parameter]:
+        batch = {id(leaf) for leaf in tree_leaves(self.inputs) if not isinstance(leaf, nn.Parameter)}
+        return [Parameter(t.numel(), t.itemsize) for t in self.fakes.copied if t.requires_grad and id(t) not in batch]
 
     def plan(
-        self,
-        options: Options,
-        capacity: Capacity | None,
-        device: Device,
-        autocast: torch.dtype | None,
-        on_joint: OnJoint | None = None,
+        self, options: Options, occupancy: Occupancy, autocast: torch.dtype | None, on_joint: OnJoint | None = None
     ) -> tuple[Report, ObservedStep]:
         """Runs steps until no plan changes any more, and returns the last."""
-        coordinator = _Lenient(options, capacity)
-        coordinator.recorder_type = fake.FakeRecorder
+        coordinator, device = _FakeCoordinator(options, occupancy), occupancy.device
         capturing(coordinator)
         close_recorder()
 

@@ -60,13 +60,14 @@ def _shown_budget(budget: int | None, highest: int) -> int:
     return budget if budget and budget <= FAR_ABOVE * highest else 0
 
 
-def memory_charts(report: GraphReport, budget: int | None) -> list[Chart]:
+def memory_charts(report: GraphReport, budget: int | None, accumulated: int) -> list[Chart]:
     """Before and after, on the same axes."""
-    usages = {
-        "Nothing recomputed": memory_by_kind(report.baseline_graph, report.baseline, report.baseline_playback),
-        "With the plan": memory_by_kind(report.graph, report.plan, report.playback),
+    plans = {
+        "Nothing recomputed": (report.baseline_graph, report.baseline, report.baseline_playback),
+        "With the plan": (report.graph, report.plan, report.playback),
     }
-    highest = max(report.baseline.peak_bytes, report.plan.peak_bytes, 1)
+    usages = {title: memory_by_kind(*found, accumulated) for title, found in plans.items()}
+    highest = max(report.baseline.peak_bytes, report.plan.peak_bytes, 1) + accumulated
     budget = _shown_budget(budget, highest)
     seconds = max(*(float(found.ends[-1]) for found in usages.values()), LEAST_SECONDS)
     return [

@@ -8,10 +8,18 @@ from functools import cached_property
 from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Kind, Plan
 from remat.plan.select import Variant
+from remat.units import size_text
 
 
 def flops_run(graph: Graph, plan: Plan) -> int:
     return sum(graph.ops[index].flops for action, index in plan.schedule if action in (Action.RUN, Action.RERUN))
+
+
+def variant_notes(variant: Variant) -> list[str]:
+    notes = [f"Tiled {tiles}." for tiles in variant.tiles]
+    if released := sum(value.bytes for value in variant.graph.values if value.released):
+        notes.append(f"{size_text(released)} of gradients are freed as they leave, for `.grad` or for a hook.")
+    return notes
 
 
 @dataclass(frozen=True)
@@ -80,16 +88,23 @@ class DeviceMemory:
     """All that training takes, by the same count as the budget "auto"."""
 
     resident_bytes: int  # parameters, buffers and inputs
-    optimizer_bytes: int
-    temporary_bytes: int
-    peak_bytes: int
-    gradient_bytes: int  # a part of the step's own memory
+    optimizer_bytes: int  # its state
+    temporary_bytes: int  # by which the optimizer's own step exceeds `peak_bytes`
+    peak_bytes: int  # of the highest micro-batch, with the accumulated gradients
+    gradient_bytes: int  # that are live as its backward ends
     slack_bytes: int
     capacity_bytes: int | None
+    optimizer: str
+    optimizer_step_bytes: int  # the gradients, or in hooks all that the backward holds, and the temporaries
+    accumulated_bytes: int
+
+    @property
+    def job_bytes(self) -> int:
+        return self.resident_bytes + self.optimizer_bytes + self.peak_bytes + self.temporary_bytes
 
     @property
     def total_bytes(self) -> int:
-        return self.resident_bytes + self.optimizer_bytes + self.temporary_bytes + self.peak_bytes + self.slack_bytes
+        return self.job_bytes + self.slack_bytes
 
     @property
     def fits(self) -> bool:
@@ -126,6 +141,11 @@ class StepReport:
     notes: tuple[str, ...] = ()
     analysis: Analysis = field(default=Analysis(), repr=False)
     measured_peak_bytes: int | None = None  # of a real step with these plans, if one was measured
+    accumulated_bytes: int = 0  # of gradients, which the step's peaks and budget include and its graphs' do not
+
+    @property
+    def is_one_call(self) -> bool:
+        return sum(graph.calls for graph in self.graphs) == 1
 
     @property
     def extra_flops(self) -> float:

@@ -1,9 +1,11 @@
 """The report that users get. Its renderers load on first use, so that training imports neither rich nor Jinja."""
 
 import os
+from dataclasses import replace
 
 from remat.files import path_of, write_atomically
 from remat.reporting.model import StepReport
+from remat.units import size_text
 
 
 class Report(StepReport):
@@ -33,3 +35,18 @@ class Report(StepReport):
         from remat.reporting.page import for_notebook
 
         return for_notebook(self)
+
+
+def with_accumulated(report: Report, size: int) -> Report:
+    """With the gradients of earlier micro-batches added to the step's figures."""
+    if not size:
+        return report
+    note = f"The step's peaks and its budget include {size_text(size)} of accumulated gradients."
+    return replace(
+        report,
+        peak_bytes=report.peak_bytes + size,
+        baseline_peak_bytes=report.baseline_peak_bytes + size,
+        budget_bytes=report.budget_bytes and report.budget_bytes + size,
+        notes=(*report.notes, note),
+        accumulated_bytes=size,
+    )

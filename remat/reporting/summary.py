@@ -1,7 +1,7 @@
 """A report's figures as plain records, and as JSON."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from remat.plan.graph import Graph, Plan
@@ -24,7 +24,7 @@ class Point:
     chosen: bool = False
 
 
-def frontier(report: GraphReport) -> list[Point]:
+def frontier(report: GraphReport, accumulated: int = 0) -> list[Point]:
     """From the fastest plan down to the lowest peak. As in the backend, tiles are for what no untiled plan reaches."""
     points: list[Point] = []
     for variant in report.variants():
@@ -33,7 +33,13 @@ def frontier(report: GraphReport) -> list[Point]:
                 points.append(_point(report, variant.graph, plan, bool(variant.tiles)))
     chosen = _point(report, report.graph, report.plan, bool(report.tiles))
     chosen.chosen = True
-    return sorted([chosen, *(p for p in points if p.peak_bytes != chosen.peak_bytes)], key=lambda p: -p.peak_bytes)
+    points = [chosen, *(p for p in points if p.peak_bytes != chosen.peak_bytes)]
+    return sorted((replace(p, peak_bytes=p.peak_bytes + accumulated) for p in points), key=lambda p: -p.peak_bytes)
+
+
+def accumulated_beside_graph(report: StepReport) -> int:
+    """To show in the tables and charts of a graph that is the whole step, so that they agree with the verdict."""
+    return report.accumulated_bytes if report.is_one_call else 0
 
 
 def _point(report: GraphReport, graph: Graph, plan: Plan, tiled: bool) -> Point:
@@ -74,6 +80,7 @@ def to_json(report: StepReport) -> str:
         "peak_bytes": report.peak_bytes,
         "measured_peak_bytes": report.measured_peak_bytes,
         "baseline_peak_bytes": report.baseline_peak_bytes,
+        "accumulated_bytes": report.accumulated_bytes,
         "extra_flops": report.extra_flops,
         "extra_time": extra_time(report),
         "device": report.graphs[0].device,

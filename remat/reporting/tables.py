@@ -38,7 +38,7 @@ def _share(share: float) -> Number:
 
 
 def _count(count: int) -> Number:
-    return Number(count, f"{count:,}")
+    return Number(count, f"{count:,}" if count else "-")
 
 
 def _seconds(seconds: float) -> Number:
@@ -78,11 +78,16 @@ def max_batch_sentence(report: StepReport) -> str:
 
 
 def device_table(device: DeviceMemory) -> Table:
+    step = "a micro-batch's own peak" if device.accumulated_bytes else "the step's peak"
+    if device.gradient_bytes > device.accumulated_bytes:
+        step += f" (with {size_text(device.gradient_bytes)} of gradients by its end)"
     parts = {
         "parameters, buffers and inputs": device.resident_bytes,
-        "optimizer state (Adam)": device.optimizer_bytes,
-        "optimizer temporaries or accumulated gradients": device.temporary_bytes,
-        f"the step's peak (with {size_text(device.gradient_bytes)} of gradients by its end)": device.peak_bytes,
+        f"optimizer state ({device.optimizer})": device.optimizer_bytes,
+        "accumulated gradients": device.accumulated_bytes,
+        step: device.peak_bytes - device.accumulated_bytes,
+        f"more for the optimizer's own step ({size_text(device.optimizer_step_bytes)} in all)": device.temporary_bytes,
+        "the job's peak": device.job_bytes if device.slack_bytes else 0,
         "slack and libraries": device.slack_bytes,
         "total": device.total_bytes,
         "the device has": device.capacity_bytes or 0,
@@ -109,9 +114,10 @@ def pytorch_table(report: StepReport) -> Table:
     return Table("pytorch", "PyTorch's own partitioner, estimated on the same graph", headings, rows)
 
 
-def live_table(graph: GraphReport) -> Table:
+def live_table(graph: GraphReport, accumulated: int) -> Table:
     rows: list[list[str | Number]] = [
-        [row.module, row.source, row.kind, _count(row.values), _size(row.bytes)] for row in live_at_peak(graph)
+        [row.module, row.source, row.kind, _count(row.values), _size(row.bytes)]
+        for row in live_at_peak(graph, accumulated)
     ]
     return Table("live", "Live at the peak", ["module", "source", "kind", "values", "size"], rows)
 

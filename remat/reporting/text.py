@@ -42,10 +42,10 @@ def _parts(report: StepReport, with_frontier: bool) -> Iterator[RenderableType]:
     if analysis.device_memory:
         yield from _table(tables.device_table(analysis.device_memory))
     for graph in report.graphs:
-        if len(report.graphs) > 1 or graph.calls > 1:
+        if not report.is_one_call:
             yield Text()
             yield plain(tables.graph_sentence(graph), "bold underline")
-        yield from _graph_parts(graph, with_frontier)
+        yield from _graph_parts(graph, summary.accumulated_beside_graph(report), with_frontier)
     yield from _table(tables.pytorch_table(report))
     for row in summary.explanations(report):
         where, what, fate = tables.explanation_lines(row)
@@ -54,10 +54,10 @@ def _parts(report: StepReport, with_frontier: bool) -> Iterator[RenderableType]:
         yield from (Text(), Text("Notes", "bold"), *(plain(f"- {note}") for note in notes))
 
 
-def _graph_parts(graph: GraphReport, with_frontier: bool) -> Iterator[RenderableType]:
+def _graph_parts(graph: GraphReport, accumulated: int, with_frontier: bool) -> Iterator[RenderableType]:
     if with_frontier:
-        yield from _table(tables.frontier_table(_thinned(summary.frontier(graph))))
-    for table in (tables.live_table(graph), tables.module_table(graph), tables.reason_table(graph)):
+        yield from _table(tables.frontier_table(_thinned(summary.frontier(graph, accumulated))))
+    for table in (tables.live_table(graph, accumulated), tables.module_table(graph), tables.reason_table(graph)):
         yield from _table(table)
 
 

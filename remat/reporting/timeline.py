@@ -58,7 +58,7 @@ def _live_ranges(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Ins
     return ranges
 
 
-def memory_by_kind(graph: Graph, plan: Plan, playback: Playback) -> MemoryByKind:
+def memory_by_kind(graph: Graph, plan: Plan, playback: Playback, accumulated: int = 0) -> MemoryByKind:
     change = np.zeros((len(KINDS), len(plan.schedule) + 1), dtype=np.int64)
     for instance, last in _live_ranges(graph, plan, playback):
         kind = KINDS.index(kind_of(graph, playback, instance))
@@ -66,12 +66,13 @@ def memory_by_kind(graph: Graph, plan: Plan, playback: Playback) -> MemoryByKind
         change[kind, last + 1] -= instance.bytes
     memory = change.cumsum(axis=1)[:, :-1]
     memory[KINDS.index("temporaries")] += playback.workspace
+    memory[KINDS.index("gradients")] += accumulated
     seconds = [graph.ops[i].seconds if action in (Action.RUN, Action.RERUN) else 0.0 for action, i in plan.schedule]
     return MemoryByKind(np.cumsum(seconds), memory, playback.backward_start)
 
 
-def live_at_peak(report: GraphReport) -> list[LiveRow]:
-    """The largest first. The rows add up to the plan's peak."""
+def live_at_peak(report: GraphReport, accumulated: int = 0) -> list[LiveRow]:
+    """The largest first. The rows add up to the plan's peak and the `accumulated` gradients."""
     graph, playback = report.graph, report.playback
     time = playback.peak_time
     live = [i for i, last in _live_ranges(graph, report.plan, playback) if i.birth <= time <= last and i.bytes]
@@ -85,4 +86,5 @@ def live_at_peak(report: GraphReport) -> list[LiveRow]:
         op = graph.ops[report.plan.schedule[time].subject]
         sizes[module_of(op), op.source, "workspace"].append(workspace)
     rows = [LiveRow(*key, len(found), sum(found)) for key, found in sizes.items()]
+    rows += [LiveRow("(earlier micro-batches)", "", "gradients", 0, accumulated)] if accumulated else []
     return sorted(rows, key=lambda row: -row.bytes)

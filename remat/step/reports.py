@@ -6,8 +6,8 @@ from remat.errors import BudgetError
 from remat.passes.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
 from remat.reporting.messages import capacity_note, mostly_uncompiled, over_the_budget, refusal
-from remat.reporting.model import GraphReport
-from remat.reporting.report import Report
+from remat.reporting.model import GraphReport, variant_notes
+from remat.reporting.report import Report, with_accumulated
 from remat.step import policy
 from remat.step.graph import CompiledGraph
 from remat.step.observe import ObservedStep
@@ -36,7 +36,7 @@ def graph_report(graph: CompiledGraph, calls: int = 1, sizes: Sizes | None = Non
         record.budget.bytes,
         graph.program.device.name,
         calls,
-        (*(f"Tiled {tiles}." for tiles in variant.tiles), *graph_notes(graph)),
+        (*variant_notes(variant), *graph_notes(graph)),
         variant.tiles,
     )
 
@@ -47,8 +47,6 @@ def graph_notes(graph: CompiledGraph) -> list[str]:
         notes.append(f"The plan holds for {text}. It is made for a peak of {size_text(record.footprint.peak_bytes)}.")
     if spare := graph.program.tangent_bytes(graph.sizes, absent_only=True):
         notes.append(f"Returning only the loss would save up to {size_text(spare)} of outputs.")
-    if released := sum(value.bytes for value in graph.choice.variant.graph.values if value.released):
-        notes.append(f"{size_text(released)} of gradients are freed as they leave, for `.grad` or for a hook.")
     if record.phase_of_plan is Phase.PROVISIONAL:
         notes.append("This is a first plan, made before the rest of the step was known.")
     return notes + graph.program.notes()
@@ -71,10 +69,8 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
             notes.append(f"Uncompiled code takes up to {size_text(held)}, which the step's peaks include.")
         if any(graph.latest_sizes for graph in compiled):
             notes.append("The step's peaks are for the sizes that its plans are made for.")
-    if accumulated := observed.accumulated_bytes if observed else 0:
-        notes.append(f"The step's peaks and its budget include {size_text(accumulated)} of accumulated gradients.")
-    limit = budget.bytes and budget.bytes + accumulated
-    return Report(graphs, peak + accumulated, baseline + accumulated, limit, tuple(notes), measured_peak_bytes=measured)
+    report = Report(graphs, peak, baseline, budget.bytes, tuple(notes), measured_peak_bytes=measured)
+    return with_accumulated(report, observed.accumulated_bytes if observed else 0)
 
 
 def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Targets for `remat analyze`, and a way to run it."""
 
 import json
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from remat.cli import main
 from tests.steps.models import Stack
-from tests.support import WithLoss, mlp
+from tests.support import WithLoss, compiled, mlp
 
 HERE = "tests.offline.jobs"
 AWKWARD_NAMES = ["<script>alert(1)</script>", "[red]", "\x1b[2J"]
@@ -35,6 +36,59 @@ def chain():
 
 def broken_in_two():
     return Stack(broken=True), {"x": torch.randn(512, 32)}
+
+
+def heavy(rows=256):
+    """Its parameters, of 1 MiB a layer, weigh as much as its activations."""
+    return WithLoss(mlp(4, 512, nn.GELU)), (torch.randn(rows, 512),)
+
+
+class Shared(nn.Module):
+    """Two graphs, each with a layer of its own and one that they share."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared, self.last = mlp(2, 512), mlp(1, 512), mlp(2, 512)
+
+    def forward(self, x):
+        x = self.shared(self.first(x))
+        torch._dynamo.graph_break()
+        return self.last(self.shared(x)).square().mean()
+
+
+def shared():
+    return Shared(), (torch.randn(256, 512),)
+
+
+LOOPS = {"plain": {}, "accumulate": {"accumulate": True}, "hooks": {"optimizer_in_backward": True}}
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "adamw-fused": partial(torch.optim.AdamW, fused=True),
+    "sgd": partial(torch.optim.SGD, momentum=0.9),
+}
+
+
+def trained(model, x, loop, optimizer="adamw-fused", **options):
+    """Runs a real job until its plans have settled. Returns one more step of it, and its optimizers."""
+    run, parameters = compiled(model, **options), list(model.parameters())
+    groups = [[parameter] for parameter in parameters] if loop == "hooks" else [parameters]
+    optimizers = {group[0]: OPTIMIZERS[optimizer](group) for group in groups}
+
+    def update(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    def step():
+        for _ in range(1 + (loop == "accumulate")):
+            run(x).backward()
+        if loop != "hooks":
+            update(parameters[0])
+
+    for parameter in parameters if loop == "hooks" else ():
+        parameter.register_post_accumulate_grad_hook(update)
+    for _ in range(4):
+        step()
+    return step, list(optimizers.values())
 
 
 def awkwardly_named():

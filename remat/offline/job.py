@@ -1,0 +1,91 @@
+"""The training loop around a step: what becomes of the gradients, and what the optimizer takes."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, StrEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from remat.errors import OptionError
+from remat.plan.devices import Device
+from remat.plan.gradients import Fate
+
+FLOAT_BYTES = 4
+# bitsandbytes gives each block of a moment a scale in fp32, and leaves the moments of small parameters in fp32.
+BLOCK_ELEMENTS, SMALLEST_QUANTIZED = 256, 4096
+
+
+class Parameter(NamedTuple):
+    elements: int
+    itemsize: int
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.itemsize
+
+
+class Loop(Enum):
+    """Each with the fates that it gives a gradient."""
+
+    PLAIN = frozenset({Fate.KEPT})
+    ACCUMULATE = frozenset({Fate.KEPT, Fate.ADDED})  # by the first micro-batch, and by the others
+    IN_BACKWARD = frozenset({Fate.CONSUMED})
+
+
+class Optimizer(StrEnum):
+    ADAMW = "adamw"
+    ADAMW_FUSED = "adamw-fused"
+    ADAMW_8BIT = "adamw-8bit"
+    SGD = "sgd"  # with momentum; without, it takes what NONE does
+    NONE = "none"
+
+    def state_bytes(self, parameters: Sequence[Parameter]) -> int:
+        """Torch's moments have their parameter's dtype."""
+        if self is Optimizer.ADAMW_8BIT:
+            return 2 * sum(_quantized_bytes(parameter.elements) for parameter in parameters)
+        moments = {Optimizer.SGD: 1, Optimizer.NONE: 0}.get(self, 2)
+        return moments * sum(parameter.bytes for parameter in parameters)
+
+    def temporary_bytes(self, sizes: Sequence[int], device: Device) -> int:
+        """Of one `step()` over parameters of these bytes. Only AdamW's denominator is made out of place."""
+        if self is not Optimizer.ADAMW:
+            return 0
+        if device.type == "cuda":  # `foreach` takes every square root at once
+            return sum(sizes)
+        # The loop makes a square root and its quotient while the last parameter's denominator is still alive.
+        return max((before + 2 * size for before, size in pairwise([0, *sizes])), default=0)
+
+
+def _quantized_bytes(elements: int) -> int:
+    if elements < SMALLEST_QUANTIZED:
+        return FLOAT_BYTES * elements
+    return elements + FLOAT_BYTES * -(-elements // BLOCK_ELEMENTS)
+
+
+def optimizer_named(name: object) -> Optimizer:
+    def bare(text: str) -> str:
+        return re.sub(r"[\s_-]", "", text.lower())
+
+    for optimizer in Optimizer:
+        if bare(optimizer) == bare(str(name)):
+            return optimizer
+    raise OptionError(f"unknown optimizer {name!r}. The optimizers are {', '.join(Optimizer)}.")
+
+
+def loop_asked_for(accumulate: object, optimizer_in_backward: object) -> Loop | None:
+    """None if neither is set."""
+    accumulates, in_backward = _flag("accumulate", accumulate), _flag("optimizer_in_backward", optimizer_in_backward)
+    if accumulates and in_backward:
+        raise OptionError(
+            "choose either to accumulate or to run the optimizer in the backward, which leaves no gradient to add to."
+        )
+    return Loop.ACCUMULATE if accumulates else Loop.IN_BACKWARD if in_backward else None
+
+
+def _flag(name: str, given: object) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(given)
+    except ValidationError:
+        raise OptionError(f"{name} cannot be {given!r}. It takes True or False.") from None
