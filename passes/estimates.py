@@ -12,12 +12,14 @@ from remat.passes.masks import INDEX
 from remat.passes.nodes import is_tensor, tensors_involved, val
 from remat.passes.scratch import takes_structured_integers
 from remat.passes.sizes import Sizes
+from remat.runtime.embedding import ADD_ROWS
 
 ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows
 # For each index, `embedding_bag` finds its bag by a running sum. The backward also sorts the indices, with their bags.
 BAG_INTEGERS, BAG_BACKWARD_INTEGERS = 2, 5
 BAG_SEGMENT = 10  # the most indices whose gradients a GPU sums at once
 BAG_MAX_MODE = 2  # its backward reads where each maximum came from, and not the indices
+ADD_ROWS_INTEGERS = 16  # for each token: a bound on its own sort's and on those inside the kernels that it calls
 
 
 def estimate(node: fx.Node, sizes: Sizes) -> int:
@@ -36,6 +38,8 @@ def estimate(node: fx.Node, sizes: Sizes) -> int:
             return _gpu_attention_backward_bytes(named_arguments(node), sizes)
         # The CPU kernel wants the incoming gradient with its heads innermost.
         return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
+    if node.target is ADD_ROWS:
+        return add_rows_bytes(inputs[0], inputs[1], sizes)
     if "embedding_bag" in name:
         return _embedding_bag_bytes(node, sizes)
     if name == "aten.masked_scatter" and not inputs[0].is_cpu:
@@ -50,6 +54,16 @@ def estimate(node: fx.Node, sizes: Sizes) -> int:
 
 def _copy_bytes(tensor: torch.Tensor, sizes: Sizes) -> int:
     return sizes.elements(tensor) * tensor.itemsize
+
+
+def add_rows_bytes(table: torch.Tensor, rows: torch.Tensor, sizes: Sizes) -> int:
+    """A sum for each token. Beside them: first the rows made contiguous and a GPU's segments, then the rounded sums."""
+    width = sizes(table.size(1))
+    tokens = sizes.elements(rows) // max(width, 1) + 1
+    segments = 0 if rows.is_cpu else tokens + tokens // BAG_SEGMENT
+    summing = (segments + tokens * (not rows.is_contiguous())) * rows.itemsize
+    rounding = tokens * table.itemsize * (table.dtype != rows.dtype)
+    return width * (tokens * rows.itemsize + max(summing, rounding)) + tokens * INDEX * ADD_ROWS_INTEGERS
 
 
 def _embedding_bag_bytes(node: fx.Node, sizes: Sizes) -> int:

@@ -107,7 +107,9 @@ class Lowering:
         )
         handed_over = [*self.gradients, *(node for node in tangents_of(self.joint.graph) if is_held(node))]
         inputs = tuple({value: None for node in handed_over for value in self._reads[node]})
-        delivery = self.delivery_bytes(sizes, () if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes))
+        delivery = self.delivery_bytes(
+            sizes, () if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes)
+        )
         last = Op("gradients", inputs, (), True, workspace=delivery, ordered=True, reads=(0,) * len(inputs))
         autograd = iter((first, last))
         ops = (self._op(node, values, sizes, usages[node]) if node else next(autograd) for node in self.op_nodes)
@@ -211,7 +213,7 @@ class Lowering:
 
     def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
         """The inputs whose memory the result may take: each element is read only where the result's is written."""
-        if op_name(node.target).endswith(".wait_tensor"):
+        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
         if is_triton_kernel(node) and self.facts.workspaces.inductor:
             # Inductor lets the kernel write in place, unless the tensor is an input of the graph or saved.

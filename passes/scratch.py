@@ -11,6 +11,7 @@ from torch import fx
 from remat.adapter.ops import argument_names, named_arguments, negated_view, op_name, tree_leaves, written_arguments
 from remat.passes import work
 from remat.passes.nodes import namespace, tensors_of
+from remat.runtime.embedding import ADD_ROWS
 
 # On a GPU, a kernel that rejects its input poisons the context, so only ops that take any numbers are run.
 # Matrix products need no measuring: cuBLAS has one workspace for all its calls.
@@ -38,7 +39,7 @@ def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -
     name = op_name(node.target)
     if not tensors or written_arguments(node) or any(tensor.layout is not torch.strided for tensor in tensors):
         return False
-    if takes_structured_integers(node):
+    if takes_structured_integers(node) or node.target is ADD_ROWS:
         return False
     if all(tensor.is_cpu for tensor in tensors):
         return (namespace(node) in ("aten", "prims") and not node.is_impure(False)) or name in pure

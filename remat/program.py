@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import tree_leaves
+from remat.adapter.ops import op_name, tree_leaves
 from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
@@ -17,6 +17,7 @@ from remat.options import Options
 from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.counts import count_limits
 from remat.passes.default_dtype import pin_default_dtype
+from remat.passes.embedding import add_rows_in_place
 from remat.passes.emit import emit
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Replay, called_op, find_legality, is_unknown
@@ -36,6 +37,7 @@ from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.graph import Graph
 from remat.plan.select import Candidates, Choice, Variant
+from remat.runtime.embedding import ADD_ROWS
 from remat.runtime.transfers import HOST, check_destination
 
 
@@ -80,6 +82,8 @@ class Program:
         self.ranges = Ranges(self.symbols, tensors, count_limits(graphs))
         self.hints = self.ranges.hints  # the sizes of this call
         self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
+        if add_rows_in_place(joint, self.hints):
+            self.pure.add(op_name(ADD_ROWS))  # it needs no order among effects, and its workspace is known
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()

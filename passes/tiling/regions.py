@@ -16,6 +16,7 @@ from remat.passes.nodes import in_backward, is_getitem, is_random, is_scalar_exp
 from remat.passes.tiling.rows import RESULT, Rows, TiledOp, factors, follow
 from remat.passes.tiling.rules import FILLS, MATMULS, TORCH_NAMESPACES, aten, operands_of, size_query
 from remat.passes.tiling.sizes import Size, Symbols, as_size, memory_order, product, shape_of
+from remat.runtime.embedding import ADD_ROWS
 
 MIN_INNER_BYTES = 2**20  # tiling a smaller value saves too little to pay for the extra kernels and compile time
 # How much larger a seed's result must be than its input, and the wide values than what leaves the region. Tiles that
@@ -331,5 +332,5 @@ def _has_several_results(node: fx.Node) -> bool:
 def _must_not_move(node: fx.Node) -> bool:
     """Random ops, collectives and effects depend on their order, and any op from outside torch might."""
     return is_random(node) or not (
-        namespace(node) in TORCH_NAMESPACES or is_getitem(node) or is_scalar_expression(node)
+        namespace(node) in TORCH_NAMESPACES or node.target is ADD_ROWS or is_getitem(node) or is_scalar_expression(node)
     )
