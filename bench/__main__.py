@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from bench import accumulation, budgets, compare, offline, offload, results, steps
+from bench import accumulation, budgets, compare, job, offline, offload, results, steps
 
 MEASURING_COMMANDS = {
     "compare": compare,
     "budgets": budgets,
     "accumulation": accumulation,
+    "job": job,
     "steps": steps,
     "offline": offline,
     "offload": offload,

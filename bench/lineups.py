@@ -1,7 +1,7 @@
 """Who meets whom on each workload."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from bench import methods
@@ -14,7 +14,7 @@ PEERS_PEAK = "the peer's measured peak"
 # Each holds the setting with the lowest peak, and a neighbour or two to show the curve.
 STOCK_BUDGETS = {"llama": (0.7, 0.5, 0.1), "bert": (0.5, 0.2), "resnet": (0.5, 0.2), "lm": (0.5, 0.05)}
 OTHER_STOCK_BUDGETS = (0.5,)
-LARGE_VOCABULARY = ("lm", "llama_1b")
+LARGE_VOCABULARY = ("lm", "llama_1b", "tune")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,24 @@ def lineup(workload: str, *, fixed_budgets: bool, offload: str) -> list[Contende
     ]
 
 
-def select(contenders: Sequence[Contender], patterns: Sequence[str]) -> list[Contender]:
+def job_lineup(compiler: str) -> list[Contender]:
+    """Those of the whole job, where every forward returns only the loss. "chunked" is what people do by hand."""
+    peers = [
+        peer if peer.method is methods.chunked_loss else replace(peer, method=methods.returning_loss(peer.method))
+        for peer in _peers("tune")
+    ]
+    return [
+        *peers,
+        Contender("remat-loss@chunked", methods.remat_loss, {"budget": PEERS_PEAK, "compiler": compiler}, ["chunked"]),
+        Contender("remat-loss@min", methods.remat_loss, {"budget": "min", "compiler": compiler}, ["chunked"]),
+    ]
+
+
+def select(
+    contenders: Sequence[Contender],
+    patterns: Sequence[str],
+    references: Sequence[str] = (FLOPS_REFERENCE, TIME_REFERENCE),
+) -> list[Contender]:
     """Those that match a glob pattern (or "peers", for all but remat), and those that they are compared with."""
     matches = [
         contender
@@ -54,8 +71,8 @@ def select(contenders: Sequence[Contender], patterns: Sequence[str]) -> list[Con
         if any(fnmatchcase(contender.name, pattern) for pattern in patterns)
         or ("peers" in patterns and not contender.is_remat)
     ]
-    names = {name for contender in matches for name in (contender.name, FLOPS_REFERENCE, TIME_REFERENCE)}
-    names.update(peer for contender in matches for peer in contender.peers)
+    names = {name for contender in matches for name in (contender.name, *references)}
+    names.update(peer for contender in matches if contender.is_remat for peer in contender.peers)
     return [contender for contender in contenders if contender.name in names]
 
 

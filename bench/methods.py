@@ -74,6 +74,17 @@ def chunked_loss(workload: Workload) -> Forward:
     return forward
 
 
+def returning_loss(method: Callable[..., Forward]) -> Callable[..., Forward]:
+    """The method on a model that returns only its loss, so that neither the caller nor a graph holds the logits."""
+
+    def apply(workload: Workload, **options: object) -> Forward:
+        forward = workload.model.forward
+        workload.model.forward = lambda **batch: forward(**batch).loss
+        return method(workload, **options)
+
+    return apply
+
+
 def remat_backend() -> Callable[..., object]:
     """The callable rather than the name, which a checkout that is not installed lacks."""
     from remat.backend import compile_graph

@@ -74,7 +74,7 @@ def token_batch(vocabulary: int, rows: int, length: int) -> dict[str, Tensor]:
     return {"input_ids": tokens, "labels": tokens.clone()}
 
 
-def causal_lm(layers: int, hidden: int, vocabulary: int, rows: int, length: int) -> Workload:
+def causal_lm(layers: int, hidden: int, vocabulary: int, rows: int, length: int, **settings: object) -> Workload:
     config = transformers.LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=hidden,
@@ -83,6 +83,7 @@ def causal_lm(layers: int, hidden: int, vocabulary: int, rows: int, length: int)
         vocab_size=vocabulary,
         max_position_embeddings=max(2048, length),
         use_cache=False,
+        **settings,
     )
     model = transformers.LlamaForCausalLM(config)
     return Workload(model, token_batch(vocabulary, rows, length), list(model.model.layers))
@@ -192,3 +193,12 @@ def wide(small: bool) -> Workload:
     if small:
         return causal_lm(layers=2, hidden=128, vocabulary=128, rows=1, length=32)
     return causal_lm(layers=6, hidden=512, vocabulary=512, rows=2, length=256)
+
+
+@_workload
+def tune(small: bool) -> Workload:
+    """A decoder with a tied head and a fine-tune's proportions: parameters and their state outweigh activations."""
+    shared = {"num_key_value_heads": 2, "tie_word_embeddings": True}
+    if small:
+        return causal_lm(layers=2, hidden=64, vocabulary=4096, rows=2, length=64, **shared)
+    return causal_lm(layers=12, hidden=256, vocabulary=10_000, rows=2, length=256, **shared)

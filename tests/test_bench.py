@@ -1,6 +1,8 @@
 """The benchmarks' own logic, at the small size."""
 
 import json
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -8,10 +10,13 @@ import torch
 from bench import methods, results
 from bench.__main__ import main
 from bench.compare import compare
-from bench.lineups import Contender, lineup, select
+from bench.job import LOOPS, Job, compare_jobs
+from bench.lineups import PEERS_PEAK, Contender, job_lineup, lineup, select
 from bench.trial import Trial, time_ratio
 from bench.workloads import WORKLOADS
 from remat.adapter.profiling import graphs_compiled, stock_inductor
+from remat.options import parse_options
+from remat.plan.budget import Budget
 
 EAGER = Contender("eager", methods.eager)
 BLOCKS = Contender("blocks-eager", methods.eager_blocks)
@@ -98,3 +103,62 @@ def test_saved_results_are_plotted(tmp_path):
     results.save(tmp_path / "cpu" / "llama.json", [row, {"name": "blocks", "error": "failed"}], "cpu")
     assert main(["plot", "--results", str(tmp_path), "--images", str(tmp_path)]) == 0
     assert {path.name for path in tmp_path.glob("*.png")} == {"llama.png", "headline.png"}
+
+
+small_tune = partial(WORKLOADS["tune"], small=True)
+
+
+def parameter_bytes(workload):
+    return sum(weight.nbytes for weight in workload.model.parameters())
+
+
+def test_an_optimizer_in_hooks_trains_as_one_after_the_backward_does():
+    def trained(loop):
+        workload = small_tune()
+        job = Job(workload, workload.model)
+        with job.training_in(LOOPS[loop]):
+            job.warm_up()
+        assert all(weight.grad is None for weight in workload.model.parameters())
+        return list(workload.model.parameters())
+
+    in_hooks = trained("optimizer-in-hooks")
+    assert all(map(torch.equal, in_hooks, trained("one-batch")))
+    assert not any(map(torch.equal, in_hooks, small_tune().model.parameters()))
+
+
+def test_a_jobs_peak_has_its_parameters_their_state_and_the_gradients_that_its_loop_holds():
+    eager, size = select(job_lineup("eager"), ["eager"], references=[]), parameter_bytes(small_tune())
+    (step,) = compare(small_tune(), eager, rounds=0)
+    (one,), (two,) = (compare_jobs(small_tune, LOOPS[name], eager) for name in ("one-batch", "two-micro-batches"))
+    assert one["peak_bytes"] == pytest.approx(step["peak_bytes"] + 3 * size, rel=0.001)
+    assert two["peak_bytes"] == pytest.approx(one["peak_bytes"] + size, rel=0.001)
+    assert two["flops"] == 2 * one["flops"]
+
+
+def test_each_job_starts_with_no_other_model_alive_even_after_a_refusal():
+    weights, alive = [], []
+
+    def build():
+        alive.append(sum(weight() is not None for weight in weights))
+        workload = small_tune()
+        weights.extend(map(weakref.ref, workload.model.parameters()))
+        return workload
+
+    refused = Contender("refused", methods.remat_loss, {"budget": "1MiB total", "compiler": "eager"})
+    contenders = [*select(job_lineup("eager"), ["remat-loss@min"], references=["eager"]), refused, EAGER]
+    _, _, lowest, refusal, _ = compare_jobs(build, LOOPS["optimizer-in-hooks"], contenders)
+    assert alive == [0] * len(contenders)
+    assert lowest["extra_flops"] > 0 and lowest["compilations"] >= 1
+    assert "BudgetError" in refusal["error"]
+
+
+def test_a_job_at_a_peers_peak_is_given_that_as_a_total():
+    given = []
+
+    def method(workload, budget):
+        given.append(parse_options({"budget": budget}).budget)
+        return workload.model
+
+    contenders = [EAGER, Contender("equal", method, {"budget": PEERS_PEAK}, ["eager"])]
+    eager, equal = compare_jobs(small_tune, LOOPS["one-batch"], contenders)
+    assert given == [Budget("total", eager["peak_bytes"])] and equal["budget_bytes"] == eager["peak_bytes"]
