@@ -33,6 +33,26 @@ def test_an_example_learns_within_its_budget_and_compiles_once(name):
     assert graphs_compiled() - before == 1
 
 
+def test_the_optimizer_in_the_backward_learns_as_eager_does():
+    module = example("optimizer_in_backward")
+    torch.manual_seed(0)
+    losses = module["main"](["--compiler", "eager", "--steps", "4"])
+    report = remat.report()
+    assert report.peak_bytes <= report.budget_bytes < report.baseline_peak_bytes
+    assert recomputed_ops()
+
+    torch.manual_seed(0)
+    model, tokens = module["build"]()
+    optimizer, expected = torch.optim.AdamW(model.parameters(), fused=True), []
+    for _ in losses:
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    assert losses == pytest.approx(expected, rel=1e-5) and losses[-1] < losses[0]
+
+
 def losses_of(trainer):
     history = trainer.state.log_history
     return [entry[key] for entry in history for key in ("loss", "eval_loss") if key in entry]
