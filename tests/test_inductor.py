@@ -146,3 +146,16 @@ def test_a_real_architecture_keeps_its_budget(name):
     peak, report = measured_peak(workload.model, workload.accumulate), remat.report()
     assert 0.95 * report.peak_bytes <= peak <= report.budget_bytes
     assert recomputed_ops()
+
+
+def test_a_draw_is_sized_when_tracing_later_finds_its_symbol_equal_to_another():
+    def loss(x, y):
+        return (torch.nn.functional.dropout(x, 0.5) @ x.t() * torch.nn.functional.dropout(y, 0.5).sum(1)).sum()
+
+    x, y = (torch.randn(37, 16, requires_grad=True) for _ in range(2))
+    for each in (x, y):
+        torch._dynamo.maybe_mark_dynamic(each, 0)
+    function = compiled(loss, "inductor", budget="20KiB")
+    function(x, y).backward()
+    x.grad = y.grad = None
+    assert remat.measure(lambda: function(x, y).backward()).peak_bytes <= remat.report().budget_bytes

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._inductor import ir
@@ -147,9 +148,13 @@ class Recorder:
     def _bytes(self, buffer: Any) -> int:
         is_workspace = not isinstance(buffer, ir.IRNode)
         elements = buffer.count if is_workspace else self.graph.get_allocation_storage_size(buffer)
-        size = max(self.sizing.evaluate(elements), 0) * buffer.get_dtype().itemsize
+        size = max(self._evaluate(elements), 0) * buffer.get_dtype().itemsize
         return self.sizing.allocation(size, buffer.get_device())
 
     def _layout(self, node: Any) -> Layout:
-        evaluate = self.sizing.evaluate
+        evaluate = self._evaluate
         return tuple(map(evaluate, node.get_size())), tuple(map(evaluate, node.maybe_get_stride() or ()))
+
+    def _evaluate(self, size: Any) -> int:
+        """A buffer may be sized by a symbol that tracing later replaced with an equal one, and that the plan lacks."""
+        return self.sizing.evaluate(self.graph.sizevars.shape_env.replace(sympy.sympify(size)))
