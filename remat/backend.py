@@ -41,7 +41,8 @@ def compile_graph(
 
 def _forget_everything() -> None:
     close_recorder()
-    _coordinators.clear()
+    while _coordinators:
+        _coordinators.popitem()[1].job.close()
     latest.publish(None)
 
 

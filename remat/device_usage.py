@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from remat.adapter.cuda import allocator_in_use
-from remat.adapter.tensors import live_cpu_bytes
+from remat.adapter.live_objects import live_cpu_bytes
 from remat.errors import RematError
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.runtime.transfers import give_back_free_pages

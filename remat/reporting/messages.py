@@ -47,6 +47,14 @@ def gradients_stayed(budget: int, peak: int) -> str:
     )
 
 
+def optimizer_peaks(name: str, gradients: int, temporaries: int) -> str:
+    return (
+        f"The optimizer's own step is this job's peak, which no plan can lower: {name} took {size_text(temporaries)} "
+        f"of temporaries beside {size_text(gradients)} of gradients. With fused=True, torch's Adam, AdamW and SGD "
+        "take none. Stepping each parameter in a register_post_accumulate_grad_hook also frees the gradients."
+    )
+
+
 def nothing_planned(obstacle: tuple[str, str] | None) -> str:
     start = (
         "remat has not planned a training graph. torch.compile works at the first call, so run a step first, with "

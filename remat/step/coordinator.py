@@ -3,6 +3,7 @@
 import logging
 import threading
 import warnings
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,17 +12,12 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-import torch
-
 from remat.adapter import autograd
 from remat.adapter.measurement import Measurement
 from remat.adapter.recorder import Recorder
-from remat.device_usage import DeviceUsage
 from remat.errors import BudgetError
 from remat.options import Options
-from remat.plan.audit import Requests
 from remat.plan.budget import Budget, Capacity
-from remat.plan.fragmentation import requests_of
 from remat.plan.select import footprint_of
 from remat.program import Program, unmet_overrides
 from remat.reporting import latest
@@ -29,7 +25,8 @@ from remat.reporting.messages import gradients_stayed, not_measurable, plan_line
 from remat.reporting.report import Report
 from remat.step import policy, reports, shapes
 from remat.step.graph import CompiledGraph
-from remat.step.observe import GradientHistory, ObservedStep, observe_step
+from remat.step.job import Job, capacity_for_step, has_own_slack, requests_by_call
+from remat.step.observe import ObservedStep, observe_step
 from remat.step.records import Compilation, Decision, Frame, Goal, Phase, Scope, StepRecord, Verdict
 
 log = logging.getLogger("remat")
@@ -86,12 +83,11 @@ class Coordinator:
 
     def __init__(self, options: Options, capacity: Capacity | None = None) -> None:
         """`capacity` stands for a device other than the one that the tensors are on."""
-        self.options, self.capacity = options, capacity
+        self.options, self.job = options, Job(options.budget, capacity, self._warn_once)
         self.on_graph: Callable[[CompiledGraph], None] = lambda graph: None
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
-        self.gradients = GradientHistory(options.budget.is_for_the_job)
-        self.usages: dict[torch.device, DeviceUsage] = {}
+        self.first_call: Callable[[], object] = lambda: None  # its autograd node, in a forward that awaits its backward
         self.calls: deque[tuple[CompiledGraph, dict[Any, int]]] = deque(maxlen=MOST_CALLS)  # since the last backward
         self.backward_id = -1  # of the latest backward
         self.recorder_type = Recorder
@@ -113,13 +109,13 @@ class Coordinator:
         graph.program, graph.attempts = program, graph.attempts + 1
         if graph.attempts == 1 and history.step:
             self._step_starts(history.step)
-        released = self.gradients.released_in(frame.key)
+        released = self.job.gradients.released_in(frame.key)
         program.released = graph.positions(released)
         if released is None and budget.is_for_the_job:
             program.released = frame.with_gradients
         if step := history.step_record():
             frame = replace(frame, scope=Scope.WHOLE if len(step.calls) == 1 else Scope.PART)
-        capacity = history.capacity or self._first_capacity(graph)
+        capacity = history.capacity or self.job.first_capacity(graph, self._is_in_a_step())
         if capacity and graph.attempts == 1 and not (step and frame.scope is Scope.PART):
             capacity = replace(capacity, gpu_slack=0)  # the slack belongs to a plan, and this graph's is new
         if frame.scope is Scope.WHOLE and not budget.is_relative:
@@ -142,24 +138,18 @@ class Coordinator:
             peak = graph.choice.plan.peak_bytes
             if program.measure_within(peak):
                 continue
-            if not (capacity and _has_own_slack(graph) and (lower := capacity.lowered_for(peak, *_requests([graph])))):
+            if not (
+                capacity and has_own_slack(graph) and (lower := capacity.lowered_for(peak, *requests_by_call([graph])))
+            ):
                 return
             capacity = lower
-
-    def _first_capacity(self, graph: CompiledGraph) -> Capacity | None:
-        budget, device, gradient_bytes = self.options.budget, graph.program.torch_device, graph.frame.gradient_bytes
-        if self.capacity or budget.kind not in ("auto", "total"):
-            return self.capacity
-        if device not in self.usages or not self.calls:  # or else this step has put its own values there
-            self.usages[device] = DeviceUsage(budget, device, gradient_bytes)
-        return replace(self.usages[device].capacity, accumulated_bytes=gradient_bytes)
 
     def accept(self, graph: CompiledGraph) -> bool:
         """Whether the graph's compiled code may run. If not, it is to be planned again."""
         history, record, plan = self.frames[graph.frame.key], graph.record, graph.choice.plan
         footprint, graph.requests = graph.audit() or (footprint_of(plan), None)
-        if history.capacity and _has_own_slack(graph):
-            history.capacity = history.capacity.with_slack_for(*_requests([graph]))
+        if history.capacity and has_own_slack(graph):
+            history.capacity = history.capacity.with_slack_for(*requests_by_call([graph]))
         budget, step = record.budget.on(history.capacity), history.step_record()
         graph.record = record = replace(record, audits={**record.audits, plan: footprint}, budget=budget)
         verdict = policy.check(graph.decision, record, step)
@@ -189,6 +179,14 @@ class Coordinator:
         if autograd.in_backward():  # a checkpoint runs it again
             return compiled(*args)
         graph.served_from = min(graph.served_from, autograd.next_sequence_number())
+        outputs = self._measured_if_new(graph, sizes, compiled, args)
+        if self.first_call() is None and (node := autograd.node_of_call(outputs, graph)):
+            self.first_call = weakref.ref(node)
+        return outputs
+
+    def _measured_if_new(
+        self, graph: CompiledGraph, sizes: dict[Any, int], compiled: Callable[..., Any], args: Sequence[Any]
+    ) -> Any:
         if self.options.budget.is_relative and any(size > graph.record.range.sizes[s] for s, size in sizes.items()):
             return compiled(*args)  # a share of these sizes' peak is not the budget in bytes that it was planned for
         if any(size > WORTH_MEASURING * graph.measured_sizes.get(symbol, 0) for symbol, size in sizes.items()):
@@ -216,7 +214,7 @@ class Coordinator:
             self._backward_starts(graph)
         graph.has_run = True
         if node := autograd.running_node():
-            self.gradients.backward_starts(graph.frame.key, node)
+            self.job.gradients.backward_starts(graph.frame.key, node)
         return measurement.backward() if (measurement := self._measuring()) else nullcontext()
 
     def _backward_starts(self, graph: CompiledGraph) -> None:
@@ -226,6 +224,7 @@ class Coordinator:
         """
         calls, measurement = list(self.calls), self._measuring()
         self.calls.clear()
+        self.first_call = lambda: None
         if measurement and not measurement.recorder.engine:
             self._warn_once([not_measurable()])
         if measurement and (not measurement.recorder.engine or measurement.recorder.after_backward):
@@ -238,7 +237,7 @@ class Coordinator:
             autograd.after_backward(partial(self._review_if_changed, known))
             return self._publish(known)
         nodes = autograd.running_backward()
-        if not (step := observe_step(nodes, calls, self, self.gradients)):
+        if not (step := observe_step(nodes, calls, self, self.job.gradients)):
             return None
         starts = measurement.starts_of(nodes, owner=self) if measurement else None
 
@@ -263,7 +262,6 @@ class Coordinator:
         self.reviewed[key] = step
         if len(self.reviewed) > MOST_STEPS:
             del self.reviewed[next(iter(self.reviewed))]
-        self.gradients.forget_freed()
         self._publish(step)
         for graph in step.graphs:
             graph.on_call = partial(self._step_starts, step)
@@ -277,18 +275,18 @@ class Coordinator:
         step.wants_measuring = not is_measured or (is_new and ((peak or 0) > limit or not step.is_typical))
         if is_new and step.wants_measuring:
             step.graphs[0].tries_to_measure = TRIES_TO_MEASURE
+        self.job.backward_ends(step)
         self.on_step(step)
         self._warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
 
     def _step_starts(self, step: ObservedStep) -> None:
         """Has a step planned again before its forward, if what the device holds by now calls for that."""
-        if self.calls or autograd.in_backward() or not torch.is_grad_enabled() or step.is_freed():
-            return
-        parameters = step.all_parameters
-        self.gradients.step_starts(parameters)
-        if usage := self.usages.get(step.graphs[0].program.torch_device):
-            usage.step_starts(sum(p.bytes for p in parameters if p.has_gradient), step.peak)
-        self._review_if_changed(step, has_run=False)
+        if not (self._is_in_a_step() or step.is_freed()):
+            self.job.step_starts(step)
+            self._review_if_changed(step, has_run=False)
+
+    def _is_in_a_step(self) -> bool:
+        return self.first_call() is not None or autograd.in_backward()
 
     def _review_if_changed(self, step: ObservedStep, has_run: bool = True) -> None:
         if self._update(step, has_run):
@@ -296,14 +294,12 @@ class Coordinator:
 
     def _update(self, step: ObservedStep, has_run: bool = True) -> bool:
         """Brings its graphs up to date with their gradients' fates and the device. Returns whether any has changed."""
-        changed, keeps_more, accumulated = False, False, step.accumulated_bytes
+        changed = keeps_more = False
         for graph in step.graphs:
             history, budget = self.frames[graph.frame.key], graph.record.budget
-            if (usage := self.usages.get(graph.program.torch_device)) and budget.capacity and history.capacity:
-                history.capacity = history.capacity.updated(usage.capacity, accumulated)
-                capacity = budget.capacity.updated(usage.capacity, accumulated)
-                graph.record = replace(graph.record, budget=budget.on(capacity))
-            if (released := graph.positions(self.gradients.released_in(graph.frame.key))) != graph.program.released:
+            history.capacity = self.job.capacity_now(history.capacity, step)
+            graph.record = replace(graph.record, budget=budget.on(self.job.capacity_now(budget.capacity, step)))
+            if (released := graph.positions(self.job.gradients.released_in(graph.frame.key))) != graph.program.released:
                 keeps_more |= not graph.program.released <= released
                 graph.release(released)
                 graph.tries_to_measure, step.wants_measuring, changed = TRIES_TO_MEASURE, True, True
@@ -331,7 +327,7 @@ class Coordinator:
                     history.step = step
             return False
         baseline_peak = policy.candidates_of(step.record()).baseline_peak()
-        budget = self.options.budget.on(_capacity_for_step(step)).of(baseline_peak)
+        budget = self.options.budget.on(capacity_for_step(step)).of(baseline_peak)
         for graph in step.graphs:
             graph.record = replace(graph.record, budget=budget, successor=None)
             earlier = self.frames[graph.frame.key].step
@@ -368,27 +364,3 @@ class Coordinator:
             if (gist := "".join(filter(str.isalpha, message)) if "iB" in message else message) not in self.warned:
                 self.warned.add(gist)
                 warnings.warn(message, stacklevel=2)
-
-
-def _has_own_slack(graph: CompiledGraph) -> bool:
-    """The slack of a part of a step comes from all of the step's requests, once it has run."""
-    capacity = graph.record.budget.capacity
-    return bool(capacity and capacity.allocator) and graph.record.frame.scope is not Scope.PART
-
-
-def _requests(calls: list[CompiledGraph]) -> tuple[list[Requests], bool]:
-    """What each call asks of the allocator, by its code or else by its plan, and whether the sizes change."""
-    found = {
-        graph: graph.requests or requests_of(graph.choice.variant.graph, graph.choice.plan) for graph in set(calls)
-    }
-    return [found[graph] for graph in calls], any(graph.program.sizes_change for graph in found)
-
-
-def _capacity_for_step(step: ObservedStep) -> Capacity | None:
-    """From the first graph's, which saw the device before the step had put anything on it."""
-    capacity = step.graphs[0].record.budget.capacity
-    if capacity and capacity.allocator and len(step.calls) > 1:
-        whole = capacity.with_slack_for(*_requests(step.calls))
-        # The slack never shrinks, or plans that need more of it and plans that need less would take turns.
-        capacity = replace(whole, gpu_slack=max(whole.slack, capacity.slack))
-    return capacity

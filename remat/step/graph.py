@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from remat.adapter import autograd
 from remat.adapter.recorder import Recorder
 from remat.passes.lowering import Lowering
@@ -75,7 +77,7 @@ class CompiledGraph:
         """Its guard. A checkpoint that runs it again in the backward needs the plan that its forward had."""
         if (position := autograd.running_sequence_number()) is not None:
             return (self.served_from <= position or self.served_from == math.inf) and position < self.served_until
-        if self.record.phase is not Phase.STALE:
+        if self.record.phase is not Phase.STALE and torch.is_grad_enabled():
             self.on_call()
         if self.record.phase is Phase.STALE:
             self.served_until = min(self.served_until, autograd.next_sequence_number())

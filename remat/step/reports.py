@@ -2,10 +2,11 @@
 
 from collections import Counter
 
+from remat.adapter.optimizer_step import OptimizerStep
 from remat.errors import BudgetError
 from remat.passes.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
-from remat.reporting.messages import capacity_note, mostly_uncompiled, over_the_budget, refusal
+from remat.reporting.messages import capacity_note, mostly_uncompiled, optimizer_peaks, over_the_budget, refusal
 from remat.reporting.model import GraphReport
 from remat.reporting.report import Report
 from remat.step import policy
@@ -87,6 +88,18 @@ def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> 
     if not is_confirmed or step.planned_peak > budget or any(graph.phase is Phase.STALE for graph in step.graphs):
         return []  # it is about to be measured again, refused or planned again
     return [over_the_budget(budget, measured, step.peak, _live(step), is_most)]
+
+
+def optimizer_is_the_peak(step: ObservedStep, gradient_bytes: int, found: OptimizerStep) -> list[str]:
+    """A warning, if it is. It is left out where the budget has much room to spare."""
+    budget, accumulated = step.graphs[0].record.budget, step.accumulated_bytes
+    own, peak = gradient_bytes + found.temporary_bytes, step.peak + accumulated
+    if budget.bytes is not None:
+        limit = budget.bytes + accumulated - (found.state_bytes if budget.capacity else 0)
+        peak = max(min(peak, limit), limit // 2)
+    if own <= peak or found.temporary_bytes < WORTH_A_WARNING:
+        return []
+    return [optimizer_peaks(found.name, gradient_bytes, found.temporary_bytes)]
 
 
 def graph_refusal(graph: CompiledGraph) -> BudgetError:

@@ -25,7 +25,9 @@ def build(family, dtype=torch.float32, wide=False):
         config = transformers.BertConfig(**sizes, intermediate_size=4 * width, max_position_embeddings=1024)
         model = transformers.BertForMaskedLM(config)
     elif family == "gpt2":
-        config = transformers.GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
+        config = transformers.GPT2Config(
+            **sizes, n_positions=1024 if wide else 32, use_cache=False, bos_token_id=0, eos_token_id=0
+        )
         model = transformers.GPT2LMHeadModel(config)
     elif family == "t5":
         config = transformers.T5Config(

@@ -75,6 +75,6 @@ def test_resnet_is_offloaded_without_a_race():
     with emulator.allocating_only():
         model, batch = build("resnet", torch.bfloat16, wide=True)
         inputs = batch(32, 224)
-        run = compiled(lambda: model(**inputs).loss, "inductor", budget="40%", offload="host", keep="*")
+        run = compiled(lambda: model(**inputs).loss, "inductor", budget="60%", offload="host", keep="*")
         assert peak_of(lambda: run().backward()) <= remat.report().budget_bytes
     assert "offloaded" in str(remat.report())

@@ -1,18 +1,32 @@
-"""The tensors that the process holds. A CPU's allocator keeps no count, so they are found among Python's objects."""
+"""Finds what no count or registry of torch has, among Python's objects: a CPU's tensors, and the optimizers."""
 
 import gc
 from itertools import compress
+from typing import TypeVar
 
 import torch
+from torch.optim import Optimizer
+
+T = TypeVar("T")
+
+
+def _instances(kind: type[T]) -> list[T]:
+    """By their real types: `isinstance` would run the code of proxies and lazy modules."""
+    objects = gc.get_objects()
+    types = list(map(type, objects))
+    wanted = {found for found in set(types) if type.__subclasscheck__(kind, found)}
+    return list(compress(objects, map(wanted.__contains__, types)))
+
+
+def live_optimizers() -> list[Optimizer]:
+    """But for wrappers, such as accelerate's, which have no hooks of their own."""
+    return [optimizer for optimizer in _instances(Optimizer) if "_optimizer_step_pre_hooks" in vars(optimizer)]
 
 
 def live_cpu_bytes() -> int:
-    objects = gc.get_objects()
-    types = list(map(type, objects))
-    wanted = {kind for kind in set(types) if issubclass(kind, torch.Tensor)}
+    tensors = _instances(torch.Tensor)
     sizes: dict[int, int] = {}
     with torch._C.DisableTorchFunction():
-        tensors = list(compress(objects, map(wanted.__contains__, types)))
         for tensor in [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)]:
             if tensor is not None and _has_memory(tensor):
                 storage = tensor.untyped_storage()
