@@ -163,7 +163,7 @@ def test_a_second_derivative_is_refused_and_never_taken_for_zero():
     (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
     torch.testing.assert_close(gradient, torch.autograd.grad(model(x), x)[0])
     with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(loss + gradient.square().sum(), model.copied)
+        torch.autograd.grad(loss + gradient.square().sum(), model.layers[1].weight)
 
 
 def test_a_graph_that_returns_a_view_of_an_input_says_why_its_gradients_wait():

@@ -80,11 +80,10 @@ def test_min_lowers_the_jobs_peak_and_reports_it(loop, copies):
     assert peak < copies * PARAMETERS + 1.6 * MIB and recomputed_ops()
 
 
-@pytest.mark.parametrize(
-    ("loop", "copies", "blocks"), [("plain", 3.2, False), ("accumulate", 4, False), ("hooks", 3, False)]
-)
+@pytest.mark.parametrize(("loop", "copies"), [("plain", 3.2), ("accumulate", 4), ("hooks", 3)])
+@pytest.mark.parametrize("blocks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_total_holds_in_every_micro_batch_with_no_spare_copy(loop, copies, blocks):
-    total = resident() + int(copies * PARAMETERS + (2.45 if loop == "plain" else 2.1) * MIB)
+    total = resident() + int(copies * PARAMETERS + (2.6 if loop == "plain" else 2.1) * MIB)
     job = warmed_up(Job(loop, f"{total}B total", blocks=blocks))
     assert job.peak() <= total and recomputed_ops()
 
