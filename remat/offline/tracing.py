@@ -48,7 +48,7 @@ class _FakeCoordinator(Coordinator):
 
     def __init__(self, options: Options, occupancy: Occupancy) -> None:
         super().__init__(options, occupancy.planned_capacity)
-        self.gradients = FixedFates(options.budget.is_for_the_job, occupancy.loop, len(occupancy.trained))
+        self.job.gradients = FixedFates(options.budget.is_for_the_job, occupancy.loop, len(occupancy.trained))
         self.recorder_type, self.occupancy, self.refused = fake.FakeRecorder, occupancy, False
 
     def refuse(self, error: BudgetError) -> None:

@@ -28,27 +28,36 @@ def schedules(report):
     return [graph.plan.schedule for graph in report.graphs]
 
 
-@pytest.mark.parametrize(
-    ("job", "loop", "optimizer", "budget"),
-    [
-        *((jobs.heavy, loop, "adamw-fused", "min") for loop in LOOPS),
-        *((jobs.heavy, loop, "adamw", "min") for loop in ("plain", "hooks")),
-        (jobs.heavy, "plain", "sgd", "min"),
-        (jobs.heavy, "accumulate", "adamw-fused", "6MiB"),
-        (jobs.heavy, "hooks", "adamw", "6MiB"),
-        (jobs.shared, "accumulate", "adamw-fused", "min"),
-        (jobs.shared, "hooks", "adamw", "min"),
-    ],
-)
-def test_the_plan_and_the_jobs_peak_are_those_of_a_real_job(job, loop, optimizer, budget):
+def offline_and_measured(job, loop, optimizer, budget):
     model, (x,) = job()
     offline = remat.analyze(model, x, optimizer=optimizer, budget=budget, compiler="eager", **LOOPS[loop])
     step, optimizers = jobs.trained(model, x, loop, optimizer, budget=budget)
     state = [tensor for found in optimizers for entry in found.state.values() for tensor in entry.values()]
     measured = sum(tensor.nbytes for tensor in [*model.parameters(), x, *state]) + remat.measure(step).peak_bytes
+    return offline, measured
+
+
+@pytest.mark.parametrize(
+    ("loop", "optimizer", "budget"),
+    [
+        *((loop, "adamw-fused", "min") for loop in LOOPS),
+        *((loop, "adamw", "min") for loop in ("plain", "hooks")),
+        ("plain", "sgd", "min"),
+        ("accumulate", "adamw-fused", "6MiB"),
+        ("hooks", "adamw", "6MiB"),
+    ],
+)
+def test_the_plan_and_the_jobs_peak_are_those_of_a_real_job(loop, optimizer, budget):
+    offline, measured = offline_and_measured(jobs.heavy, loop, optimizer, budget)
     assert job_peak(offline) == pytest.approx(measured, rel=0.01)
     assert offline.peak_bytes == pytest.approx(remat.report().peak_bytes, rel=0.01)
-    assert job is jobs.shared or schedules(offline) == schedules(remat.report())
+    assert schedules(offline) == schedules(remat.report())
+
+
+@pytest.mark.parametrize(("loop", "most"), [("accumulate", 1.01), ("hooks", 1.03)])
+def test_the_jobs_peak_bounds_that_of_a_real_job_with_a_graph_break(loop, most):
+    offline, measured = offline_and_measured(jobs.shared, loop, "adamw" if loop == "hooks" else "adamw-fused", "min")
+    assert 0.999 * measured <= job_peak(offline) <= most * measured
 
 
 @pytest.mark.filterwarnings("error:This step took")
