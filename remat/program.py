@@ -122,8 +122,8 @@ class Program:
         found = tilings(self.joint, self.num_fwd_outputs, self.hints, frozen, legality.may_recompute)
         return found if options.tile else iter(())
 
-    def candidates(self, sizes: Sizes) -> Candidates:
-        return Candidates(partial(self._variant, sizes, self.released))
+    def candidates(self, sizes: Sizes, released: frozenset[int] | None = None) -> Candidates:
+        return Candidates(partial(self._variant, sizes, self.released if released is None else released))
 
     def replanned(self, choice: Choice, sizes: Sizes) -> Choice:
         """The same schedule, with the figures that it has at these sizes and with the gradients now released."""

@@ -12,7 +12,7 @@ from remat.errors import OptionError, RematError
 from remat.hardware import with_torchs_settings
 from remat.offline.compare import Comparison
 from remat.offline.device import Occupancy, device_named, peak_of
-from remat.offline.job import Loop, Optimizer, loop_asked_for, optimizer_named
+from remat.offline.loop import Loop, Optimizer, loop_asked_for, optimizer_named
 from remat.offline.tracing import FakeStep, failure
 from remat.options import Options, parse_options
 from remat.plan.devices import Device

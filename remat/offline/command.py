@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from remat.errors import OptionError, RematError
 from remat.files import path_of
 from remat.offline.device import device_named
-from remat.offline.job import Loop, loop_asked_for, optimizer_named
+from remat.offline.loop import Loop, loop_asked_for, optimizer_named
 from remat.offline.max_batch import largest_batch
 from remat.offline.outputs import check_outputs
 from remat.options import Options, parse_options

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from remat.errors import OptionError
-from remat.offline.job import Loop, Optimizer, Parameter
+from remat.offline.loop import Loop, Optimizer, Parameter
 from remat.plan.allot import Cost, Stage, step_peak
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.plan.check import check
@@ -100,17 +101,16 @@ class Occupancy:
         segments_of(graph, plan, playback, within_peak=True)  # which has small gradients wait for each other
         largest = max((parameter.bytes for parameter in self.trained), default=0)
         gradients = {value for value, found in enumerate(graph.values) if found.kind is Kind.GRADIENT}
+        change = [0] * (len(plan.schedule) + 1)  # in what stays once each instruction has run
+        for instance in playback.instances:
+            change[instance.birth] += instance.bytes
+            change[instance.death + (instance.held or instance.value in gradients)] -= instance.bytes
         leaving: dict[int, int] = {}  # the largest gradient at each time
         for instance in {i.value: i for i in playback.instances if i.value in gradients}.values():
             leaving[instance.death] = max(leaving.get(instance.death, 0), min(instance.bytes, largest))
-        return max(
-            (
-                sum(i.bytes for i in playback.live_at(time) if i.death > time or i.held or i.value in gradients)
-                + self.optimizer.temporary_bytes([size], self.device)
-                for time, size in leaving.items()
-            ),
-            default=0,
-        )
+        live = list(accumulate(change))
+        peaks = (live[time] + self.optimizer.temporary_bytes([size], self.device) for time, size in leaving.items())
+        return max(peaks, default=0)
 
     def with_hooks(self, stages: Sequence[Stage], choices: Mapping[int, Choice]) -> list[Stage]:
         """With what the optimizer's hooks take beyond each plan, which a live run would measure."""

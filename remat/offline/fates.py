@@ -7,7 +7,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from remat.adapter import autograd
-from remat.offline.job import Loop
+from remat.offline.loop import Loop
 from remat.plan.gradients import is_released
 from remat.runtime.gates import sources_of
 from remat.step.observe.gradients import GradientHistory, ParameterHistory

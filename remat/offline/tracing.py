@@ -23,7 +23,7 @@ from remat.compilers import Compiler
 from remat.errors import BudgetError, RematError
 from remat.offline.device import Occupancy
 from remat.offline.fates import FixedFates
-from remat.offline.job import Parameter
+from remat.offline.loop import Parameter
 from remat.options import Options
 from remat.passes.clean import results
 from remat.passes.nodes import val

@@ -1,16 +1,19 @@
 """Names and writes graph files, and converts between their records and the planner's graph."""
 
 import os
+from collections.abc import Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from remat.files import write_atomically
+from remat.plan.gradients import Fate
 from remat.plan.graph import Graph, Kind, Op, Override, Unit, Value
-from remat.serialize.schema import OpRecord, Record, TilingRecord, ValueRecord
+from remat.serialize.schema import OpRecord, Record, TilingRecord, TrainedRecord, ValueRecord
 
 STEP_FILE = "step.json"
 ATTRIBUTES = {"wish": "override"}  # the planner's names for fields, where they differ from the file's
+FATES = {"kept": Fate.KEPT, "added": Fate.ADDED, "consumed": Fate.CONSUMED, "buffered": Fate.BUFFERED}
 
 
 def graph_path(directory: Path, number: int) -> Path:
@@ -34,7 +37,15 @@ def _fields(source: object, record: type[Record]) -> dict[str, Any]:
     return {name: getattr(source, ATTRIBUTES.get(name, name)) for name in record.model_fields}
 
 
-def record_of(graph: Graph, tiles: tuple[str, ...]) -> TilingRecord:
+def names_of(fates: Set[Fate]) -> tuple[str, ...]:
+    return tuple(name for name, fate in FATES.items() if fate in fates)
+
+
+def fates_named(names: Iterable[str]) -> frozenset[Fate]:
+    return frozenset(map(FATES.__getitem__, names))
+
+
+def record_of(graph: Graph, tiles: tuple[str, ...], trained: list[TrainedRecord]) -> TilingRecord:
     """A value that is computed inside its users takes no memory. Its entry is left blank, to keep the numbering."""
     blank = Value("", 0)
     stored = [
@@ -45,6 +56,7 @@ def record_of(graph: Graph, tiles: tuple[str, ...]) -> TilingRecord:
         offload_seconds_per_byte=graph.offload_seconds_per_byte,
         values=[ValueRecord.model_construct(**_fields(value, ValueRecord)) for value in stored],
         ops=[OpRecord.model_construct(**_fields(op, OpRecord)) for op in graph.ops],
+        trained=trained,
     )
 
 

@@ -1,10 +1,13 @@
-"""Version 1 of the graph file and the step file. These must open for ever, so they share nothing with the planner."""
+"""The graph file and the step file. These must open for ever, so they share nothing with the planner.
+
+Version 2 only adds fields, whose defaults give what a file of version 1 meant.
+"""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-VERSION = 1
+VERSION = 2
 MOST_FILE_BYTES = 512 * 2**20
 MOST_NODES = 250_000  # ops, and also values, of one graph
 MOST_TILINGS = 16
@@ -20,6 +23,8 @@ Many = Field(max_length=MOST_NODES, fail_fast=True)
 Tilings = Field(min_length=1, max_length=MOST_TILINGS)
 Indices = Annotated[tuple[Index, ...], Many]
 Texts = Annotated[tuple[Text, ...], Many]
+Fates = Annotated[tuple[Literal["kept", "added", "consumed", "buffered"], ...], Field(max_length=4, fail_fast=True)]
+Itemsize = Annotated[int, Field(ge=1, le=16)]
 
 
 class Record(BaseModel):
@@ -36,6 +41,7 @@ class ValueRecord(Record):
     keep: Text | None = None
     wish: Literal["recompute", "offload"] | None = None
     offloadable: bool = False
+    parameters: Indices = ()
 
 
 class OpRecord(Record):
@@ -60,11 +66,30 @@ class OpRecord(Record):
     autocast: Text = ""
 
 
+class TrainedRecord(Record):
+    value: Index
+    bytes: Bytes
+    fates: Fates = ()
+    released: bool = False
+
+
 class TilingRecord(Record):
     tiles: Texts = ()
     offload_seconds_per_byte: Annotated[float, Field(ge=0, le=1)] = 0.0
     values: Annotated[list[ValueRecord], Many]
     ops: Annotated[list[OpRecord], Many]
+    trained: Annotated[list[TrainedRecord], Many] = []
+
+    @model_validator(mode="after")
+    def _parameters_are_inputs(self) -> Self:
+        inputs = {index for index, value in enumerate(self.values) if value.kind == "input"}
+        for value in (value for value in self.values if value.parameters):
+            _require(value.kind == "gradient", f"{value.name!r} has parameters, and is not a gradient")
+            _require(inputs.issuperset(value.parameters), f"a parameter of {value.name!r} is not an input")
+        trained = {record.value for record in self.trained}
+        _require(trained <= inputs, "`trained` lists a value that is not an input")
+        _require(len(trained) == len(self.trained), "`trained` lists a value twice")
+        return self
 
     @model_validator(mode="after")
     def _is_a_training_step(self) -> Self:
@@ -102,15 +127,28 @@ class PlanRecord(Record):
     ]
 
 
-class _Graph(Record):
-    format: Literal["remat-graph"]
+class _File(Record):
+    format: str  # first, so that a reader knows what it has before it finds any fault
     version: Version
-    name: Text
-    device: Text
     budget_bytes: Count | None
+    for_the_job: bool = False
     resident_bytes: Bytes
     trained_bytes: Bytes
+    trained_sizes: Annotated[list[tuple[Bytes, Itemsize]], Many] = []
+
+    @model_validator(mode="after")
+    def _sizes_add_up(self) -> Self:
+        total = sum(elements * itemsize for elements, itemsize in self.trained_sizes)
+        _require(self.version == 1 or total == self.trained_bytes, "`trained_sizes` do not add up to `trained_bytes`")
+        return self
+
+
+class _Graph(_File):
+    format: Literal["remat-graph"]
+    name: Text
+    device: Text
     offload_to_host: bool = False
+    retained: bool = False
     notes: Texts = ()
     plan: PlanRecord
 
@@ -137,20 +175,25 @@ class StageRecord(Record):
     backward_peak_bytes: Bytes = 0
     left_bytes: Bytes = 0
     waiting_bytes: Bytes = 0
+    retained: bool = False
 
 
-class StepFile(Record):
+class GradientsRecord(Record):
+    stage: Index
+    bytes: Bytes
+    fates: Fates = ()
+
+
+class StepFile(_File):
     format: Literal["remat-step"]
-    version: Version
-    budget_bytes: Count | None
     peak_bytes: Bytes
-    resident_bytes: Bytes
-    trained_bytes: Bytes
     stages: Annotated[list[StageRecord], Many]
+    gradients: Annotated[list[GradientsRecord], Many] = []
 
     @model_validator(mode="after")
     def _calls_a_graph(self) -> Self:
         _require(any(stage.graph is not None for stage in self.stages), "no stage calls a graph")
+        _require(all(r.stage < len(self.stages) for r in self.gradients), "`gradients` names a stage that is missing")
         return self
 
 

@@ -291,6 +291,8 @@ class Coordinator:
     def _review_if_changed(self, step: ObservedStep, has_run: bool = True) -> None:
         if self._update(step, has_run):
             self._review(step)
+        if has_run:
+            self.on_step(step)
 
     def _update(self, step: ObservedStep, has_run: bool = True) -> bool:
         """Brings its graphs up to date with their gradients' fates and the device. Returns whether any has changed."""

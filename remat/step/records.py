@@ -47,6 +47,7 @@ class Frame:
     resident_bytes: int = 0  # its arguments or, if those are more, the whole model's parameters and buffers
     parameter_bytes: int = 0  # among its arguments
     trained_bytes: int = 0  # the parameters that need gradients, in the whole model if that is known
+    trained_sizes: tuple[tuple[int, int], ...] = ()  # the elements of each of those, and the bytes of an element
     # Of the trained parameters among its arguments, as it is compiled: the position of each, and those of the ones that
     # have a `.grad` or a hook that may consume one.
     trained: tuple[int, ...] = ()

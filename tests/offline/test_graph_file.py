@@ -12,18 +12,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import remat
-from remat.offline import replay
+from remat.offline import captured
+from remat.offline.loop import Loop, Optimizer
 from remat.offline.replay import analyze_files
 from remat.options import parse_budget
 from remat.serialize import reading, schema, stream
 from tests.offline import jobs
-from tests.offline.jobs import analyze
+from tests.offline.jobs import LOOPS, analyze
 from tests.steps.models import Stack, batch, by_block, train
 from tests.support import compiled, recomputed_ops
 
 # Captured by remat 0.1.0. Never write these again: they prove that such files still open.
 VERSION_1 = Path(__file__).parent / "version-1"
 GRAPH = VERSION_1 / "graph-0.json"
+VERSION_2 = Path(__file__).parent / "version-2"  # of a step with accumulation; never write these again either
 
 
 def plans(report):
@@ -36,6 +38,7 @@ def test_a_captured_graph_gives_the_plans_of_live_runs_at_any_budget(tmp_path, c
     compiled(model, compiler, budget="60%", capture=tmp_path)(x).backward()
     assert recomputed_ops()
     assert plans(analyze_files(tmp_path / "graph-0.json", None, None)) == plans(remat.report())
+    model.zero_grad()
     compiled(model, compiler, budget="min")(x).backward()
     assert plans(analyze_files(tmp_path, parse_budget("min"), None))[0] == plans(remat.report())[0]
 
@@ -46,6 +49,57 @@ def test_a_folder_gives_the_plans_of_a_step_with_several_calls(tmp_path):
     assert plans(analyze_files(tmp_path, None, None)) == plans(remat.report())
     assert remat.report().peak_bytes < analyze_files(tmp_path, parse_budget("100%"), None).peak_bytes
     assert sorted(path.name for path in tmp_path.iterdir()) == ["graph-0.json", "step.json"]
+
+
+def figures(report):
+    return plans(report), report.budget_bytes, report.baseline_peak_bytes, report.accumulated_bytes
+
+
+@pytest.mark.parametrize(
+    ("job", "loop", "budget"),
+    [
+        (jobs.heavy, "accumulate", "min"),
+        (jobs.heavy, "accumulate", "6MiB"),
+        (jobs.heavy, "accumulate", "1GiB total"),
+        (jobs.heavy, "hooks", "min"),
+        (jobs.shared, "accumulate", "min"),
+        (jobs.shared, "hooks", "min"),
+    ],
+)
+def test_a_capture_gives_the_plans_and_the_jobs_peak_of_its_own_loop(tmp_path, job, loop, budget):
+    model, (x,) = job()
+    step, _ = jobs.trained(model, x, loop, budget=budget, capture=tmp_path)
+    replayed, live = analyze_files(tmp_path, None, None, Optimizer.ADAMW_FUSED), remat.report()
+    assert figures(replayed) == figures(live)
+    assert [graph.notes for graph in replayed.graphs] == [graph.notes for graph in live.graphs]
+    predicted, measured = replayed.analysis.device_memory.peak_bytes, remat.measure(step).peak_bytes
+    assert predicted == pytest.approx(measured, rel=0.01) if job is jobs.heavy else predicted >= measured
+
+
+@pytest.mark.parametrize(("job", "budget"), [(jobs.heavy, "min"), (jobs.heavy, "6MiB"), (jobs.shared, "min")])
+@pytest.mark.parametrize("captured_loop", ["plain", "hooks"])
+def test_a_capture_of_one_loop_gives_the_plans_of_another(tmp_path, job, budget, captured_loop):
+    options = {"budget": budget, "compiler": "eager"}
+    remat.analyze(*job(), capture=tmp_path, optimizer="none", **LOOPS[captured_loop], **options)
+    for name, loop in (("accumulate", Loop.ACCUMULATE), ("hooks", Loop.IN_BACKWARD)):
+        traced = remat.analyze(*job(), **LOOPS[name], **options)
+        replayed = analyze_files(tmp_path, None, None, loop=loop)
+        assert (plans(replayed), replayed.budget_bytes) == (plans(traced), traced.budget_bytes)
+        assert replayed.analysis.device_memory.job_bytes == pytest.approx(
+            traced.analysis.device_memory.job_bytes, rel=0.001 if job is jobs.heavy else 0.05
+        )
+
+
+def test_a_retained_graph_is_planned_as_one(tmp_path):
+    model, (x,) = jobs.chain()
+    run = compiled(model, budget="min", capture=tmp_path / "retained")
+    for _ in range(3):
+        model.zero_grad()
+        run(x).backward(retain_graph=True)
+    replayed = analyze_files(tmp_path / "retained", None, None)
+    assert figures(replayed) == figures(remat.report())
+    assert replayed.graphs[0].graph.retained
+    assert replayed.graphs[0].playback.memory == remat.report().graphs[0].playback.memory
 
 
 def test_a_directory_that_cannot_be_written_is_named(tmp_path):
@@ -62,6 +116,49 @@ def test_files_of_version_1_open(capsys):
     assert len(step["graphs"]) == 2
     assert step["extra_flops"] > 0
     assert analyze(capsys, GRAPH, "--device", "a100", "--budget", "100%", "--json").json["extra_flops"] == 0
+
+
+@pytest.mark.parametrize("flag", ["--accumulate", "--optimizer-in-backward"])
+def test_a_file_of_version_1_says_what_it_cannot_tell_of_a_loop(capsys, flag):
+    flags = (VERSION_1, "--json", "--budget", "min", "--optimizer", "adamw-fused")
+    plain, found = analyze(capsys, *flags).json, analyze(capsys, *flags, flag).json
+    trained = json.loads((VERSION_1 / "step.json").read_text())["trained_bytes"]
+    assert found["peak_bytes"] == plain["peak_bytes"] + trained * (flag == "--accumulate")
+    assert found["device_memory"]["optimizer_bytes"] == 2 * trained
+    assert ["can leave the backward early" in " ".join(report["notes"]) for report in (plain, found)] == [False, True]
+
+
+def test_files_of_version_2_open(capsys):
+    step, stored = analyze(capsys, VERSION_2, "--json").json, json.loads((VERSION_2 / "step.json").read_text())
+    assert step["accumulated_bytes"] == stored["trained_bytes"]
+    assert step["peak_bytes"] == stored["peak_bytes"] + stored["trained_bytes"]
+
+
+def gradient(document):
+    return next(value for value in document["tilings"][0]["values"] if value.get("parameters"))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("graph-0", lambda d: gradient(d).update(parameters=[9999]), "is not an input"),
+        ("graph-0", lambda d: gradient(d).update(parameters=[-1]), "parameters.0"),
+        ("graph-0", lambda d: gradient(d).update(kind="temporary"), "is not a gradient"),
+        ("graph-0", lambda d: d["tilings"][0]["trained"][0].update(value=9999), "is not an input"),
+        ("graph-0", lambda d: d["tilings"][0]["trained"].append(d["tilings"][0]["trained"][0]), "a value twice"),
+        ("graph-0", lambda d: d["tilings"][0]["trained"][0].update(fates=["lost"]), "trained.0.fates.0"),
+        ("graph-0", lambda d: d["trained_sizes"].pop(), "do not add up"),
+        ("step", lambda d: d["trained_sizes"].append([1, 0]), "trained_sizes"),
+        ("step", lambda d: d["gradients"][0].update(stage=99), "a stage that is missing"),
+    ],
+)
+def test_a_damaged_field_of_version_2_is_named(capsys, tmp_path, name, damage, cause):
+    path = shutil.copytree(VERSION_2, tmp_path / "graphs") / f"{name}.json"
+    damage(document := json.loads(path.read_text()))
+    path.write_text(json.dumps(document))
+    status, out, err = analyze(capsys, path.parent)
+    assert (status, out) == (2, "")
+    assert f"{path} is damaged" in err and cause in err
 
 
 def test_a_file_saved_by_a_windows_editor_reads_the_same(capsys, tmp_path):
@@ -82,7 +179,7 @@ def cyclic(document):
         (lambda document: json.dumps(document)[:999], "is truncated"),
         (lambda document: "", "is truncated"),
         (lambda document: "[1, 2]", "is not a graph file"),
-        (lambda document: json.dumps(document | {"version": 2}), "is of version 2"),
+        (lambda document: json.dumps(document | {"version": 3}), "is of version 3"),
         (lambda document: json.dumps({"model_type": "gpt2"}), "is not a graph file"),
         (lambda document: json.dumps(document) + "{}", "more text follows"),
         (lambda document: json.dumps(document)[:-1] + ', "name": ""}', "name: Field is repeated"),
@@ -121,10 +218,10 @@ def test_a_file_reads_the_same_in_any_order_through_a_small_window(capsys, tmp_p
 
 
 def test_a_damaged_plan_is_refused_with_only_its_own_tiling_in_memory(capsys, tmp_path, monkeypatch):
-    document, path, build = json.loads(GRAPH.read_text()), tmp_path / "graph.json", Mock(wraps=replay.graph_of)
+    document, path, build = json.loads(GRAPH.read_text()), tmp_path / "graph.json", Mock(wraps=captured.graph_of)
     damage = {"tilings": document["tilings"][:1] * 3, "plan": document["plan"] | {"tiling": 2, "steps": []}}
     path.write_text(json.dumps(document | damage))
-    monkeypatch.setattr(replay, "graph_of", build)
+    monkeypatch.setattr(captured, "graph_of", build)
     assert "is not a plan for its graph" in analyze(capsys, path).err
     assert build.call_count == 1
 
@@ -177,6 +274,8 @@ def places(node):
 
 ODD = [None, True, False, -1, 0, 1, 2**53, 2**70, 1e300, "", "input", "output", "rerun", "recompute", [], [0], {}]
 FLAGS = ["backward", "ordered", "volatile", "offloadable", "ban", "keep", "wish", "mutates", "state_bytes"]
+FLAGS += ["parameters", "released", "retained", "for_the_job"]
+COMMANDS = [[], ["--budget", "min"], ["--device", "t4"], ["--accumulate"], ["--optimizer-in-backward"]]
 
 
 def mutate(document, rng):
@@ -192,13 +291,14 @@ def mutate(document, rng):
         node[key] = rng.randrange(40) if type(node[key]) is int and move == 3 else copy.deepcopy(rng.choice(ODD))
 
 
-def test_no_mutation_of_a_file_crashes_the_command(capsys, tmp_path):
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2], ids=lambda path: path.name)
+def test_no_mutation_of_a_file_crashes_the_command(capsys, tmp_path, stored):
     statuses = set()
 
     @settings(max_examples=150)
-    @given(st.randoms(use_true_random=True), st.sampled_from([[], ["--budget", "min"], ["--device", "t4"]]))
+    @given(st.randoms(use_true_random=True), st.sampled_from(COMMANDS))
     def check(rng, flags):
-        folder = shutil.copytree(VERSION_1, tmp_path / "graphs", dirs_exist_ok=True)
+        folder = shutil.copytree(stored, tmp_path / "graphs", dirs_exist_ok=True)
         path = folder / rng.choice(["graph-0.json", "graph-1.json", "step.json"])
         document = json.loads(path.read_text())
         for _ in range(rng.randint(1, 2)):

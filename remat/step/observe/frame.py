@@ -22,13 +22,15 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any]) -> Frame:
     in_model = [*callers[0].parameters(), *callers[0].buffers()] if callers else []
     trained = {index: value for index, value in enumerate(inputs) if _is_parameter(value) and value.requires_grad}
     with_gradients = frozenset(index for index, value in trained.items() if value.grad is not None)
+    sizes = _trained_sizes(in_model) or _trained_sizes(parameters)
     return Frame(
         _key(module, inputs),
         _name(callers),
         _scope(module, tensors, callers),
         resident_bytes=max(sum(map(local_bytes, tensors)), sum(map(local_bytes, in_model))),
         parameter_bytes=sum(map(local_bytes, parameters)),
-        trained_bytes=_trained_bytes(in_model) or _trained_bytes(parameters),
+        trained_bytes=sum(elements * itemsize for elements, itemsize in sizes),
+        trained_sizes=sizes,
         trained=tuple(trained),
         with_gradients=with_gradients,
         with_hooks=frozenset(index for index, value in trained.items() if has_hooks(value)),
@@ -38,6 +40,10 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any]) -> Frame:
 
 def _trained_bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(local_bytes(tensor) for tensor in tensors if tensor.requires_grad and _is_parameter(tensor))
+
+
+def _trained_sizes(tensors: Iterable[torch.Tensor]) -> tuple[tuple[int, int], ...]:
+    return tuple((size // t.itemsize, t.itemsize) for t in tensors if (size := _trained_bytes([t])))
 
 
 def _scope(module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module]) -> Scope:
