@@ -10,7 +10,9 @@ from torch import nn
 import remat
 from remat.passes.estimates import add_rows_bytes
 from remat.passes.sizes import Sizes
+from remat.plan.graph import Action
 from remat.runtime.embedding import ADD_ROWS
+from tests.gpu.support import peak_of
 from tests.support import compiled, recomputed_ops
 
 VOCABULARY, WIDTH = 4096, 128
@@ -145,11 +147,37 @@ def test_an_untied_bf16_table_is_summed_in_fp32_without_an_fp32_copy():
     assert remat.measure(step).peak_bytes <= remat.report().peak_bytes < TABLE_BYTES
 
 
-def test_the_head_is_still_tiled():
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_head_is_still_tiled(compiler):
     weight, ids = table(), tokens(2, 256)
-    found = gradient(compiled(tied, budget="min"), weight, ids)
+    assert peak(compiled(tied, compiler, budget="7MiB"), weight, ids) <= remat.report().budget_bytes
     assert remat.report().graphs[0].tiles and recomputed_ops() and rewrites() == 1
-    torch.testing.assert_close(found, gradient(tied, weight, ids))
+    torch.testing.assert_close(weight.grad, gradient(tied, weight, ids), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_rows_are_added_to_a_table_that_was_offloaded(compiler, tmp_path):
+    def function(weight, ids, up, down):
+        wide = (F.embedding(ids, weight) @ up).sin()
+        return head(wide @ down, weight)
+
+    weight, ids = table(), tokens(2, 128)
+    inputs = ids, torch.randn(WIDTH, 3 * VOCABULARY) / 8, torch.randn(3 * VOCABULARY, WIDTH) / 128
+    found = gradient(compiled(function, compiler, budget="min", tile=False, offload=str(tmp_path)), weight, *inputs)
+    (report,) = remat.report().graphs
+    stored = [report.graph.values[value].shape for action, value in report.plan.schedule if action is Action.STORE]
+    assert (VOCABULARY, WIDTH) in stored and rewrites() == 1
+    torch.testing.assert_close(found, gradient(function, weight, *inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_a_sparse_gradient_is_left_alone():
+    def function(weight, ids):
+        return F.embedding(ids, weight, sparse=True).sin().sum()
+
+    weight, ids = table(), tokens()
+    found = gradient(compiled(function), weight, ids)
+    assert found.is_sparse and not rewrites()
+    assert torch.equal(found.to_dense(), gradient(function, weight, ids).to_dense())
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
@@ -208,9 +236,11 @@ def test_the_ops_workspace_is_within_its_estimate(dtype, contiguous):
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_on_a_gpu_a_tied_table_has_eagers_gradient(compiler):
     weight, ids = table(device="cuda"), tokens(device="cuda")
-    found = gradient(compiled(padded, compiler, budget="min"), weight, ids)
-    torch.testing.assert_close(found, gradient(padded, weight, ids))
+    function = compiled(padded, compiler, budget="min")
+    torch.testing.assert_close(gradient(function, weight, ids), gradient(padded, weight, ids))
     assert rewrites() == 1
+    weight.grad = None
+    assert peak_of(lambda: function(weight, ids).backward()) <= remat.report().peak_bytes < 2 * TABLE_BYTES
 
 
 @pytest.mark.gpu
