@@ -14,6 +14,7 @@ from remat.passes.clean import results
 from remat.passes.dtypes import DtypeChecker, Recomputed
 from remat.passes.lowering import Lowering
 from remat.passes.nodes import (
+    ADDS_IN_PLACE,
     REPEATS,
     UNTILED_DTYPES,
     computes,
@@ -27,6 +28,7 @@ from remat.passes.nodes import (
 from remat.plan.fuse import Kernel
 from remat.plan.graph import Action, Graph, Plan
 from remat.runtime import transfers  # noqa: F401 (it defines the ops)
+from remat.runtime.products import IN_PLACE
 from remat.runtime.writes import COMPACT
 
 # Keys of a node's meta, which barriers.py reads.
@@ -139,6 +141,8 @@ class _Emitter:
             self.dtypes.check(node)
         if original in self.lowering.copies.compact:
             node.target = COMPACT[node.target]
+        elif original.meta.get(ADDS_IN_PLACE):
+            node.target = IN_PLACE[node.target]
         return node
 
     def _call(self, op: Any, *args: Any) -> fx.Node:

@@ -17,6 +17,7 @@ from remat.passes.clean import must_run, results
 from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
 from remat.passes.nodes import (
+    ADDS_IN_PLACE,
     REPEATS,
     in_backward,
     is_collective,
@@ -218,7 +219,7 @@ class Lowering:
 
     def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
         """The inputs whose memory the result may take: each element is read only where the result's is written."""
-        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")):
+        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")) or node.meta.get(ADDS_IN_PLACE):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
         if is_triton_kernel(node) and self.facts.workspaces.inductor:
             # Inductor lets the kernel write in place, unless the tensor is an input of the graph or saved.

@@ -23,6 +23,7 @@ from remat.adapter.ops import (
 
 BACKWARD = "remat_backward"  # in every node's meta: whether it belongs to the backward
 REPEATS = "remat_repeats"  # in a tile's meta: the name of the node that it computes a second time, for the backward
+ADDS_IN_PLACE = "remat_adds_in_place"  # in the meta of a product that is the only reader of the sum that it adds to
 UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled
 SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 NAMES_CACHED = 4096  # meant to cover one large model's modules, while bounding what a long process keeps

@@ -134,7 +134,10 @@ _ATTENTION_KERNELS = [
 ]
 _FLOPS: dict[str, Callable[..., int]] = {
     **dict.fromkeys(["aten::mm", "aten::bmm", "aten::mv", "aten::dot", "aten::_int_mm", "aten::_scaled_mm"], _product),
-    **dict.fromkeys(["aten::addmm", "aten::addmm_", "aten::addmv", "aten::addbmm", "aten::baddbmm"], _biased_product),
+    **dict.fromkeys(
+        ["aten::addmm", "aten::addmm_", "aten::addmv", "aten::addbmm", "aten::baddbmm", "aten::baddbmm_"],
+        _biased_product,
+    ),
     "aten::_grouped_mm": _grouped_product,
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from remat.passes.autocast import exempt_from_autocast
+from remat.passes.nodes import ADDS_IN_PLACE, in_backward
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.rows import Rows
 from remat.passes.tiling.rules import MEAN_REDUCTION, MEANS, NLL_LOSSES, NO_REDUCTION, SUM_REDUCTION, SUMS, aten
@@ -77,6 +78,8 @@ class _ProductTotal(Total):
         else:
             accumulate = aten.addmm.default if self._node.target is aten.mm.default else aten.baddbmm.default
             self._total = self._call(accumulate, self._total, left, right)
+            # In the forward, a sum that was saved could be added to again by a recomputation.
+            self._total.meta[ADDS_IN_PLACE] = in_backward(self._total)
         exempt_from_autocast(self._total)
 
 
