@@ -171,9 +171,10 @@ class Occupancy:
 
     def _optimizer_is_the_peak(self, memory: DeviceMemory) -> str:
         start = "The optimizer's own step is the peak, and no budget lowers that: its gradients and temporaries take"
+        cure = "AdamW(fused=True) has no temporaries (--optimizer adamw-fused)."
         if self.loop is Loop.IN_BACKWARD:
             start = "The optimizer's own step is the peak: with its temporaries in a hook, the backward takes"
-        return (
-            f"{start} {size_text(memory.optimizer_step_bytes)}, against {size_text(memory.peak_bytes)} for the step. "
-            "AdamW(fused=True) has no temporaries: see --optimizer adamw-fused."
-        )
+        elif self.loop is Loop.PLAIN:
+            cure += " Stepping each parameter in a hook also frees the gradients (--optimizer-in-backward)."
+        own, step = size_text(memory.optimizer_step_bytes), size_text(memory.peak_bytes)
+        return f"{start} {own}, against {step} for the step. {cure}"

@@ -92,6 +92,8 @@ def test_a_modules_name_stays_text(capsys):
         (["~no-such-user/x.json"], "names no user's home directory"),
         (["hf:~no-such-user/x"], "names no user's home directory"),
         ([CHAIN, "--autocast", "int8"], "autocast cannot be 'int8'"),
+        ([CHAIN, "--optimizer", "adamw16"], "unknown optimizer 'adamw16'. The optimizers are adamw,"),
+        ([CHAIN, "--accumulate", "--optimizer-in-backward"], "choose either"),
         ([CHAIN, "--explain", "nothing"], "matches no module"),
         ([CHAIN, "--max-batch"], "needs a size to fit"),
     ],
