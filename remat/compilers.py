@@ -25,6 +25,7 @@ from remat.plan.audit import Footprint, Handover, Requests, audit, unshared_outp
 from remat.plan.devices import Device
 from remat.plan.gradients import Segment
 from remat.plan.graph import Action
+from remat.plan.select import Variant
 from remat.runtime import gates
 from remat.runtime.tangents import either_backward
 from remat.step.coordinator import Coordinator
@@ -99,8 +100,8 @@ class Compiler:
 
         return aot.compile_with(module, inputs, partition, aot.op_by_op, backward)
 
-    def audit(self) -> tuple[Footprint, Requests] | None:
-        """What the compiled code takes, where that can differ from the plan."""
+    def audit(self, variant: Variant) -> tuple[Footprint, Requests] | None:
+        """What the compiled code takes, where that can differ from the plan. `variant` says what is released."""
         return None
 
     def _backward(
@@ -247,9 +248,8 @@ class InductorCompiler(Compiler):
             self.graph.program.setting.retained,
         )
 
-    def audit(self) -> tuple[Footprint, Requests] | None:
+    def audit(self, variant: Variant) -> tuple[Footprint, Requests] | None:
         forward, backward = self.traces[:2]
-        variant = self.graph.choice.variant
         values = {index for index, value in enumerate(variant.graph.values) if value.released}
         released = self.graph.program.lowered[variant.number].positions_of(values)
         return audit(forward, backward, self.handover, released) if forward and backward and self.handover else None

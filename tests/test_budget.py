@@ -32,7 +32,8 @@ def test_a_real_architecture_keeps_its_budget_and_its_gradients_op_by_op(name, a
         workload.step()
         torch.manual_seed(1)
         peak, report = measured_peak(workload.model, workload.accumulate), remat.report()
-        assert 0.99 * report.peak_bytes <= peak <= report.peak_bytes <= report.budget_bytes
+        closeness = 0.98 if autocast else 0.99  # oneDNN's bf16 products can take less in a step than they do alone
+        assert closeness * report.peak_bytes <= peak <= report.peak_bytes <= report.budget_bytes
         results.append(gradients(workload.model))
     assert recomputed_ops()
     assert all(map(torch.equal, *results))

@@ -88,6 +88,5 @@ class Measurement:
             [calls[start] for start in starts],
             # One that outlives the backward, such as a buffer or the batch, was there before the step.
             sum(size for storage, (size, is_made) in self.earlier.items() if is_made or storage() is None),
-            self.recorder.new_gradient_share,
             self.recorder.real,
         )

@@ -70,7 +70,6 @@ class Recorder:
         self.is_open = True
         self.backwards = 0  # that have ended
         self.engine: Mark | None = None  # of the backward that is running
-        self.new_gradient_share = 1.0  # of its gradients' bytes; the rest are added to gradients that exist
         self.after_backward: Callable[[], None] | None = None  # to be set if that backward belongs to the step
         _hooks.__enter__()
         _this_thread.owner = _Owner(self)
@@ -125,8 +124,8 @@ class Recorder:
     @untraced
     def backward_starts(self, roots: Any, retains: bool, accumulates: bool) -> None:
         sizes = [(local_bytes(leaf), not accumulates or leaf.grad is None) for leaf in _leaves(roots)]
-        self.new_gradient_share = sum(size for size, new in sizes if new) / max(sum(size for size, _ in sizes), 1)
-        self.engine = Mark(Span.RETAINING_ENGINE if retains else Span.ENGINE, True)
+        share = sum(size for size, new in sizes if new) / max(sum(size for size, _ in sizes), 1)
+        self.engine = Mark(Span.RETAINING_ENGINE if retains else Span.ENGINE, True, None, share)
         self.mark(self.engine)
 
     @untraced

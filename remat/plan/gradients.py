@@ -35,10 +35,12 @@ class Segment(NamedTuple):
 
 
 def is_released(fates: Set[Fate], accumulated_are_set_aside: bool) -> bool:
-    """By all the fates that it has been seen to have. A kept gradient can take the room that is set aside for it."""
-    if not fates or Fate.BUFFERED in fates:
-        return False
-    return Fate.KEPT not in fates or (accumulated_are_set_aside and Fate.ADDED in fates)
+    """By all the fates that it has been seen to have.
+
+    One that is added is kept after each `zero_grad`, so it is released only if there is room set aside for that.
+    """
+    is_added = accumulated_are_set_aside and Fate.ADDED in fates and Fate.BUFFERED not in fates
+    return is_added or fates == {Fate.CONSUMED}
 
 
 def releasing(graph: Graph, parameters: Container[int], plan: Plan | None = None) -> Graph:

@@ -24,6 +24,7 @@ class Mark(NamedTuple):
     span: Span
     starts: bool
     call: int | None = None  # its index in the step; None for a call that is no part of the step
+    new_gradient_share: float = 1  # for an engine, of the gradients' bytes; the rest are added to gradients that exist
 
 
 Event = int | Mark  # a number is the bytes of an allocation, negative for a free
@@ -41,8 +42,11 @@ class Recording:
     events: Sequence[Event]
     calls: Sequence[Call]
     earlier_bytes: int  # that the step allocated before the first event, and holds
-    new_gradient_share: float  # of the gradients' bytes; the rest were added to gradients that existed
     is_real: bool = True  # or else of fake tensors
+
+    @property
+    def adds_to_gradients(self) -> bool:
+        return any(isinstance(event, Mark) and event.new_gradient_share < 1 for event in self.events)
 
 
 def measured(recording: Recording, stages: Sequence[Stage], growth: float = 1) -> tuple[int, list[Stage]]:
@@ -88,7 +92,7 @@ class _Replay:
 
     def __init__(self, recording: Recording, stages: Sequence[Stage], growth: float) -> None:
         self.calls, self.stages, self.growth = recording.calls, stages, growth
-        self.share = recording.new_gradient_share
+        self.share = 1.0
         self.forward = [0.0] * len(stages)
         self.backward = [0.0 if stage.graph is not None else stage.gradient_bytes for stage in stages]
         # What the stages after each have left by the time of its backward.
@@ -119,7 +123,7 @@ class _Replay:
 
     def cross(self, mark: Mark) -> None:
         if mark.span in (Span.ENGINE, Span.RETAINING_ENGINE):
-            self.engine, self.stage = mark.span, len(self.stages) - 1
+            self.engine, self.stage, self.share = mark.span, len(self.stages) - 1, mark.new_gradient_share
             self.gradients_to_come = self.share * sum(stage.gradient_bytes for stage in self.stages)
         elif mark.call is None:
             return

@@ -127,9 +127,9 @@ class Coordinator:
             return replace(new, attempt=graph.attempts, audits=audits)
 
         decide: Callable[[Compilation, Budget], Decision] = partial(policy.decide, step=step, goal=history.goal)
-        new, hoped = compilation(), frame.with_hooks | frame.with_gradients if released is None else None
+        new, hoped = compilation(), frame.with_hooks if released is None else None
         if hoped and (budget.kind == "min" or policy.needs_a_guess(decide(new, budget.on(capacity)))):
-            program.released = hoped
+            program.released |= hoped
             new, decide = compilation(), policy.guess
         # A plan can invalidate what it was made from: it may leave room to measure workspaces, or need more slack.
         while True:
@@ -147,7 +147,7 @@ class Coordinator:
     def accept(self, graph: CompiledGraph) -> bool:
         """Whether the graph's compiled code may run. If not, it is to be planned again."""
         history, record, plan = self.frames[graph.frame.key], graph.record, graph.choice.plan
-        footprint, graph.requests = graph.audit() or (footprint_of(plan), None)
+        footprint, graph.requests = graph.audit(record.choice.variant) or (footprint_of(plan), None)
         if history.capacity and has_own_slack(graph):
             history.capacity = history.capacity.with_slack_for(*requests_by_call([graph]))
         budget, step = record.budget.on(history.capacity), history.step_record()

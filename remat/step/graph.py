@@ -12,7 +12,8 @@ from remat.passes.lowering import Lowering
 from remat.passes.sizes import Sizes
 from remat.plan.audit import Footprint, Requests
 from remat.plan.measured import Call
-from remat.plan.select import Choice, footprint_of
+from remat.plan.memory import replanned_for
+from remat.plan.select import Choice, Variant, footprint_of
 from remat.program import Program
 from remat.step.records import Decision, Frame, GraphRecord, Phase, Scope
 
@@ -24,7 +25,7 @@ class CompiledGraph:
     frame: Frame
     on_stale: Callable[[], None] = lambda: None
     on_call: Callable[[], None] = lambda: None  # before its guard is read
-    audit: Callable[[], tuple[Footprint, Requests] | None] = lambda: None  # of its code, as its gradients are now
+    audit: Callable[[Variant], tuple[Footprint, Requests] | None] = lambda variant: None  # of its code
     attempts: int = 0  # to plan it; there are none for a graph with no backward
     program: Program = field(init=False)
     decision: Decision = field(init=False)  # of the latest attempt
@@ -70,8 +71,14 @@ class CompiledGraph:
         self.program.released, sizes = positions, self.sizes
         choice, candidates = self.program.replanned(self.choice, sizes), self.program.candidates(sizes)
         self.record = replace(self.record, choice=choice, range=replace(self.record.range, candidates=candidates))
-        footprint, self.requests = self.audit() or (footprint_of(choice.plan), None)
+        footprint, self.requests = self.audit(choice.variant) or (footprint_of(choice.plan), None)
         self.record = replace(self.record, audits={choice.plan: footprint})
+
+    def peak_with_gradients_kept(self) -> int:
+        """At the sizes that it is planned for."""
+        variant = self.program.lowered[self.choice.variant.number].at(self.sizes)
+        found = self.audit(variant)
+        return (found[0] if found else replanned_for(variant.graph, self.choice.plan)).peak_bytes
 
     def serves(self) -> bool:
         """Its guard. A checkpoint that runs it again in the backward needs the plan that its forward had."""

@@ -6,6 +6,7 @@ from remat.adapter.optimizer_step import OptimizerStep
 from remat.errors import BudgetError
 from remat.passes.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
+from remat.plan.gradients import Fate
 from remat.reporting.messages import capacity_note, mostly_uncompiled, optimizer_peaks, over_the_budget, refusal
 from remat.reporting.model import GraphReport
 from remat.reporting.report import Report
@@ -72,10 +73,14 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
             notes.append(f"Uncompiled code takes up to {size_text(held)}, which the step's peaks include.")
         if any(graph.latest_sizes for graph in compiled):
             notes.append("The step's peaks are for the sizes that its plans are made for.")
-    if accumulated := observed.accumulated_bytes if observed else 0:
+    accumulated = observed.accumulated_bytes if observed else 0
+    peak, baseline, limit = peak + accumulated, baseline + accumulated, budget.bytes and budget.bytes + accumulated
+    if observed and accumulated:
         notes.append(f"The step's peaks and its budget include {size_text(accumulated)} of accumulated gradients.")
-    limit = budget.bytes and budget.bytes + accumulated
-    return Report(graphs, peak + accumulated, baseline + accumulated, limit, tuple(notes), measured_peak_bytes=measured)
+        if calls.total() == 1 and all(parameter.latest_fate is Fate.KEPT for parameter in observed.all_parameters):
+            peak = min(peak, compiled[0].peak_with_gradients_kept())
+            notes.append("The peak is that of the latest micro-batch, which was the first to make them.")
+    return Report(graphs, peak, baseline, limit, tuple(notes), measured_peak_bytes=measured)
 
 
 def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:

@@ -135,8 +135,10 @@ def test_a_custom_function_is_recomputed_and_gets_all_that_it_saved(cast_inputs,
 def test_a_library_op_with_autograd_and_autocast_rules_is_recomputed_once_it_is_declared_pure(compiler):
     (model, blocks), x = two_blocks_of(lambda *args: custom_ops.swiglu(*args)[0]), batch()
     expected = step(blocks, x, model, around=low_precision)
+    run = recomputing_all(blocks, compiler, pure="exact::swiglu")
+    step(run, x, model, around=low_precision)  # compiling runs a pure op to measure it
     custom_ops.RUNS.clear()
-    found = step(recomputing_all(blocks, compiler, pure="exact::swiglu"), x, model, around=low_precision)
+    found = step(run, x, model, around=low_precision)
     assert custom_ops.RUNS["swiglu"] == 4 and found[0].dtype is torch.bfloat16
     assert_same(found, expected, compiler)
 

@@ -299,6 +299,7 @@ def bans():
 def runs_in_a_step(op, compiler="eager", **options):
     x = batch()
     run = recomputing_all(lambda x: op(x.cos()).sin(), compiler, **options)
+    step(run, x)  # compiling runs a pure op to measure it
     custom_ops.RUNS.clear()
     assert_same(step(run, x), step(lambda x: x.cos().sin(), x), compiler)
     return custom_ops.RUNS.total()

@@ -125,7 +125,7 @@ def test_a_pattern_that_matches_nothing_is_warned_of():
 
 def test_the_backend_marks_each_recomputed_node_with_the_autocast_of_its_own_block(monkeypatch):
     graphs, op_by_op, model = [], aot.op_by_op, tower(depth=3)
-    monkeypatch.setattr(aot, "op_by_op", lambda module: graphs.append(module) or op_by_op(module))
+    monkeypatch.setattr(aot, "op_by_op", lambda module, *edit: graphs.append(module) or op_by_op(module, *edit))
 
     def blocks(x):
         x = model[0](x)

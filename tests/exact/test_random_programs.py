@@ -50,6 +50,7 @@ class AtTightness(Coordinator):
             lowest, highest = candidates.lowest().plan.peak_bytes, candidates.baseline.peak_bytes
             budget = lowest + round((1 - self.tightness) * max(highest - lowest, 0))
             self.options = self.options.model_copy(update={"budget": Budget("bytes", budget)})
+            self.job.budget = self.options.budget
         self.graph = graph
         super().plan(graph, program)
 
@@ -160,7 +161,8 @@ def check_at_budget(program, compiler, offload, budget):
         expected = Step(program, reference, parameters, rows).run().results()
         backend.as_reference = False
         # Compiling must be over before measuring. One step shows that the graph is retained, and the next replans.
-        for _ in range(2 if program.retains else own_draws):
+        # AOTAutograd also watches a graph's first run through a dispatch mode, which wraps each scalar once more.
+        for _ in range(2 if program.retains else 1):
             compare(Step(program, function, parameters, rows).run(), expected)
         step = Step(program, function, parameters, rows)
         peak = remat.measure(step.run).peak_bytes

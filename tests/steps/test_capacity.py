@@ -1,7 +1,10 @@
+import gc
+
 import pytest
 import torch
 
 import remat
+from remat.adapter.live_objects import live_cpu_bytes
 from remat.plan.budget import CPU_SLACK
 from tests.steps.models import UNIT, Stack, batch, by_block, notes, peak, train, whole
 from tests.support import measured_peak, recomputed_ops
@@ -12,17 +15,19 @@ def parameter_bytes(model):
 
 
 @pytest.mark.parametrize(("compile_", "depth", "units"), [(whole, 3, 17), (by_block, 8, 42)])
-def test_a_total_leaves_room_for_an_optimizer_that_has_no_state_yet(compile_, depth, units):
-    total = units * UNIT
-    model, x = compile_(Stack(depth), budget=f"{total}B total"), batch()
+def test_a_total_makes_room_for_an_optimizers_state(compile_, depth, units):
+    gc.collect()
+    total, others = units * UNIT, live_cpu_bytes()
+    model, x = compile_(Stack(depth), budget=f"{others + total}B total"), batch()
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(3):
+    for _ in range(4):
         train(model, x)
         optimizer.step()
+        optimizer.zero_grad()
     state = sum(value.nbytes for state in optimizer.state.values() for value in state.values())
-    assert parameter_bytes(model) + state + peak(model, x) <= (1 - CPU_SLACK / 2) * total
+    assert parameter_bytes(model) + state + peak(model, x) <= total
     assert recomputed_ops()
-    assert "for optimizer state" in notes()
+    assert "in use" in notes()
 
 
 def test_auto_takes_what_the_device_has_free(monkeypatch):
@@ -30,7 +35,7 @@ def test_auto_takes_what_the_device_has_free(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     model, x = whole(Stack(3)), batch()
     train(model, x)
-    assert remat.report().budget_bytes == 16 * UNIT - int(CPU_SLACK * 16 * UNIT) - 3 * parameter_bytes(model)
+    assert remat.report().budget_bytes == 16 * UNIT - int(CPU_SLACK * 16 * UNIT)
     assert peak(model, x) <= remat.report().budget_bytes
     assert recomputed_ops()
 

@@ -94,6 +94,7 @@ def test_a_lighter_optimizer_leaves_its_room_to_the_step():
     assert job.peak() <= total and not recomputed_ops()
 
 
+@pytest.mark.slow
 def test_a_copy_that_appears_is_made_room_for_and_its_room_is_used_again():
     total = resident() + int(5 * PARAMETERS + 2.1 * MIB)
     job = warmed_up(Job("accumulate", f"{total}B total"))
@@ -105,6 +106,7 @@ def test_a_copy_that_appears_is_made_room_for_and_its_room_is_used_again():
     assert warmed_up(job, 6).peak() <= total and not recomputed_ops()
 
 
+@pytest.mark.slow
 def test_state_that_was_loaded_is_counted_once():
     total = resident() + int(4 * PARAMETERS + 2.1 * MIB)
     job = warmed_up(Job("accumulate", None))
@@ -112,6 +114,7 @@ def test_state_that_was_loaded_is_counted_once():
     assert warmed_up(job).peak() <= total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["plain", "accumulate", "hooks"])
 def test_a_total_that_the_state_leaves_no_room_in_is_refused_with_one_that_holds(loop):
     job = Job(
@@ -135,15 +138,13 @@ def test_a_budget_in_bytes_counts_the_gradients_that_the_first_micro_batch_keeps
         Job("accumulate", PARAMETERS).step()
 
 
-def test_a_budget_below_the_gradients_holds_while_they_exist_and_is_refused_once_they_do_not():
+def test_a_refusal_names_a_budget_that_holds_once_leftover_gradients_are_gone():
     job = Job("plain", int(1.6 * MIB))
     job.model(job.x).backward()
-    for _ in range(2):
-        job.run(job.x).backward()
-    assert remat.measure(lambda: job.run(job.x).backward()).peak_bytes <= 1.6 * MIB and recomputed_ops()
-    job.model.zero_grad()
-    with pytest.raises(remat.BudgetError):
-        job.run(job.x)
+    with pytest.raises(remat.BudgetError) as refused:
+        job.step()
+    job.run = compiled(job.model, budget=refused.value.lowest_peak_bytes)
+    assert remat.measure(warmed_up(job).step).peak_bytes <= refused.value.lowest_peak_bytes
 
 
 def test_hooks_that_are_removed_are_warned_of_and_then_refused():

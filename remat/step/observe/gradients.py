@@ -21,6 +21,7 @@ class ParameterHistory:
     storage: weakref.ref[torch.UntypedStorage]
     bytes: int
     fates: set[Fate] = field(default_factory=set)
+    latest_fate: Fate | None = None
     gradient: weakref.ref[torch.UntypedStorage] | None = None  # its `.grad`, as the latest backward ended
     is_shared: bool = False  # the user keeps its old gradients, so one that is still alive need not be its `.grad`
 
@@ -66,19 +67,20 @@ class GradientHistory:
         def backward_ends() -> None:
             for history, parameter, had_gradient in handed:
                 is_consumed = parameter.grad is None and autograd.has_hooks(parameter)
-                history.fates.add(Fate.ADDED if had_gradient else Fate.CONSUMED if is_consumed else Fate.KEPT)
+                history.latest_fate = Fate.ADDED if had_gradient else Fate.CONSUMED if is_consumed else Fate.KEPT
+                # What a hook takes away has no later micro-batch to wait for, unless it has been kept for one before.
+                is_leftover = had_gradient and is_consumed and Fate.KEPT not in history.fates
+                history.fates.add(Fate.CONSUMED if is_leftover else history.latest_fate)
                 gradient = _storage(parameter.grad)
                 history.gradient = None if gradient is None else weakref.ref(gradient)
 
         autograd.at_end_of_backward(backward_ends)
 
     def step_starts(self, parameters: Iterable[ParameterHistory]) -> None:
-        """Whether each gradient is still there tells its fate before the forward has taken any memory."""
+        """A gradient that is still there will be added to. That is known before the forward has taken any memory."""
         for history in parameters:
             if history.has_gradient and self.for_the_job:
                 history.fates.add(Fate.ADDED)
-            elif not history.has_gradient and history.fates == {Fate.ADDED}:
-                history.fates.add(Fate.KEPT)
 
     def is_released(self, history: ParameterHistory) -> bool:
         return is_released(history.fates, self.for_the_job)

@@ -73,7 +73,7 @@ class ObservedStep:
         self.measured_peak = peak + self.accumulated_bytes if recording.is_real else None
         self.measurements += 1
         makes_state = self.measurements == 1 and any(graph.frame.with_hooks for graph in self.graphs)
-        self.is_typical = not (makes_state or (self.accumulated_bytes and recording.new_gradient_share == 1))
+        self.is_typical = not (makes_state or (self.accumulated_bytes and not recording.adds_to_gradients))
 
 
 def _frames(step: ObservedStep) -> list[object]:

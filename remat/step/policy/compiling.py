@@ -29,12 +29,12 @@ def decide(new: Compilation, budget: Budget, step: StepRecord | None = None, goa
 
 
 def needs_a_guess(decision: Decision) -> bool:
-    """Whether a plan that keeps all gradients will not do for a first step, in which they may turn out to be freed.
+    """Whether a plan that keeps all gradients will not do for a first step, in which hooks may turn out to free them.
 
     An optimizer in hooks makes its state inside that step's backward, so a device needs room for that too.
     """
     graph, frame = decision.record, decision.record.frame
-    state = MOST_STATE * frame.trained_bytes if frame.with_hooks and graph.budget.capacity else 0
+    state = MOST_STATE * frame.trained_bytes if graph.budget.capacity else 0
     return not decision.fits or graph.choice.plan.peak_bytes + state > (graph.budget.bytes or 0)
 
 
@@ -46,7 +46,7 @@ def guess(new: Compilation, budget: Budget) -> Decision:
     budget = budget.of(sizes.candidates.baseline.peak_bytes)
     frugal = Part(sizes.candidates).most_frugal(None, Search.TILED) if new.frame.scope is Scope.PART else None
     graph = GraphRecord(new.frame, sizes, frugal or sizes.candidates.lowest(), budget, Phase.PROVISIONAL, new.audits)
-    return Decision(graph, fits=False, may_refuse=not (new.frame.with_hooks and budget.capacity))
+    return Decision(graph, fits=False, may_refuse=not budget.capacity)
 
 
 def check(decision: Decision, compiled: GraphRecord, step: StepRecord | None = None) -> Verdict:
