@@ -163,7 +163,7 @@ def test_returned_logits_are_the_only_full_size_value_and_the_backward_does_not_
     backward = [node for node in nodes if node.meta["remat_backward"] or "remat_repeats" in node.meta]
     read = {source for node in backward for source in node.all_input_nodes}.difference(backward)
     assert all(node.meta["val"].numel() <= WIDE * HIDDEN for node in read)
-    products = [node for node in backward if node.target is aten.mm.default]
+    products = [node for node in backward if node.target in (aten.mm.default, aten.addmm.default)]
     assert sum("remat_repeats" in node.meta for node in products) == 8
     assert flops(tiling.joint, joint.arguments()) * 3 == flops(joint.module, joint.arguments()) * 4
 
