@@ -1,5 +1,6 @@
 """Budgets against CUDA's allocator: rounding, the first step, donation, and cards that are only just large enough."""
 
+import gc
 import re
 
 import pytest
@@ -92,17 +93,24 @@ def test_the_backward_writes_over_saved_values_unless_the_graph_is_retained():
     assert_identical(gradients, [x.grad] * 3)
 
 
-def lowest_total(step):
-    """What the refusal of a tiny device names."""
+def lowest_total(train):
+    """What the refusal of a tiny device names, once the optimizer has its state."""
     with pytest.raises(remat.BudgetError) as refusal:
-        step("1MiB total")
+        train("1MiB total", resumed=True)
     return int(parse_budget(re.search(r'device of "(.*?)"', str(refusal.value))[1]).amount), str(refusal.value)
 
 
 def training(model, loss, compile_, micro_batches=1, steps=5):
-    def train(budget):
+    def train(budget, resumed=False):
         torch.compiler.reset()
-        run, optimizer = compile_(budget), torch.optim.AdamW(model.parameters())
+        model.zero_grad()
+        gc.collect()
+        run, optimizer = compile_(budget), torch.optim.AdamW(model.parameters(), fused=True)
+        if resumed:
+            for parameter in model.parameters():
+                parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=micro_batches == 1)
         for _ in range(steps):
             for _ in range(micro_batches):
                 loss(run).backward()
