@@ -1,11 +1,13 @@
 """What the user is told of a step: its report, the warnings and the refusals."""
 
 from collections import Counter
+from dataclasses import replace
 
 from remat.adapter.optimizer_step import OptimizerStep
 from remat.errors import BudgetError
 from remat.passes.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
+from remat.plan.gradients import Fate
 from remat.reporting.messages import capacity_note, mostly_uncompiled, optimizer_peaks, over_the_budget, refusal
 from remat.reporting.model import GraphReport, variant_notes
 from remat.reporting.report import Report, with_accumulated
@@ -71,7 +73,14 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
         if any(graph.latest_sizes for graph in compiled):
             notes.append("The step's peaks are for the sizes that its plans are made for.")
     report = Report(graphs, peak, baseline, budget.bytes, tuple(notes), measured_peak_bytes=measured)
-    return with_accumulated(report, observed.accumulated_bytes if observed else 0)
+    if not (observed and observed.accumulated_bytes):
+        return report
+    report = with_accumulated(report, observed.accumulated_bytes)
+    if calls.total() > 1 or any(parameter.latest_fate is not Fate.KEPT for parameter in observed.all_parameters):
+        return report
+    note = "The peak is that of the latest micro-batch, which was the first to make them."
+    peak = min(report.peak_bytes, compiled[0].peak_with_gradients_kept())
+    return replace(report, peak_bytes=peak, notes=(*report.notes, note))
 
 
 def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:
