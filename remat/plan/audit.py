@@ -51,6 +51,7 @@ class Requests(NamedTuple):
 
     forward: list[tuple[int, int]]
     backward: list[tuple[int, int]]
+    released: frozenset[int] = frozenset()  # the gradients among the storages that the backward frees
 
 
 def audit(
@@ -73,10 +74,10 @@ def audit(
     freed = {backward.outputs[position] for position in released}
     freed &= {event.name for event in backward.events if event.kind == "hand over"}
     heap.play([Event("free", e.name) if e.kind == "hand over" and e.name in freed else e for e in backward.events])
-    backward_peak = heap.peak
+    backward_peak, gradients = heap.peak, frozenset().union(*map(heap.storages, freed))
     heap.restart({"kept": set().union(*map(heap.storages, {"results", "tangents", *backward.outputs} - freed))})
     heap.play([Event("workspace", "delivery", handover.delivery_bytes)])
-    requests = Requests(heap.requests[:forward_requests], heap.requests[forward_requests:])
+    requests = Requests(heap.requests[:forward_requests], heap.requests[forward_requests:], gradients)
     return Footprint(forward_peak, held, max(backward_peak, heap.peak)), requests
 
 

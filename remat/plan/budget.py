@@ -56,7 +56,7 @@ class Capacity:
     def with_slack_for(self, calls: Sequence[Requests], sizes_change: bool = False) -> "Capacity":
         if not self.allocator:
             return self
-        slack = fragmentation.slack(self.allocator, calls, sizes_change, self.allocator)
+        slack = fragmentation.slack(self.allocator, calls, sizes_change, self.allocator, self.accumulated_bytes > 0)
         return replace(self, gpu_slack=slack, basis=(calls, sizes_change))
 
     def lowered_for(self, peak: int, calls: Sequence[Requests], sizes_change: bool = False) -> "Capacity | None":
@@ -77,7 +77,8 @@ class Capacity:
     def gain_from_expandable_segments(self) -> int:
         if not self.allocator or self.allocator.expandable or not self.basis[0]:
             return 0
-        return self.slack - fragmentation.slack(replace(self.allocator, expandable=True), *self.basis, self.allocator)
+        expandable = replace(self.allocator, expandable=True)
+        return self.slack - fragmentation.slack(expandable, *self.basis, self.allocator, self.accumulated_bytes > 0)
 
 
 @dataclass(frozen=True)

@@ -90,8 +90,8 @@ def requests_by_call(calls: list[CompiledGraph]) -> tuple[list[Requests], bool]:
 def capacity_for_step(step: ObservedStep) -> Capacity | None:
     """From the first graph's, which saw the device before the step had put anything on it."""
     capacity = step.graphs[0].record.budget.capacity
-    if capacity and capacity.allocator and len(step.calls) > 1:
+    if capacity and capacity.allocator:
         whole = capacity.with_slack_for(*requests_by_call(step.calls))
         # The slack never shrinks, or plans that need more of it and plans that need less would take turns.
-        capacity = replace(whole, gpu_slack=max(whole.slack, capacity.slack))
+        capacity = replace(whole, gpu_slack=max(whole.slack, capacity.slack if len(step.calls) > 1 else 0))
     return capacity

@@ -149,7 +149,7 @@ def test_auto_fits_a_small_card_or_the_process_s_fraction_of_a_large_one(limit, 
             block.forward = compiled(block.forward, budget=budget, tile=False)
         return model if by_block else compiled(model, budget=budget, tile=False)
 
-    size = torch.cuda.memory_allocated() + 800 * MIB
+    size = torch.cuda.memory_allocated() + 740 * MIB
     with card(**{"capacity": size} if limit == "capacity" else {"fraction": size / 80 / 2**30}):
         training(model, lambda run: run(x), compile_, micro_batches=2)("auto")
     assert recomputed_ops() and "for the allocator's slack" in str(remat.report())
