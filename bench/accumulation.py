@@ -1,7 +1,4 @@
-"""The total peak of gradient accumulation, on a model with many parameters.
-
-A compiled backward returns all its gradients at once, on top of those already accumulated. Eager adds them one by one.
-"""
+"""The total peak of gradient accumulation, on a model with many parameters."""
 
 import argparse
 from collections.abc import Iterator

@@ -71,16 +71,16 @@ class _Call:
 class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, positions: Sequence[int], *tensors: Any) -> tuple[torch.Tensor, ...]:
-        """After the segment's inputs comes an output of the next gate, so that autograd runs this one first."""
+        """After the segment's inputs comes the next gate's last, empty output, so that autograd runs this one first."""
         ctx.remat_call, ctx.positions, ctx.is_last = call, positions, tensors[-1] is None
         ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for tensor in tensors[:-1])
+        return *(tensor.detach() for tensor in tensors[:-1]), tensors[0].new_empty(0)
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         run = ctx.remat_call.runs.get(autograd.backward_id())
-        return None, None, *(run.take(ctx.positions, ctx.is_last) if run else gradients), None
+        return None, None, *(run.take(ctx.positions, ctx.is_last) if run else gradients[:-1]), None
 
 
 def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) -> Callable[..., Any]:
@@ -91,9 +91,9 @@ def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) ->
         inputs, following = list(args), None
         shared = _Call(args[last_first[0][1][0]].device)
         for positions, indices in last_first:
-            aliases = Gate.apply(shared, positions, *(args[index] for index in indices), following)
-            for index, following in zip(indices, aliases):
-                inputs[index] = following
+            *aliases, following = Gate.apply(shared, positions, *(args[index] for index in indices), following)
+            for index, alias in zip(indices, aliases):
+                inputs[index] = alias
         return forward(*inputs)
 
     return call

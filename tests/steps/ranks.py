@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -80,6 +81,30 @@ def figures(name, compiler):
     }
 
 
+def accumulation_error(name, compiler):
+    """Of the gradients of three micro-batches, of which only the last is synchronised."""
+    spread, compile_, *_ = SETUPS[name]
+    torch.compiler.reset()
+    found = []
+    for uses_remat in (False, True):
+        torch.manual_seed(0)
+        model = Stack(4)
+        ours = spread(model)
+        if uses_remat:
+            compile_(model, budget="min", compiler=compiler)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(3):
+            ours.zero_grad()
+            for is_last in (False, False, True):
+                if spread is fsdp2:
+                    ours.set_requires_gradient_sync(is_last)
+                with ours.no_sync() if spread is ddp and not is_last else nullcontext():
+                    ours(batch()).backward()
+        found.append(local_gradients(ours))
+    assert recomputed_ops()
+    return ((found[1] - found[0]).norm() / found[0].norm()).item()
+
+
 def refusals(compiler):
     """Only the second rank's batch is too large. After each step, the ranks tell each other whether it was refused."""
     torch.compiler.reset()
@@ -102,5 +127,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     found = {name: figures(name, compiler) for name in names} | {"refusals": refusals(compiler)}
+    found["accumulation"] = [accumulation_error(name, compiler) for name in ("ddp", "fsdp2")]
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(found))
     dist.destroy_process_group()

@@ -47,3 +47,7 @@ def test_no_collective_is_repeated_or_reordered(ranks, name):
 
 def test_a_refusal_on_one_rank_leaves_no_other_waiting_in_the_backward(ranks):
     assert [rank["refusals"] for rank in ranks] == [[False, True]] * 2
+
+
+def test_micro_batches_that_are_not_synchronised_add_up_as_they_do_without_remat(ranks):
+    assert max(error for rank in ranks for error in rank["accumulation"]) < 1e-5

@@ -174,3 +174,24 @@ def test_a_graph_that_returns_a_view_of_an_input_says_why_its_gradients_wait():
         (loss + view.sum()).backward()
     torch.testing.assert_close(x.grad, 2 * (torch.autograd.grad(model(x), x)[0] + 1))
     assert "returns a view" in " ".join(remat.report().graphs[0].notes)
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("offloads", [False, True])
+def test_hooks_get_the_right_gradients_as_sizes_change(offloads, compiler, tmp_path):
+    plain = Model()
+    model = copy.deepcopy(plain)
+    run = compiled(model, compiler, dynamic=True, budget="min", offload=tmp_path if offloads else None)
+    for x in (torch.randn(rows, WIDTH) for rows in (200, 150)):
+        found, expected = stepped_in_hooks(model, run, x), stepped_in_hooks(plain, plain, x)
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+    assert recomputed_ops() or offloads
+
+
+def test_compiled_autograd_passes_through_the_gates():
+    model, x = Model(), torch.randn(ROWS, WIDTH)
+    loss = compiled(model, budget="min")(x)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    expected = torch.autograd.grad(model(x), list(model.parameters()))
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
