@@ -103,8 +103,13 @@ def _compute(op, name, device, given, args, kwargs):
     if name in PRODUCTS or (any(word in name for word in UNLIKE_THE_CPU) and not op._schema.is_mutable):
         return _in_single_precision(op, name, args, on_cpu)
     draws = torch.Tag.nondeterministic_seeded in op.tags
+    # A scalar that was wrapped as a tensor arrives as a number, which only the op's overload for scalars may take.
+    has_number = any(
+        a.type == torch.TensorType.get() and not torch.is_tensor(v) and v is not None
+        for a, v in zip(op._schema.arguments, args)
+    )
     with runtime.drawing_from(*runtime.next_philox_state(device)) if draws else nullcontext():
-        computed = op(*args, **on_cpu)
+        computed = (op.overloadpacket if has_number else op)(*args, **on_cpu)
     for argument in unsized:
         on_host(kwargs[argument].resize_(on_cpu[argument].shape)).copy_(on_cpu[argument])
     return computed
