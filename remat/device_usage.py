@@ -53,18 +53,18 @@ class DeviceUsage:
         self.capacity = self._read(gradient_bytes, collect=True)
         self.steps_with_more_room, self.wait, self.next_reading = 0, FIRST_WAIT, 0.0
 
-    def step_starts(self, gradient_bytes: int, peak: int) -> None:
-        """Takes less room at once, and more only when it has lasted."""
+    def step_starts(self, gradient_bytes: int, peak: int, is_compiling: bool) -> None:
+        """Takes less room at once, and more only when it has lasted or a graph is being compiled anyway."""
         if self.device.type == "cpu" and self.budget.kind == "auto" and self._machine_has_room(peak):
             return
         now = replace(self._read(gradient_bytes), has_run=True)
-        if now.left < min(self.capacity.left, peak):  # garbage is no reason to plan again
+        if is_compiling or now.left < min(self.capacity.left, peak):  # garbage is no reason to plan again
             now = replace(self._read(gradient_bytes, collect=True), has_run=True)
         gain = now.left - self.capacity.left
         self.steps_with_more_room = self.steps_with_more_room + 1 if gain > TOLERANCE * peak else 0
         if has_lasted := self.steps_with_more_room > self.wait:
             self.wait *= 2
-        if has_lasted or gain < -TOLERANCE * peak or not self.capacity.has_run:
+        if has_lasted or is_compiling or gain < -TOLERANCE * peak or not self.capacity.has_run:
             self.capacity = now
 
     def _machine_has_room(self, peak: int) -> bool:

@@ -129,7 +129,7 @@ class _Backend:
                 if isinstance(value, Tensor) and value.is_leaf:
                     self.state.remember(name, value)
             outputs = compiled(*args)
-            self.tiled |= any(graph.choice.variant.tiles for graph, _ in self.coordinator.calls)
+            self.tiled |= any(graph.choice.variant.tiles for graph, *_ in self.coordinator.calls)
             return outputs
 
         return dynamo.untraced(run)

@@ -1,15 +1,14 @@
 """Gives the gradients of a fake step the fates that they would have in a real loop."""
 
 from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
+from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.graph import Node
 
-from remat.adapter import autograd
 from remat.offline.loop import Loop
 from remat.plan.gradients import is_released
-from remat.runtime.gates import sources_of
 from remat.step.observe.gradients import GradientHistory, ParameterHistory
 
 
@@ -23,14 +22,11 @@ class FixedFates(GradientHistory):
 
     def add(self, leaf: torch.Tensor) -> ParameterHistory | None:
         if history := super().add(leaf):
-            history.fates |= self.fates
+            history.seen |= dict.fromkeys(self.fates, self.backwards)
         return history
 
-    def backward_starts(self, frame: Hashable, node: Node) -> None:
-        leaves = [leaf for leaf in map(autograd.leaf_of, sources_of(node)) if isinstance(leaf, nn.Parameter)]
-        for number, history in enumerate(map(self.add, leaves)):
-            if history:
-                self.by_frame[frame].setdefault(number, set()).add(history)
+    def call(self, frame: Hashable, node: Node) -> Any:
+        return nullcontext(list(self._parameters_of(frame, node)))
 
     def step_starts(self, parameters: Iterable[ParameterHistory]) -> None:
         """There is no `.grad` to look at."""

@@ -55,6 +55,13 @@ def optimizer_peaks(name: str, gradients: int, temporaries: int) -> str:
     )
 
 
+def tensors_not_found() -> str:
+    return (
+        "remat cannot find this process's tensors, so the total leaves some of them out. That happens after "
+        "gc.freeze(). Give a budget in bytes instead."
+    )
+
+
 def nothing_planned(obstacle: tuple[str, str] | None) -> str:
     start = (
         "remat has not planned a training graph. torch.compile works at the first call, so run a step first, with "

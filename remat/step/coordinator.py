@@ -5,8 +5,8 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
@@ -88,7 +88,9 @@ class Coordinator:
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
         self.first_call: Callable[[], object] = lambda: None  # its autograd node, in a forward that awaits its backward
-        self.calls: deque[tuple[CompiledGraph, dict[Any, int]]] = deque(maxlen=MOST_CALLS)  # since the last backward
+        # Since the last backward: a graph, the id of a parameter that tells models of one class apart, and its sizes.
+        self.calls: deque[tuple[CompiledGraph, int, dict[Any, int]]] = deque(maxlen=MOST_CALLS)
+        self.has_checked = False  # the device, since the last call; the guards of a frame's other graphs ask as well
         self.backward_id = -1  # of the latest backward
         self.recorder_type = Recorder
         self.measurement: Measurement | None = None
@@ -108,7 +110,7 @@ class Coordinator:
         audits = graph.record.audits if graph.attempts else {}
         graph.program, graph.attempts = program, graph.attempts + 1
         if graph.attempts == 1 and history.step:
-            self._step_starts(history.step)
+            self._step_starts(history.step, is_compiling=True)
         released = self.job.gradients.released_in(frame.key)
         program.released = graph.positions(released)
         if released is None and budget.is_for_the_job:
@@ -174,8 +176,10 @@ class Coordinator:
     def forward_call(
         self, graph: CompiledGraph, sizes: dict[Any, int], compiled: Callable[..., Any], args: Sequence[Any]
     ) -> Any:
+        graph.raise_error_of_guard()
         graph.latest_sizes = sizes
-        self.calls.append((graph, sizes))
+        self.calls.append((graph, id(args[graph.frame.trained[0]]) if graph.frame.trained else 0, sizes))
+        self.has_checked = False
         if autograd.in_backward():  # a checkpoint runs it again
             return compiled(*args)
         graph.served_from = min(graph.served_from, autograd.next_sequence_number())
@@ -207,15 +211,16 @@ class Coordinator:
             self.measurement = None
         return self.measurement
 
-    def backward_call(self, graph: CompiledGraph) -> AbstractContextManager[None]:
+    @contextmanager
+    def backward_call(self, graph: CompiledGraph) -> Iterator[None]:
         """For the backward of a graph to run in."""
         if self.backward_id != (running := autograd.backward_id()):
             self.backward_id = running
             self._backward_starts(graph)
-        graph.has_run = True
-        if node := autograd.running_node():
-            self.job.gradients.backward_starts(graph.frame.key, node)
-        return measurement.backward() if (measurement := self._measuring()) else nullcontext()
+        graph.has_run, node, measurement = True, autograd.running_node(), self._measuring()
+        fates = self.job.gradients.call(graph.frame.key, node) if node else nullcontext()
+        with fates, measurement.backward() if measurement else nullcontext():
+            yield
 
     def _backward_starts(self, graph: CompiledGraph) -> None:
         """Has the step reviewed as its backward ends, unless the same calls have led here before.
@@ -225,23 +230,25 @@ class Coordinator:
         calls, measurement = list(self.calls), self._measuring()
         self.calls.clear()
         self.first_call = lambda: None
+        self.job.gradients.backward_starts()
         if measurement and not measurement.recorder.engine:
             self._warn_once([not_measurable()])
         if measurement and (not measurement.recorder.engine or measurement.recorder.after_backward):
             measurement = None  # this backward is another thread's, or runs inside the recorded one
         if measurement:
             measurement.recorder.after_backward = lambda: None
-        key = (graph, autograd.graph_is_retained(), *(called for called, _ in calls))
+        key = (graph, autograd.graph_is_retained(), *(call[:2] for call in calls))
         known = self.reviewed.get(key)
         if known and not (known.is_freed() or known.review_again or (measurement and known.wants_measuring)):
             autograd.after_backward(partial(self._review_if_changed, known))
             return self._publish(known)
         nodes = autograd.running_backward()
-        if not (step := observe_step(nodes, calls, self, self.job.gradients)):
+        if not (step := observe_step(nodes, [(called, sizes) for called, _, sizes in calls], self, self.job.gradients)):
             return None
         starts = measurement.starts_of(nodes, owner=self) if measurement else None
 
         def conclude() -> None:
+            step.note_buffered()
             step.inherit(known or self.frames[step.graphs[0].frame.key].step)
             step.measured_peak = known.measured_peak if known else None
             before = [graph.program.released for graph in step.graphs]
@@ -263,8 +270,6 @@ class Coordinator:
         if len(self.reviewed) > MOST_STEPS:
             del self.reviewed[next(iter(self.reviewed))]
         self._publish(step)
-        for graph in step.graphs:
-            graph.on_call = partial(self._step_starts, step)
         step.review_again = not self._review(step)
         record, peak = step.record(), step.measured_peak and max(step.measured_peak - step.accumulated_bytes, 0)
         # A first run also allocates what later ones reuse, so an excess counts only when it is seen again.
@@ -279,10 +284,11 @@ class Coordinator:
         self.on_step(step)
         self._warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
 
-    def _step_starts(self, step: ObservedStep) -> None:
+    def _step_starts(self, step: ObservedStep, is_compiling: bool = False) -> None:
         """Has a step planned again before its forward, if what the device holds by now calls for that."""
-        if not (self._is_in_a_step() or step.is_freed()):
-            self.job.step_starts(step)
+        if not (self._is_in_a_step() or step.is_freed()) and (is_compiling or not self.has_checked):
+            self.has_checked = True
+            self.job.step_starts(step, is_compiling)
             self._review_if_changed(step, has_run=False)
 
     def _is_in_a_step(self) -> bool:
@@ -317,6 +323,9 @@ class Coordinator:
 
     def _publish(self, step: ObservedStep) -> None:
         self.latest_step = step
+        step.note_buffered()
+        for graph in step.graphs:
+            graph.on_call = partial(self._step_starts, step)
         latest.publish(lambda: self.report(step.graphs, step))
 
     def _review(self, step: ObservedStep) -> bool:

@@ -26,6 +26,7 @@ class CompiledGraph:
     on_stale: Callable[[], None] = lambda: None
     on_call: Callable[[], None] = lambda: None  # before its guard is read
     audit: Callable[[Variant], tuple[Footprint, Requests] | None] = lambda variant: None  # of its code
+    errors: list[BaseException] = field(default_factory=list)  # that `on_call` has raised
     attempts: int = 0  # to plan it; there are none for a graph with no backward
     program: Program = field(init=False)
     decision: Decision = field(init=False)  # of the latest attempt
@@ -80,12 +81,19 @@ class CompiledGraph:
         found = self.audit(variant)
         return (found[0] if found else replanned_for(variant.graph, self.choice.plan)).peak_bytes
 
+    def raise_error_of_guard(self) -> None:
+        if self.errors:
+            raise self.errors.pop()
+
     def serves(self) -> bool:
         """Its guard. A checkpoint that runs it again in the backward needs the plan that its forward had."""
         if (position := autograd.running_sequence_number()) is not None:
             return (self.served_from <= position or self.served_from == math.inf) and position < self.served_until
         if self.record.phase is not Phase.STALE and torch.is_grad_enabled():
-            self.on_call()
+            try:
+                self.on_call()
+            except BaseException as error:  # Dynamo would drop it, even a KeyboardInterrupt, and compile again
+                self.errors.append(error)
         if self.record.phase is Phase.STALE:
             self.served_until = min(self.served_until, autograd.next_sequence_number())
         return self.record.phase is not Phase.STALE

@@ -12,6 +12,7 @@ from remat.device_usage import DeviceUsage
 from remat.plan.audit import Requests
 from remat.plan.budget import Budget, Capacity
 from remat.plan.fragmentation import requests_of
+from remat.reporting.messages import tensors_not_found
 from remat.step import reports
 from remat.step.graph import CompiledGraph
 from remat.step.observe import GradientHistory, ObservedStep
@@ -29,25 +30,30 @@ class Job:
         self.optimizers: list[OptimizerRecording] | None = None  # None until they have been looked for
 
     def first_capacity(self, graph: CompiledGraph, in_a_step: bool) -> Capacity | None:
-        """A step that is under way has put its own values on the device, so it keeps the reading of its start."""
+        """Reads the device afresh for a new model. A step that is under way has put its own values there, so it keeps
+        the reading of its start.
+        """
         device, gradient_bytes = graph.program.torch_device, graph.frame.gradient_bytes
         if self.capacity or self.budget.kind not in ("auto", "total"):
             return self.capacity
         if device not in self.usages or not in_a_step:
             self.usages[device] = DeviceUsage(self.budget, device, gradient_bytes)
+            if self.usages[device].capacity.in_use < graph.frame.parameter_bytes and device.type == "cpu":
+                self.warn([tensors_not_found()])
         return replace(self.usages[device].capacity, accumulated_bytes=gradient_bytes)
 
     def capacity_now(self, capacity: Capacity | None, step: ObservedStep) -> Capacity | None:
         usage = self.usages.get(step.graphs[0].program.torch_device)
         return capacity.updated(usage.capacity, step.accumulated_bytes) if capacity and usage else capacity
 
-    def step_starts(self, step: ObservedStep) -> None:
+    def step_starts(self, step: ObservedStep, is_compiling: bool) -> None:
         if self.optimizers and any(recording.has_stepped for recording in self.optimizers):
             self.close()
         parameters = step.all_parameters
         self.gradients.step_starts(parameters)
         if usage := self.usages.get(step.graphs[0].program.torch_device):
-            usage.step_starts(sum(parameter.bytes for parameter in parameters if parameter.has_gradient), step.peak)
+            gradient_bytes = sum(parameter.bytes for parameter in parameters if parameter.has_gradient)
+            usage.step_starts(gradient_bytes, step.peak, is_compiling)
 
     def backward_ends(self, step: ObservedStep) -> None:
         """Has the optimizer's next step measured, once, if that could come near the budget."""

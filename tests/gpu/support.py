@@ -29,6 +29,7 @@ def build(family, dtype=torch.float32, wide=False):
             **sizes, n_positions=1024 if wide else 32, use_cache=False, bos_token_id=0, eos_token_id=0
         )
         model = transformers.GPT2LMHeadModel(config)
+        model.loss_type = "ForCausalLM"  # or a logged warning breaks the graph
     elif family == "t5":
         config = transformers.T5Config(
             vocab_size=vocabulary,

@@ -201,3 +201,77 @@ def test_the_tensors_of_the_process_are_counted_once_each():
     views = [weight[:10], weight.detach(), torch.empty(1000, device="meta")]
     weight.sum().backward()
     assert views and resident() - before == 8000
+
+
+def test_one_call_of_autograd_grad_changes_nothing_for_a_job_that_accumulates():
+    job = warmed_up(Job("accumulate", "min"))
+    before = remat.report().peak_bytes
+    torch.autograd.grad(job.run(job.x), list(job.model.parameters()))
+    assert remat.measure(warmed_up(job, 1).step).peak_bytes <= 1.001 * before == 1.001 * remat.report().peak_bytes
+
+
+def test_hooks_that_come_later_get_their_saving():
+    job = warmed_up(Job("plain", "min"), 1)
+    job.optimizer = None
+    for parameter in job.model.parameters():
+        step_in_a_hook(parameter, torch.optim.SGD([parameter], lr=0.1))
+    assert remat.measure(warmed_up(job).step).peak_bytes < 1.6 * MIB and recomputed_ops()
+
+
+def test_accumulation_that_has_stopped_is_forgotten():
+    job = warmed_up(Job("accumulate", "min"), 1)
+    job.micro_batches = 1
+    assert warmed_up(job, 10) and remat.report().accumulated_bytes == 0
+
+
+def test_a_hook_that_clears_all_gradients_at_the_end_frees_none_early():
+    job = Job("plain", "min")
+    job.optimizer, left = None, set()
+
+    def count(parameter):
+        left.symmetric_difference_update({parameter})
+        if len(left) == 2 * DEPTH:
+            left.clear()
+            job.model.zero_grad()
+
+    for parameter in job.model.parameters():
+        parameter.register_post_accumulate_grad_hook(count)
+    assert PARAMETERS < remat.measure(warmed_up(job).step).peak_bytes <= 1.001 * remat.report().peak_bytes
+
+
+@pytest.mark.slow
+def test_a_second_model_of_the_class_has_its_own_gradients_counted():
+    total = f"{resident() + int(8 * PARAMETERS + 2.6 * MIB)}B total"
+    first = warmed_up(Job("accumulate", total))
+    first.run(first.x).backward()
+    assert warmed_up(Job("accumulate", total)).peak() <= int(total.removesuffix("B total"))
+
+
+@pytest.mark.slow
+def test_a_refusal_ends_with_its_cause():
+    job = warmed_up(Job("plain", f"{resident() + int(4 * PARAMETERS + 2 * MIB)}B total"), 2)
+    ballast = torch.empty(3 * MIB, dtype=torch.uint8)
+    with pytest.raises(remat.BudgetError):
+        job.step()
+    del ballast
+    job.step()
+
+
+def test_an_interrupt_while_the_device_is_read_is_not_lost(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    job = warmed_up(Job("plain", "auto"), 1)
+    monkeypatch.setattr("remat.device_usage.DeviceUsage.step_starts", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        job.step()
+
+
+def test_a_total_that_cannot_see_frozen_tensors_says_so():
+    job = Job("plain", "1GiB total")
+    gc.freeze()
+    try:
+        with pytest.warns(UserWarning, match="gc.freeze"):
+            job.step()
+    finally:
+        gc.unfreeze()

@@ -33,6 +33,7 @@ class ObservedStep:
     retains: bool  # its backward keeps saved values that a plan expects it to free
     gradients: GradientHistory
     parameters: list[list[ParameterHistory]]  # for each stage, those to which it is the first to give a gradient
+    buffered: list[ParameterHistory]  # those that get several
     is_freed: Callable[[], bool]  # whether its model has been
     measured_peak: int | None = None  # with the accumulated gradients
     measurements: int = 0  # of it, and of its calls with earlier plans
@@ -58,6 +59,10 @@ class ObservedStep:
     def accumulated_bytes(self) -> int:
         """Of the gradients that are there before a micro-batch, if the budget counts them."""
         return self.gradients.accumulated_bytes(self.all_parameters)
+
+    def note_buffered(self) -> None:
+        for parameter in self.buffered:
+            self.gradients.note(parameter, Fate.BUFFERED)
 
     def inherit(self, earlier: "ObservedStep | None") -> None:
         """Until it is measured, it is taken to need what the same calls did before, in proportion to its sizes."""
@@ -99,7 +104,7 @@ def observe_step(
     parameters = [leaf for leaf in map(autograd.leaf_of, nodes) if isinstance(leaf, nn.Parameter)]
     sharded, retained = any(node.name() == FSDP_NODE for node in nodes), autograd.graph_is_retained()
     shards = torch.distributed.get_world_size() if sharded else 1
-    leaves = _leaves_by_stage(nodes, owner, len(calls), gradients)
+    leaves, buffered = _leaves_by_stage(nodes, owner, len(calls), gradients)
     stages = [Stage(None, gradient_bytes=sum(map(autograd.local_bytes, found)) / shards) for found in leaves]
     for index, graph in enumerate(calls):
         stays = retained or graph.program.setting.retained  # and its outputs are among what stays
@@ -115,16 +120,19 @@ def observe_step(
         retained and not all(graph.program.setting.retained for graph in graphs),
         gradients,
         [list(filter(None, map(gradients.of, found))) for found in leaves],
+        buffered,
         _freed(parameters),
     )
 
 
 def _leaves_by_stage(
     nodes: list[Node], owner: object, calls: int, gradients: GradientHistory
-) -> list[list[torch.Tensor]]:
-    """Those to which each stage is the first to give a gradient. Autograd buffers that until any others have come."""
+) -> tuple[list[list[torch.Tensor]], list[ParameterHistory]]:
+    """Those to which each stage is the first to give a gradient. Also those to which others give one, since autograd
+    buffers the first until then.
+    """
     leaves: list[list[torch.Tensor]] = [[] for _ in range(2 * calls + 1)]
-    stage, seen = 2 * calls, set()
+    stage, seen, buffered = 2 * calls, set(), []
     for node in reversed(nodes):
         is_call = autograd.graph_of(node, owner) is not None
         for source in () if is_gate(node) else sources_of(node):
@@ -134,10 +142,10 @@ def _leaves_by_stage(
             if source not in seen:
                 leaves[stage - is_call].append(leaf)
             elif history:
-                history.fates.add(Fate.BUFFERED)
+                buffered.append(history)
             seen.add(source)
         stage -= 2 * is_call
-    return leaves
+    return leaves, buffered
 
 
 def _freed(parameters: list[Any]) -> Callable[[], bool]:
