@@ -15,6 +15,9 @@ from remat.passes.nodes import BACKWARD, bodies_of, in_backward, is_tensor, read
 
 aten = torch.ops.aten
 
+# A copy is reported under the module and the line of the gradient that it copies.
+SOURCE_KEYS = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag")
+
 
 def gradients_of(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[int, tuple[fx.Node, fx.Node]]:
     """By its position among the backward's results: each gradient's primal, and the gradient."""
@@ -69,9 +72,6 @@ def lay_out_like_parameters(
                 aten.permute.default, dense, list(map(order.index, range(len(order))))
             )
     graph.output_node().args = (outputs,)
-
-
-SOURCE_KEYS = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag")
 
 
 def _same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
