@@ -63,6 +63,7 @@ def _allocate_results(op, args, kwargs):
     return tree_map_only(torch.Tensor, _like, fakes)
 
 
+@torch._disable_dynamo  # after a graph break, Dynamo would trace this as the model's own code
 def _kernel(op, *args, **kwargs):
     name, schema = op._schema.name.removeprefix("aten::"), op._schema.arguments
     given = {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), args)) | kwargs
@@ -192,7 +193,7 @@ def install():
         if namespace != "aten" or has_kernel(qualified, "CUDA"):
             continue
         if name in own:
-            _library.impl(name, own[name], "CUDA")
+            _library.impl(name, torch._disable_dynamo(own[name]), "CUDA")
         elif has_kernel(qualified, "CPU") or name in WITHOUT_A_CPU_KERNEL:
             packet, _, overload = name.partition(".")
             _library.impl(name, partial(_kernel, getattr(getattr(aten, packet), overload or "default")), "CUDA")

@@ -27,7 +27,6 @@ from remat.plan.graph import Action
 from remat.step.coordinator import Coordinator
 from tests.exact.checks import assert_close, assert_identical, default_dtype, ignore_overruled
 from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, random_program
-from tests.support import compiled
 
 SEEDS_IN_A_BATCH = 50
 FEWEST_THAT_RECOMPUTE = 4  # seeds in a row, of which one is sure to
@@ -144,9 +143,10 @@ def check_at_budget(program, compiler, offload, budget):
     coordinator = AtTightness(parse_options(options), program.tightness)
     backend = BackendWithReference(coordinator)
     function = torch.compile(program.function(), backend=backend, fullgraph=True)
-    reference = (
-        compiled(program.function(), compiler, keep="*", inductor=options["inductor"]) if own_draws else function
-    )
+    reference = function
+    if own_draws:
+        keeping = {"keep": "*", "inductor": options["inductor"]}
+        reference = torch.compile(program.function(), backend="remat", fullgraph=True, options=keeping)
 
     def compare(step, expected):
         if compiler == "eager" and not coordinator.graph.choice.variant.tiles:
