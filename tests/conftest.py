@@ -1,3 +1,4 @@
+import gc
 import logging
 import re
 import subprocess
@@ -21,6 +22,7 @@ def pytest_configure(config):
     import torch
 
     torch.set_num_threads(1)
+    gc.set_threshold(20_000)  # tracing makes so many objects that the default spends a tenth of the time collecting
     # pytest gives a handler to each logger that does not propagate, and with one torch writes out every graph.
     logging.getLogger("torch.__trace").propagate = True
 

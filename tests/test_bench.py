@@ -135,6 +135,7 @@ def test_a_jobs_peak_has_its_parameters_their_state_and_the_gradients_that_its_l
     assert two["flops"] == 2 * one["flops"]
 
 
+@pytest.mark.slow
 def test_each_job_starts_with_no_other_model_alive_even_after_a_refusal():
     weights, alive = [], []
 

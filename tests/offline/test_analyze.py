@@ -23,6 +23,7 @@ def test_the_plan_is_the_one_that_the_backend_then_runs(compiler):
     assert recomputed_ops()
 
 
+@pytest.mark.slow
 def test_graphs_on_both_sides_of_a_break_share_the_budget():
     model, inputs = jobs.broken_in_two()
     offline = remat.analyze(model, inputs, budget="1.5MiB", compiler="eager")

@@ -41,6 +41,7 @@ def test_a_model_larger_than_the_device_is_analysed_and_does_not_fit(capsys):
     assert found.json["device_memory"]["optimizer_bytes"] > 2 * 4 * 2**40
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not(capsys):
     flags = ("--budget", "1MiB", "--json", "--compiler", "eager")
     largest = analyze(capsys, CHAIN, *flags, "--max-batch").json["max_batch"]

@@ -66,6 +66,7 @@ def figures(report):
         (jobs.shared, "hooks", "min"),
     ],
 )
+@pytest.mark.slow
 def test_a_capture_gives_the_plans_and_the_jobs_peak_of_its_own_loop(tmp_path, job, loop, budget):
     model, (x,) = job()
     step, _ = jobs.trained(model, x, loop, budget=budget, capture=tmp_path)
@@ -78,6 +79,7 @@ def test_a_capture_gives_the_plans_and_the_jobs_peak_of_its_own_loop(tmp_path, j
 
 @pytest.mark.parametrize(("job", "budget"), [(jobs.heavy, "min"), (jobs.heavy, "6MiB"), (jobs.shared, "min")])
 @pytest.mark.parametrize("captured_loop", ["plain", "hooks"])
+@pytest.mark.slow
 def test_a_capture_of_one_loop_gives_the_plans_of_another(tmp_path, job, budget, captured_loop):
     options = {"budget": budget, "compiler": "eager"}
     remat.analyze(*job(), capture=tmp_path, optimizer="none", **LOOPS[captured_loop], **options)

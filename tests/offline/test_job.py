@@ -55,6 +55,7 @@ def test_the_plan_and_the_jobs_peak_are_those_of_a_real_job(loop, optimizer, bud
 
 
 @pytest.mark.parametrize(("loop", "most"), [("accumulate", 1.01), ("hooks", 1.03)])
+@pytest.mark.slow
 def test_the_jobs_peak_bounds_that_of_a_real_job_with_a_graph_break(loop, most):
     offline, measured = offline_and_measured(jobs.shared, loop, "adamw" if loop == "hooks" else "adamw-fused", "min")
     assert 0.999 * measured <= job_peak(offline) <= most * measured
@@ -86,6 +87,7 @@ def test_each_optimizer_has_its_own_state_and_only_adamw_has_temporaries(capsys,
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.slow
 def test_a_total_budget_is_spent_on_what_the_device_holds(loop):
     options = {"optimizer": "adamw-fused", "compiler": "eager", **LOOPS[loop]}
     lowest, fastest = (remat.analyze(*jobs.heavy(1024), budget=budget, **options) for budget in ("min", "1GiB total"))
@@ -96,12 +98,14 @@ def test_a_total_budget_is_spent_on_what_the_device_holds(loop):
 
 
 @pytest.mark.parametrize("flags", [["--accumulate"], ["--optimizer-in-backward"]])
+@pytest.mark.slow
 def test_the_largest_batch_is_that_of_the_loop(capsys, flags):
     flags = [HEAVY, "--budget", "24MiB total", "--compiler", "eager", "--json", *flags]
     largest = analyze(capsys, *flags, "--max-batch").json["max_batch"]
     assert [analyze(capsys, *flags, "--batch", batch).status for batch in (largest, largest + 1)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_no_batch_fits_if_the_optimizers_own_step_does_not(capsys):
     flags = [HEAVY, "--budget", "18MiB total", "--compiler", "eager", "--json", "--max-batch", "--batch", 2]
     assert analyze(capsys, *flags).json["max_batch"] == 0

@@ -15,6 +15,7 @@ def parameter_bytes(model):
 
 
 @pytest.mark.parametrize(("compile_", "depth", "units"), [(whole, 3, 17), (by_block, 8, 42)])
+@pytest.mark.slow
 def test_a_total_makes_room_for_an_optimizers_state(compile_, depth, units):
     gc.collect()
     total, others = units * UNIT, live_cpu_bytes()

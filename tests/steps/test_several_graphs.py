@@ -105,7 +105,7 @@ def test_min_stops_recomputing_once_the_peak_turns_out_to_be_a_gradient():
 class Overshooting(Compiler):
     """Its code holds two units more than planned, unless the plan holds next to nothing."""
 
-    def audit(self):
+    def audit(self, variant):
         plan = self.graph.choice.plan
         extra = 2 * UNIT * (plan.held_bytes > 2 * UNIT)
         sizes = plan.forward_peak_bytes, plan.held_bytes, plan.backward_peak_bytes
@@ -254,7 +254,7 @@ def test_the_phases_of_a_model_with_a_graph_break_are_those_that_the_architectur
     for _ in range(3):
         loss = model(x)
         (coordinator,) = backend._coordinators.values()
-        graphs = [graph for graph, _ in coordinator.calls]
+        graphs = [graph for graph, *_ in coordinator.calls]
         seen.append([graph.record.phase.name for graph in graphs])
         loss.backward()
         seen.append([graph.record.phase.name for graph in graphs])

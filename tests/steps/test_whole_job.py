@@ -80,7 +80,10 @@ def test_min_lowers_the_jobs_peak_and_reports_it(loop, copies):
     assert peak < copies * PARAMETERS + 1.6 * MIB and recomputed_ops()
 
 
-@pytest.mark.parametrize(("loop", "copies"), [("plain", 3.2), ("accumulate", 4), ("hooks", 3)])
+@pytest.mark.parametrize(
+    ("loop", "copies"),
+    [("accumulate", 4), *(pytest.param(*row, marks=pytest.mark.slow) for row in [("plain", 3.2), ("hooks", 3)])],
+)
 @pytest.mark.parametrize("blocks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_total_holds_in_every_micro_batch_with_no_spare_copy(loop, copies, blocks):
     total = resident() + int(copies * PARAMETERS + (2.6 if loop == "plain" else 2.1) * MIB)
@@ -88,6 +91,7 @@ def test_a_total_holds_in_every_micro_batch_with_no_spare_copy(loop, copies, blo
     assert job.peak() <= total and recomputed_ops()
 
 
+@pytest.mark.slow
 def test_a_lighter_optimizer_leaves_its_room_to_the_step():
     total = resident() + int(PARAMETERS + 3.4 * MIB)
     job = warmed_up(Job("plain", f"{total}B total", optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)))
@@ -188,6 +192,7 @@ def test_an_optimizer_whose_step_is_the_peak_is_named_with_the_cure(foreach):
     assert not (job.optimizer._optimizer_step_pre_hooks or torch.autograd._profiler_enabled())
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_hide_the_start_of_the_next_step():
     job = Job("plain", "1024GiB total")
     run, job.x = job.run, job.x.requires_grad_()
