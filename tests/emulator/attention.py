@@ -36,7 +36,7 @@ def run(name, device, given):
         scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
     weights, philox = scores.softmax(-1).nan_to_num(), _philox_state(name, device, given)
     with runtime.drawing_from(*philox):
-        kept = (torch.rand(weights.shape) >= given["dropout_p"]) / (1 - given["dropout_p"])
+        kept = (torch.rand(weights.shape, dtype=torch.float32) >= given["dropout_p"]).float() / (1 - given["dropout_p"])
     if "backward" not in name:
         seeds = [torch.tensor(philox), None] if "flash" in name else list(map(torch.tensor, philox))
         output = (weights * kept) @ value
