@@ -18,6 +18,7 @@ from remat.passes.gradients import gradients_of
 from remat.passes.legality import Replay
 from remat.passes.lowering import is_held
 from remat.passes.nodes import storage_root, val
+from remat.passes.overlapping_views import copy_overlapping_targets
 from remat.passes.rng import mark_draws
 from remat.passes.tangents import tangents_of, without_tangents, zero_makers
 from remat.passes.yielding import yield_gradients
@@ -208,6 +209,7 @@ class InductorCompiler(Compiler):
             lambda node, layouts: device.allocation(workspaces.usage(node, sizes, layouts).workspace),
         )
         mark_draws(module)
+        copy_overlapping_targets(module)
         if self.barriers:
             add_barriers(module)
         hold_values_computed_once(module)

@@ -170,3 +170,15 @@ def test_a_later_call_may_pass_a_view_of_a_larger_tensor():
 @pytest.mark.parametrize("write", [one_row, read_after, into_a_view_of_an_activation])
 def test_writes_on_a_gpu(write):
     checked_peak(write, "eager", device="cuda")
+
+
+def test_inductor_does_not_scatter_in_place_into_a_broadcast():
+    x, weight = (torch.randn(rows, 16, requires_grad=True) for rows in (64, 16))
+    mask = torch.rand(64, 16) < 0.5
+
+    def loss(x):
+        column = (x @ weight)[:, 3:4].expand(-1, 16)
+        return column.index_put((mask,), column.new_ones(())).sin().sum()
+
+    found, expected = (run(x) for run in (compiled(loss, "inductor", budget="min"), loss))
+    torch.testing.assert_close([found, *torch.autograd.grad(found, x)], [expected, *torch.autograd.grad(expected, x)])
