@@ -79,9 +79,16 @@ class Candidates:
         return Choice(self.untiled, self.untiled.frontier.fastest)
 
     def within(self, budget: int) -> Choice | None:
-        """The fastest plan that fits, in the fewest tiles."""
-        plans = ((variant, variant.frontier.within(budget)) for variant in self.variants())
-        return next((Choice(variant, plan) for variant, plan in plans if plan), None)
+        """The fastest plan that fits: untiled if any does, and in smaller tiles for as long as that is faster."""
+        best = None
+        for variant in self.variants():
+            plan = variant.frontier.within(budget)
+            if best and not (plan and plan.seconds < best.plan.seconds):
+                break
+            best = Choice(variant, plan) if plan else None
+            if plan and not (variant.tiles and plan.extra_seconds):
+                break
+        return best
 
     def lowest(self) -> Choice:
         *_, variant = self.variants()
