@@ -209,15 +209,17 @@ class LoweredGraph:
         if sizes not in self._variants:
             self._variants[sizes] = self._fused(self.lowering.at(sizes))
         kept = self._variants[sizes]
+        if plan:
+            return self._released(kept, released, plan)
+        if (kept, released) not in self._releasing:
+            self._releasing[kept, released] = self._released(kept, released)
+        return self._releasing[kept, released]
+
+    def _released(self, kept: Variant, released: frozenset[int], plan: Plan | None = None) -> Variant:
         inputs = self.lowering.joint.graph.find_nodes(op="placeholder")
         parameters = {self.lowering.value_of[node] for node in inputs if aot.input_position(node) in released}
-        if plan or (kept, released) not in self._releasing:
-            graph = releasing(kept.graph, parameters, plan)
-            variant = kept if graph is kept.graph else replace(kept, graph=graph)
-            if plan:
-                return variant
-            self._releasing[kept, released] = variant
-        return self._releasing[kept, released]
+        graph = releasing(kept.graph, parameters, plan)
+        return kept if graph is kept.graph else replace(kept, graph=graph)
 
     def positions_of(self, gradients: Container[int]) -> list[int]:
         """Among the backward's results, of these values."""
