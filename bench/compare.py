@@ -10,7 +10,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from pydantic import ByteSize, TypeAdapter
 
-from bench.lineups import FLOPS_REFERENCE, PEERS_PEAK, TIME_REFERENCE, Contender, lineup, select
+from bench.lineups import (
+    FLOPS_REFERENCE,
+    PEERS_PEAK,
+    TIME_REFERENCE,
+    Contender,
+    add_contenders_argument,
+    lineup,
+    select,
+)
 from bench.results import Row, recording
 from bench.trial import Trial, forget_compiled_code, time_in_turn, time_ratio
 from bench.workloads import WORKLOADS, Workload
@@ -24,13 +32,7 @@ RECOMPILE_LIMIT = 64
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="default: seven on the CPU, llama_1b on CUDA")
-    parser.add_argument(
-        "--contenders",
-        nargs="+",
-        default=["*"],
-        metavar="GLOB",
-        help="such as 'remat@*' or 'peers'; those that they are compared with run too",
-    )
+    add_contenders_argument(parser)
     parser.add_argument("--rounds", type=int, default=3, help="timed steps of each contender (default: 3)")
     parser.add_argument("--minutes", type=float, help="start no contender after this long (default: 6 on CUDA)")
 

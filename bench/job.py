@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from bench.lineups import FLOPS_REFERENCE, PEERS_PEAK, Contender, job_lineup, select
+from bench.lineups import FLOPS_REFERENCE, PEERS_PEAK, Contender, add_contenders_argument, job_lineup, select
 from bench.results import Row, recording
 from bench.trial import Trial, forget_compiled_code
 from bench.workloads import WORKLOADS, Workload
@@ -85,13 +85,7 @@ def _update(optimizer: Optimizer, _: Tensor | None = None) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compiler", choices=["inductor", "eager"], default="inductor", help="remat's")
     parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
-    parser.add_argument(
-        "--contenders",
-        nargs="+",
-        default=["*"],
-        metavar="GLOB",
-        help="such as 'remat*' or 'peers'; those that they are compared with run too",
-    )
+    add_contenders_argument(parser)
 
 
 def run(args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:

@@ -1,5 +1,6 @@
 """Who meets whom on each workload."""
 
+import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -57,6 +58,16 @@ def job_lineup(compiler: str) -> list[Contender]:
         Contender("remat-loss@chunked", methods.remat_loss, {"budget": PEERS_PEAK, "compiler": compiler}, ["chunked"]),
         Contender("remat-loss@min", methods.remat_loss, {"budget": "min", "compiler": compiler}, ["chunked"]),
     ]
+
+
+def add_contenders_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        default=["*"],
+        metavar="GLOB",
+        help="such as 'remat*' or 'peers'; those that they are compared with run too",
+    )
 
 
 def select(
