@@ -22,6 +22,7 @@ from bench.workloads import token_batch
 from remat.adapter import inductor
 from remat.adapter.stock import copy_of
 from remat.options import Options
+from remat.plan.search import search
 from remat.program import Program, Setting
 from remat.stack import with_stack_space
 
@@ -67,6 +68,7 @@ def measure(layers: int, with_stock: bool) -> dict[str, float]:
 
     def note(name: str, work: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         gc.collect()
+        search.cache_clear()
         start = time.process_time()
         with_stack_space(work, *args, **kwargs)  # PyTorch's too, or both times depend on the depth of the stack
         figures[name] = min(figures[name], time.process_time() - start)

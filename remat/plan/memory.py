@@ -8,6 +8,8 @@ import numpy as np
 from remat.plan.graph import Action, Graph, Instruction, Plan
 from remat.plan.tasks import Tasks
 
+MOST_TASKS_REMEMBERED = 2**16  # in all the schedules that have been simulated, which bounds their memory
+
 
 class Timeline:
     """A schedule of task numbers, with the live range of every instance and the memory at every time.
@@ -100,7 +102,12 @@ class Timeline:
         inserts = [(time, task) for time in sorted(before) for task in sorted(before[time])]
         times, tasks = np.array(inserts, dtype=np.int64).reshape(-1, 2).T
         schedule = np.insert(self.schedule, times, tasks)[np.insert(keep, times, True)]
-        return Timeline(self.tasks, schedule)
+        simulated, key = self.tasks.simulated, schedule.tobytes()
+        if key not in simulated:
+            if len(simulated) * self.length > MOST_TASKS_REMEMBERED:
+                simulated.clear()
+            simulated[key] = Timeline(self.tasks, schedule)
+        return simulated[key]
 
     def plan(self) -> Plan:
         tasks, backward_start = self.tasks, self.backward_start

@@ -9,8 +9,10 @@ a budget above a feasible one is never refused.
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
+
+import numpy as np
 
 from remat.plan.evict import evict, forced_evictions
 from remat.plan.graph import Graph, Plan
@@ -27,6 +29,7 @@ MOST_RECOMPUTATION = 2.0
 MOST_ROUNDS = 12  # of evictions for one limit; rounds can undo each other, so they need not end by themselves
 # After it misses a limit, a descent tries one this many times closer, and it ends if it misses that too.
 RETRY_DIVISOR = 8
+SEARCHES_CACHED = 16  # a graph that is compiled again, as most are once their step is known, is the same to the search
 LEAST_GAIN = 1e-9  # a smaller share of a schedule's seconds is rounding, on which exchanges could go round for ever
 
 
@@ -59,22 +62,14 @@ class Frontier:
     """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward."""
 
     def __init__(self, graph: Graph, gap_bytes: int = 0, *, effort: Effort | None = None) -> None:
-        self.graph = graph
-        # Evictions assume that a value dies at its last read. So the search frees saved values even for a retained
-        # graph, whose frontier is what the same schedules take when nothing is freed.
-        self._tasks = tasks = Tasks(replace(graph, retained=False) if graph.retained else graph, gap_bytes)
-        self._tasks_as_run = Tasks(graph, gap_bytes) if graph.retained else tasks
-        self._start = Timeline(tasks, tasks.just_in_time(set(range(len(graph.values)))))
-        self._fastest = self._as_run(self._start)
-        forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
-        self._most_rerun_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._fastest.rerun_seconds)
-        self._gap_bytes = gap_bytes
-        self._effort = effort or default_effort(graph)
+        self.graph, self._gap_bytes, self._effort = graph, gap_bytes, effort or default_effort(graph)
+        self._tasks = Tasks(graph, gap_bytes)
+        self._fastest = _saving_everything(self._tasks)
 
     @cached_property
     def baseline(self) -> Plan:
         """Nothing recomputed or offloaded, not even what the user asked for."""
-        tasks = self._tasks_as_run
+        tasks = self._tasks
         return Timeline(tasks, tasks.schedule_without_repeats()).plan()
 
     @cached_property
@@ -97,19 +92,41 @@ class Frontier:
 
     @cached_property
     def _timelines(self) -> list[Timeline]:
-        cuts = seeds_from_cuts(self._tasks) if self._effort.seeds else ()
-        seeds = [seed for seed in cuts if seed.rerun_seconds <= self._most_rerun_seconds]
-        found = list(seeds)
-        for margin in self._effort.margins:
-            found += self._descend(seeds, margin)
-        kept = [self._fastest]
-        for timeline in sorted(map(self._as_run, found), key=lambda timeline: (timeline.seconds, timeline.peak)):
+        # Evictions assume that a value dies at its last read. So the search frees saved values even for a retained
+        # graph, whose frontier is what the same schedules take when nothing is freed.
+        schedules = search(replace(self.graph, retained=False), self._gap_bytes, self._effort)
+        found, kept = (Timeline(self._tasks, schedule) for schedule in schedules), [self._fastest]
+        for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
             if timeline.peak < kept[-1].peak and not timeline.breaks_an_override:
                 kept.append(timeline)
         return kept
 
-    def _as_run(self, timeline: Timeline) -> Timeline:
-        return Timeline(self._tasks_as_run, timeline.schedule) if self.graph.retained else timeline
+
+def _saving_everything(tasks: Tasks) -> Timeline:
+    return Timeline(tasks, tasks.just_in_time(set(range(len(tasks.graph.values)))))
+
+
+@lru_cache(maxsize=SEARCHES_CACHED)
+def search(graph: Graph, gap_bytes: int, effort: Effort) -> list[np.ndarray]:
+    """The schedules that a frontier is picked from."""
+    return list(
+        {found.schedule.tobytes(): found.schedule for found in _Search(graph, gap_bytes, effort).run()}.values()
+    )
+
+
+class _Search:
+    def __init__(self, graph: Graph, gap_bytes: int, effort: Effort) -> None:
+        self._start, self._gap_bytes, self._effort = _saving_everything(Tasks(graph, gap_bytes)), gap_bytes, effort
+        forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
+        self._most_rerun_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._start.rerun_seconds)
+
+    def run(self) -> Iterator[Timeline]:
+        cuts = seeds_from_cuts(self._start.tasks) if self._effort.seeds else ()
+        seeds = [seed for seed in cuts if seed.rerun_seconds <= self._most_rerun_seconds]
+        yield from seeds
+        for margin in self._effort.margins:
+            yield from self._descend(seeds, margin)
+        self._start.tasks.simulated.clear()
 
     def _descend(self, seeds: list[Timeline], margin: float) -> Iterator[Timeline]:
         """Ever lower schedules. Each is an edit of the one before, or of a seed if that does better."""

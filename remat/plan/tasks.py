@@ -7,6 +7,7 @@ A *repeat* is a task that restores a value that was not saved: a rerun of its op
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,7 @@ class Tasks:
         self.bytes = [value.bytes for value in graph.values]  # grows by generator states and offload handles
         self.rerun: dict[int, int] = {}  # value -> the task that computes it again
         self.load: dict[int, int] = {}  # value -> the task that brings it back
+        self.simulated: dict[bytes, Any] = {}  # timelines by their schedules: the search often comes back to one
         inputs = tuple(index for index, value in enumerate(graph.values) if value.kind is Kind.INPUT)
         # Not a real instruction: it makes the inputs, so that every read has an instance to find.
         self.start = self._add(Task(Instruction(Action.RUN, -1), (), inputs, optional=False))

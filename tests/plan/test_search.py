@@ -11,7 +11,14 @@ from hypothesis import strategies as st
 from bench.optimum import compare, random_graph
 from remat.plan.check import check
 from remat.plan.graph import Action, Kind, Override
-from remat.plan.search import LARGE_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, SMALL_GRAPH_EFFORT, Frontier, default_effort
+from remat.plan.search import (
+    LARGE_GRAPH_EFFORT,
+    MEDIUM_GRAPH_EFFORT,
+    SMALL_GRAPH_EFFORT,
+    Frontier,
+    default_effort,
+    search,
+)
 from tests.plan.graphs import awkward_graph, chain, graph_of, reruns
 
 
@@ -121,8 +128,17 @@ def test_every_plan_of_an_awkward_graph_passes_the_checker(seed, depth, gap):
         assert max(check(graph, plan).memory) == plan.peak_bytes
 
 
+def test_a_graph_that_is_compiled_again_is_not_searched_again():
+    search.cache_clear()
+    for retained in (False, True):
+        assert len(Frontier(replace(random_graph(random.Random(7), 40), retained=retained)).plans()) > 1
+    assert search.cache_info().misses == 1
+
+
 def test_the_same_graph_always_gives_the_same_plans():
-    first, second = (Frontier(random_graph(random.Random(7), 40)).plans() for _ in range(2))
+    first = Frontier(random_graph(random.Random(7), 40)).plans()
+    search.cache_clear()
+    second = Frontier(random_graph(random.Random(7), 40)).plans()
     assert len(first) > 5
     assert first == second
 
