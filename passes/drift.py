@@ -20,16 +20,16 @@ from remat.passes.nodes import (
 )
 
 
-def _aten(names: str) -> set[str]:
+def aten_ops(names: str) -> set[str]:
     return {f"aten.{name}" for name in names.split()}
 
 
-COMPARISONS = _aten("eq ne lt le gt ge")
-INFINITY_TESTS = _aten("isnan isinf isneginf isposinf isfinite")
+COMPARISONS = aten_ops("eq ne lt le gt ge")
+INFINITY_TESTS = aten_ops("isnan isinf isneginf isposinf isfinite")
 # Their results are floats, and yet jump when their input barely moves.
-DISCONTINUOUS = _aten("round floor ceil trunc sign sgn floor_divide heaviside frac fmod remainder bernoulli poisson")
+DISCONTINUOUS = aten_ops("round floor ceil trunc sign sgn floor_divide heaviside frac fmod remainder bernoulli poisson")
 # These take only a shape and a dtype from their first argument.
-FILLS = _aten(
+FILLS = aten_ops(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros "
     "new_ones new_full uniform normal_functional exponential"
 ).union(SIZE_OPS)

@@ -28,7 +28,7 @@ from remat.passes.nodes import (
 from remat.plan.fuse import Kernel
 from remat.plan.graph import Action, Graph, Plan
 from remat.runtime import transfers  # noqa: F401 (it defines the ops)
-from remat.runtime.products import IN_PLACE
+from remat.runtime.products import IN_PLACE, SCALE
 from remat.runtime.writes import COMPACT
 
 # Keys of a node's meta, which barriers.py reads.
@@ -143,6 +143,8 @@ class _Emitter:
             node.target = COMPACT[node.target]
         elif original.meta.get(ADDS_IN_PLACE):
             node.target = IN_PLACE[node.target]
+        elif self.lowering.scales_in_place(original):
+            node.target = SCALE
         return node
 
     def _call(self, op: Any, *args: Any) -> fx.Node:

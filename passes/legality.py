@@ -13,6 +13,7 @@ from remat.passes import drift
 from remat.passes.clean import has_effect, results
 from remat.passes.default_dtype import reads_default_dtype
 from remat.passes.nodes import (
+    ADDS_IN_PLACE,
     bodies_of,
     device_of,
     in_backward,
@@ -102,6 +103,8 @@ def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Re
         return None
     if is_collective(node):
         return "it communicates with other ranks"
+    if node.meta.get(ADDS_IN_PLACE):
+        return "it adds to a sum in place"
     if reads_default_dtype(node):
         return "its dtype is the default one, which may change before the backward"
     if is_random(node) and not node.is_impure(impure_random=False):

@@ -19,6 +19,7 @@ from remat.passes.legality import Legality, is_unknown
 from remat.passes.nodes import (
     ADDS_IN_PLACE,
     REPEATS,
+    SCALES,
     in_backward,
     is_collective,
     is_getitem,
@@ -217,10 +218,21 @@ class Lowering:
                 reads[value] = min(reads.get(value, 0) + size, values[value].bytes)
         return reads
 
+    def scales_in_place(self, node: fx.Node) -> bool:
+        """Inductor writes over a saved value by itself."""
+        if not node.meta.get(SCALES) or self.facts.workspaces.inductor:
+            return False
+        gradient = node.all_input_nodes[0]
+        root = storage_root(gradient)
+        is_whole = is_dense(val(gradient)) and str(val(root).numel()) == str(val(gradient).numel())
+        return is_whole and root.op == "call_function" and list(readers(root)) == [node]
+
     def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
         """The inputs whose memory the result may take: each element is read only where the result's is written."""
         if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")) or node.meta.get(ADDS_IN_PLACE):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
+        if self.scales_in_place(node):
+            return tuple(self._reads[node.all_input_nodes[0]])
         if is_triton_kernel(node) and self.facts.workspaces.inductor:
             # Inductor lets the kernel write in place, unless the tensor is an input of the graph or saved.
             roots = [storage_root(tensor) for tensor in written_tensors(node)]

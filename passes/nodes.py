@@ -24,6 +24,8 @@ from remat.adapter.ops import (
 BACKWARD = "remat_backward"  # in every node's meta: whether it belongs to the backward
 REPEATS = "remat_repeats"  # in a tile's meta: the name of the node that it computes a second time, for the backward
 ADDS_IN_PLACE = "remat_adds_in_place"  # in the meta of a product that is the only reader of the sum that it adds to
+HOISTED = "remat_hoisted"  # in the meta of an op of the backward that tiling runs in the forward, with a tangent of 1
+SCALES = "remat_scales"  # in the meta of the product of such an op's result and the real tangent
 UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled
 SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 NAMES_CACHED = 4096  # meant to cover one large model's modules, while bounding what a long process keeps
@@ -144,7 +146,7 @@ def _dotted(source: str) -> str:
     """From Dynamo's `L['self']._modules['layers'][0]` to `layers.0`."""
     path = re.sub(r"^[LG]\['(self|fn)'\]|^L\['args'\]\[0\]|^[LG](?=\[)", "", source.replace("getattr(", ""))
     path = re.sub(r"\['(.*?)'\]|\[(-?\d+)\]|, '(.*?)'\)", lambda match: "." + "".join(match.groups("")), path)
-    return ".".join(part for part in path.split(".") if part not in ("", "_modules", "_orig_mod"))
+    return ".".join(part for part in path.split(".") if part not in ("", "_modules", "__dict__", "_orig_mod"))
 
 
 def source_line(node: fx.Node) -> str:

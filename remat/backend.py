@@ -17,13 +17,17 @@ from remat.capture import capturing
 from remat.compilers import Compiler, InductorCompiler
 from remat.options import parse_options
 from remat.passes.autocast import stamp
+from remat.passes.clean import results
+from remat.passes.lazy_outputs import leave_out, wide_outputs
 from remat.passes.nodes import val
 from remat.program import Program, Setting, partition_region
 from remat.reporting import latest
+from remat.runtime.lazy_outputs import with_lazy_outputs
 from remat.stack import with_stack_space
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.observe import observe_frame
+from remat.step.records import Scope
 
 _coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
 
@@ -56,16 +60,30 @@ def compile_under(
     inputs: Sequence[Any],
     make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
 ) -> Callable[..., Any]:
-    """Compiles until the coordinator accepts the code. In each attempt, the partition function asks for a plan."""
     stamp(module)
-    graph, unbacked = CompiledGraph(observe_frame(module, inputs), dynamo.retirement()), dynamo.unbacked_inputs(module)
+    graph = CompiledGraph(observe_frame(module, inputs), dynamo.retirement(), wide_outputs=wide_outputs(module))
+    count = len(results(module.graph))
+    lazy = leave_out(module, graph.wide_outputs) if coordinator.options.lazy_outputs else []
+    compiled = _compile(coordinator, graph, module, inputs, make_compiler)
+    return with_lazy_outputs(compiled, lazy, count, lambda: coordinator.backward_id) if lazy else compiled
+
+
+def _compile(
+    coordinator: Coordinator,
+    graph: CompiledGraph,
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
+) -> Callable[..., Any]:
+    """Compiles until the coordinator accepts the code. In each attempt, the partition function asks for a plan."""
+    unbacked = dynamo.unbacked_inputs(module)
     while True:
         compiler = make_compiler(graph, coordinator)
         partition = _partition_fn(coordinator, graph, compiler, inputs, unbacked)
         compiled = with_stack_space(compiler.compile, module, inputs, partition)
         if not graph.attempts:
             _warn_near_the_limit(graph)
-            return compiled  # there is no backward, and nothing to plan
+            return compiled  # there is no backward, so it is no call of a step
         graph.audit = compiler.audit
         if coordinator.accept(graph):
             break
@@ -82,6 +100,7 @@ def _partition_fn(
     unbacked: Mapping[Any, dynamo.UnbackedInput],
 ) -> aot.PartitionFn:
     parameters = {index for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
+    step = coordinator.history(graph.frame).step
     setting = Setting(
         coordinator.options,
         compiler.inductor,
@@ -89,6 +108,7 @@ def _partition_fn(
         replay=compiler.replay,
         spare_tangents=not coordinator.history(graph.frame).all_outputs_used,
         retained=coordinator.history(graph.frame).retained,
+        whole_step=len(step.calls) == 1 if step else graph.frame.scope is Scope.WHOLE,
         why_at_the_end=compiler.why_at_the_end,
         run_ops=compiler.run_ops,
         device=compiler.device,

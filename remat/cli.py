@@ -129,5 +129,6 @@ def _add_backend_flags(add: Callable[..., object]) -> None:
     add("--recompute", action="append", metavar="PATTERN", help="always recompute these, where that is safe")
     add("--pure", action="append", metavar="OP", help="a custom op that is safe to run again")
     add("--no-tile", action="store_true", help="never run a region in tiles")
+    add("--lazy-outputs", action="store_true", help="compute a wide output, such as logits, only if it is read")
     add("--offload", metavar="PLACE", help="host (or cpu), or a directory")
     add("--capture", metavar="DIRECTORY", help="write the traced graphs there, to analyse again in seconds")

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Generator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import fx
@@ -12,6 +12,7 @@ from remat.adapter import aot, autograd, rng
 from remat.adapter.aot import Boxed, PartitionFn
 from remat.adapter.ops import op_name
 from remat.adapter.symbols import Symbolic
+from remat.inference import compile_within_budget
 from remat.passes.clean import results
 from remat.passes.donation import may_be_donated
 from remat.passes.gradients import gradients_of
@@ -22,11 +23,12 @@ from remat.passes.overlapping_views import copy_overlapping_targets
 from remat.passes.rng import mark_draws
 from remat.passes.tangents import tangents_of, without_tangents, zero_makers
 from remat.passes.yielding import yield_gradients
-from remat.plan.audit import Footprint, Handover, Requests, audit, unshared_outputs
+from remat.plan.audit import Footprint, Handover, Requests, audit, audit_forward, unshared_outputs
 from remat.plan.devices import Device
 from remat.plan.gradients import Segment
 from remat.plan.graph import Action
 from remat.plan.select import Variant
+from remat.program import Setting
 from remat.runtime import gates
 from remat.runtime.tangents import either_backward
 from remat.step.coordinator import Coordinator
@@ -99,7 +101,25 @@ class Compiler:
             graph = aot.module_of(graph, copy.deepcopy(graph.graph))  # compiled autograd traces the original
             return aot.op_by_op(graph, yield_gradients(graph, self._segments(graph)))
 
-        return aot.compile_with(module, inputs, partition, aot.op_by_op, backward)
+        def inference(graph: fx.GraphModule) -> Boxed:
+            return self._within_budget(graph, lambda _, planned: (aot.op_by_op(planned), None)) or aot.op_by_op(graph)
+
+        return aot.compile_with(module, inputs, partition, aot.op_by_op, backward, inference)
+
+    def _within_budget(
+        self, module: fx.GraphModule, compile_: Callable[[Self, fx.GraphModule], tuple[Boxed, Footprint | None]]
+    ) -> Boxed | None:
+        """For a graph with no backward. Its record is apart from `self.graph`, since it is no call of a step."""
+
+        def compile_plan(graph: CompiledGraph) -> tuple[Boxed, Footprint | None]:
+            compiler = type(self)(graph, self.coordinator)
+            forward, _ = graph.program.emit(graph.choice, compiler.barriers)
+            forward.graph.output_node().meta.update(module.graph.output_node().meta)
+            return compile_(compiler, forward)
+
+        setting = Setting(self.coordinator.options, self.inductor, is_parameter=lambda node: False, replay=self.replay)
+        graph = CompiledGraph(self.graph.frame, wide_outputs=self.graph.wide_outputs)
+        return compile_within_budget(module, graph, self.coordinator, setting, compile_plan)
 
     def audit(self, variant: Variant) -> tuple[Footprint, Requests] | None:
         """What the compiled code takes, where that can differ from the plan. `variant` says what is released."""
@@ -175,6 +195,12 @@ class InductorCompiler(Compiler):
             return self._backward(graph, examples, partial(self._lower_backward, lower))
 
         def inference(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
+            def compile_plan(compiler: InductorCompiler, planned: fx.GraphModule) -> tuple[Boxed, Footprint | None]:
+                compiled = compiler._lower(lower, planned, examples)
+                return compiled, compiler.traces[0] and audit_forward(compiler.traces[0])
+
+            if compiled := self._within_budget(graph, compile_plan):
+                return compiled
             # A reentrant checkpoint runs a block without gradients and then with, and both must draw the same numbers.
             mark_draws(graph)
             return lower(graph, examples, scheduler.config_for(None, barriers=False), ())

@@ -14,6 +14,7 @@ from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
 from remat.options import Options
+from remat.passes.attention import simplify_masks
 from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.counts import count_limits
 from remat.passes.default_dtype import pin_default_dtype
@@ -28,7 +29,7 @@ from remat.passes.overrides import find_overrides, matching
 from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
-from remat.passes.tiling.variants import Tiling, tilings
+from remat.passes.tiling.variants import Tiling, Tilings
 from remat.passes.workspace import Workspaces
 from remat.passes.writes import remove_copies_for_writes
 from remat.plan.check import check, check_inlined
@@ -43,6 +44,8 @@ from remat.plan.select import Candidates, Choice, Variant
 from remat.runtime.embedding import ADD_ROWS
 from remat.runtime.transfers import HOST, check_destination
 
+WORTH_EXPLAINING = 1 / 8  # of the peak, for a value that is not tiled
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -54,6 +57,7 @@ class Setting:
     replay: Callable[[torch.device], Replay] = lambda device: Replay()
     spare_tangents: bool = False  # plan as if outputs beside a loss, such as logits, get no gradient
     retained: bool = False  # plan for a backward that frees no saved value
+    whole_step: bool = False  # nothing runs between its forward and its backward
     # Why no gradient can be handed over before the backward ends, whatever the graph is.
     why_at_the_end: str | None = "it is not compiled by remat's backend"
     run_ops: bool = True  # to measure their workspaces
@@ -67,6 +71,8 @@ class Program:
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
         pin_default_dtype(joint)
         clean(joint, num_fwd_outputs)
+        simplify_masks(joint.graph)
+        remove_dead_nodes(joint)
         remove_copies_for_writes(joint, setting.inductor)
         self.why_at_the_end = setting.why_at_the_end or why_handed_over_at_the_end(joint, num_fwd_outputs)
         if not self.why_at_the_end:
@@ -113,14 +119,23 @@ class Program:
         return sum(sizes.span_bytes(val(node)) for node in tangents)
 
     @cached_property
-    def _tilings(self) -> Iterator[Tiling]:
-        options, legality = self.setting.options, self.untiled.lowering.facts.legality
+    def _tilings(self) -> Tilings:
+        setting, legality = self.setting, self.untiled.lowering.facts.legality
 
         def frozen(node: fx.Node) -> bool:
-            return bool(matching(node, options.keep))
+            return bool(matching(node, setting.options.keep))
 
-        found = tilings(self.joint, self.num_fwd_outputs, self.hints, frozen, legality.may_recompute)
-        return found if options.tile else iter(())
+        return Tilings(self.joint, self.num_fwd_outputs, self.hints, frozen, legality.may_recompute, setting.whole_step)
+
+    @cached_property
+    def _further_tilings(self) -> Iterator[Tiling]:
+        return iter(self._tilings if self.setting.options.tile else ())
+
+    def left_whole(self, peak: int) -> list[str]:
+        """What keeps the values that weigh on this peak from being tiled, if a budget has called for tiles."""
+        if "_tilings" not in vars(self):
+            return []
+        return self._tilings.obstacles(peak * WORTH_EXPLAINING)
 
     def candidates(self, sizes: Sizes, released: frozenset[int] | None = None) -> Candidates:
         return Candidates(partial(self._variant, sizes, self.released if released is None else released))
@@ -131,7 +146,7 @@ class Program:
         return Choice(variant, replanned_for(variant.graph, choice.plan))
 
     def _variant(self, sizes: Sizes, released: frozenset[int], number: int) -> Variant | None:
-        while len(self.lowered) <= number and (tiling := next(self._tilings, None)):
+        while len(self.lowered) <= number and (tiling := next(self._further_tilings, None)):
             remove_dead_nodes(tiling.joint)
             lowered = LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered))
             if lowered.may_repeat_its_tiles(self.hints):

@@ -13,7 +13,7 @@ from remat.passes.sizes import Sizes
 from remat.plan.graph import Action
 from remat.runtime.embedding import ADD_ROWS
 from tests.gpu.support import peak_of
-from tests.support import compiled, recomputed_ops
+from tests.support import compiled
 
 VOCABULARY, WIDTH = 4096, 128
 TABLE_BYTES = VOCABULARY * WIDTH * torch.float32.itemsize
@@ -151,7 +151,7 @@ def test_an_untied_bf16_table_is_summed_in_fp32_without_an_fp32_copy():
 def test_the_head_is_still_tiled(compiler):
     weight, ids = table(), tokens(2, 256)
     assert peak(compiled(tied, compiler, budget="7MiB"), weight, ids) <= remat.report().budget_bytes
-    assert remat.report().graphs[0].tiles and recomputed_ops() and rewrites() == 1
+    assert remat.report().graphs[0].tiles and rewrites() == 1
     torch.testing.assert_close(weight.grad, gradient(tied, weight, ids), rtol=1e-4, atol=1e-4)
 
 

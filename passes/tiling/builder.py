@@ -10,15 +10,16 @@ import sympy
 import torch
 from torch import fx
 
+from remat.adapter import aot
 from remat.adapter.tracing import FloorDiv, empty_graph_like
 from remat.passes.nodes import BACKWARD, REPEATS, is_getitem, viewed
+from remat.passes.shapes import Size, Symbols, shape_of
 from remat.passes.tiling.rules import FILLS, aten, size_query
-from remat.passes.tiling.sizes import Size, Symbols, shape_of
 
 # A new node takes its module, source line and autocast state from the original that it is made for.
-_ORIGIN_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
+ORIGIN_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
 # These describe the original's whole value, so a tile must not inherit them.
-_VALUE_KEYS = ("eager_input_vals", "example_value", "tensor_meta", "unbacked_bindings", "val")
+VALUE_KEYS = ("eager_input_vals", "example_value", "tensor_meta", "unbacked_bindings", "val")
 
 
 class Builder:
@@ -38,7 +39,7 @@ class Builder:
         """Nodes made inside are named after `origin`, and are reported under its module and source line."""
         previous = self._prefix, self._meta
         self._prefix = f"{suffix}_{origin.name}"
-        self._meta = {key: origin.meta[key] for key in _ORIGIN_KEYS if key in origin.meta} | _pass_meta(backward)
+        self._meta = {key: origin.meta[key] for key in ORIGIN_KEYS if key in origin.meta} | pass_meta(backward)
         self._meta |= {REPEATS: origin.name} if repeats else {}
         try:
             yield
@@ -59,7 +60,7 @@ class Builder:
         """Adds an op. Symbolic sizes among its arguments become the nodes that compute them."""
         args, kwargs = fx.node.map_aggregate((args, kwargs), self._as_argument)
         node = self.graph.create_node("call_function", target, args, kwargs, name=f"{self._prefix}_{_name(target)}")
-        node.meta.update(self._meta, val=_evaluate(node))
+        node.meta.update(self._meta, val=evaluate(node))
         self._erasable.add(node)
         return node
 
@@ -68,7 +69,7 @@ class Builder:
 
     def inherit(self, tile: fx.Node, original: fx.Node) -> None:
         """Makes a new node count as a piece of `original`, with its checkpoint policy and its other marks."""
-        tile.meta = {key: value for key, value in original.meta.items() if key not in _VALUE_KEYS} | tile.meta
+        tile.meta = {key: value for key, value in original.meta.items() if key not in VALUE_KEYS} | tile.meta
 
     def size(self, size: Size) -> fx.Node | int:
         if isinstance(size, int) or size.is_Integer:
@@ -77,7 +78,7 @@ class Builder:
             return self.whole[self._symbols.inputs[size]]
         if size not in self._sizes:
             self._sizes[size] = self._compute(size)
-            self._sizes[size].meta.update(_pass_meta(backward=False))  # either pass may come to use it
+            self._sizes[size].meta.update(pass_meta(backward=False))  # either pass may come to use it
         return self._sizes[size]
 
     def reshape(self, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
@@ -110,7 +111,7 @@ class Builder:
         copied = self.graph.node_copy(node, self.whole.__getitem__)
         aliases = viewed(node) is not None or is_getitem(node)
         if aliases and self._has_new_storage(node.all_input_nodes[0]):
-            copied.meta["val"] = _evaluate(copied)
+            copied.meta["val"] = evaluate(copied)
         if node.users and (aliases or node.target in FILLS or size_query(node) is not None):
             self._erasable.add(copied)  # the tiles may have made their own
         return copied
@@ -132,7 +133,17 @@ class Builder:
         return functools.reduce(functools.partial(self.call, combine), map(self.size, terms))
 
 
-def _pass_meta(backward: bool) -> dict[str, Any]:
+def copy_of(joint: fx.GraphModule) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node]]:
+    """A module that can be edited, and its node for each of the original's."""
+    graph, copies = empty_graph_like(joint.graph), dict[fx.Node, fx.Node]()
+    for node in joint.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    module = aot.module_of(joint, graph)
+    module.meta.update(joint.meta)
+    return module, copies
+
+
+def pass_meta(backward: bool) -> dict[str, Any]:
     return {BACKWARD: backward, "partitioner_tag": "is_backward" if backward else "is_forward"}
 
 
@@ -140,6 +151,6 @@ def _name(target: Any) -> str:
     return str(target.__name__).partition(".")[0].strip("_")
 
 
-def _evaluate(node: fx.Node) -> Any:
+def evaluate(node: fx.Node) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     return node.target(*args, **kwargs)  # type: ignore[operator]

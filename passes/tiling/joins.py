@@ -6,11 +6,11 @@ import torch
 from torch import fx
 
 from remat.passes.autocast import exempt_from_autocast
-from remat.passes.nodes import ADDS_IN_PLACE, in_backward
+from remat.passes.nodes import ADDS_IN_PLACE, is_getitem
+from remat.passes.shapes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.rows import Rows
 from remat.passes.tiling.rules import MEAN_REDUCTION, MEANS, NLL_LOSSES, NO_REDUCTION, SUM_REDUCTION, SUMS, aten
-from remat.passes.tiling.sizes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
 
 
 def unflattened(shape: Shape, rows: Rows, length: Size) -> tuple[Shape, int]:
@@ -78,8 +78,7 @@ class _ProductTotal(Total):
         else:
             accumulate = aten.addmm.default if self._node.target is aten.mm.default else aten.baddbmm.default
             self._total = self._call(accumulate, self._total, left, right)
-            # In the forward, a sum that was saved could be added to again by a recomputation.
-            self._total.meta[ADDS_IN_PLACE] = in_backward(self._total)
+            self._total.meta[ADDS_IN_PLACE] = True
         exempt_from_autocast(self._total)
 
 
@@ -98,6 +97,13 @@ class _SumTotal(Total):
             count = exact_quotient(product(shape_of(self._node.all_input_nodes[0])), product(shape_of(self._node)))
             self._total = self._builder.call(aten.div.Tensor, self._total, count)
         return super().result()
+
+
+class _ResultTotal(Total):
+    """One of an op's several results, such as attention's gradient of the keys."""
+
+    def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
+        self._total = self._plus(self._total, self._call(self._node.target, *args))
 
 
 class _LossTotal(Total):
@@ -139,6 +145,8 @@ class _LossPerRow(Total):
 
 
 def total_for(builder: Builder, node: fx.Node) -> Total:
+    if is_getitem(node):
+        return _ResultTotal(builder, node)
     if node.target in NLL_LOSSES:
         return _LossPerRow(builder, node) if node.args[3] == NO_REDUCTION else _LossTotal(builder, node)
     return _SumTotal(builder, node) if node.target in SUMS else _ProductTotal(builder, node)

@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import fx
 
+from remat.adapter import aot
 from remat.adapter.tracing import faking
 from remat.passes.nodes import UNTILED_DTYPES, dtypes_of, val
+from remat.passes.shapes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.joins import concatenate, total_for, unflattened
-from remat.passes.tiling.regions import FROM_NOTHING, Axis, Loop, Region
+from remat.passes.tiling.regions import Axis, Loop, Region
 from remat.passes.tiling.rows import RESULT, Rows, TiledOp, follow
-from remat.passes.tiling.rules import RESHAPES, TRANSPOSES, WINDOWS, argument, aten, operands_of
-from remat.passes.tiling.sizes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
+from remat.passes.tiling.rules import FROM_NOTHING, RESHAPES, TRANSPOSES, WINDOWS, argument, aten, operands_of
 
 
 class Tiles:
@@ -66,7 +67,8 @@ class _Tile:
             return self._builder.whole[node]
         if (node, rows) not in self.pieces:
             # Slicing before a transpose spares a transposing copy, and lets both products share the slice.
-            op = follow(node, RESULT, rows) if node.target in (*FROM_NOTHING, *TRANSPOSES) else None
+            is_remade = node.target in (*FROM_NOTHING, *TRANSPOSES) or node in self._tiles.region.remade
+            op = follow(node, RESULT, rows) if is_remade else None
             self.pieces[node, rows] = self._emit(node, op) if op else self._slice(node, rows)
         return self.pieces[node, rows]
 
@@ -82,7 +84,8 @@ class _Tile:
     def _emit(self, node: fx.Node, op: TiledOp) -> fx.Node:
         assert op.result is not None
         args, kwargs = self.arguments(node, op)
-        shape = list(self._tiles.shape(node, op.result, self._index))
+        takes_a_shape = node.target in (*RESHAPES, *WINDOWS, *FROM_NOTHING)
+        shape = list(self._tiles.shape(node, op.result, self._index)) if takes_a_shape else []
         if node.target in RESHAPES:
             piece = self._builder.reshape(args[0], shape)
             if piece is args[0]:
@@ -166,13 +169,13 @@ def rewrite(
     writers = {}
     for tiles in tiled:
         writers.update(dict.fromkeys(tiles.region.loops, _RegionWriter(builder, tiles, may_recompute)))
-    with faking(tensor_of(tiled[0].region.product)):
+    with faking(tensor_of(tiled[0].region.seed)):
         for item in _schedule(joint.graph, list(writers)):
             if isinstance(item, Loop):
                 writers[item].write(item)
             else:
                 builder.copy(item)
-    module = fx.GraphModule(joint, builder.finish())
+    module = aot.module_of(joint, builder.finish())
     module.meta.update(joint.meta)
     return module
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
+from remat.passes.shapes import Shape, Size, exact_quotient, product, shape_of
 from remat.passes.tiling.rules import RESHAPES, Labels, Rule, operands_of, rule_of
-from remat.passes.tiling.sizes import Shape, Size, exact_quotient, product, shape_of
 
 RESULT = -1  # the index of the result among an op's values, which are its operands and then its result
 

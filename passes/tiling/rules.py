@@ -1,7 +1,7 @@
 """How a dimension passes through each op, written like an einsum.
 
 Dimensions with the same label are cut alike: a piece of one needs only the same piece of the others. A dimension
-labelled None is needed whole. An op that is not listed here is never tiled.
+labelled None is needed whole. Pointwise ops are known by torch's tag, and an op that has no rule may be decomposed.
 """
 
 import operator
@@ -13,8 +13,8 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import has_tag, written_arguments
-from remat.passes.nodes import is_random, namespace
-from remat.passes.tiling.sizes import Shape, as_size, shape_of, tensor_of
+from remat.passes.nodes import is_random, namespace, val
+from remat.passes.shapes import Shape, as_size, shape_of, tensor_of
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -29,6 +29,7 @@ SUMS = (aten.sum.default, aten.sum.dim_IntList, *MEANS)
 NLL_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 WINDOWS = (aten.slice.Tensor, aten.slice_scatter.default, aten.slice_backward.default)
 FILLS = (aten.full.default, aten.zeros.default, aten.ones.default, aten.new_zeros.default)
+FROM_NOTHING = (*FILLS, aten.expand.default)  # each tile makes its own piece of these
 # These keep the order of the elements and nothing else, so they have no labels: see `follow` in rows.py.
 RESHAPES = (
     aten.view.default,
@@ -74,7 +75,7 @@ def rule_of(node: fx.Node) -> Rule | None:
     tensor = tensor_of(node)
     if node.op != "call_function" or tensor is None or tensor.layout != torch.strided:
         return None
-    make = _RULES.get(node.target, _pointwise if _is_pointwise(node) else None)
+    make = _RULES.get(node.target, _pointwise if is_pointwise(node) else None)
     rule = make(node) if make else None
     return rule if rule and _has_the_ranks(rule, node) else None
 
@@ -84,7 +85,7 @@ def _has_the_ranks(rule: Rule, node: fx.Node) -> bool:
     return ranks == [len(labels) for labels in (*rule.operands, rule.result)]
 
 
-def _is_pointwise(node: fx.Node) -> bool:
+def is_pointwise(node: fx.Node) -> bool:
     tagged = namespace(node) in TORCH_NAMESPACES and has_tag(node.target, torch.Tag.pointwise)
     return tagged and not is_random(node) and not written_arguments(node)
 
@@ -186,6 +187,49 @@ def _pad(node: fx.Node) -> Rule:
     return Rule((labels,), labels)
 
 
+def _index(node: fx.Node) -> Rule | None:
+    """The indexed dimensions are needed whole. The result has the indices' dimensions in their place."""
+    given = [dim for dim, index in enumerate(node.args[1]) if index is not None]  # type: ignore[arg-type]
+    first, last, operands = given[0], given[-1], operands_of(node)[1:]
+    if last - first >= len(given) or any(val(index).dtype in (torch.bool, torch.uint8) for index in operands):
+        return None
+    end = first + max(map(_rank, operands))
+    around = (*range(first), *[None] * len(given), *range(end, _rank(node)))
+    return Rule((around, *(_broadcast(shape_of(index), end) for index in operands)), _labels(_rank(node)))
+
+
+def _index_put(node: fx.Node) -> Rule | None:
+    """Along the dimensions before the first that is indexed."""
+    _, *indices, values = operands_of(node)
+    given = [dim for dim, index in enumerate(node.args[1]) if index is not None]  # type: ignore[arg-type]
+    if given[-1] - given[0] >= len(given) or any(val(index).dtype in (torch.bool, torch.uint8) for index in indices):
+        return None
+    rank = _rank(node) - len(given) + max(map(_rank, indices))
+    labels = _labels(_rank(node), whole=range(given[0], _rank(node)))
+    of_values = tuple(dim if dim is not None and dim < given[0] else None for dim in _broadcast(shape_of(values), rank))
+    return Rule((labels, *((None,) * _rank(index) for index in indices), of_values), labels)
+
+
+def _index_select(node: fx.Node) -> Rule:
+    dim, rank = argument(node, 1, "dim") % max(_rank(node), 1), _rank(node)
+    return Rule((_labels(rank, whole=[dim]), (dim,)), _labels(rank))
+
+
+def _select_scatter(node: fx.Node) -> Rule:
+    labels = _labels(_rank(node), whole=[argument(node, 2, "dim")])
+    return Rule((labels, tuple(label for label in labels if label is not None)), labels)
+
+
+def _flip(node: fx.Node) -> Rule:
+    labels = _labels(_rank(node), whole=argument(node, 1, "dims"))
+    return Rule((labels,), labels)
+
+
+def _stack(node: fx.Node) -> Rule:
+    labels = _labels(_rank(node), whole=[argument(node, 1, "dim", 0)])
+    return Rule((tuple(label for label in labels if label is not None),) * len(operands_of(node)), labels)
+
+
 def _nll_labels(node: fx.Node, scores: int) -> tuple[Labels, Labels, tuple[Labels, ...]]:
     """The labels of the scores, of the targets and, if there are any, of the class weights."""
     labels = _labels(_rank(operands_of(node)[scores]), whole=[1])
@@ -271,6 +315,13 @@ _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(TRANSPOSES, _transpose),
     **dict.fromkeys(WINDOWS, _window),
     aten.constant_pad_nd.default: _pad,
+    aten.flip.default: _flip,
+    prims.rev.default: _flip,
+    aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
+    aten.index_select.default: _index_select,
+    aten.select_scatter.default: _select_scatter,
+    aten.stack.default: _stack,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
     aten.topk.default: _along(2, default=-1),

@@ -11,12 +11,20 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from remat.adapter.ops import op_name
 from remat.adapter.tracing import FloorDiv
-from remat.passes.nodes import module_path
-from remat.passes.tiling.regions import Axis, Region, find_regions
+from remat.passes.nodes import HOISTED, module_path, source_line
+from remat.passes.shapes import Size, Symbols, as_size
+from remat.passes.tiling.builder import copy_of
+from remat.passes.tiling.decompose import DECOMPOSED_FROM, can_decompose, decompose
+from remat.passes.tiling.dependencies import Dependencies
+from remat.passes.tiling.hoisting import hoist
+from remat.passes.tiling.regions import Axis, Region
 from remat.passes.tiling.rewrite import Tiles, rewrite
-from remat.passes.tiling.sizes import Size, Symbols, as_size, product, shape_of
+from remat.passes.tiling.seeds import Found, find_regions
+from remat.units import size_text
 
+MOST_DECOMPOSITIONS = 4  # rounds: each may uncover the next op that has no rule
 MAX_TILES = 64  # tiles are unrolled, so compile time grows with their number, while each doubling saves half as much
 MIN_ROWS_PER_TILE = 16  # each tile reads the whole weight, so with fewer rows a product mostly waits for memory
 
@@ -27,39 +35,104 @@ class Tiling:
     descriptions: tuple[str, ...]  # one for each tiled region, as in "lm_head: 2048 rows in 16 tiles"
 
 
-def tilings(
-    joint: fx.GraphModule,
-    num_fwd_outputs: int,
-    size_of: Callable[[int | torch.SymInt], int],
-    frozen: Callable[[fx.Node], bool],
-    may_recompute: Callable[[fx.Node], bool],
-) -> Iterator[Tiling]:
-    """Tiled copies of `joint`. In each, the largest inner value of a tile is half that in the one before.
+class Tilings:
+    """Tiled copies of a joint graph. In each, the largest inner value of a tile is half that in the one before.
 
     `size_of` gives the number to plan with for a size that may be symbolic. Nodes that are `frozen` are not tiled.
-    Of a node that `may_recompute` refuses, the backward reads the forward's own result.
+    Of a node that `may_recompute` refuses, the backward reads the forward's own result. `may_hold_gradients` says that
+    nothing but its own backward follows the graph's forward, so weights' gradients cost no more if they are made there.
     """
-    symbols = Symbols(joint.graph, size_of)
-    regions = find_regions(joint.graph, num_fwd_outputs, symbols, frozen)
-    limits = [_most_useful_tiles(region, symbols) for region in regions]
-    tile_bytes = float(max((region.inner_bytes for region in regions), default=0))
-    counts = [1] * len(regions)
-    while counts != limits:
-        tile_bytes /= 2
-        previous = counts
-        counts = [min(_power_above(each.inner_bytes / tile_bytes), limit) for each, limit in zip(regions, limits)]
-        tiled = [_cut(region, count, symbols) for region, count in zip(regions, counts) if count > 1]
-        tiled = [tiles for tiles in tiled if tiles.count > 1]
-        if tiled and counts != previous:
-            descriptions = tuple(_describe(tiles, symbols) for tiles in tiled)
-            yield Tiling(rewrite(joint, tiled, symbols, may_recompute), descriptions)
+
+    def __init__(
+        self,
+        joint: fx.GraphModule,
+        num_fwd_outputs: int,
+        size_of: Callable[[int | torch.SymInt], int],
+        frozen: Callable[[fx.Node], bool],
+        may_recompute: Callable[[fx.Node], bool],
+        may_hold_gradients: bool = False,
+    ) -> None:
+        self._outputs, self._size_of, self._frozen = num_fwd_outputs, size_of, frozen
+        self._refused = {node.name for node in joint.graph.nodes if not may_recompute(node)}
+        self._joint, self._graph, self._found = self._decomposed(joint)
+        for name in [region.seed.name for region in self._found.regions]:
+            self._hoist(name, may_hold_gradients)
+
+    def _regions_of(self, joint: fx.GraphModule) -> tuple[Dependencies, Found]:
+        graph = Dependencies(joint.graph, self._outputs, Symbols(joint.graph, self._size_of), self._frozen)
+        return graph, find_regions(graph)
+
+    def _decomposed(self, joint: fx.GraphModule) -> tuple[fx.GraphModule, Dependencies, Found]:
+        """As far as that helps. An obstacle that stays is then named by the user's own op."""
+        graph, found = self._regions_of(joint)
+        best = joint, graph, found
+        for _ in range(MOST_DECOMPOSITIONS):
+            curable = [
+                o.nodes for o in found.obstacles if all(can_decompose(n) and not self._frozen(n) for n in o.nodes)
+            ]
+            if not curable:
+                break
+            joint, copies = copy_of(joint)
+            if not sum(decompose(copies[node]) for node in dict.fromkeys(itertools.chain(*curable))):
+                break
+            graph, found = self._regions_of(joint)
+            best = (joint, graph, found) if found.is_better_than(best[2]) else best
+        return best
+
+    def _hoist(self, seed: str, may_hold_gradients: bool) -> None:
+        """Unless a region would then be lost, or could not be cut as finely."""
+        region = next(region for region in self._found.regions if region.seed.name == seed)
+        totals = [node for node in region.loops[-1].nodes if region.axes[0].ops[node].result is None]
+        is_cheap = may_hold_gradients or sum(map(self._graph.symbols.bytes, totals)) <= region.edge_bytes
+        if is_cheap and (joint := hoist(self._joint, self._graph, region)):
+            joint, graph, found = self._decomposed(joint)
+            limits = _limits(graph, found)
+            if all(limits.get(name, 0) >= limit for name, limit in _limits(self._graph, self._found).items()):
+                self._joint, self._graph, self._found = joint, graph, found
+
+    def _may_recompute(self, node: fx.Node) -> bool:
+        return node.meta.get(DECOMPOSED_FROM, node.name) not in self._refused
+
+    def __iter__(self) -> Iterator[Tiling]:
+        regions, symbols = self._found.regions, self._graph.symbols
+        limits = list(_limits(self._graph, self._found).values())
+        tile_bytes = float(max((region.inner_bytes for region in regions), default=0))
+        counts = [1] * len(regions)
+        while counts != limits:
+            tile_bytes /= 2
+            previous = counts
+            counts = [min(_power_above(each.inner_bytes / tile_bytes), limit) for each, limit in zip(regions, limits)]
+            tiled = [_cut(region, count, symbols) for region, count in zip(regions, counts) if count > 1]
+            tiled = [tiles for tiles in tiled if tiles.count > 1]
+            if tiled and counts != previous:
+                descriptions = tuple(_describe(tiles, symbols) for tiles in tiled)
+                yield Tiling(rewrite(self._joint, tiled, symbols, self._may_recompute), descriptions)
+
+    def obstacles(self, least_bytes: float) -> list[str]:
+        """Why values of at least this size stay whole. Those of repeated layers are told of once."""
+        found: dict[str, str] = {}
+        for obstacle in self._found.obstacles:
+            if (size := self._graph.symbols.bytes(obstacle.seed)) >= least_bytes:
+                node = obstacle.nodes[0]
+                op = "the graph" if node.op == "output" else op_name(node.target)
+                why = " at ".join(filter(None, [op, source_line(node)])) + f" {obstacle.reason}"
+                found.setdefault(why, f"{_name(obstacle.seed)} ({size_text(size)}) is not tiled: {why}.")
+        return list(found.values())
 
 
-def _most_useful_tiles(region: Region, symbols: Symbols) -> int:
-    """Tiles smaller than the values that enter and leave whole save little, and tiles of few rows run slowly."""
+def _limits(graph: Dependencies, found: Found) -> dict[str, int]:
+    return {r.seed.name: _most_useful_tiles(r, graph.symbols, bool(graph.backward)) for r in found.regions}
+
+
+def _most_useful_tiles(region: Region, symbols: Symbols, has_backward: bool) -> int:
+    """Tiles of few rows run slowly, and those smaller than the values that enter and leave whole save little.
+
+    Without a backward, nothing is recomputed, so a tile may hold many values of its largest size at once.
+    """
     positions = max(symbols.planned(axis.end - axis.start) for axis in region.axes)
-    most = max(min(MAX_TILES, positions, _row_count(region, symbols) // MIN_ROWS_PER_TILE), 1)
-    return min(1 << (most.bit_length() - 1), _power_above(region.inner_bytes / max(region.edge_bytes, 1)))
+    most = max(min(MAX_TILES, positions, symbols.planned(region.rows) // MIN_ROWS_PER_TILE), 1)
+    ratio = region.inner_bytes / max(region.edge_bytes, 1) if has_backward else most
+    return min(1 << (most.bit_length() - 1), _power_above(ratio))
 
 
 def _power_above(ratio: float) -> int:
@@ -68,10 +141,6 @@ def _power_above(ratio: float) -> int:
     while power < ratio:
         power *= 2
     return power
-
-
-def _row_count(region: Region, symbols: Symbols) -> int:
-    return symbols.planned(product(shape_of(region.product)[:-1]))
 
 
 def _cut(region: Region, count: int, symbols: Symbols) -> Tiles:
@@ -103,5 +172,10 @@ def _symbolic_lengths(total: Size, count: int) -> list[Size]:
 
 
 def _describe(tiles: Tiles, symbols: Symbols) -> str:
-    name = module_path(tiles.region.product) or tiles.region.product.name
-    return f"{name}: {_row_count(tiles.region, symbols)} rows in {tiles.count} tiles"
+    is_hoisted = any(node.meta.get(HOISTED) for node in tiles.region.members)
+    text = f"{_name(tiles.region.seed)}: {symbols.planned(tiles.region.rows)} rows in {tiles.count} tiles"
+    return text + ", with their gradients in the forward" * is_hoisted
+
+
+def _name(seed: fx.Node) -> str:
+    return module_path(seed) or seed.name

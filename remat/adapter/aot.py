@@ -168,6 +168,7 @@ def compile_with(
     partition: PartitionFn,
     forward: Callable[[fx.GraphModule], Boxed],
     backward: Callable[[fx.GraphModule], Boxed],
+    inference: Callable[[fx.GraphModule], Boxed] = op_by_op,
 ) -> Callable[..., Any]:
     def compile_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         allow_retained_graph()
@@ -176,6 +177,7 @@ def compile_with(
     compiler = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: backward(graph),
+        inference_compiler=lambda graph, _: inference(graph),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )

@@ -64,7 +64,7 @@ def analyze(
         live = sum((graph.live_at_peak() for graph in report.graphs), Counter[str]())
         sizes = (report.budget_bytes, report.peak_bytes, report.baseline_peak_bytes)
         budget, lowest, baseline = (max(size - report.accumulated_bytes, 0) for size in sizes)
-        raise refusal(budget, lowest, baseline, live)
+        raise refusal(budget, lowest, baseline, live, advice=[line for graph in report.graphs for line in graph.advice])
     return report
 
 

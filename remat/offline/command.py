@@ -23,13 +23,23 @@ if TYPE_CHECKING:
 
 Progress = Callable[[str], None]
 OPTION_FLAGS = ("budget", "compiler", "keep", "recompute", "pure", "offload", "capture")
-TRACING_FLAGS = (*OPTION_FLAGS[1:], "no_tile", "autocast", "batch", "seq", "dtype", "max_batch", "compare")
+TRACING_FLAGS = (
+    *OPTION_FLAGS[1:],
+    "no_tile",
+    "lazy_outputs",
+    "autocast",
+    "batch",
+    "seq",
+    "dtype",
+    "max_batch",
+    "compare",
+)
 TARGETS = "file.py:function, package.module:function, hf:name, a graph file or a folder of them"
 
 
 def run(args: Namespace, progress: Progress) -> Report:
     given = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
-    options = parse_options(given | {"tile": not args.no_tile})
+    options = parse_options(given | {"tile": not args.no_tile, "lazy_outputs": args.lazy_outputs})
     if not (target := args.target.strip()):
         raise RematError(f"the target is empty. A target is {TARGETS}.")
     path = path_of(target)

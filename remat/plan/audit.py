@@ -81,6 +81,11 @@ def audit(
     return Footprint(forward_peak, held, max(backward_peak, heap.peak)), requests
 
 
+def audit_forward(forward: Trace) -> Footprint:
+    """Of a graph that has no backward."""
+    return audit(forward, Trace([], [], []), Handover(len(forward.outputs), {}, {}, frozenset(), 0))[0]
+
+
 def unshared_outputs(forward: Trace) -> set[int]:
     """The positions of the outputs whose memory the forward allocated, and which no other output shares."""
     heap = _Heap()

@@ -13,6 +13,7 @@ from remat.plan.graph import Graph, Kind, Plan
 from remat.plan.search import Frontier
 
 WORTH_TILING = 0.97  # smaller tiles are slower, so they must bring the lowest peak down to this share of what it was
+WORTH_MORE_TILES = 0.99  # of a plan's seconds: more tiles take longer to compile, and reorder sums
 MOST_USELESS_TILINGS = 2  # in a row: one halving can gain nothing while another region holds the peak
 
 Audits = Mapping[Plan, Footprint]  # what the compiled code of a graph's plans really takes
@@ -67,26 +68,26 @@ class Candidates:
         return self.untiled.frontier.baseline
 
     def variants(self) -> Iterator[Variant]:
-        """Untiled, and then in ever smaller tiles for as long as that lowers the lowest peak."""
+        """Untiled, and then in ever smaller tiles for as long as that makes the lowest plan lower, or faster."""
         best = None
         for number in count():
             if (best and number - best.number > MOST_USELESS_TILINGS) or not (variant := self.variant(number)):
                 return
-            if not best or variant.frontier.lowest.peak_bytes <= best.frontier.lowest.peak_bytes * WORTH_TILING:
+            if not best or _improves(variant.frontier.lowest, best.frontier.lowest):
                 yield (best := variant)
 
     def fastest(self) -> Choice:
         return Choice(self.untiled, self.untiled.frontier.fastest)
 
     def within(self, budget: int) -> Choice | None:
-        """The fastest plan that fits: untiled if any does, and in smaller tiles for as long as that is faster."""
+        """The fastest plan that fits, in ever smaller tiles for as long as that is faster."""
         best = None
         for variant in self.variants():
             plan = variant.frontier.within(budget)
-            if best and not (plan and plan.seconds < best.plan.seconds):
+            if best and not (plan and plan.seconds < best.plan.seconds * WORTH_MORE_TILES):
                 break
             best = Choice(variant, plan) if plan else None
-            if plan and not (variant.tiles and plan.extra_seconds):
+            if plan and plan.extra_seconds <= plan.seconds * (1 - WORTH_MORE_TILES):
                 break
         return best
 
@@ -100,6 +101,11 @@ class Candidates:
             return [self.fastest()]
         variants = self.variants() if search is Search.TILED else [self.untiled]
         return [Choice(v, plan) for v in variants for plan in (*v.frontier.plans(), *v.frontier_in_step.plans())]
+
+
+def _improves(tiled: Plan, other: Plan) -> bool:
+    is_faster = tiled.peak_bytes <= other.peak_bytes and tiled.seconds < other.seconds * WORTH_MORE_TILES
+    return is_faster or tiled.peak_bytes <= other.peak_bytes * WORTH_TILING
 
 
 def footprint_of(plan: Plan) -> Footprint:

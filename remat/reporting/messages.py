@@ -1,6 +1,7 @@
 """The words of the line that is logged for a plan, of warnings about memory, and of a refusal."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from remat.errors import BudgetError
 from remat.plan.budget import Capacity
@@ -38,6 +39,15 @@ def over_the_budget(budget: int, measured: int | None, peak: int, live: Counter[
         + ("Most of this step's memory is out of remat's reach. " if mostly else "")
         + COMPILE_MORE
     )
+
+
+def no_backward_over_the_budget(graph: GraphReport) -> str:
+    start = (
+        f"{graph.name} has no backward, and needs {size_text(graph.peak_bytes)}, which is over the budget of "
+        f"{size_text(graph.budget_bytes or 0)}. It runs all the same. "
+        f"Live at that peak: {_listed(graph.live_at_peak())}"
+    )
+    return " ".join([start, *graph.advice])
 
 
 def gradients_stayed(budget: int, peak: int) -> str:
@@ -109,7 +119,12 @@ def slack_advice(capacity: Capacity) -> str:
 
 
 def refusal(
-    budget: int, lowest: int, baseline: int, live: Counter[str], capacity: Capacity | None = None
+    budget: int,
+    lowest: int,
+    baseline: int,
+    live: Counter[str],
+    capacity: Capacity | None = None,
+    advice: Iterable[str] = (),
 ) -> BudgetError:
     """`capacity` is what the budget was derived from, if it was."""
     device = ""
@@ -121,6 +136,8 @@ def refusal(
         f"no plan fits a budget of {size_text(budget)}. "
         f"The lowest peak is {enough} ({size_text(baseline)} with nothing recomputed).\n"
         f"Live at that peak: {_listed(live)}\n"
-        f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.' + device,
+        + "".join(f"{line}\n" for line in advice)
+        + f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.'
+        + device,
         lowest,
     )

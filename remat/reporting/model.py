@@ -38,6 +38,7 @@ class GraphReport:
     calls: int = 1  # in one step
     notes: tuple[str, ...] = ()
     tiles: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()  # the notes that a refusal repeats
 
     @property
     def baseline_peak_bytes(self) -> int:

@@ -1,9 +1,11 @@
-"""Matrix products that are added to a running sum in place. Inductor would make a second sum for each."""
+"""Products that write over a running sum, where the plain op would make a second one."""
 
 from functools import partial
 from typing import Any
 
 import torch
+
+from remat.adapter.autograd import graph_is_retained
 
 aten = torch.ops.aten
 
@@ -25,3 +27,14 @@ for _name in ("addmm", "baddbmm"):
     _library.impl(_name, partial(_add_product, getattr(aten, f"{_name}_").default), "CompositeExplicitAutograd")
     torch.library.register_fake(f"remat::{_name}", lambda total, *_: aten.alias(total), lib=_library)
     IN_PLACE[getattr(aten, _name).default] = getattr(torch.ops.remat, _name).default
+
+
+def _scale(gradient: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """For a saved gradient that nothing else reads, unless the backward is to run again."""
+    return gradient * factor if graph_is_retained() else aten.alias(gradient.mul_(factor))
+
+
+_library.define("scale(Tensor(a) gradient, Tensor factor) -> Tensor(a)")
+_library.impl("scale", _scale, "CompositeExplicitAutograd")
+torch.library.register_fake("remat::scale", lambda gradient, _: aten.alias(gradient), lib=_library)
+SCALE = torch.ops.remat.scale.default

@@ -346,7 +346,7 @@ class Coordinator:
                 _advance(graph, Trigger.NEW_JOB)
         revision = policy.review(record := step.record(), budget)
         if revision.refuse:
-            self.refuse(reports.step_refusal(record))
+            self.refuse(reports.step_refusal(record, step.graphs))
         for number, graph in enumerate(step.graphs):
             history, stale = self.history(graph.frame), number in revision.stale
             if stale or not (history.step and policy.keeps_frame(history.step.record(), record, graph.frame.key)):

@@ -1,13 +1,14 @@
 """A compiled graph: what the policy knows of it, beside the objects of torch that the policy never sees."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from remat.adapter import autograd
 from remat.adapter.recorder import Recorder
+from remat.passes.lazy_outputs import WideOutput
 from remat.passes.lowering import Lowering
 from remat.passes.sizes import Sizes
 from remat.plan.audit import Footprint, Requests
@@ -26,6 +27,7 @@ class CompiledGraph:
     on_stale: Callable[[], None] = lambda: None
     on_call: Callable[[], None] = lambda: None  # before its guard is read
     audit: Callable[[Variant], tuple[Footprint, Requests] | None] = lambda variant: None  # of its code
+    wide_outputs: Sequence[WideOutput] = ()
     errors: list[BaseException] = field(default_factory=list)  # that `on_call` has raised
     attempts: int = 0  # to plan it; there are none for a graph with no backward
     program: Program = field(init=False)

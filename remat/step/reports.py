@@ -41,18 +41,28 @@ def graph_report(graph: CompiledGraph, calls: int = 1, sizes: Sizes | None = Non
         calls,
         (*variant_notes(variant), *graph_notes(graph)),
         variant.tiles,
+        tuple(_advice(graph)),
     )
+
+
+def _advice(graph: CompiledGraph) -> list[str]:
+    """What keeps its peak from going lower."""
+    is_lazy = graph.program.setting.options.lazy_outputs
+    outputs = (output.note(is_lazy) for output in graph.wide_outputs if output.why_not_lazy or not is_lazy)
+    return [*graph.program.left_whole(graph.choice.plan.peak_bytes), *filter(None, outputs)]
 
 
 def graph_notes(graph: CompiledGraph) -> list[str]:
     record, notes = graph.record, []
     if text := graph.program.ranges.describe(record.range.bounds):
         notes.append(f"The plan holds for {text}. It is made for a peak of {size_text(record.footprint.peak_bytes)}.")
-    if spare := graph.program.tangent_bytes(graph.sizes, absent_only=True):
+    if graph.program.setting.options.lazy_outputs:
+        notes += filter(None, (output.note(True) for output in graph.wide_outputs if not output.why_not_lazy))
+    elif spare := graph.program.tangent_bytes(graph.sizes, absent_only=True):
         notes.append(f"Returning only the loss would save up to {size_text(spare)} of outputs.")
     if record.phase_of_plan is Phase.PROVISIONAL:
         notes.append("This is a first plan, made before the rest of the step was known.")
-    return notes + graph.program.notes()
+    return notes + _advice(graph) + graph.program.notes()
 
 
 def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, unmet: list[str]) -> Report:
@@ -110,12 +120,15 @@ def optimizer_is_the_peak(step: ObservedStep, gradient_bytes: int, found: Optimi
 def graph_refusal(graph: CompiledGraph) -> BudgetError:
     report, budget = graph_report(graph), graph.record.budget
     live = report.live_at_peak()
-    return refusal(budget.bytes or 0, report.peak_bytes, report.baseline_peak_bytes, live, budget.capacity)
+    return refusal(
+        budget.bytes or 0, report.peak_bytes, report.baseline_peak_bytes, live, budget.capacity, report.advice
+    )
 
 
-def step_refusal(step: StepRecord) -> BudgetError:
+def step_refusal(step: StepRecord, graphs: list[CompiledGraph]) -> BudgetError:
     budget, baseline = step.graphs[0].budget, policy.candidates_of(step).baseline_peak()
-    return refusal(budget.bytes or 0, step.peak, baseline, _live(step), budget.capacity)
+    advice = [line for graph in graphs for line in _advice(graph)]
+    return refusal(budget.bytes or 0, step.peak, baseline, _live(step), budget.capacity, advice)
 
 
 def _live(step: StepRecord) -> Counter[str]:

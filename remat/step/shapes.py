@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from remat.passes.ranges import Bounds
+from remat.passes.ranges import Bounds, Ranges
 from remat.program import Program
 from remat.step.records import Compilation, Frame, SizeRange
 
@@ -19,11 +19,14 @@ def round_size(size: float, coarse: bool) -> int:
 
 def compilation_of(frame: Frame, program: Program, earlier: Mapping[str, int], coarse: bool) -> Compilation:
     """`earlier` has the bounds of the frame's previous graph by the symbols' sources, to cover them if possible."""
-    rounded = _rounded(program, 1, coarse)
+    rounded = rounded_bounds(program.ranges, 1, coarse)
     own = program.ranges.bounds(lambda size: size, growth=1)
     closer = [{key: own[key] + (rounded[key] - own[key]) // part for key in own} for part in (2, 4)]
     tight = [program.ranges.covering(rounded, earlier), rounded, *closer, own]
-    wide, doubled = [_rounded(program, factor) for factor in WIDE_FACTORS], _rounded(program, 1, coarse=True)
+    wide, doubled = (
+        [rounded_bounds(program.ranges, factor) for factor in WIDE_FACTORS],
+        rounded_bounds(program.ranges, 1, coarse=True),
+    )
     return Compilation(
         frame, _range(program, {}), _ranges(program, wide), _ranges(program, tight), _range(program, doubled)
     )
@@ -34,9 +37,9 @@ def headroom(program: Program, planned: Mapping[Any, int], called: Mapping[Any, 
     return program.ranges.headroom(planned, called)
 
 
-def _rounded(program: Program, factor: float, coarse: bool = False) -> Bounds:
+def rounded_bounds(ranges: Ranges, factor: float, coarse: bool = False) -> Bounds:
     growth = max(factor, 2 if coarse else 1.5)  # the most that rounding adds
-    return program.ranges.bounds(lambda size: round_size(size * factor, coarse), growth)
+    return ranges.bounds(lambda size: round_size(size * factor, coarse), growth)
 
 
 def _ranges(program: Program, found: Iterable[Bounds]) -> list[SizeRange]:

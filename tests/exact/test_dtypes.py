@@ -141,7 +141,7 @@ def test_a_tile_is_held_to_the_dtype_of_the_untiled_op(monkeypatch):
 
     monkeypatch.setattr(Builder, "call", with_a_wider_sine)
     with pytest.raises(Exception, match=r"would give \[torch.float64\], not \[torch.float32\]"):
-        remat.analyze(lambda x, w: (x @ w).sin().cos().sum(), (batch(132, WIDTH), batch(WIDTH, 2100)), budget="1MiB")
+        remat.analyze(lambda x, w: (x @ w).sin().cos().sum(1), (batch(132, WIDTH), batch(WIDTH, 2100)), budget="1MiB")
 
 
 def test_checking_adds_no_guard_and_no_symbol(monkeypatch):

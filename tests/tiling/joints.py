@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 from remat.passes.legality import Replay, find_legality
-from remat.passes.tiling.variants import Tiling, tilings
+from remat.passes.tiling.variants import Tiling, Tilings
 
 aten = torch.ops.aten
 HIDDEN, WIDE = 16, 2100  # 132 rows of 2100 floats are just over the 1 MiB below which nothing is tiled
@@ -41,11 +41,15 @@ class Joint:
     module: fx.GraphModule
     outputs: int
     inputs: list
+    hoists: bool = False  # weights' gradients may be made in the forward
 
-    def variants(self, frozen: Callable[[fx.Node], bool] = lambda node: False):
+    def tilings(self, frozen: Callable[[fx.Node], bool] = lambda node: False):
         parameters = set(self.module.graph.find_nodes(op="placeholder"))
         legality = find_legality(self.module, self.outputs, parameters, (), Replay())
-        return tilings(self.module, self.outputs, hint, frozen, legality.may_recompute)
+        return Tilings(self.module, self.outputs, hint, frozen, legality.may_recompute, self.hoists)
+
+    def variants(self, **options):
+        return iter(self.tilings(**options))
 
     def in_four_tiles(self) -> Tiling:
         return next(itertools.islice(self.variants(), 1, None))

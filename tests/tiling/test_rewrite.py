@@ -5,96 +5,34 @@ import torch
 import torch.nn.functional as F
 
 from tests.tiling.joints import HIDDEN, WIDE, assert_same_results, flops, full_size_values, relative_error, run, trace
+from tests.tiling.losses import (
+    classes_in_the_middle,
+    decomposed_losses,
+    every_pair,
+    fused_swiglu_mlp,
+    gathered_log_probabilities,
+    gelu_mlp,
+    head_inputs,
+    loss_per_token,
+    mixture_of_two,
+    padded_labels,
+    returns_logits,
+    scaled_by_position,
+    selected_classes,
+    sliced_at_both_ends,
+    sliced_logits,
+    smoothed_and_weighted,
+    soft_capped,
+    summed_over_the_batch,
+    swiglu_mlp,
+    tied_weights,
+    under_autocast,
+    with_an_adapter,
+    with_z_loss_and_accuracy,
+)
 
 aten = torch.ops.aten
 both_dialects = pytest.mark.parametrize("dialect", ["aten", "inductor"])
-
-
-def head_inputs(batch=4, length=33, dtype=torch.float32) -> list:
-    """Hidden states, the head's weight and bias, labels of which some are ignored, and class weights."""
-    torch.manual_seed(0)
-    labels = torch.randint(WIDE, (batch, length))
-    labels[:, 2::5] = -100
-    leaves = [torch.randn(batch, length, HIDDEN), torch.randn(WIDE, HIDDEN) / 4, torch.randn(WIDE)]
-    return [*(leaf.to(dtype).requires_grad_() for leaf in leaves), labels, torch.rand(WIDE).to(dtype)]
-
-
-def cross_entropy(logits, labels, **options):
-    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), **options)
-
-
-def padded_labels(hidden, weight, bias, labels, classes):
-    return cross_entropy(F.linear(hidden, weight).float(), F.pad(labels, (0, 1), value=-100)[:, 1:])
-
-
-def sliced_logits(hidden, weight, bias, labels, classes):
-    return cross_entropy(F.linear(hidden, weight, bias)[:, :-1], labels[:, 1:])
-
-
-def sliced_at_both_ends(hidden, weight, bias, labels, classes):
-    return cross_entropy(F.linear(hidden, weight)[:, 2:][:, :-1], labels[:, 3:], reduction="sum")
-
-
-def smoothed_and_weighted(hidden, weight, bias, labels, classes):
-    return cross_entropy(F.linear(hidden, weight, bias), labels, weight=classes, label_smoothing=0.1)
-
-
-def soft_capped(hidden, weight, bias, labels, classes):
-    return cross_entropy(torch.tanh(F.linear(hidden, weight) / 3) * 3, labels, reduction="sum")
-
-
-def tied_weights(hidden, weight, bias, labels, classes):
-    return cross_entropy(F.linear(F.embedding(labels.clamp_min(0), weight).sin(), weight), labels)
-
-
-def loss_per_token(hidden, weight, bias, labels, classes):
-    return cross_entropy(F.linear(hidden, weight), labels, reduction="none")
-
-
-def classes_in_the_middle(hidden, weight, bias, labels, classes):
-    return F.cross_entropy(F.linear(hidden, weight).transpose(1, 2), labels)
-
-
-def with_z_loss_and_accuracy(hidden, weight, bias, labels, classes):
-    logits = F.linear(hidden, weight)
-    extras = logits.logsumexp(-1).square().mean() + logits.square().mean()
-    return cross_entropy(logits, labels) + extras, (logits.argmax(-1) == labels).sum()
-
-
-def gathered_log_probabilities(hidden, weight, bias, labels, classes):
-    return F.linear(hidden, weight).log_softmax(-1).gather(-1, labels.clamp_min(0)[..., None])
-
-
-def gelu_mlp(hidden, weight, bias, labels, classes):
-    return hidden + F.gelu(F.linear(hidden, weight, bias)) @ weight
-
-
-def swiglu_mlp(hidden, weight, bias, labels, classes):
-    return (F.silu(F.linear(hidden, weight)) * F.linear(hidden, weight.cos())) @ weight
-
-
-def fused_swiglu_mlp(hidden, weight, bias, labels, classes):
-    gate, up = F.linear(hidden, weight).chunk(2, dim=-1)
-    return (F.silu(gate) * up) @ weight[: WIDE // 2]
-
-
-def scaled_by_position(hidden, weight, bias, labels, classes):
-    scale = torch.arange(hidden.shape[1])[:, None] * 0.1
-    return (F.linear(hidden, weight) * scale).tanh().transpose(0, 1).sum(-1)
-
-
-def summed_over_the_batch(hidden, weight, bias, labels, classes):
-    return (F.linear(hidden, weight) * hidden[:, :1, :1]).sin().sum((0, 2))
-
-
-def returns_logits(hidden, weight, bias, labels, classes):
-    logits = F.linear(hidden, weight, bias)
-    return cross_entropy(logits[:, :-1], labels[:, 1:]), logits
-
-
-def under_autocast(hidden, weight, bias, labels, classes):
-    with torch.autocast("cpu", torch.bfloat16, enabled=hidden.dtype != torch.float64):
-        return sliced_logits(hidden, weight, bias, labels, classes)
 
 
 @both_dialects
@@ -116,6 +54,10 @@ def under_autocast(hidden, weight, bias, labels, classes):
         fused_swiglu_mlp,
         scaled_by_position,
         summed_over_the_batch,
+        mixture_of_two,
+        selected_classes,
+        decomposed_losses,
+        with_an_adapter,
     ],
 )
 def test_tiles_give_the_same_results_with_no_full_size_value(step, dialect):
@@ -124,6 +66,14 @@ def test_tiles_give_the_same_results_with_no_full_size_value(step, dialect):
 
     assert_same_results(joint, tiling)
     assert full_size_values(tiling.joint) == []
+
+
+def test_a_broadcast_is_a_seed_too():
+    joint = trace(every_pair, head_inputs(), "aten")
+    tiling = joint.in_four_tiles()
+
+    assert_same_results(joint, tiling)
+    assert full_size_values(tiling.joint, rows=120 * HIDDEN) == []
 
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 131), (67, 2), (7, 19)])
@@ -247,72 +197,3 @@ def test_the_largest_region_is_tiled_first_and_none_past_the_size_of_its_inputs(
         ("up: 1024 rows in 4 tiles", "head: 1024 rows in 16 tiles"),
     ]
     assert_same_results(joint, variants[-1])
-
-
-def softmax_over_rows(hidden, weight, bias, labels, classes):
-    return F.linear(hidden, weight).flatten(0, 1).softmax(0) @ weight
-
-
-def centred_over_rows(hidden, weight, bias, labels, classes):
-    wide = F.linear(hidden, weight)
-    return (wide - wide.mean((0, 1))).tanh() @ weight
-
-
-def rows_against_each_other(hidden, weight, bias, labels, classes):
-    wide = F.linear(hidden, weight).flatten(0, 1)
-    return (wide[1:] * wide[:-1]).sum(-1)
-
-
-def dropout_inside(hidden, weight, bias, labels, classes):
-    return F.dropout(F.linear(hidden, weight).relu()) @ weight
-
-
-def op_without_a_rule(hidden, weight, bias, labels, classes):
-    return F.linear(hidden, weight).roll(1, dims=1) @ weight
-
-
-def only_logits(hidden, weight, bias, labels, classes):
-    return F.linear(hidden, weight)
-
-
-def mutates_its_input(hidden, weight, bias, labels, classes):
-    results = returns_logits(hidden, weight, classes, labels, classes)
-    classes.add_(1)
-    return results
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        softmax_over_rows,
-        centred_over_rows,
-        rows_against_each_other,
-        dropout_inside,
-        op_without_a_rule,
-        only_logits,
-        mutates_its_input,
-    ],
-)
-def test_what_cannot_safely_run_row_by_row_is_not_tiled(step):
-    assert list(trace(step, head_inputs(), "aten").variants()) == []
-
-
-def test_a_small_region_is_not_tiled():
-    assert list(trace(padded_labels, head_inputs(length=30), "aten").variants()) == []
-
-
-def test_a_frozen_node_is_not_tiled():
-    joint = trace(padded_labels, head_inputs(), "aten")
-
-    assert list(joint.variants(frozen=lambda node: node.target is aten._log_softmax.default)) == []
-
-
-def test_an_axis_that_an_op_mixes_is_passed_over_for_another():
-    def softmax_over_positions(hidden, weight):
-        return F.linear(hidden, weight).softmax(1) @ weight
-
-    joint = trace(softmax_over_positions, head_inputs()[:2], "aten")
-    tiling = joint.finest()
-
-    assert tiling.descriptions == ("mm: 132 rows in 4 tiles",)  # one for each sequence of the batch
-    assert_same_results(joint, tiling)

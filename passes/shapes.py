@@ -1,6 +1,6 @@
 """Sizes as plain algebra.
 
-Comparing two SymInts can add a guard to the compiled code. Comparing their expressions cannot, so tiling reasons about
+Comparing two SymInts can add a guard to the compiled code. Comparing their expressions cannot, so passes reason about
 expanded polynomials, and two sizes are equal only if they are so for every input.
 """
 

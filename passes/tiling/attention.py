@@ -1,0 +1,62 @@
+"""Fused attention as a region: it is row-wise in its queries, and each tile needs only a strip of the mask."""
+
+from torch import fx
+
+from remat.adapter.ops import named_arguments
+from remat.passes.attention import BACKWARDS, backward_of, mask_of
+from remat.passes.nodes import is_getitem, is_random, storage_root, viewed
+from remat.passes.shapes import shape_of
+from remat.passes.tiling.dependencies import Dependencies
+from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING
+from remat.passes.tiling.masks import mask_ops
+from remat.passes.tiling.regions import Axis, Loop, Obstacle, Region
+from remat.passes.tiling.rows import Rows, TiledOp
+from remat.passes.tiling.rules import operands_of
+
+QUERIES = 2  # the dimension, in [batch, heads, queries, width] and in the mask
+WITH_ROWS = ("query", "attn_mask", "attn_bias", "grad_out", "grad_out_", "out")
+
+
+def attention_region(graph: Dependencies, node: fx.Node) -> Region | Obstacle | None:
+    symbols, mask = graph.symbols, mask_of(node) if node.target in BACKWARDS else None
+    if mask is None or len(shape_of(mask)) != 4 or not all(map(symbols.can_compute, shape_of(mask))):
+        return None
+    given, stored = named_arguments(node), storage_root(mask)
+    rows, backward = Rows(QUERIES, shape_of(given["query"])[QUERIES]), backward_of(node)
+    remade = mask_ops(graph, [(mask, rows)]) if shape_of(mask)[QUERIES] == rows.length else frozenset()
+    # The mask's logic is often on 64-bit positions, and its last step may be a broadcast over the heads.
+    inner_bytes = max((symbols.bytes(other) for other in remade if not viewed(other)), default=0)
+    edge_bytes = symbols.bytes(given["query"])
+    if stored not in remade or inner_bytes < max(MIN_INNER_BYTES, MIN_WIDENING * edge_bytes):
+        return None
+    results = [user for call in filter(None, (node, backward)) for user in call.users]
+    # Only the output, and the gradients of the query, the key and the value, can be put together from tiles.
+    private = [user for user in node.users if user.args[1] != 0]
+    if is_random(node):
+        return Obstacle(stored, (node,), "draws random numbers")
+    if given["is_causal"] or graph.frozen(node) or not all(map(is_getitem, results)):
+        return None
+    if any(set(user.users) - {backward} for user in private) or (backward and mask_of(backward) is not mask):
+        return Obstacle(stored, (node,), "has results that cannot be joined from tiles")
+    if backward and any(user.args[1] not in (0, 1, 2) for user in backward.users):
+        return Obstacle(stored, (node,), "gives its mask a gradient")
+    ops = {call: _tiled(call, rows, private) for call in filter(None, (node, backward))}
+    ops |= {user: TiledOp((rows,), rows if user.args[0] is node or user.args[1] == 0 else None) for user in results}
+    loops = tuple(_loop(graph, call, ops) for call in filter(None, (node, backward)))
+    axis = Axis(ops, 0, rows.length, rows.length)
+    return Region(node, (axis,), loops, frozenset(), (), inner_bytes, edge_bytes, rows.length, remade)
+
+
+def _tiled(call: fx.Node, rows: Rows, private: list[fx.Node]) -> TiledOp:
+    """By the arguments' names, since one tensor can be both the query and the key."""
+    given = named_arguments(call)
+    names = [*list(given)[: len(call.args)], *call.kwargs]
+    tensors = [name for name in names if given[name] in operands_of(call)]
+    return TiledOp(tuple(rows if name in WITH_ROWS or given[name] in private else None for name in tensors), rows)
+
+
+def _loop(graph: Dependencies, call: fx.Node, ops: dict[fx.Node, TiledOp]) -> Loop:
+    nodes = graph.in_order([call, *call.users])
+    leaving = frozenset(user for user in call.users if user.args[1] == 0 and not ops.keys() >= user.users.keys())
+    delayed = graph.downstream(nodes, graph.span(nodes)).difference(nodes)
+    return Loop(nodes, call in graph.backward, leaving, frozenset(delayed))

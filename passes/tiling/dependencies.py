@@ -1,0 +1,64 @@
+"""What depends on what in a joint graph, as far as tiling is concerned."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from torch import fx
+
+from remat.adapter.ops import written_arguments
+from remat.passes.nodes import in_backward, is_tensor, storage_root, val
+from remat.passes.shapes import Symbols
+from remat.passes.tiling.rules import size_query
+
+
+class Dependencies:
+    """The order and the dependencies of the joint graph. Reading only a tensor's size is not a dependency."""
+
+    def __init__(self, graph: fx.Graph, outputs: int, symbols: Symbols, frozen: Callable[[fx.Node], bool]) -> None:
+        self.symbols = symbols
+        self.frozen = frozen
+        self.nodes: list[fx.Node] = list(graph.nodes)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+        results: list[object] = []
+        fx.node.map_aggregate(self.nodes[-1].args[0], results.append)  # type: ignore[arg-type]
+        self.returned = {node for node in results[:outputs] if isinstance(node, fx.Node)}
+        self.mutated = {storage_root(written) for node in self.nodes for written in written_arguments(node)}
+        self.backward: set[fx.Node] = set()
+        for node in self.nodes:
+            if in_backward(node) or not self.backward.isdisjoint(self.inputs(node)):
+                self.backward.add(node)
+
+    @cached_property
+    def from_floats(self) -> set[fx.Node]:
+        inputs = (node for node in self.nodes if node.op == "placeholder" and is_tensor(node))
+        return self.downstream((node for node in inputs if val(node).is_floating_point()), self.nodes)
+
+    def inputs(self, node: fx.Node) -> list[fx.Node]:
+        return [] if self._needs_only_a_shape(node) else node.all_input_nodes
+
+    def readers(self, node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if not self._needs_only_a_shape(user)]
+
+    def in_order(self, nodes: Iterable[fx.Node]) -> tuple[fx.Node, ...]:
+        return tuple(sorted(nodes, key=self.position.__getitem__))
+
+    def span(self, nodes: tuple[fx.Node, ...]) -> list[fx.Node]:
+        return self.nodes[self.position[nodes[0]] : self.position[nodes[-1]] + 1] if nodes else []
+
+    def downstream(self, sources: Iterable[fx.Node], within: Iterable[fx.Node]) -> set[fx.Node]:
+        reached = set(sources)
+        for node in within:
+            if not reached.isdisjoint(self.inputs(node)):
+                reached.add(node)
+        return reached
+
+    def upstream(self, sinks: Iterable[fx.Node], within: list[fx.Node]) -> set[fx.Node]:
+        reached = set(sinks)
+        for node in reversed(within):
+            if node in reached:
+                reached.update(self.inputs(node))
+        return reached.intersection(within)
+
+    def _needs_only_a_shape(self, node: fx.Node) -> bool:
+        size = size_query(node)
+        return size is not None and self.symbols.can_compute(size)

@@ -1,0 +1,136 @@
+"""Moves the backward of a region that ends in one scalar into the forward, so that no tile is computed twice.
+
+A backward is linear in its tangent. So it can run with a tangent of 1 while each tile is there, and the real backward
+only has to scale the results.
+"""
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import is_dense, named_arguments, op_name
+from remat.adapter.tracing import faking
+from remat.passes import work
+from remat.passes.clean import has_effect, remove_dead_nodes
+from remat.passes.drift import COMPARISONS
+from remat.passes.nodes import HOISTED, SCALES, is_tensor, namespace, storage_root, tensors_of, val, viewed
+from remat.passes.tangents import tangents_of
+from remat.passes.tiling.builder import ORIGIN_KEYS, copy_of, evaluate, pass_meta
+from remat.passes.tiling.dependencies import Dependencies
+from remat.passes.tiling.linearity import is_linear
+from remat.passes.tiling.regions import Region
+from remat.passes.tiling.rules import TORCH_NAMESPACES, aten
+
+NLL_BACKWARDS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+TOTAL_WEIGHT = 6  # among their arguments
+
+
+def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.GraphModule | None:
+    """A copy of the joint graph in which that is done, or None if it would not give the same gradients."""
+    if len(region.loops) != 2 or region.whole or not (found := _backward_and_tangent(graph, region)):
+        return None
+    moved, tangent = found
+    scaled = graph.downstream([tangent], moved)
+    leaving = [node for node in scaled - {tangent} if node.users.keys() - moved]
+    # Scaling keeps the strides, on which views rely, only of a dense tensor.
+    if not all(is_tensor(node) and is_dense(val(node)) for node in leaving):
+        return None
+    if not all(_may_move(node, scaled) for node in moved):
+        return None
+    module, copies = copy_of(joint)
+    # What they read of the forward is all there by then, and none of it has been written to.
+    read = {source for node in moved for source in node.all_input_nodes} - graph.backward
+    last = graph.in_order([*read, *region.loops[0].nodes])[-1]
+    with faking(val(tangent)):
+        _move([copies[node] for node in moved], copies[tangent], {copies[node] for node in scaled}, copies[last])
+    remove_dead_nodes(module)
+    return module
+
+
+def _backward_and_tangent(graph: Dependencies, region: Region) -> tuple[list[fx.Node], fx.Node] | None:
+    """The region's backward with the narrow ops that lead to it, and the one scalar that those start from."""
+    forward, backward = region.loops
+    later = graph.downstream(forward.nodes, graph.nodes)
+    sums = [n for n in later if n not in graph.backward and is_tensor(n) and val(n).ndim == 0]
+    unknown = graph.downstream(sums, graph.nodes)  # until the last tile is done
+    tangents = tangents_of(graph.nodes[0].graph)
+    from_tangents = graph.downstream(tangents, graph.nodes)
+    moved, starts, pending = set(), set(), list(backward.nodes)
+    while pending:
+        if (node := pending.pop()) in moved:
+            continue
+        is_scalar = is_tensor(node) and val(node).ndim == 0 and node not in region.members
+        if node.op == "placeholder" or (is_scalar and node in unknown):
+            starts.add(node)
+        elif work.is_attention(node) or (_is_product(node) and node not in region.members):
+            return None  # the region is not the last before the loss, or its two passes make no one loop
+        else:
+            moved.add(node)
+            # The count that a mean divides by is taken from the labels instead.
+            counted = node.args[TOTAL_WEIGHT] if node.target in NLL_BACKWARDS and node.args[3] is None else None
+            sources = [source for source in node.all_input_nodes if source is not counted]
+            if any(source in unknown and source not in graph.backward for source in sources):
+                return None
+            pending += [source for source in sources if source in graph.backward]
+    if len(starts) != 1 or (tangent := starts.pop()) not in from_tangents or val(tangent).ndim:
+        return None
+    if any(storage_root(source) in graph.mutated for node in moved for source in node.all_input_nodes):
+        return None
+    return list(graph.in_order(moved)), tangent
+
+
+def _is_product(node: fx.Node) -> bool:
+    return op_name(node.target) in work.MATMULS | work.CONVOLUTIONS
+
+
+def _may_move(node: fx.Node, scaled: Container[fx.Node]) -> bool:
+    """In fp16 small gradients vanish unless the loss scale comes first. Floats that are compared must be stored."""
+    if any(tensor.dtype is torch.float16 for tensor in tensors_of(node)) or has_effect(node):
+        return False
+    floats = [source for source in node.all_input_nodes if is_tensor(source) and val(source).is_floating_point()]
+    if op_name(node.target) in COMPARISONS and len(floats) > 1:
+        return False
+    if node in scaled:
+        return is_linear(node, scaled)
+    return not tensors_of(node) or namespace(node) in ("", *TORCH_NAMESPACES)
+
+
+def _move(moved: list[fx.Node], tangent: fx.Node, scaled: set[fx.Node], last: fx.Node) -> None:
+    graph, inside, end = tangent.graph, set(moved), last.next
+    while end.op == "placeholder" or end in inside:
+        end = end.next
+
+    def add(origin: fx.Node, before: fx.Node, backward: bool, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with graph.inserting_before(before):
+            node = graph.call_function(op, args, kwargs)
+        node.meta = {key: origin.meta[key] for key in ORIGIN_KEYS if key in origin.meta} | pass_meta(backward)
+        node.meta["val"] = op(*fx.map_arg(args, val), **kwargs)
+        return node
+
+    like = val(tangent)
+    one = add(moved[0], end, False, aten.full.default, [], 1, dtype=like.dtype, device=like.device)
+    for node in moved:
+        if node in scaled and (readers := [user for user in node.users if user not in inside]):
+            product = add(node, min(readers), True, aten.mul.Tensor, node, tangent)
+            product.meta[SCALES] = True
+            for reader in readers:
+                reader.replace_input_with(node, product)
+            _trace_views_again(product)
+    for node in moved:
+        node.replace_input_with(tangent, one)
+        if node.target in NLL_BACKWARDS and node.args[3] is None:
+            counted = add(node, end, False, aten.ne.Scalar, node.args[2], node.args[5])
+            count = add(node, end, False, aten.sum.default, counted)
+            dtype = val(named_arguments(node)["total_weight"]).dtype
+            node.update_arg(TOTAL_WEIGHT, add(node, end, False, aten._to_copy.default, count, dtype=dtype))
+        end.prepend(node)
+        node.meta |= pass_meta(backward=False) | {HOISTED: True}
+
+
+def _trace_views_again(node: fx.Node) -> None:
+    for user in node.users:
+        if viewed(user) is node or user.target is aten.reshape.default:
+            user.meta["val"] = evaluate(user)
+            _trace_views_again(user)

@@ -1,0 +1,104 @@
+"""A head's gradient that is computed in the forward."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import remat
+from tests.exact.checks import assert_close, both_compilers
+from tests.support import compiled, recomputed_ops
+from tests.tiling import losses
+from tests.tiling.joints import WIDE, assert_same_results, flops, full_size_values, trace
+
+HOISTED = "with their gradients in the forward"
+
+
+def hoisting(step, dialect="aten", dtype=torch.float32):
+    joint = trace(step, losses.head_inputs(length=33 * 4 // dtype.itemsize, dtype=dtype), dialect)
+    joint.hoists = True
+    return joint, joint.in_four_tiles()
+
+
+def weighted_rows(hidden, weight, bias, labels, classes):
+    kept = (labels >= 0).float()
+    return (F.linear(hidden, weight).logsumexp(-1) * kept).sum() / kept.sum()
+
+
+def perplexity(*inputs):
+    return losses.padded_labels(*inputs).exp()
+
+
+@pytest.mark.parametrize("dialect", ["aten", "inductor"])
+@pytest.mark.parametrize(
+    "step", [losses.sliced_logits, losses.soft_capped, losses.tied_weights, weighted_rows, perplexity]
+)
+def test_the_results_are_the_same_for_any_tangent_and_the_backward_reads_no_tile(step, dialect):
+    joint, tiling = hoisting(step, dialect)
+
+    assert HOISTED in tiling.descriptions[0]
+    assert_same_results(joint, tiling)
+    assert full_size_values(tiling.joint) == []
+    assert flops(tiling.joint, joint.arguments()) == flops(joint.module, joint.arguments())
+    products = [node for node in tiling.joint.graph.nodes if "mm" in str(node.target)]
+    assert not any(node.meta["remat_backward"] for node in products)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return logits.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-4, 1e-4)
+
+
+def clipped_gradient(hidden, weight, bias, labels, classes):
+    return losses.cross_entropy(Clipped.apply(F.linear(hidden, weight)), labels)
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [
+        (clipped_gradient, torch.float32),
+        (losses.loss_per_token, torch.float32),
+        (losses.returns_logits, torch.float32),
+        (losses.soft_capped, torch.float16),
+    ],
+)
+def test_a_backward_stays_where_it_is_unless_one_scalar_scales_it_exactly(step, dtype):
+    _, tiling = hoisting(step, dtype=dtype)
+    assert HOISTED not in tiling.descriptions[0]
+
+
+def head(hidden, weight, labels):
+    return F.cross_entropy(F.linear(hidden.sin(), weight), labels)
+
+
+@both_compilers
+def test_a_step_recomputes_no_product_and_can_be_retained_or_have_no_label(compiler):
+    hidden, weight = torch.randn(256, 256, requires_grad=True), nn.Parameter(torch.randn(WIDE, 256) / 16)
+    options = {"inductor": {"cpp.simdlen": 1}} if compiler == "inductor" else {}
+    run, labels = compiled(head, compiler, budget="4.2MiB", **options), torch.randint(WIDE, (256,))
+
+    def gradients(function, labels, times=1):
+        loss = function(hidden, weight, labels) / 3
+        return [
+            g for n in reversed(range(times)) for g in torch.autograd.grad(loss, (hidden, weight), retain_graph=n > 0)
+        ]
+
+    assert_close(gradients(run, labels), gradients(head, labels))
+    assert HOISTED in remat.report().graphs[0].tiles[0] and "aten.mm" not in recomputed_ops()
+    assert remat.measure(lambda: gradients(run, labels)).peak_bytes <= 4.2 * 2**20
+    assert not any(gradient.any() for gradient in gradients(run, torch.full_like(labels, -100)))
+    assert_close(gradients(run, labels, times=2), gradients(head, labels, times=2))
+
+
+def test_calls_that_wait_for_one_backward_do_not_each_hold_the_weights_gradient():
+    hidden, weight = torch.randn(256, 64, requires_grad=True), nn.Parameter(torch.randn(WIDE, 64))
+    run, labels = compiled(head, budget="min"), torch.randint(WIDE, (256,))
+    for _ in range(2):
+        sum(run(hidden * n, weight, labels) for n in range(3)).backward()
+    (graph,) = remat.report().graphs
+    assert HOISTED not in graph.tiles[0] and graph.plan.held_bytes < weight.nbytes
