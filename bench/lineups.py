@@ -124,6 +124,9 @@ def _at_fixed_budgets(offload: str) -> dict[str, list[Contender]]:
         "lm": [
             _remat("400MiB", BLOCKS),
             Contender("remat-loss@108MiB", methods.remat_loss, {"budget": "108MiB"}, ["chunked"]),
+            Contender(
+                "remat-lazy@108MiB", methods.remat_model, {"budget": "108MiB", "lazy_outputs": True}, ["chunked"]
+            ),
         ],
     }
 

@@ -27,6 +27,7 @@ class Series(NamedTuple):
 
 SERIES = {
     "remat": Series("remat", "#0072B2", "o"),
+    "remat-lazy": Series("remat, with lazy outputs", "#0072B2", "P"),
     "remat-loss": Series("remat, returning only the loss", "#0072B2", "*"),
     "remat-offload": Series("remat with offload", "#56B4E9", "o", filled=False),
     "inductor": Series("Inductor, by activation_memory_budget", "#D55E00", "s"),
