@@ -17,7 +17,7 @@ from remat.passes.clean import results
 from remat.passes.nodes import is_tensor, storage_root, val
 from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
-from remat.passes.tiling.builder import copy_of
+from remat.passes.tiling.builder import copy_of, pass_meta
 from remat.passes.tiling.growth import MIN_INNER_BYTES
 from remat.plan.audit import Footprint
 from remat.plan.budget import Budget
@@ -48,7 +48,10 @@ def compile_within_budget(
     budget = _budget(coordinator, device)
     if _guard_if_it_fits(module.graph, Ranges(symbols_of(values), tensors, {}), budget):
         return None
-    graph.program = program = Program(copy_of(module)[0], len(results(module.graph)), setting)
+    forward, _ = copy_of(module)
+    for node in forward.graph.nodes:
+        node.meta |= pass_meta(backward=False)  # tracing marks no pass here, or the wrong one for a write
+    graph.program = program = Program(forward, len(results(module.graph)), setting)
     frame, audits = replace(graph.frame, scope=Scope.WHOLE), dict[Plan, Footprint]()
     while True:
         new = replace(shapes.compilation_of(frame, program, {}, coarse=True), attempt=graph.attempts + 1, audits=audits)
@@ -62,7 +65,8 @@ def compile_within_budget(
         graph.record = replace(graph.record, audits=audits)
         if (verdict := policy.check(graph.decision, graph.record)) is not Verdict.RETRY:
             break
-    guard_at_most(values, dict(graph.record.range.bounds))
+    if verdict is Verdict.ACCEPT:  # otherwise it has its lowest plan, and larger inputs could get no better one
+        guard_at_most(values, dict(graph.record.range.bounds))
     report = reports.graph_report(graph)
     log.info("%s", plan_line(report))
     # Under "min" a step's peak is only something to aim for.

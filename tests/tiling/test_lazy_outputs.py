@@ -3,9 +3,11 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import remat
@@ -107,3 +109,27 @@ def test_an_output_that_could_differ_later_is_not_lazy_and_the_report_says_so(fi
     logits, _ = compiled(Model(finish), lazy_outputs=True)(tokens())
     assert type(logits) is torch.Tensor
     assert any("is not lazy" in note and why in note for note in remat.report().graphs[0].notes)
+
+
+@pytest.mark.gpu
+@both_compilers
+def test_a_llama_with_adapters_trains_and_evaluates_on_a_gpu_in_less_than_its_logits(compiler):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=8192, use_cache=False))
+    adapters = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    model, ids = peft.get_peft_model(llama, adapters).cuda(), tokens(256).cuda()
+    batch = {"input_ids": ids, "labels": ids, "attention_mask": (torch.arange(256).cuda() < 250).expand(2, -1).long()}
+    budget, trained = ids.numel() * 8192 * 4 - 1, [p for p in model.parameters() if p.requires_grad]
+
+    def step(run):
+        with torch.autocast("cuda", torch.bfloat16):
+            output = run(**batch)
+        assert output.logits.float().shape == (2, 256, 8192)  # as accelerate casts it
+        return [output.loss, *(torch.autograd.grad(output.loss, trained) if output.loss.requires_grad else ())]
+
+    run = compiled(model, compiler, budget=budget, lazy_outputs=True)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            assert_close(step(run), step(model), torch.bfloat16)
+            assert remat.measure(lambda: step(run)).peak_bytes <= budget
+    assert "in the forward" in remat.report().graphs[0].tiles[0]

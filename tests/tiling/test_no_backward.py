@@ -1,5 +1,6 @@
 """Evaluation, reference models and `vmap(grad)` keep the budget too."""
 
+import os
 import warnings
 from unittest import mock
 
@@ -7,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import remat
 from tests.exact.checks import assert_close, both_compilers
+from tests.exact.programs import random_program
 from tests.support import compiled, mlp
 
 WORDS, BUDGET = 2100, 2**21
@@ -69,6 +72,15 @@ def test_a_graph_that_cannot_fit_warns_and_runs():
         assert torch.equal(compiled(model, budget="100KiB")(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*has no backward")
+@torch.no_grad()
+def test_growing_inputs_that_cannot_fit_do_not_compile_again_and_again():
+    run = compiled(mlp(1), budget=100, dynamic=True)
+    run(torch.randn(8, 32))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert run(torch.randn(800, 32)).shape == (800, 32)
+
+
 def test_gradients_for_each_sample_are_made_a_few_samples_at_a_time():
     model, x = (
         nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32), nn.LayerNorm(32)),
@@ -88,3 +100,17 @@ def test_gradients_for_each_sample_are_made_a_few_samples_at_a_time():
         warnings.filterwarnings("error", ".*no backward")
         assert_close(run(x), clipped(x))
     assert remat.measure(lambda: run(x)).peak_bytes <= budget
+
+
+@pytest.mark.filterwarnings("ignore:.*has no backward")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("REMAT_EXAMPLES", 6))))
+@torch.no_grad()
+def test_a_planned_graph_keeps_its_draws_and_its_writes(seed):
+    program = random_program(seed)
+
+    def results(run):
+        arguments = program.parameters() | program.arguments(program.rows)
+        return [*run(**arguments), *tree_leaves(arguments), torch.get_rng_state()]
+
+    planned, as_traced = (compiled(program.function(), budget=budget) for budget in (1, "1GiB"))
+    assert_close(results(planned), results(as_traced), torch.bfloat16 if "float16" in program.source else None)
