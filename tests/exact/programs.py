@@ -33,7 +33,7 @@ IN_PLACE = [
 ]
 SEVERAL_RESULTS = [
     "torch.cat({a}.chunk(2, 1)[::-1], 1)",
-    "{a} * torch.stack(torch.var_mean({b}, 1, keepdim=True)).sum(0).tanh()",
+    "{a} * torch.stack(torch.var_mean({b}.float(), 1, keepdim=True)).sum(0).tanh()",
     "{a}.sort(1).values",
     "{a} + {b}.max(1, keepdim=True).values",
     "{a} - {b}.amax(1, keepdim=True)",
