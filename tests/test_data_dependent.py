@@ -84,7 +84,8 @@ def check(op, compiler, device="cpu", dynamic=None):
 
 @pytest.mark.parametrize("op", [pytest.param(op, marks=[] if op in QUICK else pytest.mark.slow) for op in OPS])
 def test_the_worst_data_fits_the_plan(op):
-    assert 2 * check(op, "eager") > remat.report().peak_bytes
+    loosest = 2.5 if op == "in a branch" else 2  # all the values of a branch are counted at once
+    assert loosest * check(op, "eager") > remat.report().peak_bytes
 
 
 @pytest.mark.slow
