@@ -16,6 +16,7 @@ from remat.passes.autocast import autocast_of
 from remat.passes.clean import must_run, results
 from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
+from remat.passes.module_paths import module_path
 from remat.passes.nodes import (
     ADDS_IN_PLACE,
     REPEATS,
@@ -26,7 +27,6 @@ from remat.passes.nodes import (
     is_random,
     is_scalar_expression,
     is_tensor,
-    module_path,
     producer,
     readers,
     source_line,

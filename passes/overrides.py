@@ -10,7 +10,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from remat.adapter.ops import op_name
 from remat.adapter.triton import is_triton_kernel, kernel_name
 from remat.passes.legality import Legality
-from remat.passes.nodes import NAMES_CACHED, REPEATS, in_backward, is_getitem, module_path, producer, viewed
+from remat.passes.module_paths import module_path
+from remat.passes.nodes import NAMES_CACHED, REPEATS, in_backward, is_getitem, producer, viewed
 from remat.plan.graph import Override
 
 OFFLOAD_POLICIES = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)

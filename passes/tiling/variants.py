@@ -13,7 +13,8 @@ from torch import fx
 
 from remat.adapter.ops import op_name
 from remat.adapter.tracing import FloorDiv
-from remat.passes.nodes import HOISTED, module_path, source_line
+from remat.passes.module_paths import module_path
+from remat.passes.nodes import HOISTED, source_line
 from remat.passes.shapes import Size, Symbols, as_size
 from remat.passes.tiling.builder import copy_of
 from remat.passes.tiling.decompose import DECOMPOSED_FROM, can_decompose, decompose
