@@ -1,13 +1,13 @@
 """The workspace of an op that cannot be run, from how the libraries work."""
 
 import math
-from typing import Any
 
 import torch
 from torch import fx
 
 from remat.adapter.ops import named_arguments, op_name
 from remat.passes import work
+from remat.passes.libraries import FLASH_ATTENTION, PRODUCT_4BIT, arguments_of, called_op
 from remat.passes.masks import INDEX
 from remat.passes.nodes import is_tensor, tensors_involved, val
 from remat.passes.scratch import takes_structured_integers
@@ -35,9 +35,16 @@ def estimate(node: fx.Node, sizes: Sizes) -> int:
         return sum(sizes.elements(t) * t.itemsize for t, (least, *_) in strides if least != 1 and t.ndim > 1)
     if work.is_attention(node) and "backward" in name:
         if not inputs[0].is_cpu and "query" in named_arguments(node):
-            return _gpu_attention_backward_bytes(named_arguments(node), sizes)
+            arguments = named_arguments(node)
+            return _gpu_attention_backward_bytes(val(arguments["query"]), val(arguments["key"]), sizes)
         # The CPU kernel wants the incoming gradient with its heads innermost.
         return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
+    if called_op(node) in FLASH_ATTENTION:
+        return _flash_attention_bytes(node, sizes)
+    if name == PRODUCT_4BIT:  # it may dequantize the whole weight
+        return math.prod(named_arguments(node)["shapeB"]) * inputs[0].itemsize
+    if name == "bitsandbytes.int8_scaled_mm":  # its product is in int32 before it is scaled
+        return sizes.elements(val(node)) * torch.int32.itemsize
     if node.target is ADD_ROWS:
         return add_rows_bytes(inputs[0], inputs[1], sizes)
     if "embedding_bag" in name:
@@ -83,9 +90,17 @@ def _embedding_bag_bytes(node: fx.Node, sizes: Sizes) -> int:
     return total + (0 if indices.is_cpu else segments * (width * torch.float32.itemsize + 2 * INDEX))
 
 
-def _gpu_attention_backward_bytes(arguments: dict[str, Any], sizes: Sizes) -> int:
+def _flash_attention_bytes(node: fx.Node, sizes: Sizes) -> int:
+    """flash-attn's kernels are those that torch has, with the heads after the positions."""
+    arguments = arguments_of(node)
+    if "dout" not in arguments:
+        return 0
+    query, key = (val(arguments[name]).transpose(-3, -2) for name in ("q", "k"))
+    return _gpu_attention_backward_bytes(query, key, sizes)
+
+
+def _gpu_attention_backward_bytes(query: torch.Tensor, key: torch.Tensor, sizes: Sizes) -> int:
     """An fp32 accumulator for the query's gradient, a sum for each row, and a gradient for each grouped head."""
-    query, key = val(arguments["query"]), val(arguments["key"])
     *_, rows, width = shape = sizes.shape(query)
     padded_rows = math.prod(shape[:-2]) * math.ceil(rows / ATTENTION_BLOCK_ROWS) * ATTENTION_BLOCK_ROWS
     groups = math.prod(shape[:-2]) // max(math.prod(sizes.shape(key)[:-2]), 1)

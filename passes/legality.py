@@ -8,10 +8,11 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_name, written_arguments
-from remat.adapter.triton import is_triton_kernel, kernel_name, triton_ir
+from remat.adapter.triton import is_triton_kernel, triton_ir
 from remat.passes import drift
 from remat.passes.clean import has_effect, results
 from remat.passes.default_dtype import reads_default_dtype
+from remat.passes.libraries import FUNCTIONALIZED, called_op, is_known_pure
 from remat.passes.nodes import (
     ADDS_IN_PLACE,
     bodies_of,
@@ -32,8 +33,6 @@ from remat.passes.nodes import (
 KNOWN_NAMESPACES = ("aten", "prims", "inductor")  # torch's own ops, which declare their effects
 # These may be recomputed if every op in their bodies may.
 TRANSPARENT_CALLS = ("higher_order.cond", "higher_order.invoke_subgraph", "higher_order.flex_attention")
-# These wrap a custom op that writes to its arguments, and give it copies.
-FUNCTIONALIZED = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
 SEED_DRAWS = ("prims.inductor_seeds", "prims.inductor_rand_eager_offsets")
 # What makes a Triton kernel more than a function of its arguments, by how it shows in Triton's IR.
 TRITON_EFFECTS = {
@@ -83,18 +82,14 @@ def find_legality(
     return legality
 
 
-def called_op(node: fx.Node) -> str:
-    if is_triton_kernel(node):
-        return kernel_name(node)
-    return op_name(node.args[0] if op_name(node.target) in FUNCTIONALIZED else node.target)
-
-
 def is_unknown(node: fx.Node, pure: Collection[str]) -> bool:
-    """Whether it calls a custom op that the user has not named in `pure`."""
+    """Whether it calls a custom op that remat does not know, and the user has not named in `pure`."""
     if not is_operator(node.target) and op_name(node.target) not in FUNCTIONALIZED:
         return False
     name = called_op(node)
-    return name.rpartition(".")[0] not in KNOWN_NAMESPACES and name not in pure and not is_collective(node)
+    return not (
+        name.rpartition(".")[0] in KNOWN_NAMESPACES or name in pure or is_collective(node) or is_known_pure(node)
+    )
 
 
 def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Replay) -> str | None:

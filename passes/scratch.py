@@ -10,6 +10,7 @@ from torch import fx
 
 from remat.adapter.ops import argument_names, named_arguments, negated_view, op_name, tree_leaves, written_arguments
 from remat.passes import work
+from remat.passes.libraries import PURE_OPS, is_known_pure
 from remat.passes.nodes import namespace, tensors_of
 from remat.runtime.embedding import ADD_ROWS
 
@@ -17,6 +18,7 @@ from remat.runtime.embedding import ADD_ROWS
 # Matrix products need no measuring: cuBLAS has one workspace for all its calls.
 ON_A_GPU = work.CONVOLUTIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
 ATTENTION = "aten._scaled_dot_product_"
+QUANTIZED = ("bitsandbytes.", "torchao.")  # the integers that these take are packed numbers
 SEEDS = ("philox_seed", "philox_offset")
 # The integer arguments for which all zeros are valid. Kernels trust their offsets, lengths, pivots and seeds.
 PLAIN_DATA = {"self", "input", "other", "a", "b", "mat2", "tensors", "src", "source", "value", "values", "exponent"}
@@ -29,6 +31,8 @@ DIAGONAL = 64  # times a matrix's size; `matrix_exp` takes its longest path only
 
 def takes_structured_integers(node: fx.Node) -> bool:
     """Whether it takes integers such as offsets or lengths, for which zeros could crash its kernel."""
+    if op_name(node.target).startswith(QUANTIZED) and op_name(node.target) in PURE_OPS:
+        return False
     trusted = PLAIN_DATA.union(SEEDS) if op_name(node.target).startswith(ATTENTION) else PLAIN_DATA
     others = [argument for name, argument in named_arguments(node).items() if name not in trusted]
     tensors = (tensor for other in tree_leaves(others) if isinstance(other, fx.Node) for tensor in tensors_of(other))
@@ -42,7 +46,9 @@ def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -
     if takes_structured_integers(node) or node.target is ADD_ROWS:
         return False
     if all(tensor.is_cpu for tensor in tensors):
-        return (namespace(node) in ("aten", "prims") and not node.is_impure(False)) or name in pure
+        return (
+            (namespace(node) in ("aten", "prims") and not node.is_impure(False)) or name in pure or is_known_pure(node)
+        )
     return tensors[0].is_cuda and (name in ON_A_GPU or name.startswith(ATTENTION))
 
 

@@ -1,13 +1,12 @@
 """The torch.compile backend."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from remat.adapter import aot, autograd, dynamo
 from remat.adapter.ops import is_fake
@@ -19,14 +18,17 @@ from remat.options import parse_options
 from remat.passes.autocast import stamp
 from remat.passes.clean import results
 from remat.passes.lazy_outputs import leave_out, wide_outputs
+from remat.passes.libraries import parameter_positions, split_4bit_products
+from remat.passes.module_paths import name_modules
 from remat.passes.nodes import val
 from remat.program import Program, Setting, partition_region
 from remat.reporting import latest
+from remat.reporting.messages import near_the_limit, own_checkpointing
 from remat.runtime.lazy_outputs import with_lazy_outputs
 from remat.stack import with_stack_space
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
-from remat.step.observe import observe_frame
+from remat.step.observe import has_own_checkpointing, observe_frame
 from remat.step.records import Scope
 
 _coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
@@ -61,7 +63,16 @@ def compile_under(
     make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
 ) -> Callable[..., Any]:
     stamp(module)
-    graph = CompiledGraph(observe_frame(module, inputs), dynamo.retirement(), wide_outputs=wide_outputs(module))
+    split_4bit_products(module)
+    callers = dynamo.calling_modules()
+    if (model := dynamo.compiled_model(callers)) is not None:
+        owner = dynamo.frame_module()
+        name_modules(module, model, callers if owner is None else [*callers, owner])
+    if has_own_checkpointing(callers):
+        coordinator.warn_once([own_checkpointing()])
+    graph = CompiledGraph(
+        observe_frame(module, inputs, callers), dynamo.retirement(), wide_outputs=wide_outputs(module)
+    )
     count = len(results(module.graph))
     lazy = leave_out(module, graph.wide_outputs) if coordinator.options.lazy_outputs else []
     compiled = _compile(coordinator, graph, module, inputs, make_compiler)
@@ -76,19 +87,19 @@ def _compile(
     make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
 ) -> Callable[..., Any]:
     """Compiles until the coordinator accepts the code. In each attempt, the partition function asks for a plan."""
-    unbacked = dynamo.unbacked_inputs(module)
+    unbacked, parameters = dynamo.unbacked_inputs(module), parameter_positions(module, inputs)
     while True:
         compiler = make_compiler(graph, coordinator)
-        partition = _partition_fn(coordinator, graph, compiler, inputs, unbacked)
+        partition = _partition_fn(coordinator, graph, compiler, parameters, unbacked)
         compiled = with_stack_space(compiler.compile, module, inputs, partition)
         if not graph.attempts:
-            _warn_near_the_limit(graph)
+            _warn_near_the_limit(graph, coordinator)
             return compiled  # there is no backward, so it is no call of a step
         graph.audit = compiler.audit
         if coordinator.accept(graph):
             break
     _guard(graph, unbacked)
-    _warn_near_the_limit(graph)
+    _warn_near_the_limit(graph, coordinator)
     return _reporting_calls(compiler.gated(compiled), graph, coordinator, inputs)
 
 
@@ -96,10 +107,9 @@ def _partition_fn(
     coordinator: Coordinator,
     graph: CompiledGraph,
     compiler: Compiler,
-    inputs: Sequence[Any],
+    parameters: set[int],
     unbacked: Mapping[Any, dynamo.UnbackedInput],
 ) -> aot.PartitionFn:
-    parameters = {index for index, value in enumerate(inputs) if isinstance(value, nn.Parameter)}
     step = coordinator.history(graph.frame).step
     setting = Setting(
         coordinator.options,
@@ -141,14 +151,9 @@ def _guard(graph: CompiledGraph, unbacked: Mapping[Any, dynamo.UnbackedInput]) -
     dynamo.recompile_unless(is_current, "remat has learned the whole step, and plans this graph again")
 
 
-def _warn_near_the_limit(graph: CompiledGraph) -> None:
+def _warn_near_the_limit(graph: CompiledGraph, coordinator: Coordinator) -> None:
     if dynamo.compilations_left() <= 1:
-        warnings.warn(
-            f"Dynamo has nearly reached its limit of compilations for {graph.frame.name}. Past it, new inputs run "
-            "eagerly, with no budget. Declare sizes with torch._dynamo.mark_dynamic(tensor, dim, max=...), or raise "
-            "torch._dynamo.config.recompile_limit.",
-            stacklevel=2,
-        )
+        coordinator.warn_once([near_the_limit(graph.frame.name)])
 
 
 def _reporting_calls(

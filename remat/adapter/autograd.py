@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node, _engine_run_backward
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 LEAF_NODE_NAME = "torch::autograd::AccumulateGrad"  # the name of the node that sets a leaf's `.grad`
 
@@ -51,6 +52,14 @@ def local_bytes(tensor: torch.Tensor) -> int:
     local = getattr(tensor, "_local_tensor", tensor)
     shape: Any = () if local.is_nested else local.shape
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape) * local.itemsize
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """As `local_bytes`, but a subclass such as a quantized weight counts as the tensors that it holds."""
+    if not is_traceable_wrapper_subclass(tensor) or tensor.is_nested:
+        return local_bytes(tensor)
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return sum(stored_bytes(part) for part in inner if isinstance(part, torch.Tensor))
 
 
 def running_backward() -> list[Node]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo.config
 from torch import fx, nn
+from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -99,6 +100,18 @@ def calling_modules() -> list[nn.Module]:
             modules.insert(0, frame.f_locals["self"])
         frame = frame.f_back
     return modules
+
+
+def compiled_model(callers: list[nn.Module]) -> nn.Module | None:
+    """The outermost of them that was compiled, in place or by torch.compile's wrapper."""
+    compiled = (module for module in callers if module._compiled_call_impl or isinstance(module, OptimizedModule))
+    return next((module._orig_mod if isinstance(module, OptimizedModule) else module for module in compiled), None)
+
+
+def frame_module() -> nn.Module | None:
+    """The module whose method is being compiled. It is no caller if its `forward` was called directly, as PEFT does."""
+    owner = InstructionTranslator.current_tx().f_locals.get("self") if frame_code() else None
+    return owner if isinstance(owner, nn.Module) else None
 
 
 def class_name(module: nn.Module) -> str:

@@ -85,6 +85,21 @@ def nothing_planned(obstacle: tuple[str, str] | None) -> str:
     )
 
 
+def own_checkpointing() -> str:
+    return (
+        "This model still has its own gradient checkpointing on. It recomputes every block whatever the budget, "
+        "and can keep blocks from reaching remat. Call model.gradient_checkpointing_disable()."
+    )
+
+
+def near_the_limit(name: str) -> str:
+    return (
+        f"Dynamo has nearly reached its limit of compilations for {name}. Past it, new inputs run "
+        "eagerly, with no budget. Declare sizes with torch._dynamo.mark_dynamic(tensor, dim, max=...), or raise "
+        "torch._dynamo.config.recompile_limit."
+    )
+
+
 def not_measurable() -> str:
     return (
         "remat cannot measure a step whose forward and backward are called on different threads. The budget covers "

@@ -83,7 +83,7 @@ class Coordinator:
 
     def __init__(self, options: Options, capacity: Capacity | None = None) -> None:
         """`capacity` stands for a device other than the one that the tensors are on."""
-        self.options, self.job = options, Job(options.budget, capacity, self._warn_once)
+        self.options, self.job = options, Job(options.budget, capacity, self.warn_once)
         self.on_graph: Callable[[CompiledGraph], None] = lambda graph: None
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
@@ -161,7 +161,7 @@ class Coordinator:
         if verdict is Verdict.REFUSE:
             self.refuse(reports.graph_refusal(graph))
         elif verdict is Verdict.WARN:
-            warnings.warn(too_large_alone(graph.frame.name, footprint.peak_bytes, budget.bytes or 0), stacklevel=2)
+            self.warn_once([too_large_alone(graph.frame.name, footprint.peak_bytes, budget.bytes or 0)])
         history.bounds = graph.program.ranges.by_source(record.range.bounds)
         history.compilations, graph.tries_to_measure = history.compilations + 1, TRIES_TO_MEASURE
         if history.step and step:
@@ -232,7 +232,7 @@ class Coordinator:
         self.first_call = lambda: None
         self.job.gradients.backward_starts()
         if measurement and not measurement.recorder.engine:
-            self._warn_once([not_measurable()])
+            self.warn_once([not_measurable()])
         if measurement and (not measurement.recorder.engine or measurement.recorder.after_backward):
             measurement = None  # this backward is another thread's, or runs inside the recorded one
         if measurement:
@@ -282,7 +282,7 @@ class Coordinator:
             step.graphs[0].tries_to_measure = TRIES_TO_MEASURE
         self.job.backward_ends(step)
         self.on_step(step)
-        self._warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
+        self.warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
 
     def _step_starts(self, step: ObservedStep, is_compiling: bool = False) -> None:
         """Has a step planned again before its forward, if what the device holds by now calls for that."""
@@ -318,7 +318,7 @@ class Coordinator:
             other.review_again = True
         limit = step.graphs[0].record.budget.bytes
         if keeps_more and has_run and limit is not None and step.peak > limit:
-            self._warn_once([gradients_stayed(limit, step.peak)])
+            self.warn_once([gradients_stayed(limit, step.peak)])
         return changed
 
     def _publish(self, step: ObservedStep) -> None:
@@ -369,7 +369,7 @@ class Coordinator:
     def report(self, graphs: list[CompiledGraph], step: ObservedStep | None) -> Report:
         return reports.step_report(graphs, step, self.unmet_overrides(graphs))
 
-    def _warn_once(self, messages: list[str]) -> None:
+    def warn_once(self, messages: list[str]) -> None:
         for message in messages:
             # A message with sizes in it (KiB, MiB, GiB) is the same message at other sizes.
             if (gist := "".join(filter(str.isalpha, message)) if "iB" in message else message) not in self.warned:

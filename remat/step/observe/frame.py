@@ -1,7 +1,6 @@
 """What the frame that Dynamo is compiling tells of its model and its step, before any step has run."""
 
 import re
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -9,16 +8,16 @@ import torch
 from torch import fx, nn
 
 from remat.adapter import dynamo
-from remat.adapter.autograd import has_hooks, local_bytes
+from remat.adapter.autograd import has_hooks, local_bytes, stored_bytes
 from remat.adapter.ops import tree_leaves
+from remat.passes.libraries import parameter_positions
 from remat.step.records import Frame, Scope
 
 
-def observe_frame(module: fx.GraphModule, inputs: Sequence[Any]) -> Frame:
+def observe_frame(module: fx.GraphModule, inputs: Sequence[Any], callers: list[nn.Module]) -> Frame:
+    """`callers` are the modules whose forward is under way, the outermost first."""
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    parameters = [tensor for tensor in tensors if _is_parameter(tensor)]
-    callers = dynamo.calling_modules()
-    _warn_of_model_checkpointing(callers)
+    parameters = [inputs[position] for position in sorted(parameter_positions(module, inputs))]
     in_model = [*callers[0].parameters(), *callers[0].buffers()] if callers else []
     trained = {index: value for index, value in enumerate(inputs) if _is_parameter(value) and value.requires_grad}
     with_gradients = frozenset(index for index, value in trained.items() if value.grad is not None)
@@ -27,8 +26,8 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any]) -> Frame:
         _key(module, inputs),
         _name(callers),
         _scope(module, tensors, callers),
-        resident_bytes=max(sum(map(local_bytes, tensors)), sum(map(local_bytes, in_model))),
-        parameter_bytes=sum(map(local_bytes, parameters)),
+        resident_bytes=max(sum(map(stored_bytes, tensors)), sum(map(stored_bytes, in_model))),
+        parameter_bytes=sum(map(stored_bytes, parameters)),
         trained_bytes=sum(elements * itemsize for elements, itemsize in sizes),
         trained_sizes=sizes,
         trained=tuple(trained),
@@ -47,7 +46,7 @@ def _trained_sizes(tensors: Iterable[torch.Tensor]) -> tuple[tuple[int, int], ..
 
 
 def _scope(module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module]) -> Scope:
-    """A guess, from `callers`: the modules whose forward is under way, the outermost first."""
+    """A guess."""
     arguments = [tensor for tensor in tensors if not _is_parameter(tensor)]
     if dynamo.is_fragment(module) or any(tensor.grad_fn for tensor in arguments):
         return Scope.PART
@@ -97,11 +96,6 @@ def _could_feed_itself(module: fx.GraphModule, arguments: list[torch.Tensor]) ->
     return bool(arguments) and any(str(output.shape) in shapes for output in _outputs(module))
 
 
-def _warn_of_model_checkpointing(callers: list[nn.Module]) -> None:
+def has_own_checkpointing(callers: list[nn.Module]) -> bool:
     modules = callers[0].modules() if callers else ()
-    if any(module.training and getattr(module, "gradient_checkpointing", False) is True for module in modules):
-        warnings.warn(
-            "This model still has its own gradient checkpointing on. It recomputes every block whatever the budget, "
-            "and can keep blocks from reaching remat. Call model.gradient_checkpointing_disable().",
-            stacklevel=2,
-        )
+    return any(module.training and getattr(module, "gradient_checkpointing", False) is True for module in modules)
