@@ -6,7 +6,7 @@ from torch import fx
 from remat.adapter.ops import op_name
 from remat.adapter.triton import is_triton_kernel
 from remat.passes.nodes import is_tensor, namespace, producer, readers, storage_root, val
-from remat.runtime.products import IN_PLACE
+from remat.runtime.loops import LOOP
 
 
 def may_be_donated(saved: object) -> bool:
@@ -15,6 +15,6 @@ def may_be_donated(saved: object) -> bool:
         return False
     root = storage_root(saved)
     call = producer(root)
-    is_ours = call.target in IN_PLACE.values() or op_name(call.target) == "remat.snapshot"
+    is_ours = call.target is LOOP or op_name(call.target) == "remat.snapshot"
     is_new = namespace(call) in ("aten", "prims") or is_triton_kernel(call) or is_ours
     return is_new and all(op_name(reader.target) != "higher_order.invoke_subgraph" for reader in readers(root))

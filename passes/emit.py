@@ -134,7 +134,7 @@ class _Emitter:
         node = self._added(self.graph.node_copy(original, argument))
         for key in ("recompute", "ac_graph_id"):
             node.meta.pop(key, None)
-        if self.returned is not None and computes(original) and not in_backward(original):
+        if computes(original) and (REPEATS in node.meta or (self.returned is not None and not in_backward(original))):
             repeats = original.meta.get(REPEATS, original.name)
             dtype = next(filter(None, original.meta.get(UNTILED_DTYPES) or dtypes_of(val(original))), None)
             node.meta["remat"] = Recomputed(repeats, self.region, autocast_of(original), dtype)

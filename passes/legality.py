@@ -14,7 +14,6 @@ from remat.passes.clean import has_effect, results
 from remat.passes.default_dtype import reads_default_dtype
 from remat.passes.libraries import FUNCTIONALIZED, called_op, is_known_pure
 from remat.passes.nodes import (
-    ADDS_IN_PLACE,
     bodies_of,
     device_of,
     in_backward,
@@ -98,8 +97,6 @@ def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Re
         return None
     if is_collective(node):
         return "it communicates with other ranks"
-    if node.meta.get(ADDS_IN_PLACE):
-        return "it adds to a sum in place"
     if reads_default_dtype(node):
         return "its dtype is the default one, which may change before the backward"
     if is_random(node) and not node.is_impure(impure_random=False):

@@ -19,7 +19,6 @@ from remat.passes.legality import Legality, is_unknown
 from remat.passes.module_paths import module_path
 from remat.passes.nodes import (
     ADDS_IN_PLACE,
-    REPEATS,
     SCALES,
     in_backward,
     is_collective,
@@ -56,7 +55,7 @@ class Facts:
     workspaces: Workspaces
     device: Device
     device_type: str  # only tensors on this type of device count against the budget
-    offload: bool
+    offload: bool = False
     early: Mapping[fx.Node, list[fx.Node]] = field(default_factory=dict)  # gradients; see gradients.py
 
 
@@ -139,8 +138,6 @@ class Lowering:
         stored = facts.legality.stored.get(node)
         if node in facts.legality.bans and any(user in facts.overrides for user in node.users):
             stored = True  # inlined, it would bring its ban into the kernel that the user wants recomputed
-        if not facts.legality.may_recompute(node) and any(REPEATS in reader.meta for reader in readers(node)):
-            stored = True  # or into a tile that has to be
         return Value(
             node.name,
             size,
@@ -158,7 +155,7 @@ class Lowering:
         tensor = val(node)
         if node.op == "placeholder":
             return tensor.itemsize if node.name in self.facts.absent_tangents else sizes.span_bytes(tensor)
-        if written_arguments(node):
+        if written_arguments(node) or node.meta.get(ADDS_IN_PLACE):
             return 0
         if node in self.copies.compact:
             return sizes.span_bytes(tensor)
@@ -229,7 +226,7 @@ class Lowering:
 
     def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
         """The inputs whose memory the result may take: each element is read only where the result's is written."""
-        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")) or node.meta.get(ADDS_IN_PLACE):
+        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
         if self.scales_in_place(node):
             return tuple(self._reads[node.all_input_nodes[0]])

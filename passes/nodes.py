@@ -23,7 +23,9 @@ from remat.adapter.ops import (
 
 BACKWARD = "remat_backward"  # in every node's meta: whether it belongs to the backward
 REPEATS = "remat_repeats"  # in a tile's meta: the name of the node that it computes a second time, for the backward
-ADDS_IN_PLACE = "remat_adds_in_place"  # in the meta of a product that is the only reader of the sum that it adds to
+ADDS_IN_PLACE = "remat_adds_in_place"  # in the meta of an op in a loop's body that adds to one of the loop's sums
+LOOP_NAME = "remat_loop_name"  # in a loop's meta: its name before it was copied
+LOOP_WORKSPACE = "remat_loop_workspace"  # in a loop's meta: the bytes that its compiled body takes
 HOISTED = "remat_hoisted"  # in the meta of an op of the backward that tiling runs in the forward, with a tangent of 1
 SCALES = "remat_scales"  # in the meta of the product of such an op's result and the real tangent
 UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled

@@ -11,7 +11,7 @@ from remat.adapter.ops import op_name
 from remat.adapter.triton import is_triton_kernel, kernel_name
 from remat.passes.legality import Legality
 from remat.passes.module_paths import module_path
-from remat.passes.nodes import NAMES_CACHED, REPEATS, in_backward, is_getitem, producer, viewed
+from remat.passes.nodes import NAMES_CACHED, in_backward, is_getitem, producer, viewed
 from remat.plan.graph import Override
 
 OFFLOAD_POLICIES = (CheckpointPolicy.MUST_CPU_OFFLOAD, CheckpointPolicy.PREFER_CPU_OFFLOAD)
@@ -28,10 +28,7 @@ class Overrides:
 def find_overrides(
     graph: fx.Graph, keep: tuple[str, ...], recompute: tuple[str, ...], can_offload: bool, legality: Legality
 ) -> Overrides:
-    """Bans in `legality` the ops that the user wants saved, and returns the values to recompute or offload.
-
-    What tiling repeats for the backward is recomputed too, so that it never runs twice in the forward.
-    """
+    """Bans in `legality` the ops that the user wants saved, and returns the values to recompute or offload."""
     overrides = Overrides()
     for node in graph.nodes:
         if node.op != "call_function" or in_backward(node):
@@ -56,7 +53,7 @@ def find_overrides(
                 overrides.overruled[NOWHERE_TO_OFFLOAD] = None
         if request and (reason := legality.bans.get(op) or legality.kept.get(node)):
             overrides.overruled[f"The {request} is overruled for {op_name(op.target)}: {reason}."] = None
-        elif request or REPEATS in node.meta:
+        elif request:
             overrides.of[node] = Override.RECOMPUTE
     return overrides
 

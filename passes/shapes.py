@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 
-from remat.adapter.symbols import expression
+from remat.adapter.symbols import Symbolic, expression
 from remat.adapter.tracing import FloorDiv
 
 Size: TypeAlias = Any  # an int, or a sympy expression that is not a number
@@ -86,6 +86,18 @@ class Symbols:
         for node in graph.find_nodes(op="placeholder"):
             if isinstance(node.meta.get("val"), torch.SymInt):
                 self.inputs.setdefault(as_size(node.meta["val"]), node)
+
+    @property
+    def variables(self) -> list[fx.Node]:
+        return [node for size, node in self.inputs.items() if not isinstance(size, int)]
+
+    def can_compute_number(self, node: fx.Node) -> bool:
+        """For a node that is no tensor, such as a size or a quotient of two."""
+        value = node.meta.get("val")
+        if not isinstance(value, Symbolic) or (isinstance(value, torch.SymInt) and self.can_compute(as_size(value))):
+            return node.op != "get_attr"
+        sources = node.all_input_nodes
+        return bool(sources) and all(tensor_of(n) is None and self.can_compute_number(n) for n in sources)
 
     def can_compute(self, size: Size) -> bool:
         """Whether `size` is arithmetic on the inputs, as opposed to a size that depends on data."""

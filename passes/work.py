@@ -6,7 +6,7 @@ from torch import fx
 from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name, tree_leaves
 from remat.adapter.triton import is_triton_kernel, triton_ir
 from remat.passes.masks import selects_by_mask
-from remat.passes.nodes import SIZE_OPS, is_random, is_tensor, namespace, val
+from remat.passes.nodes import ADDS_IN_PLACE, SIZE_OPS, is_random, is_tensor, namespace, val
 from remat.passes.sizes import Sizes
 from remat.plan import flops as formulas
 from remat.plan.graph import Fusion, Unit
@@ -134,6 +134,8 @@ def fusion(node: fx.Node) -> Fusion:
     unusual = any(t.is_complex() or t.layout is not torch.strided or t.device != tensors[0].device for t in tensors)
     if not inductor_generates(node.target) or unusual or node.meta.get("unbacked_bindings") or selects_by_mask(node):
         return Fusion.OPAQUE
+    if node.meta.get(ADDS_IN_PLACE):
+        return Fusion.OPAQUE
     if is_tensor(node) and (is_elementwise(node) or name in INLINED or name in GATHERS):
         return Fusion.INLINE
     return Fusion.ROOT if name in ROOTS else Fusion.OPAQUE
@@ -143,6 +145,5 @@ def calls_a_library(node: fx.Node) -> bool:
     """Whether Inductor calls an existing kernel for it, which may have a workspace, instead of generating one."""
     name = op_name(node.target)
     draws = namespace(node) == "aten" and is_random(node)  # those that Inductor generates are prims by now
-    return (
-        name in MATMULS or name in CONVOLUTIONS or draws or selects_by_mask(node) or not inductor_generates(node.target)
-    )
+    is_library = name in MATMULS or name in CONVOLUTIONS or node.meta.get(ADDS_IN_PLACE)
+    return is_library or draws or selects_by_mask(node) or not inductor_generates(node.target)

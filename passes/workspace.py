@@ -15,9 +15,20 @@ from remat.adapter.symbols import Symbolic
 from remat.passes import work
 from remat.passes.estimates import estimate
 from remat.passes.masks import selection_bytes, selects_by_mask
-from remat.passes.nodes import bodies_of, is_getitem, is_tensor, storage_root, tensors_involved, tensors_of, val, viewed
+from remat.passes.nodes import (
+    LOOP_WORKSPACE,
+    bodies_of,
+    is_getitem,
+    is_tensor,
+    storage_root,
+    tensors_involved,
+    tensors_of,
+    val,
+    viewed,
+)
 from remat.passes.scratch import Call, Contents, Scratch, depends_on_values, may_run, varied_contents
 from remat.passes.sizes import Sizes
+from remat.runtime.loops import LOOP
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 # An op is not run at sizes that need more than this many times its memory in the current call. Its workspace is scaled
@@ -59,6 +70,8 @@ class Workspaces:
 
     def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
         """`layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists."""
+        if node.target is LOOP:
+            return Usage(node.meta.get(LOOP_WORKSPACE, 0))
         if node.target in (run_and_save_rng_state, run_with_rng_state):
             usage = self.usage(_unwrapped(node), sizes, layouts)
             # A replay may put the generator's present state aside.

@@ -92,7 +92,7 @@ class _Capture:
             self.graphs = WeakKeyDictionary({**others, graph: state})
 
     def _graph_file(self, graph: CompiledGraph) -> GraphFile:
-        program, choice, numbers, fates = graph.program, graph.choice, _tilings(graph), self._fates(graph)
+        program, choice, fates = graph.program, graph.choice, self._fates(graph)
         steps = [(action.value, subject) for action, subject in choice.plan.schedule]
         return GraphFile.model_construct(
             format="remat-graph",
@@ -108,21 +108,13 @@ class _Capture:
             retained=program.setting.retained,
             notes=tuple(reports.graph_notes(graph)),
             plan=PlanRecord.model_construct(
-                tiling=numbers.index(choice.variant.number), peak_bytes=graph.record.footprint.peak_bytes, steps=steps
+                tiling=choice.variant.number, peak_bytes=graph.record.footprint.peak_bytes, steps=steps
             ),
             tilings=[
                 record_of(lowered.at(graph.sizes).graph, lowered.tiles, _trained_records(graph, lowered, fates))
-                for lowered in map(program.lowered.__getitem__, numbers)
+                for lowered in program.every_tiling()
             ],
         )
-
-
-def _tilings(graph: CompiledGraph) -> list[int]:
-    """All that another budget or loop may call for. Tiles that kept gradients make useless can pay once those leave."""
-    program = graph.program
-    extremes = dict.fromkeys([program.released, frozenset(), frozenset(graph.frame.trained)])
-    candidates = [program.candidates(graph.sizes, released) for released in extremes]
-    return sorted({graph.choice.variant.number, *(v.number for found in candidates for v in found.variants())})
 
 
 def _trained_records(

@@ -22,6 +22,7 @@ from remat.passes.nodes import storage_root, val
 from remat.passes.overlapping_views import copy_overlapping_targets
 from remat.passes.rng import mark_draws
 from remat.passes.tangents import tangents_of, without_tangents, zero_makers
+from remat.passes.tiling.loops import CompiledBody, TiledLoop, bind_loops
 from remat.passes.yielding import yield_gradients
 from remat.plan.audit import Footprint, Handover, Requests, audit, audit_forward, unshared_outputs
 from remat.plan.devices import Device
@@ -173,6 +174,7 @@ class InductorCompiler(Compiler):
         self.config = inductor.config_of(coordinator.options.mode, coordinator.options.inductor)
         self.traces: list[Any] = []
         self.handover: Handover | None = None
+        self.loops: dict[TiledLoop, tuple[str, int]] = {}  # that have been compiled, with their keys and peaks
         self.donatable: list[bool] = []  # for each of the forward's outputs
 
     @property
@@ -203,7 +205,7 @@ class InductorCompiler(Compiler):
                 return compiled
             # A reentrant checkpoint runs a block without gradients and then with, and both must draw the same numbers.
             mark_draws(graph)
-            return lower(graph, examples, scheduler.config_for(None, barriers=False), ())
+            return lower(graph, examples, scheduler.config_for(None, barriers=False))
 
         # Inductor rewrites the graph that it is given, and there may be another attempt.
         attempt = copy.copy(module)
@@ -223,6 +225,37 @@ class InductorCompiler(Compiler):
         return lambda inputs: (retaining() if autograd.graph_is_retained() else usual)(inputs)
 
     def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any], donated: Sequence[int] = ()) -> Boxed:
+        from remat.adapter import allocations
+
+        def registered(loop: TiledLoop) -> tuple[str, int]:
+            if loop not in self.loops:
+                self.loops[loop] = loop.registered(self.graph.sizes, partial(self._lower_body, lower))
+            return self.loops[loop]
+
+        bind_loops(module, registered)
+        config = self._prepare(module, donated, self._segments(module) if self.handover else ())
+        if any(action is Action.STORE for action, _ in self.graph.choice.plan.schedule):
+            config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
+        compiled = lower(module, examples, config, donated)
+        self.traces.append(allocations.recorded_trace(compiled))
+        return compiled
+
+    def _lower_body(self, lower: Any, body: fx.GraphModule) -> CompiledBody:
+        from remat.adapter import allocations
+
+        examples, code = [val(node) for node in body.graph.find_nodes(op="placeholder")], body.code
+        compiled = lower(body, examples, self._prepare(body), is_inner=True)
+        trace = allocations.recorded_trace(compiled)
+        return (
+            CompiledBody(compiled, compiled.source_code, audit_forward(trace).peak_bytes)
+            if trace
+            else CompiledBody(compiled, code)
+        )
+
+    def _prepare(
+        self, module: fx.GraphModule, donated: Sequence[int] = (), segments: Sequence[Segment] = ()
+    ) -> dict[str, Any]:
+        """Edits a graph so that Inductor keeps its plan, and gives the changes to Inductor's config for that."""
         from remat.adapter import allocations, scheduler
         from remat.passes.barriers import add_barriers, hold_values_computed_once
 
@@ -239,12 +272,7 @@ class InductorCompiler(Compiler):
         if self.barriers:
             add_barriers(module)
         hold_values_computed_once(module)
-        config = scheduler.config_for(sizing, self.barriers, self._segments(module) if self.handover else ())
-        if any(action is Action.STORE for action, _ in self.graph.choice.plan.schedule):
-            config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
-        compiled = lower(module, examples, config, donated)
-        self.traces.append(allocations.recorded_trace(compiled))
-        return compiled
+        return scheduler.config_for(sizing, self.barriers, segments)
 
     def _saved_primals(self, backward: fx.GraphModule) -> dict[str, list[int]]:
         """Inductor may save a primal where the graph saves a copy of it."""

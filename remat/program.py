@@ -1,8 +1,9 @@
 """One joint graph on its way to a plan: the passes in order, and the plans that it can have."""
 
+import copy
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,13 +23,14 @@ from remat.passes.embedding import add_rows_in_place
 from remat.passes.emit import emit
 from remat.passes.gradients import early_gradients, gradients_of, lay_out_like_parameters, why_handed_over_at_the_end
 from remat.passes.layouts import copy_to_channels_last
-from remat.passes.legality import Replay, called_op, find_legality, is_unknown
+from remat.passes.legality import Legality, Replay, called_op, find_legality, is_unknown
 from remat.passes.lowering import Facts, Lowering
-from remat.passes.nodes import REPEATS, storage_root, val
-from remat.passes.overrides import find_overrides, matching
+from remat.passes.nodes import LOOP_NAME, storage_root, val
+from remat.passes.overrides import Overrides, find_overrides, matching
 from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
+from remat.passes.tiling.loops import TILED_LOOP, TiledLoop, bind_loops, op_by_op
 from remat.passes.tiling.variants import Tiling, Tilings
 from remat.passes.workspace import Workspaces
 from remat.passes.writes import remove_copies_for_writes
@@ -37,11 +39,12 @@ from remat.plan.cost import priced
 from remat.plan.devices import Device
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.fusion_groups import assign_fusion_groups
-from remat.plan.gradients import releasing, segments_of
-from remat.plan.graph import Graph, Plan
+from remat.plan.gradients import segments_of
+from remat.plan.graph import Graph, Override, Plan
 from remat.plan.memory import replanned_for
 from remat.plan.select import Candidates, Choice, Variant
 from remat.runtime.embedding import ADD_ROWS
+from remat.runtime.loops import LOOP
 from remat.runtime.transfers import HOST, check_destination
 
 WORTH_EXPLAINING = 1 / 8  # of the peak, for a value that is not tiled
@@ -104,7 +107,11 @@ class Program:
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
         self.workspaces = Workspaces(self.hints, self.pure, setting.inductor, setting.run_ops)
-        self.untiled = LoweredGraph(self, joint, (), 0)
+        self.pure.add(op_name(LOOP))
+        legality, self.overrides = self._restrictions(joint)
+        self.untiled = LoweredGraph(self, joint, legality, self.overrides.of)
+        self._tilings: Tilings | None = None  # until a budget calls for tiles
+        self._further = self._tiled() if setting.options.tile else iter(())
         self.lowered = [self.untiled]  # by the numbers of their variants; tilings are added as they are asked for
 
     @property
@@ -118,24 +125,35 @@ class Program:
         ]
         return sum(sizes.span_bytes(val(node)) for node in tangents)
 
-    @cached_property
-    def _tilings(self) -> Tilings:
-        setting, legality = self.setting, self.untiled.lowering.facts.legality
+    def _restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
+        setting, inputs = self.setting, joint.graph.find_nodes(op="placeholder")
+        readable = {node for node in inputs if setting.is_parameter(node) or node.name in self.copied_inputs}
+        legality = find_legality(joint, self.num_fwd_outputs, readable, self.pure, setting.replay(self.torch_device))
+        keep, recompute = setting.options.keep, setting.options.recompute
+        return legality, find_overrides(joint.graph, keep, recompute, bool(self.offload_to), legality)
 
+    def _tiled(self) -> Iterator[list["LoweredGraph"]]:
         def frozen(node: fx.Node) -> bool:
-            return bool(matching(node, setting.options.keep))
+            return bool(matching(node, self.setting.options.keep))
 
-        return Tilings(self.joint, self.num_fwd_outputs, self.hints, frozen, legality.may_recompute, setting.whole_step)
-
-    @cached_property
-    def _further_tilings(self) -> Iterator[Tiling]:
-        return iter(self._tilings if self.setting.options.tile else ())
+        count, whole_step = self.num_fwd_outputs, self.setting.whole_step
+        self._tilings = Tilings(self.joint, count, self.hints, frozen, self._restrictions, whole_step)
+        for tilings in self._tilings:
+            graph = tilings[0].rewritten
+            lowered = LoweredGraph(self, graph.joint, graph.legality, graph.overrides)
+            alike = [lowered.in_tiles(tiling, number) for number, tiling in enumerate(tilings, len(self.lowered))]
+            for each in alike:
+                each.finest = alike[-1]
+            yield alike
 
     def left_whole(self, peak: int) -> list[str]:
         """What keeps the values that weigh on this peak from being tiled, if a budget has called for tiles."""
-        if "_tilings" not in vars(self):
-            return []
-        return self._tilings.obstacles(peak * WORTH_EXPLAINING)
+        return self._tilings.obstacles(peak * WORTH_EXPLAINING) if self._tilings else []
+
+    def every_tiling(self) -> list["LoweredGraph"]:
+        for further in self._further:
+            self.lowered += further
+        return self.lowered
 
     def candidates(self, sizes: Sizes, released: frozenset[int] | None = None) -> Candidates:
         return Candidates(partial(self._variant, sizes, self.released if released is None else released))
@@ -146,18 +164,15 @@ class Program:
         return Choice(variant, replanned_for(variant.graph, choice.plan))
 
     def _variant(self, sizes: Sizes, released: frozenset[int], number: int) -> Variant | None:
-        while len(self.lowered) <= number and (tiling := next(self._further_tilings, None)):
-            remove_dead_nodes(tiling.joint)
-            lowered = LoweredGraph(self, tiling.joint, tiling.descriptions, len(self.lowered))
-            if lowered.may_repeat_its_tiles(self.hints):
-                self.lowered.append(lowered)
+        while len(self.lowered) <= number and (further := next(self._further, None)):
+            self.lowered += further
         return self.lowered[number].at(sizes, released) if number < len(self.lowered) else None
 
     def measure_within(self, size: int) -> bool:
         """Measures the ops that were too large to run so far and fit in `size`. Returns whether any plan may change."""
         if not self.workspaces.allow(size):
             return False
-        changed = [lowered.update_workspaces() for lowered in self.lowered]
+        changed = [lowered.update_workspaces() for lowered in reversed(self.lowered)]  # the finest first
         return any(changed)
 
     def emit(self, choice: Choice, barriers: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -167,7 +182,13 @@ class Program:
         segments = segments_of(graph, plan, playback, within_peak=barriers)
         self.segments = [lowered.positions_of(gradients) for gradients in segments]
         groups = assign_fusion_groups(graph, plan, playback) if barriers else [0] * len(plan.schedule)
-        return emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
+        modules = emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
+        for module in modules if lowered.tiles else ():
+            for node in module.graph.find_nodes(op="call_function", target=LOOP):
+                node.meta[TILED_LOOP] = lowered.loops[node.meta[LOOP_NAME]]
+            if not self.setting.inductor:
+                bind_loops(module, cache(lambda loop: loop.registered(self.hints, op_by_op)))
+        return modules
 
     def notes(self) -> list[str]:
         notes = [_assumption(symbol, self.ranges) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
@@ -179,51 +200,70 @@ class Program:
             notes.append(f"There was no memory to measure the workspace of {', '.join(failed)}, so it is estimated.")
         if self.released and self.why_at_the_end:
             notes.append(f"Its gradients all leave as its backward ends, because {self.why_at_the_end}.")
-        return notes + list(self.untiled.overrides.overruled)
+        return notes + list(self.overrides.overruled)
 
 
 class LoweredGraph:
     """The joint graph in one tiling, with its kernels chosen."""
 
-    def __init__(self, program: Program, joint: fx.GraphModule, tiles: tuple[str, ...], number: int) -> None:
-        setting, options, count = program.setting, program.setting.options, program.num_fwd_outputs
-        self.tiles, self.number, self.device, self.offload_to = tiles, number, program.device, program.offload_to
-        inputs = joint.graph.find_nodes(op="placeholder")
-        readable = {node for node in inputs if setting.is_parameter(node) or node.name in program.copied_inputs}
-        legality = find_legality(joint, count, readable, program.pure, setting.replay(program.torch_device))
-        self.overrides = find_overrides(joint.graph, options.keep, options.recompute, bool(self.offload_to), legality)
+    def __init__(
+        self, program: Program, joint: fx.GraphModule, legality: Legality, overrides: dict[fx.Node, Override]
+    ) -> None:
+        setting, count = program.setting, program.num_fwd_outputs
         facts = Facts(
             count,
             legality,
-            self.overrides.of,
+            overrides,
             program.absent_tangents,
             program.workspaces,
-            self.device,
+            program.device,
             program.torch_device.type,
-            offload=bool(self.offload_to),
+            offload=bool(program.offload_to),
             early={} if program.why_at_the_end else early_gradients(joint, count, setting.is_parameter),
         )
-        self.lowering, self.retained = Lowering(joint, facts), setting.retained
+        self.lowering, self.retained, self.to_host = (
+            Lowering(joint, facts),
+            setting.retained,
+            program.offload_to == HOST,
+        )
         ops = self.lowering.at(program.hints)
-        self.kernels = choose_kernels(ops, self.device) if setting.inductor else unfused(ops)
+        self.kernels = choose_kernels(ops, program.device) if setting.inductor else unfused(ops)
         check_inlined(ops, (index for kernel in self.kernels if kernel.backward for index in kernel.members[:-1]))
-        self._variants = {program.hints: self._fused(ops)}
+        self._fused = {(program.hints, program.workspaces.affordable): fuse(ops, self.kernels)}
+        self.number, self.tiles = 0, tuple[str, ...]()
+        self.loops: dict[str, TiledLoop] = {}  # by the names of their ops
+        self.finest = self  # of those that differ from it only in the numbers of their tiles
+        self._variants: dict[Sizes, Variant] = {}
         self._releasing: dict[tuple[Variant, frozenset[int]], Variant] = {}
 
-    def may_repeat_its_tiles(self, sizes: Sizes) -> bool:
-        """Whether all that tiling computes a second time may be recomputed, now that it is in tiles and in kernels."""
-        graph, nodes = self.at(sizes).graph, self.lowering.value_nodes
-        return not any(graph.why_kept(value) for value in graph.producer if REPEATS in nodes[value].meta)
+    def in_tiles(self, tiling: Tiling, number: int) -> "LoweredGraph":
+        """A copy that shares all but the bodies of its loops."""
+        tiled, loop_of = copy.copy(self), cache(partial(TiledLoop, around=self.lowering.facts))
+        tiled.number, tiled.tiles, tiled._variants, tiled._releasing = number, tiling.descriptions, {}, {}
+        tiled.loops = {
+            node.name: loop_of(call.template, call.layout, tiling.counts[call.region.seed])
+            for call in tiling.rewritten.calls
+            for node in filter(None, (call.node, call.repeat))
+        }
+        return tiled
 
-    def _fused(self, ops: Graph) -> Variant:
-        graph = priced(fuse(ops, self.kernels), self.device, self.offload_to == HOST)
-        return Variant(replace(graph, retained=self.retained), self.tiles, self.number)
+    def _graph(self, sizes: Sizes) -> Graph:
+        facts = self.lowering.facts
+        if (key := (sizes, facts.workspaces.affordable)) not in self._fused:
+            self._fused[key] = fuse(self.lowering.at(sizes), self.kernels)
+        ops = (self.loops[op.name].costed(op, sizes) if op.name in self.loops else op for op in self._fused[key].ops)
+        graph = priced(Graph(self._fused[key].values, tuple(ops)), facts.device, self.to_host)
+        return replace(graph, retained=self.retained)
+
+    def _kept(self, sizes: Sizes) -> Variant:
+        if sizes not in self._variants:
+            finest = None if self.finest is self else self.finest._kept(sizes).graph
+            self._variants[sizes] = Variant(self._graph(sizes), self.tiles, self.number, finest)
+        return self._variants[sizes]
 
     def at(self, sizes: Sizes, released: frozenset[int] = frozenset(), plan: Plan | None = None) -> Variant:
         """With the gradients of the arguments at the `released` positions released, as far as `plan` allows."""
-        if sizes not in self._variants:
-            self._variants[sizes] = self._fused(self.lowering.at(sizes))
-        kept = self._variants[sizes]
+        kept = self._kept(sizes)
         if plan:
             return self._released(kept, released, plan)
         if (kept, released) not in self._releasing:
@@ -233,8 +273,7 @@ class LoweredGraph:
     def _released(self, kept: Variant, released: frozenset[int], plan: Plan | None = None) -> Variant:
         inputs = self.lowering.joint.graph.find_nodes(op="placeholder")
         parameters = {self.lowering.value_of[node] for node in inputs if aot.input_position(node) in released}
-        graph = releasing(kept.graph, parameters, plan)
-        return kept if graph is kept.graph else replace(kept, graph=graph)
+        return kept.releasing(parameters, plan)
 
     def positions_of(self, gradients: Container[int]) -> list[int]:
         """Among the backward's results, of these values."""
@@ -243,10 +282,10 @@ class LoweredGraph:
 
     def update_workspaces(self) -> bool:
         """Returns whether any that is now measured differs from its estimate. Other variants keep their searches."""
-        updated = {sizes: self._fused(self.lowering.at(sizes)) for sizes in self._variants}
-        changed = {sizes: variant for sizes, variant in updated.items() if variant.graph != self.at(sizes).graph}
-        self._variants |= changed
-        return bool(changed)
+        before, self._variants = self._variants, {}
+        same = {sizes: old for sizes, old in before.items() if old.is_like(self._kept(sizes))}
+        self._variants |= same
+        return len(same) < len(before)
 
 
 def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> tuple[fx.GraphModule, ...]:
@@ -260,7 +299,7 @@ def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setti
 
 def unmet_overrides(programs: list[Program]) -> list[str]:
     """Warnings of what the options ask for, and none of a step's graphs does."""
-    overrides = [program.untiled.overrides for program in programs]
+    overrides = [program.overrides for program in programs]
     matched = set().union(*(found.matched for found in overrides))
     unmatched = [
         f"The {option} pattern {pattern!r} matches no op or module."

@@ -1,11 +1,13 @@
 """Fused attention as a region: it is row-wise in its queries, and each tile needs only a strip of the mask."""
 
+import sympy
 from torch import fx
 
-from remat.adapter.ops import named_arguments
+from remat.adapter.ops import named_arguments, op_name
+from remat.adapter.tracing import FloorDiv
 from remat.passes.attention import BACKWARDS, backward_of, mask_of
-from remat.passes.nodes import is_getitem, is_random, storage_root, viewed
-from remat.passes.shapes import shape_of
+from remat.passes.nodes import is_getitem, is_random, is_tensor, storage_root, viewed
+from remat.passes.shapes import Size, as_size, shape_of
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING
 from remat.passes.tiling.masks import mask_ops
@@ -14,6 +16,7 @@ from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import operands_of
 
 QUERIES = 2  # the dimension, in [batch, heads, queries, width] and in the mask
+STATISTICS_ALIGNMENT = 32  # the memory-efficient kernel pads the queries to this
 WITH_ROWS = ("query", "attn_mask", "attn_bias", "grad_out", "grad_out_", "out")
 
 
@@ -40,19 +43,32 @@ def attention_region(graph: Dependencies, node: fx.Node) -> Region | Obstacle | 
         return Obstacle(stored, (node,), "has results that cannot be joined from tiles")
     if backward and any(user.args[1] not in (0, 1, 2) for user in backward.users):
         return Obstacle(stored, (node,), "gives its mask a gradient")
-    ops = {call: _tiled(call, rows, private) for call in filter(None, (node, backward))}
+    statistics = [user for user in private if user.args[1] == 1]
+    seeds = [user for user in private if is_tensor(user) and user not in statistics]  # with no dropout, unread
+    ops = {call: _tiled(call, rows, statistics) for call in filter(None, (node, backward))}
     ops |= {user: TiledOp((rows,), rows if user.args[0] is node or user.args[1] == 0 else None) for user in results}
+    ops |= dict.fromkeys(seeds, TiledOp((rows,), None))
     loops = tuple(_loop(graph, call, ops) for call in filter(None, (node, backward)))
     axis = Axis(ops, 0, rows.length, rows.length)
-    return Region(node, (axis,), loops, frozenset(), (), inner_bytes, edge_bytes, rows.length, remade)
+    saved = frozenset(user for user in node.users if user.args[1] in (0, 1))
+    return Region(node, (axis,), loops, frozenset(), inner_bytes, edge_bytes, rows.length, remade, saved=saved)
 
 
-def _tiled(call: fx.Node, rows: Rows, private: list[fx.Node]) -> TiledOp:
+def rows_of_statistics(call: fx.Node, queries: Size) -> Size:
+    """Of the log of each query's sum of weights, which the forward gives the backward."""
+    if "efficient" not in op_name(call.target):
+        return queries
+    return as_size(
+        STATISTICS_ALIGNMENT * FloorDiv(sympy.sympify(queries + STATISTICS_ALIGNMENT - 1), STATISTICS_ALIGNMENT)
+    )
+
+
+def _tiled(call: fx.Node, rows: Rows, statistics: list[fx.Node]) -> TiledOp:
     """By the arguments' names, since one tensor can be both the query and the key."""
     given = named_arguments(call)
     names = [*list(given)[: len(call.args)], *call.kwargs]
     tensors = [name for name in names if given[name] in operands_of(call)]
-    return TiledOp(tuple(rows if name in WITH_ROWS or given[name] in private else None for name in tensors), rows)
+    return TiledOp(tuple(rows if name in WITH_ROWS or given[name] in statistics else None for name in tensors), rows)
 
 
 def _loop(graph: Dependencies, call: fx.Node, ops: dict[fx.Node, TiledOp]) -> Loop:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import sympy
@@ -11,10 +11,12 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
+from remat.adapter.symbols import Symbolic
 from remat.adapter.tracing import FloorDiv, empty_graph_like
-from remat.passes.nodes import BACKWARD, REPEATS, is_getitem, viewed
-from remat.passes.shapes import Size, Symbols, shape_of
+from remat.passes.nodes import BACKWARD, is_getitem, val, viewed
+from remat.passes.shapes import Size, Symbols, as_size, shape_of
 from remat.passes.tiling.rules import FILLS, aten, size_query
+from remat.runtime.loops import Result
 
 # A new node takes its module, source line and autocast state from the original that it is made for.
 ORIGIN_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
@@ -23,24 +25,23 @@ VALUE_KEYS = ("eager_input_vals", "example_value", "tensor_meta", "unbacked_bind
 
 
 class Builder:
-    """Makes a new graph from an original one. To be used inside `faking`."""
+    """Fills an empty graph from an original one. To be used inside `faking`."""
 
-    def __init__(self, original: fx.Graph, symbols: Symbols) -> None:
-        self.graph = empty_graph_like(original)
+    def __init__(self, graph: fx.Graph, symbols: Symbols) -> None:
+        self.graph = graph
         self.whole: dict[fx.Node, Any] = {}  # for an original node, the new node (or nodes) with its whole value
         self._symbols = symbols
         self._sizes: dict[Size, fx.Node] = {}
         self._erasable: set[fx.Node] = set()
         self._prefix = "tile"
-        self._meta: dict[str, Any] = {}
+        self._meta = pass_meta(backward=False)
 
     @contextmanager
-    def on_behalf_of(self, origin: fx.Node, suffix: str, backward: bool, repeats: bool = False) -> Iterator[None]:
+    def on_behalf_of(self, origin: fx.Node, suffix: str, backward: bool) -> Iterator[None]:
         """Nodes made inside are named after `origin`, and are reported under its module and source line."""
         previous = self._prefix, self._meta
         self._prefix = f"{suffix}_{origin.name}"
         self._meta = {key: origin.meta[key] for key in ORIGIN_KEYS if key in origin.meta} | pass_meta(backward)
-        self._meta |= {REPEATS: origin.name} if repeats else {}
         try:
             yield
         finally:
@@ -63,6 +64,28 @@ class Builder:
         node.meta.update(self._meta, val=evaluate(node))
         self._erasable.add(node)
         return node
+
+    def input(self, example: Any) -> fx.Node:
+        first = next((node for node in self.graph.nodes if node.op != "placeholder"), None)
+        with self.graph.inserting_before(first) if first else nullcontext():
+            node = self.graph.placeholder(f"primals_{len(self.graph.find_nodes(op='placeholder')) + 1}")
+        node.meta.update(pass_meta(backward=False), val=example)
+        return node
+
+    def empty(self, shape: Sequence[Size], like: Result) -> torch.Tensor:
+        return torch.empty_permuted(self.numbers(shape), like.order, dtype=like.dtype, device=like.device)
+
+    def numbers(self, sizes: Sequence[Size]) -> list[Any]:
+        """As the integers, symbolic or not, that fake tensors take."""
+        return list(fx.map_arg(list(map(self._as_argument, sizes)), val))
+
+    def number(self, node: fx.Node) -> Any:
+        """Computes again, from the graph's symbols, an original node that is no tensor."""
+        if isinstance(val(node), torch.SymInt) and self._symbols.can_compute(as_size(val(node))):
+            return self.size(as_size(val(node)))
+        if not isinstance(val(node), Symbolic):
+            return val(node)
+        return self.call(node.target, *fx.map_arg(node.args, self.number))
 
     def unpack(self, node: fx.Node) -> list[fx.Node]:
         return [self.call(operator.getitem, node, index) for index in range(len(node.meta["val"]))]

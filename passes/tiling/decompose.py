@@ -18,8 +18,6 @@ from remat.passes.shapes import as_size
 from remat.passes.tiling.builder import VALUE_KEYS
 from remat.passes.tiling.rules import rule_of
 
-DECOMPOSED_FROM = "remat_decomposed_from"  # in a node's meta: the name of the op that it is a part of
-
 
 def can_decompose(node: fx.Node) -> bool:
     """A fused attention's parts take far more memory than it does."""
@@ -48,7 +46,7 @@ def decompose(node: fx.Node) -> bool:
         for part in parts.nodes:
             if part.op == "call_function":
                 copies[part] = copy = graph.node_copy(part, copies.__getitem__)
-                copy.meta = {DECOMPOSED_FROM: node.name} | marks | {"val": val(part)}
+                copy.meta = marks | {"val": val(part)}
     for old, new in pairs:
         old.replace_all_uses_with(copies[new])
         graph.erase_node(old)

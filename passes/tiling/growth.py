@@ -23,7 +23,7 @@ from remat.passes.nodes import (
     val,
     viewed,
 )
-from remat.passes.shapes import as_size, memory_order, product, shape_of
+from remat.passes.shapes import as_size, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.masks import mask_ops
 from remat.passes.tiling.regions import Axis, Loop, Obstacle, Region
@@ -91,7 +91,6 @@ class Growth:
             (self._axis(),),
             used,
             frozenset(whole),
-            self._derived(whole),
             inner_bytes,
             self._largest(node for node in edge if not self._is_large(node)),
             product(shape_of(self.seed)[:-1]),
@@ -111,8 +110,8 @@ class Growth:
             return "matches a `keep` pattern"
         if is_random(node):
             return "draws random numbers"
-        if not all(map(self.graph.symbols.can_compute, shape_of(node))):
-            return "has a size that depends on data"
+        if self._depends_on_data(node):
+            return "has a size or a number that depends on data"
         return MIXES_ROWS if node in self.ops or not _has_no_rule(node) else "is not known to work row by row"
 
     def _spread(self) -> None:
@@ -125,7 +124,7 @@ class Growth:
     def _admit(self, node: fx.Node, value: int, rows: Rows) -> bool:
         if node.op != "call_function" or self.graph.frozen(node):
             return False
-        if not all(self.graph.symbols.can_compute(size) for size in shape_of(node)):
+        if self._depends_on_data(node):
             return False
         op = follow(node, value, rows)
         if op is not None:
@@ -133,6 +132,10 @@ class Growth:
         elif rows.length == self.rows.length:
             self.shorter_axes = [self._within_seed(factor) for factor in factors(node, value, rows)]
         return op is not None
+
+    def _depends_on_data(self, node: fx.Node) -> bool:
+        symbols, numbers = self.graph.symbols, [n for n in node.all_input_nodes if tensor_of(n) is None]
+        return not (all(map(symbols.can_compute, shape_of(node))) and all(map(symbols.can_compute_number, numbers)))
 
     def _within_seed(self, factor: Rows) -> Rows:
         outer, inner = product([self.rows.outer, factor.outer]), product([self.rows.inner, factor.inner])
@@ -201,11 +204,6 @@ class Growth:
         whole = self.graph.upstream(returned, self.graph.span(self._members(backward=False)))
         other_results = (user for node in whole for user in node.users if is_getitem(user))
         return whole.union(other_results).intersection(self.ops)
-
-    def _derived(self, whole: set[fx.Node]) -> tuple[fx.Node, ...]:
-        forward = self._members(backward=False)
-        derived = self.graph.downstream(whole, forward)
-        return tuple(node for node in forward if node in derived and self.ops[node].result)
 
     def _loop(self, backward: bool, whole: set[fx.Node]) -> Loop:
         nodes = tuple(node for node in self._members(backward) if node not in whole)

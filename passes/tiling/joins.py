@@ -1,6 +1,7 @@
-"""Makes whole values from the results of tiles: rows are concatenated, and sums over rows are added up."""
+"""Makes whole values from the results of tiles: rows are put side by side, and sums over rows are added up."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -9,8 +10,18 @@ from remat.passes.autocast import exempt_from_autocast
 from remat.passes.nodes import ADDS_IN_PLACE, is_getitem
 from remat.passes.shapes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
-from remat.passes.tiling.rows import Rows
+from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import MEAN_REDUCTION, MEANS, NLL_LOSSES, NO_REDUCTION, SUM_REDUCTION, SUMS, aten
+from remat.runtime.loops import Cut, Result
+
+Length = Callable[[Rows], Size]  # of one tile, in a value that has these rows
+
+
+class Part(NamedTuple):
+    """One of the results of a loop."""
+
+    shape: Shape
+    result: Result
 
 
 def unflattened(shape: Shape, rows: Rows, length: Size) -> tuple[Shape, int]:
@@ -19,134 +30,140 @@ def unflattened(shape: Shape, rows: Rows, length: Size) -> tuple[Shape, int]:
     return (*shape[: rows.dim], *outer, length, *inner, *shape[rows.dim + 1 :]), rows.dim + len(outer)
 
 
-def concatenate(builder: Builder, tiles: list[fx.Node], lengths: list[Size], rows: Rows, like: torch.Tensor) -> fx.Node:
-    """The tiles as one tensor with the strides of `like`, on which the views that follow it rely."""
-    order = memory_order(like) or []
-    rows = Rows(order.index(rows.dim), rows.length, rows.outer, rows.inner)
-    pieces = []
-    for tile, length in zip(tiles, lengths):
-        piece = builder.permute(tile, order)
-        shape, dim = unflattened(shape_of(piece), rows, length)
-        pieces.append(builder.reshape(piece, shape))
-    joined = builder.call(aten.cat.default, pieces, dim)
-    if memory_order(joined.meta["val"]) != list(range(len(shape))):
-        joined = builder.contiguous(joined)
-    joined = builder.reshape(joined, [product([like.shape[dim]]) for dim in order])
-    return builder.permute(joined, [order.index(dim) for dim in range(len(order))])
+class Join:
+    """How one op's value comes out of a loop. It has the op's own strides, on which the views that follow rely."""
 
-
-class Total:
-    """The running sum of one op's results over the tiles so far, held in at least single precision."""
-
-    def __init__(self, builder: Builder, node: fx.Node) -> None:
-        self._builder = builder
-        self._node = node
+    def __init__(self, node: fx.Node, op: TiledOp, start: int) -> None:
         like = tensor_of(node)
         assert like is not None
-        self._like = like
-        low_precision = self._like.is_floating_point() and self._like.element_size() < torch.float32.itemsize
-        self._dtype = torch.float32 if low_precision else self._like.dtype
-        self._total: Any = None
+        self._node, self._op, self._start, self._like = node, op, start, like
+        self._order = memory_order(like) or list(range(like.ndim))
+        is_narrow = like.is_floating_point() and like.element_size() < torch.float32.itemsize
+        self._dtype = torch.float32 if is_narrow else like.dtype  # of a sum
+        self.parts = self._parts()
 
-    def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
-        """Adds one tile. `args` are the op's on that tile; `rows` and `length` describe its first operand."""
+    def _parts(self) -> list[Part]:
+        return [Part(shape_of(self._node), Result(self._dtype, self._like.device, tuple(self._order), None))]
+
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        """In the body, a node for each part. `args` are the op's on the tile, or its result if that has rows."""
         raise NotImplementedError
 
-    def result(self) -> Any:
-        return self._builder.cast(self._total, self._like.dtype)
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
+        """After the loop."""
+        return builder.cast(parts[0], self._like.dtype)
 
-    def _call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        piece = self._builder.call(target, *args, **kwargs)
-        self._builder.inherit(piece, self._node)
+    def _call(self, builder: Builder, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        piece = builder.call(target, *args, **kwargs)
+        builder.inherit(piece, self._node)
         return piece
 
-    def _plus(self, total: fx.Node | None, part: fx.Node) -> fx.Node:
-        if total is None:
-            return self._builder.cast(part, self._dtype)
-        return self._builder.call(aten.add.Tensor, total, part)
+    def _plus(self, builder: Builder, total: fx.Node, part: fx.Node) -> fx.Node:
+        total = builder.call(aten.add.Tensor, total, part)
+        total.meta[ADDS_IN_PLACE] = True
+        return total
 
 
-class _ProductTotal(Total):
-    def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
+class _Rows(Join):
+    @property
+    def _rows(self) -> Rows:
+        assert self._op.result
+        return self._op.result
+
+    def _parts(self) -> list[Part]:
+        rows = self._rows
+        shape, dim = unflattened(shape_of(self._node), rows, rows.length)
+        added = len(shape) - self._like.ndim
+        order = [new for d in self._order for new in range(d + added * (d > rows.dim), d + added * (d >= rows.dim) + 1)]
+        return [
+            Part(shape, Result(self._like.dtype, self._like.device, tuple(order), Cut(dim, self._start - rows.start)))
+        ]
+
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        piece, rows = args[0], self._rows
+        if shape_of(piece)[rows.dim] != (size := product([rows.outer, length(rows), rows.inner])):
+            piece = builder.call(aten.slice.Tensor, piece, rows.dim, 0, size)  # a kernel has padded it
+        return [builder.reshape(piece, unflattened(shape_of(piece), rows, length(rows))[0])]
+
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
+        shape, rows = list(shape_of(self._node)), self._rows
+        shape[rows.dim] = product([rows.outer, rows.length, rows.inner])
+        return builder.reshape(parts[0], shape)
+
+
+class _Product(Join):
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         if self._like.dtype != self._dtype and self._like.device.type != "cpu":
             # Accelerators multiply far faster in low precision, which is worth one rounding of each tile's product.
-            self._total = self._plus(self._total, self._call(self._node.target, *args))
-            return
-        left, right = (self._builder.cast(factor, self._dtype) for factor in args)
-        if self._total is None:
-            self._total = self._call(self._node.target, left, right)
-        else:
-            accumulate = aten.addmm.default if self._node.target is aten.mm.default else aten.baddbmm.default
-            self._total = self._call(accumulate, self._total, left, right)
-            self._total.meta[ADDS_IN_PLACE] = True
-        exempt_from_autocast(self._total)
+            return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args))]
+        accumulate = aten.addmm.default if self._node.target is aten.mm.default else aten.baddbmm.default
+        total = self._call(builder, accumulate, sums[0], *(builder.cast(factor, self._dtype) for factor in args))
+        total.meta[ADDS_IN_PLACE] = True
+        exempt_from_autocast(total)
+        return [total]
 
 
-class _SumTotal(Total):
-    def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
-        tile, *dims = args
-        target = (
-            aten.sum.dim_IntList if self._node.target in (aten.sum.dim_IntList, aten.mean.dim) else aten.sum.default
-        )
-        self._total = self._plus(
-            self._total, self._call(target, tile, *dims, **{**self._node.kwargs, "dtype": self._dtype})
-        )
+class _Sum(Join):
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        has_dims = self._node.target in (aten.sum.dim_IntList, aten.mean.dim)
+        kwargs = {**self._node.kwargs, "dtype": self._dtype}
+        part = self._call(builder, aten.sum.dim_IntList if has_dims else aten.sum.default, *args, **kwargs)
+        return [self._plus(builder, sums[0], part)]
 
-    def result(self) -> fx.Node:
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
         if self._node.target in MEANS:
             count = exact_quotient(product(shape_of(self._node.all_input_nodes[0])), product(shape_of(self._node)))
-            self._total = self._builder.call(aten.div.Tensor, self._total, count)
-        return super().result()
+            parts = [builder.call(aten.div.Tensor, parts[0], count)]
+        return super().whole(builder, parts)
 
 
-class _ResultTotal(Total):
-    """One of an op's several results, such as attention's gradient of the keys."""
+class _OneOfSeveral(Join):
+    """A sum that is one of an op's results, such as attention's gradient of the keys."""
 
-    def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
-        self._total = self._plus(self._total, self._call(self._node.target, *args))
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args))]
 
 
-class _LossTotal(Total):
+class _Loss(Join):
     """`nll_loss_forward` gives the loss and the total weight of the rows. A mean is the quotient of their sums."""
 
-    def __init__(self, builder: Builder, node: fx.Node) -> None:
-        super().__init__(builder, node)
-        self._weight: Any = None
+    def _parts(self) -> list[Part]:
+        return super()._parts() * 2
 
-    def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         scores, targets, weights, _, ignored = args
-        scores, weights = (each and self._builder.cast(each, self._dtype) for each in (scores, weights))
-        both = self._call(self._node.target, scores, targets, weights, SUM_REDUCTION, ignored)
-        loss, weight = self._builder.unpack(both)
-        self._total, self._weight = self._plus(self._total, loss), self._plus(self._weight, weight)
+        scores, weights = (each and builder.cast(each, self._dtype) for each in (scores, weights))
+        both = self._call(builder, self._node.target, scores, targets, weights, SUM_REDUCTION, ignored)
+        return [self._plus(builder, total, part) for total, part in zip(sums, builder.unpack(both))]
 
-    def result(self) -> tuple[fx.Node, fx.Node]:
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
+        loss, weight = parts
         if self._node.args[3] == MEAN_REDUCTION:
-            self._total = self._builder.call(aten.div.Tensor, self._total, self._weight)
-        return super().result(), self._builder.cast(self._weight, self._like.dtype)
+            loss = builder.call(aten.div.Tensor, loss, weight)
+        return builder.cast(loss, self._like.dtype), builder.cast(weight, self._like.dtype)
 
 
-class _LossPerRow(Total):
-    """`nll_loss_forward` with no reduction: a loss for each row, and a total weight that means nothing."""
+class _LossPerRow(_Rows):
+    """`nll_loss_forward` with no reduction: a loss for each row, and a total weight of 0."""
 
-    def __init__(self, builder: Builder, node: fx.Node) -> None:
-        super().__init__(builder, node)
-        self._losses: list[fx.Node] = []
-        self._lengths: list[Size] = []
+    @property
+    def _rows(self) -> Rows:
+        scores = self._op.operands[0]
+        assert scores
+        return Rows(max(scores.dim - 1, 0), scores.length, scores.outer, scores.inner, scores.start)  # less the classes
 
-    def add(self, args: tuple[Any, ...], rows: Rows, length: Size) -> None:
-        loss, self._weight = self._builder.unpack(self._call(self._node.target, *args))
-        self._losses.append(loss)
-        self._lengths.append(length)
-        self._rows = Rows(max(rows.dim - 1, 0), rows.length, rows.outer, rows.inner)  # the classes are gone
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        return super().of_tile(builder, builder.unpack(self._call(builder, self._node.target, *args)), sums, length)
 
-    def result(self) -> tuple[fx.Node, fx.Node]:
-        return concatenate(self._builder, self._losses, self._lengths, self._rows, self._like), self._weight
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
+        weight = builder.call(aten.full.default, [], 0, dtype=self._like.dtype, device=self._like.device)
+        return super().whole(builder, parts), weight
 
 
-def total_for(builder: Builder, node: fx.Node) -> Total:
-    if is_getitem(node):
-        return _ResultTotal(builder, node)
+def join_for(node: fx.Node, op: TiledOp, start: int) -> Join:
+    """`start` is where the stretch of the axis begins that all the values cover."""
+    if op.result or is_getitem(node):
+        return (_Rows if op.result else _OneOfSeveral)(node, op, start)
     if node.target in NLL_LOSSES:
-        return _LossPerRow(builder, node) if node.args[3] == NO_REDUCTION else _LossTotal(builder, node)
-    return _SumTotal(builder, node) if node.target in SUMS else _ProductTotal(builder, node)
+        return (_LossPerRow if node.args[3] == NO_REDUCTION else _Loss)(node, op, start)
+    return (_Sum if node.target in SUMS else _Product)(node, op, start)

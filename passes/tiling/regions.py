@@ -2,6 +2,7 @@
 
 from collections.abc import KeysView
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import fx
 
@@ -21,11 +22,11 @@ class Axis:
 
 @dataclass(frozen=True)
 class Loop:
-    """A region's nodes in one pass. They run as an unrolled loop over the tiles, where the last of them was."""
+    """A region's nodes in one pass. They run as one loop over the tiles, where the last of them was."""
 
     nodes: tuple[fx.Node, ...]
     backward: bool
-    leaving: frozenset[fx.Node]  # those whose tiles are concatenated for a reader outside the region
+    leaving: frozenset[fx.Node]  # those whose tiles are joined for a reader outside the region
     delayed: frozenset[fx.Node]  # untiled nodes between them that need their results, and so move after the loop
 
 
@@ -44,12 +45,16 @@ class Region:
     axes: tuple[Axis, ...]
     loops: tuple[Loop, ...]
     whole: frozenset[fx.Node]  # not tiled in the forward, because the graph returns a wide value made from them
-    derived: tuple[fx.Node, ...]  # those, and the forward's tiles that are made from them
     inner_bytes: int  # of the largest value that exists only in tiles
     edge_bytes: int  # of the largest narrow value that enters or leaves
     rows: Size  # of the seed, along all its axes
     remade: frozenset[fx.Node] = frozenset()  # values from outside, of which each tile computes its own piece
     obstacles: tuple[Obstacle, ...] = ()  # to the wide values that enter it whole
+    saved: frozenset[fx.Node] = frozenset()  # narrow and costly, so the backward reads the forward's own
+
+    @cached_property
+    def forward(self) -> frozenset[fx.Node]:
+        return self.whole.union(*(loop.nodes for loop in self.loops if not loop.backward))
 
     @property
     def members(self) -> KeysView[fx.Node]:

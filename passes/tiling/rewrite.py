@@ -1,183 +1,131 @@
-"""Rewrites a joint graph so that its regions run tile after tile."""
+"""Rewrites a joint graph so that each loop of its regions is one op."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.tracing import faking
-from remat.passes.nodes import UNTILED_DTYPES, dtypes_of, val
-from remat.passes.shapes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
+from remat.adapter.tracing import empty_graph_like, faking
+from remat.passes.clean import remove_dead_nodes
+from remat.passes.legality import Legality
+from remat.passes.nodes import LOOP_NAME, REPEATS, computes, storage_root, val
+from remat.passes.shapes import Symbols, shape_of, tensor_of
+from remat.passes.tiling.bodies import Body
 from remat.passes.tiling.builder import Builder
-from remat.passes.tiling.joins import concatenate, total_for, unflattened
-from remat.passes.tiling.regions import Axis, Loop, Region
-from remat.passes.tiling.rows import RESULT, Rows, TiledOp, follow
-from remat.passes.tiling.rules import FROM_NOTHING, RESHAPES, TRANSPOSES, WINDOWS, argument, aten, operands_of
+from remat.passes.tiling.joins import join_for, unflattened
+from remat.passes.tiling.regions import Loop, Region
+from remat.passes.tiling.rules import aten
+from remat.passes.tiling.tiles import Template
+from remat.plan.graph import Override
+from remat.runtime.loops import LOOP, Cut, TileLoop
+
+Fact = TypeVar("Fact")
 
 
-class Tiles:
-    """A region cut at `cuts`, positions on its axis in rising order."""
-
-    def __init__(self, region: Region, axis: Axis, cuts: Sequence[Size]) -> None:
-        self.region = region
-        self.ops = axis.ops
-        self.cuts = cuts
-        self.count = len(cuts) + 1
-
-    def bounds(self, rows: Rows, tile: int) -> tuple[Size, Size]:
-        """Where a tile starts and ends on the axis. The outer tiles take whatever a value has beyond the cuts."""
-        edges = [rows.start, *self.cuts, as_size(rows.start + rows.length)]
-        return edges[tile], edges[tile + 1]
-
-    def length(self, rows: Rows, tile: int) -> Size:
-        start, end = self.bounds(rows, tile)
-        return as_size(end - start)
-
-    def shape(self, node: fx.Node, rows: Rows, tile: int) -> Shape:
-        shape = list(shape_of(node))
-        shape[rows.dim] = product([rows.outer, self.length(rows, tile), rows.inner])
-        return tuple(shape)
+@dataclass(frozen=True)
+class LoopCall:
+    node: fx.Node
+    # Stands in the forward for what the loop computes again, so that a plan counts that as it does any recomputation.
+    repeat: fx.Node | None
+    region: Region
+    template: Template
+    layout: TileLoop
 
 
-class _Tile:
-    """Emits the ops of one tile, and remembers their nodes from the forward to the backward."""
+@dataclass(frozen=True)
+class Rewritten:
+    """Its legality and overrides are the original graph's, since no pass could find them inside a loop."""
 
-    def __init__(self, builder: Builder, tiles: Tiles, index: int) -> None:
-        self._builder = builder
-        self._tiles = tiles
-        self._index = index
-        self.pieces: dict[tuple[fx.Node, Rows | None], fx.Node] = {}
-
-    def run(self, node: fx.Node) -> fx.Node:
-        op = self._tiles.ops[node]
-        self.pieces[node, op.result] = piece = self._emit(node, op)
-        return piece
-
-    def arguments(self, node: fx.Node, op: TiledOp) -> tuple[Any, Any]:
-        rows = iter(op.operands)
-
-        def on_tile(source: fx.Node) -> Any:
-            return self._piece(source, None if tensor_of(source) is None else next(rows))
-
-        return fx.map_arg((node.args, node.kwargs), on_tile)
-
-    def _piece(self, node: fx.Node, rows: Rows | None) -> Any:
-        if rows is None:
-            return self._builder.whole[node]
-        if (node, rows) not in self.pieces:
-            # Slicing before a transpose spares a transposing copy, and lets both products share the slice.
-            is_remade = node.target in (*FROM_NOTHING, *TRANSPOSES) or node in self._tiles.region.remade
-            op = follow(node, RESULT, rows) if is_remade else None
-            self.pieces[node, rows] = self._emit(node, op) if op else self._slice(node, rows)
-        return self.pieces[node, rows]
-
-    def _slice(self, node: fx.Node, rows: Rows) -> fx.Node:
-        shape, dim = unflattened(shape_of(node), rows, rows.length)
-        start, end = (as_size(bound - rows.start) for bound in self._tiles.bounds(rows, self._index))
-        whole = self._builder.reshape(self._builder.whole[node], shape)
-        piece = self._builder.call(aten.slice.Tensor, whole, dim, start, end)
-        if rows.outer != 1:  # the piece has gaps, and so cannot be flattened again as a view
-            piece = self._builder.contiguous(piece)
-        return self._builder.reshape(piece, self._tiles.shape(node, rows, self._index))
-
-    def _emit(self, node: fx.Node, op: TiledOp) -> fx.Node:
-        assert op.result is not None
-        args, kwargs = self.arguments(node, op)
-        takes_a_shape = node.target in (*RESHAPES, *WINDOWS, *FROM_NOTHING)
-        shape = list(self._tiles.shape(node, op.result, self._index)) if takes_a_shape else []
-        if node.target in RESHAPES:
-            piece = self._builder.reshape(args[0], shape)
-            if piece is args[0]:
-                return piece
-        else:
-            if node.target in WINDOWS:
-                args, kwargs = self._window_arguments(node, op, args, kwargs, shape)
-            elif node.target in FROM_NOTHING:
-                position = 1 if operands_of(node) else 0
-                args = (*args[:position], shape, *args[position + 1 :])
-            piece = self._builder.call(node.target, *args, **kwargs)
-        self._builder.inherit(piece, node)
-        piece.meta[UNTILED_DTYPES] = dtypes_of(val(node))
-        return piece
-
-    def _window_arguments(self, node: fx.Node, op: TiledOp, args: Any, kwargs: Any, shape: list[Size]) -> Any:
-        """A slice along the axis counts from the start of the tile."""
-        is_slice = node.target is aten.slice.Tensor
-        dim_position = 1 if is_slice else 2
-        if node.target is aten.slice_backward.default:
-            args = (args[0], shape, *args[2:])
-        part, around = (op.result, op.operands[0]) if is_slice else (op.operands[-1], op.result)
-        assert part is not None and around is not None
-        if argument(node, dim_position, "dim", 0) % len(shape) != part.dim:
-            return args, kwargs
-        start = part.start - around.start if self._index == 0 else 0
-        size = product([part.outer, self._tiles.length(part, self._index), part.inner])
-        return (*args[:dim_position], part.dim, start, as_size(start + size), 1), {}
-
-
-class _RegionWriter:
-    def __init__(self, builder: Builder, tiles: Tiles, may_recompute: Callable[[fx.Node], bool]) -> None:
-        self._builder = builder
-        self._tiles = tiles
-        self._repeated = list(filter(may_recompute, tiles.region.derived))
-        self._each = [_Tile(builder, tiles, index) for index in range(tiles.count)]
-
-    def write(self, loop: Loop) -> None:
-        ops = self._tiles.ops
-        totals = {node: total_for(self._builder, node) for node in loop.nodes if ops[node].result is None}
-        for index, tile in enumerate(self._each):
-            if loop.backward:
-                self._repeat_forward(tile, index)
-            for node in loop.nodes:
-                with self._builder.on_behalf_of(node, f"tile{index}", loop.backward):
-                    if node in totals:
-                        rows = ops[node].operands[0]
-                        assert rows is not None
-                        totals[node].add(tile.arguments(node, ops[node])[0], rows, self._tiles.length(rows, index))
-                    else:
-                        tile.run(node)
-        for node in loop.nodes:
-            with self._builder.on_behalf_of(node, "joined", loop.backward):
-                if node in totals:
-                    self._builder.whole[node] = totals[node].result()
-                elif node in loop.leaving:
-                    self._builder.whole[node] = self._concatenate(node)
-
-    def _repeat_forward(self, tile: _Tile, index: int) -> None:
-        """Gives the backward tiles that do not come from the returned value, which the caller may edit.
-
-        They are ops of the forward that only the backward reads, so a plan runs them as it does any recomputation.
-        """
-        for node in self._repeated:
-            with self._builder.on_behalf_of(node, f"again{index}", backward=False, repeats=True):
-                tile.run(node)
-
-    def _concatenate(self, node: fx.Node) -> fx.Node:
-        rows = self._tiles.ops[node].result
-        assert rows is not None
-        pieces = [tile.pieces[node, rows] for tile in self._each]
-        lengths = [self._tiles.length(rows, index) for index in range(len(pieces))]
-        return concatenate(self._builder, pieces, lengths, rows, node.meta["val"])
+    joint: fx.GraphModule
+    calls: list[LoopCall]
+    legality: Legality
+    overrides: dict[fx.Node, Override]
 
 
 def rewrite(
-    joint: fx.GraphModule, tiled: Sequence[Tiles], symbols: Symbols, may_recompute: Callable[[fx.Node], bool]
-) -> fx.GraphModule:
-    """A new module in which every region is unrolled into its tiles."""
-    builder = Builder(joint.graph, symbols)
-    writers = {}
-    for tiles in tiled:
-        writers.update(dict.fromkeys(tiles.region.loops, _RegionWriter(builder, tiles, may_recompute)))
-    with faking(tensor_of(tiled[0].region.seed)):
-        for item in _schedule(joint.graph, list(writers)):
-            if isinstance(item, Loop):
-                writers[item].write(item)
-            else:
+    joint: fx.GraphModule,
+    bodies: Sequence[Body],
+    symbols: Symbols,
+    legality: Legality,
+    overrides: Mapping[fx.Node, Override],
+) -> Rewritten:
+    """The number of tiles is no part of the result, so one graph serves for any."""
+    builder, calls = Builder(empty_graph_like(joint.graph), symbols), []
+    templates: dict[Hashable, Template] = {}
+    of_loop, bans = {body.loop: body for body in bodies}, {}
+    with faking(tensor_of(bodies[0].region.seed)):
+        for item in _schedule(joint.graph, list({loop: None for body in bodies for loop in body.region.loops})):
+            if isinstance(item, fx.Node):
                 builder.copy(item)
+            elif body := of_loop.get(item):
+                calls.append(_call(builder, body, symbols, legality, templates))
+                if reason := next(
+                    filter(None, (legality.bans.get(n) or legality.kept.get(n) for n in item.nodes)), None
+                ):
+                    bans[calls[-1].node] = f"of an op in its tiles, {reason}"
     module = aot.module_of(joint, builder.finish())
     module.meta.update(joint.meta)
-    return module
+    remove_dead_nodes(module)
+    whole = {old: new for old, new in builder.whole.items() if isinstance(new, fx.Node)}
+
+    def carried(facts: Mapping[fx.Node, Fact]) -> dict[fx.Node, Fact]:
+        return {storage_root(whole[old]): fact for old, fact in facts.items() if old in whole and not _is_a_view(old)}
+
+    joined = [node for body in bodies for node in body.results if storage_root(node) in legality.volatile]
+    volatile = {storage_root(whole[old]) for old in (*legality.volatile, *joined) if old in whole}
+    carried_legality = Legality(
+        carried(legality.bans) | bans, carried(legality.kept), carried(legality.stored), volatile
+    )
+    possible = {
+        node: override
+        for node, override in carried(overrides).items()
+        if override is Override.OFFLOAD or carried_legality.may_recompute(node)
+    }
+    repeats = {call.repeat: Override.RECOMPUTE for call in calls if call.repeat}
+    return Rewritten(module, calls, carried_legality, possible | repeats)
+
+
+def _is_a_view(node: fx.Node) -> bool:
+    return storage_root(node) is not node
+
+
+def _call(
+    builder: Builder, body: Body, symbols: Symbols, legality: Legality, templates: dict[Hashable, Template]
+) -> LoopCall:
+    seed, backward, axis = body.region.seed, body.loop.backward, body.axis
+    repeat, inputs, cuts = None, [], list[Cut | None]()
+    if any(body.repeats(node) and computes(node) for node, _ in body.ops):
+        with builder.on_behalf_of(seed, "tiles", backward=False):
+            repeat = builder.call(aten.empty.memory_format, [0], device=_device(seed))
+            repeat.meta[REPEATS] = seed.name
+    joins = {node: join_for(node, axis.ops[node], axis.start) for node in body.results}
+    parts = [part for join in joins.values() for part in join.parts]
+    with builder.on_behalf_of(seed, "tiles", backward):
+        for node, rows in body.inputs:
+            shape, dim = unflattened(shape_of(node), rows, rows.length) if rows else ((), 0)
+            inputs.append(builder.reshape(builder.whole[node], shape) if rows else builder.whole[node])
+            cuts.append(rows and Cut(dim, axis.start - rows.start))
+        template = Template(body, list(map(val, inputs)), symbols, legality.stored.get)
+        template = templates.setdefault(template.signature(), template)
+        layout = TileLoop(tuple(cuts), tuple(part.result for part in parts))
+        variables = [builder.whole[node] for node in symbols.variables]
+        shapes = [size for part in parts for size in part.shape]
+        arguments = [*inputs, *filter(None, [repeat])], variables, template.length, shapes
+        call = builder.call(LOOP, layout.registered({}, ""), *arguments)
+        call.meta[LOOP_NAME] = call.name
+        results = iter(builder.unpack(call))
+    for node, join in joins.items():
+        with builder.on_behalf_of(node, "joined", backward):
+            builder.whole[node] = join.whole(builder, [next(results) for _ in join.parts])
+    return LoopCall(call, repeat, body.region, template, layout)
+
+
+def _device(node: fx.Node) -> torch.device:
+    tensor: Any = tensor_of(node)
+    return tensor.device
 
 
 def _schedule(graph: fx.Graph, loops: list[Loop]) -> list[fx.Node | Loop]:

@@ -1,47 +1,51 @@
-"""Offers the planner a joint graph in ever smaller tiles.
+"""Offers the planner a joint graph with more and more of its regions tiled, in ever smaller tiles.
 
 Tiling runs the ops around a wide value, such as a language model's logits, on a few rows at a time, so that only one
 tile of it has to exist at once. It changes the order in which sums over rows are taken, and nothing else.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
 from remat.adapter.ops import op_name
-from remat.adapter.tracing import FloorDiv
+from remat.passes.legality import Legality
 from remat.passes.module_paths import module_path
 from remat.passes.nodes import HOISTED, source_line
-from remat.passes.shapes import Size, Symbols, as_size
+from remat.passes.overrides import Overrides
+from remat.passes.shapes import Symbols
+from remat.passes.tiling.bodies import bodies_of
 from remat.passes.tiling.builder import copy_of
-from remat.passes.tiling.decompose import DECOMPOSED_FROM, can_decompose, decompose
+from remat.passes.tiling.decompose import can_decompose, decompose
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.hoisting import hoist
 from remat.passes.tiling.regions import Axis, Region
-from remat.passes.tiling.rewrite import Tiles, rewrite
+from remat.passes.tiling.rewrite import Rewritten, rewrite
 from remat.passes.tiling.seeds import Found, find_regions
 from remat.units import size_text
 
 MOST_DECOMPOSITIONS = 4  # rounds: each may uncover the next op that has no rule
-MAX_TILES = 64  # tiles are unrolled, so compile time grows with their number, while each doubling saves half as much
 MIN_ROWS_PER_TILE = 16  # each tile reads the whole weight, so with fewer rows a product mostly waits for memory
+LIVE_PER_TILE = 4  # about so many values of a tile's largest size exist at once
+MOST_REWRITES = 3  # each is searched for plans of its own, so the last takes all the regions that are left
 
 
 @dataclass(frozen=True)
 class Tiling:
-    joint: fx.GraphModule
+    rewritten: Rewritten
+    counts: Mapping[fx.Node, int]  # of each region's tiles, by its seed
     descriptions: tuple[str, ...]  # one for each tiled region, as in "lm_head: 2048 rows in 16 tiles"
 
 
 class Tilings:
-    """Tiled copies of a joint graph. In each, the largest inner value of a tile is half that in the one before.
+    """Tiled copies of a joint graph. The first has only the regions with the largest values.
 
     `size_of` gives the number to plan with for a size that may be symbolic. Nodes that are `frozen` are not tiled.
-    Of a node that `may_recompute` refuses, the backward reads the forward's own result. `may_hold_gradients` says that
-    nothing but its own backward follows the graph's forward, so weights' gradients cost no more if they are made there.
+    `restrictions` gives what may and what must be recomputed in a graph. `may_hold_gradients` says that nothing but its
+    own backward follows the graph's forward, so weights' gradients cost no more if they are made there.
     """
 
     def __init__(
@@ -50,11 +54,10 @@ class Tilings:
         num_fwd_outputs: int,
         size_of: Callable[[int | torch.SymInt], int],
         frozen: Callable[[fx.Node], bool],
-        may_recompute: Callable[[fx.Node], bool],
+        restrictions: Callable[[fx.GraphModule], tuple[Legality, Overrides]],
         may_hold_gradients: bool = False,
     ) -> None:
-        self._outputs, self._size_of, self._frozen = num_fwd_outputs, size_of, frozen
-        self._refused = {node.name for node in joint.graph.nodes if not may_recompute(node)}
+        self._outputs, self._size_of, self._frozen, self._restrictions = num_fwd_outputs, size_of, frozen, restrictions
         self._joint, self._graph, self._found = self._decomposed(joint)
         for name in [region.seed.name for region in self._found.regions]:
             self._hoist(name, may_hold_gradients)
@@ -91,23 +94,29 @@ class Tilings:
             if all(limits.get(name, 0) >= limit for name, limit in _limits(self._graph, self._found).items()):
                 self._joint, self._graph, self._found = joint, graph, found
 
-    def _may_recompute(self, node: fx.Node) -> bool:
-        return node.meta.get(DECOMPOSED_FROM, node.name) not in self._refused
-
-    def __iter__(self) -> Iterator[Tiling]:
-        regions, symbols = self._found.regions, self._graph.symbols
-        limits = list(_limits(self._graph, self._found).values())
-        tile_bytes = float(max((region.inner_bytes for region in regions), default=0))
-        counts = [1] * len(regions)
-        while counts != limits:
-            tile_bytes /= 2
-            previous = counts
-            counts = [min(_power_above(each.inner_bytes / tile_bytes), limit) for each, limit in zip(regions, limits)]
-            tiled = [_cut(region, count, symbols) for region, count in zip(regions, counts) if count > 1]
-            tiled = [tiles for tiles in tiled if tiles.count > 1]
-            if tiled and counts != previous:
-                descriptions = tuple(_describe(tiles, symbols) for tiles in tiled)
-                yield Tiling(rewrite(self._joint, tiled, symbols, self._may_recompute), descriptions)
+    def __iter__(self) -> Iterator[list[Tiling]]:
+        """Each list has one rewritten graph, and in each of its tilings the largest tile is half that in the last."""
+        symbols, limits = self._graph.symbols, _limits(self._graph, self._found)
+        regions = [region for region in self._found.regions if limits[region.seed.name] > 1]
+        if not regions:
+            return
+        legality, overrides = self._restrictions(self._joint)
+        largest = max(region.inner_bytes for region in regions)
+        smaller = sorted({_power_above((largest + 1) / region.inner_bytes) for region in regions})
+        for factor in [*smaller[:-1][: MOST_REWRITES - 1], smaller[-1]]:
+            tiled = [region for region in regions if region.inner_bytes * factor > largest]
+            axes = [_axis(region, limits[region.seed.name], symbols) for region in tiled]
+            bodies = [body for pair in zip(tiled, axes) for body in bodies_of(*pair, legality.may_recompute)]
+            rewritten = rewrite(self._joint, bodies, symbols, legality, overrides.of)
+            most = [limits[region.seed.name] for region in tiled]
+            yield [
+                Tiling(
+                    rewritten,
+                    {region.seed: count for region, count in zip(tiled, counts)},
+                    tuple(_describe(region, count, symbols) for region, count in zip(tiled, counts)),
+                )
+                for counts in _halving([region.inner_bytes for region in tiled], most)
+            ]
 
     def obstacles(self, least_bytes: float) -> list[str]:
         """Why values of at least this size stay whole. Those of repeated layers are told of once."""
@@ -130,51 +139,43 @@ def _most_useful_tiles(region: Region, symbols: Symbols, has_backward: bool) -> 
 
     Without a backward, nothing is recomputed, so a tile may hold many values of its largest size at once.
     """
-    positions = max(symbols.planned(axis.end - axis.start) for axis in region.axes)
-    most = max(min(MAX_TILES, positions, symbols.planned(region.rows) // MIN_ROWS_PER_TILE), 1)
-    ratio = region.inner_bytes / max(region.edge_bytes, 1) if has_backward else most
+    positions = max(_most_tiles_along(axis, symbols) for axis in region.axes)
+    most = max(min(positions, symbols.planned(region.rows) // MIN_ROWS_PER_TILE), 1)
+    ratio = LIVE_PER_TILE * region.inner_bytes / max(region.edge_bytes, 1) if has_backward else most
     return min(1 << (most.bit_length() - 1), _power_above(ratio))
 
 
+def _most_tiles_along(axis: Axis, symbols: Symbols) -> int:
+    """Tracing would take a symbolic length that happens to be 1 for one that always is."""
+    length = axis.end - axis.start
+    return length if isinstance(length, int) else symbols.planned(length) // 2
+
+
+def _halving(sizes: list[int], limits: list[int]) -> Iterator[list[int]]:
+    tile_bytes, counts = float(min(sizes)), list[int]()
+    while counts != limits:
+        tile_bytes /= 2
+        yield (counts := [min(_power_above(size / tile_bytes), limit) for size, limit in zip(sizes, limits)])
+
+
 def _power_above(ratio: float) -> int:
-    """Counts are powers of two, which divide the usual sizes evenly: equal tiles can share their kernels."""
+    """Counts are powers of two, which divide the usual sizes evenly: equal tiles share one body."""
     power = 1
     while power < ratio:
         power *= 2
     return power
 
 
-def _cut(region: Region, count: int, symbols: Symbols) -> Tiles:
-    """Cuts the outermost axis that divides evenly, whose tiles are contiguous; failing that, the longest."""
-    even = [axis for axis in region.axes if isinstance(axis.length, int) and axis.length % count == 0]
-    axis = even[0] if even else max(region.axes, key=lambda axis: symbols.planned(axis.length))
-    return Tiles(region, axis, _cuts(axis, count))
+def _axis(region: Region, count: int, symbols: Symbols) -> Axis:
+    """The outermost axis that divides evenly, whose tiles are contiguous; failing that, the longest."""
+    axes = [axis for axis in region.axes if _most_tiles_along(axis, symbols) >= count]
+    even = [axis for axis in axes if isinstance(axis.length, int) and axis.length % count == 0]
+    return even[0] if even else max(axes, key=lambda axis: symbols.planned(axis.length))
 
 
-def _cuts(axis: Axis, count: int) -> list[Size]:
-    if isinstance(axis.length, int):
-        cuts = {axis.length * tile // count for tile in range(1, count)}
-        return sorted(cut for cut in cuts if axis.start < cut < axis.end)
-    lengths = _symbolic_lengths(axis.end - axis.start, count)
-    return [as_size(axis.start + cut) for cut in itertools.accumulate(lengths[:-1])]
-
-
-def _symbolic_lengths(total: Size, count: int) -> list[Size]:
-    """Lengths that add up to `total` and differ by at most one, whatever it turns out to be, so they need no guard.
-
-    Each distinct expression costs tracing time and kernels of its own. Sharing out the remainder by its binary digits
-    keeps them few: `group` tiles are each one longer if the remainder has the digit that is worth `group`.
-    """
-    shortest = FloorDiv(total, count)
-    lengths = [shortest]
-    for group in (2**digit for digit in range(count.bit_length() - 1)):
-        lengths += [shortest + FloorDiv(total, group) - 2 * FloorDiv(total, 2 * group)] * group
-    return lengths[::-1]
-
-
-def _describe(tiles: Tiles, symbols: Symbols) -> str:
-    is_hoisted = any(node.meta.get(HOISTED) for node in tiles.region.members)
-    text = f"{_name(tiles.region.seed)}: {symbols.planned(tiles.region.rows)} rows in {tiles.count} tiles"
+def _describe(region: Region, count: int, symbols: Symbols) -> str:
+    is_hoisted = any(node.meta.get(HOISTED) for node in region.members)
+    text = f"{_name(region.seed)}: {symbols.planned(region.rows)} rows in {count} tiles"
     return text + ", with their gradients in the forward" * is_hoisted
 
 

@@ -186,6 +186,11 @@ def compile_with(
         return compiler(module, inputs)
 
 
-def module_of(owner: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+def require_traced_strides(call: fx.Node, examples: Any) -> None:
+    """Inductor gives a custom op its arguments as they were traced only if this is in its meta."""
+    call.meta["eager_input_vals"] = examples, {}
+
+
+def module_of(owner: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
     """A module that generates its Python code only if it is run."""
     return _LazyGraphModule(owner, graph)

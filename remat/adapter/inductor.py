@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch._inductor
 import torch._inductor.config
@@ -15,9 +16,23 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, donating, tracing_for_remat
 from remat.errors import OptionError
 
-# Compiles one graph, given example inputs, changes to Inductor's config, and the positions of the inputs that it may
-# write over. It can be called after compilation is over.
-Lower = Callable[[fx.GraphModule, Sequence[Any], dict[str, Any], Sequence[int]], Boxed]
+
+class Lower(Protocol):
+    """Compiles one graph, even after compilation is over. `changes` are to Inductor's config.
+
+    It may write over the `donated` inputs. A graph that `is_inner` is called by the one that AOTAutograd asked for.
+    """
+
+    def __call__(
+        self,
+        graph: fx.GraphModule,
+        examples: Sequence[Any],
+        changes: dict[str, Any],
+        donated: Sequence[int] = (),
+        is_inner: bool = False,
+    ) -> Boxed: ...
+
+
 CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
 
 
@@ -92,11 +107,25 @@ def compile_with(
         contexts = TracingContext.try_get(), CompileContext.try_get()
 
         def lower(
-            graph: fx.GraphModule, examples: Sequence[Any], changes: dict[str, Any], donated: Sequence[int]
+            graph: fx.GraphModule,
+            examples: Sequence[Any],
+            changes: dict[str, Any],
+            donated: Sequence[int] = (),
+            is_inner: bool = False,
         ) -> Boxed:
-            settings = torch._inductor.config.patch(config | changes)
-            with tracing(contexts[0]), compile_context(contexts[1]), settings, donating(donated), autocast_off():
-                return torch.no_grad()(compile_fx_inner)(graph, examples, **kwargs)
+            settings = torch._inductor.config.patch(
+                config | changes | ({"triton.cudagraphs": False} if is_inner else {})
+            )
+            with (
+                tracing(contexts[0]),
+                compile_context(contexts[1]),
+                settings,
+                donating(donated),
+                autocast_off(),
+                # AOTAutograd collects the strides of its own graph's outputs, so an inner graph's must go elsewhere.
+                TracingContext.report_output_strides() if is_inner else nullcontext(),
+            ):
+                return torch.no_grad()(compile_fx_inner)(graph, examples, **({} if is_inner else kwargs))
 
         compile_ = inference if kwargs.get("is_inference") else backward if kwargs.get("is_backward") else forward
         return compile_(graph, examples, lower)

@@ -14,10 +14,10 @@ from remat.plan.allot import Cost, Stage
 from remat.plan.check import InvalidPlanError, check
 from remat.plan.cost import priced
 from remat.plan.devices import Device
-from remat.plan.gradients import Fate, is_released, releasing
+from remat.plan.gradients import Fate, is_released
 from remat.plan.graph import Action, Graph, Instruction, Kind, Plan
 from remat.plan.memory import replanned_for
-from remat.plan.select import Candidates, Choice, Variant
+from remat.plan.select import Candidates, Choice, Variant, are_alike
 from remat.reporting.model import GraphReport, variant_notes
 from remat.serialize.graph_file import STEP_FILE, fates_named, graph_of, graph_path, graphs_in
 from remat.serialize.reading import read, read_tiling
@@ -78,7 +78,13 @@ class Captured:
         if number >= len(self.file.tilings):
             return None
         tiling = self.tiling(number)
-        return replace(tiling.kept, graph=releasing(tiling.kept.graph, self.released(tiling, fates), plan))
+        finest = number
+        while 0 < finest < len(self.file.tilings) - 1 and are_alike(
+            tiling.kept.graph, self.tiling(finest + 1).kept.graph
+        ):
+            finest += 1
+        kept = replace(tiling.kept, finest=self.tiling(finest).kept.graph if finest > number else None)
+        return kept.releasing(self.released(tiling, fates), plan)
 
     def candidates(self, fates: Fates) -> Candidates:
         return Candidates(partial(self.variant, fates))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from remat.plan.devices import DISK_BYTES_PER_SECOND, Device
-from remat.plan.graph import Graph, Kind, Op, Unit
+from remat.plan.graph import Graph, Kind, Op, Unit, Work
 
 # The share of a device's nominal rate that library kernels are taken to reach. Plans depend on how ops compare, more
 # than on their seconds; `python -m bench.costs` checks them against measured times.
@@ -31,15 +31,22 @@ def _dtype(graph: Graph, op: Op) -> str:
     return narrow[0] if narrow else graph.values[op.outputs[0]].dtype if op.outputs else ""
 
 
-def op_seconds(graph: Graph, op: Op, device: Device) -> float:
+def work_of(graph: Graph, op: Op) -> Work:
     moved = sum(bytes_read(graph, op)) + sum(graph.values[value].bytes for value in op.outputs)
-    dtype = _dtype(graph, op)
-    nominal = op.flops / device.flops(op.unit, dtype)
-    traffic = moved / device.bytes_per_second
-    if op.unit is Unit.CONVOLUTION and device.type == "cpu":
+    return Work(op.flops, op.unit, op.arithmetic, moved, _dtype(graph, op))
+
+
+def op_seconds(graph: Graph, op: Op, device: Device) -> float:
+    return sum(work.runs * _seconds(work, device) for work in op.body or [work_of(graph, op)])
+
+
+def _seconds(work: Work, device: Device) -> float:
+    nominal = work.flops / device.flops(work.unit, work.dtype)
+    traffic = work.bytes / device.bytes_per_second
+    if work.unit is Unit.CONVOLUTION and device.type == "cpu":
         return device.launch_seconds + nominal / CPU_CONVOLUTION_EFFICIENCY + traffic
-    slowdown = device.single_flops / device.double_flops if dtype == "float64" else 1
-    compute = nominal / EFFICIENCY[op.unit] + slowdown * arithmetic_seconds(op.arithmetic, device)
+    slowdown = device.single_flops / device.double_flops if work.dtype == "float64" else 1
+    compute = nominal / EFFICIENCY[work.unit] + slowdown * arithmetic_seconds(work.arithmetic, device)
     return device.launch_seconds + max(compute, traffic)
 
 

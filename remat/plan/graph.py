@@ -69,6 +69,17 @@ class Value:
         return self.kind is Kind.OUTPUT or (self.kind is Kind.GRADIENT and not (self.offloadable or self.released))
 
 
+class Work(NamedTuple):
+    """What a kernel's time depends on, and how often it runs."""
+
+    flops: int = 0
+    unit: Unit = Unit.MATMUL
+    arithmetic: int = 0
+    bytes: int = 0  # read and written
+    dtype: str = ""  # that it computes in
+    runs: int = 1
+
+
 @dataclass(frozen=True, slots=True)
 class Op:
     name: str
@@ -92,6 +103,7 @@ class Op:
     module: str = ""
     source: str = ""
     autocast: str = ""
+    body: tuple[Work, ...] = ()  # of a loop over tiles: its kernels, which take all its time
 
 
 @dataclass(frozen=True)

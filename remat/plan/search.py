@@ -14,6 +14,7 @@ from itertools import islice
 
 import numpy as np
 
+from remat.plan.bound import least_peak
 from remat.plan.evict import evict, forced_evictions
 from remat.plan.graph import Graph, Plan
 from remat.plan.memory import Timeline
@@ -59,10 +60,16 @@ def default_effort(graph: Graph) -> Effort:
 
 
 class Frontier:
-    """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward."""
+    """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward.
 
-    def __init__(self, graph: Graph, gap_bytes: int = 0, *, effort: Effort | None = None) -> None:
+    The schedules are those of `searched`, if that is given: a graph that differs only in its ops' times and workspaces.
+    """
+
+    def __init__(
+        self, graph: Graph, gap_bytes: int = 0, *, effort: Effort | None = None, searched: Graph | None = None
+    ) -> None:
         self.graph, self._gap_bytes, self._effort = graph, gap_bytes, effort or default_effort(graph)
+        self._searched = searched or graph
         self._tasks = Tasks(graph, gap_bytes)
         self._fastest = _saving_everything(self._tasks)
 
@@ -76,7 +83,7 @@ class Frontier:
     def fastest(self) -> Plan:
         return overlapped(self._fastest).plan()
 
-    @property
+    @cached_property
     def lowest(self) -> Plan:
         return overlapped(self._timelines[-1]).plan()
 
@@ -84,6 +91,8 @@ class Frontier:
         """The fastest plan that fits, if any does."""
         if self._fastest.peak <= budget:
             return self.fastest
+        if budget < least_peak(self.graph):
+            return None
         return next((overlapped(timeline).plan() for timeline in self._timelines if timeline.peak <= budget), None)
 
     def plans(self) -> list[Plan]:
@@ -94,7 +103,7 @@ class Frontier:
     def _timelines(self) -> list[Timeline]:
         # Evictions assume that a value dies at its last read. So the search frees saved values even for a retained
         # graph, whose frontier is what the same schedules take when nothing is freed.
-        schedules = search(replace(self.graph, retained=False), self._gap_bytes, self._effort)
+        schedules = search(replace(self._searched, retained=False), self._gap_bytes, self._effort)
         found, kept = (Timeline(self._tasks, schedule) for schedule in schedules), [self._fastest]
         for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
             if timeline.peak < kept[-1].peak and not timeline.breaks_an_override:

@@ -1,20 +1,21 @@
 """Picks plans for a budget: for one graph, or for all the graphs of a step. Live runs and graph files both use this."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from remat.plan.allot import Allotment, Cost, Stage, most_frugal, step_peak
 from remat.plan.audit import Footprint
-from remat.plan.graph import Graph, Kind, Plan
+from remat.plan.bound import least_peak
+from remat.plan.gradients import releasing
+from remat.plan.graph import Graph, Kind, Op, Plan
 from remat.plan.search import Frontier
 
-WORTH_TILING = 0.97  # smaller tiles are slower, so they must bring the lowest peak down to this share of what it was
-WORTH_MORE_TILES = 0.99  # of a plan's seconds: more tiles take longer to compile, and reorder sums
-MOST_USELESS_TILINGS = 2  # in a row: one halving can gain nothing while another region holds the peak
+WORTH_TILING = 0.97  # smaller tiles that are slower must bring the lowest peak down to this share of what it was
+AS_FAST = 1.01  # times the seconds, for tiles that do not count as slower
 
 Audits = Mapping[Plan, Footprint]  # what the compiled code of a graph's plans really takes
 
@@ -25,19 +26,40 @@ class Variant:
 
     graph: Graph
     tiles: tuple[str, ...] = ()  # what is tiled, in words
-    number: int = 0  # 0 is untiled, and each later one has smaller tiles
+    number: int = 0  # 0 is untiled, and each later one has smaller tiles or more regions
+    # The same graph in its smallest tiles, if it is not that itself. One search, of that graph, serves for all.
+    finest: Graph | None = None
 
     @cached_property
     def frontier(self) -> Frontier:
-        return Frontier(self.graph)
+        return Frontier(self.graph, searched=self.finest)
 
     @cached_property
     def frontier_in_step(self) -> Frontier:
         """Plans that hold little between the forward and the backward, which is when a step's other graphs run."""
-        return Frontier(self.graph, self.frontier.baseline.peak_bytes)
+        gap = (Frontier(self.finest) if self.finest else self.frontier).baseline.peak_bytes
+        return Frontier(self.graph, gap, searched=self.finest)
+
+    def releasing(self, parameters: Container[int], plan: Plan | None = None) -> "Variant":
+        """With the gradients of these inputs released, as far as `plan` allows."""
+        if (graph := releasing(self.graph, parameters, plan)) is self.graph:
+            return self
+        return replace(self, graph=graph, finest=self.finest and releasing(self.finest, parameters, plan))
+
+    def is_like(self, other: "Variant") -> bool:
+        return (self.graph, self.finest) == (other.graph, other.finest)
 
     def bytes_of(self, kind: Kind) -> int:
         return sum(value.bytes for value in self.graph.values if value.kind is kind)
+
+
+def are_alike(first: Graph, second: Graph) -> bool:
+    """Whether they differ only in the numbers of their tiles, so that a schedule of one is a schedule of the other."""
+
+    def bare(op: Op) -> Op:
+        return replace(op, seconds=0, workspace=0, flops=0, target="", body=()) if op.body else op
+
+    return first.values == second.values and list(map(bare, first.ops)) == list(map(bare, second.ops))
 
 
 class Choice(NamedTuple):
@@ -61,39 +83,49 @@ class Candidates:
 
     @property
     def untiled(self) -> Variant:
-        return next(self.variants())
+        return next(self._alike())[0]
 
     @property
     def baseline(self) -> Plan:
         return self.untiled.frontier.baseline
 
+    def _alike(self) -> Iterator[list[Variant]]:
+        """The variants that share a search, from the largest tiles to the smallest."""
+        alike: list[Variant] = []
+        for variant in takewhile(bool, map(self.variant, count())):
+            assert variant
+            alike.append(variant)
+            if variant.finest is None:
+                yield alike
+                alike = []
+
     def variants(self) -> Iterator[Variant]:
-        """Untiled, and then in ever smaller tiles for as long as that makes the lowest plan lower, or faster."""
-        best = None
-        for number in count():
-            if (best and number - best.number > MOST_USELESS_TILINGS) or not (variant := self.variant(number)):
-                return
-            if not best or _improves(variant.frontier.lowest, best.frontier.lowest):
-                yield (best := variant)
+        """Untiled first, and then those that are worth their tiles."""
+        return (variant for alike in self._alike() for variant in _worth_it(alike))
 
     def fastest(self) -> Choice:
         return Choice(self.untiled, self.untiled.frontier.fastest)
 
     def within(self, budget: int) -> Choice | None:
-        """The fastest plan that fits, in ever smaller tiles for as long as that is faster."""
+        """The fastest plan that fits. Tiles are not considered if nothing needs to be recomputed."""
+        if self.fastest().plan.peak_bytes <= budget:
+            return self.fastest()
         best = None
-        for variant in self.variants():
-            plan = variant.frontier.within(budget)
-            if best and not (plan and plan.seconds < best.plan.seconds * WORTH_MORE_TILES):
-                break
-            best = Choice(variant, plan) if plan else None
-            if plan and plan.extra_seconds <= plan.seconds * (1 - WORTH_MORE_TILES):
-                break
+        for alike in self._alike():
+            if best and alike[0].frontier.fastest.seconds >= best.plan.seconds:
+                break  # more regions in tiles would be slower still
+            for variant in _worth_it(alike) if budget >= least_peak(alike[-1].graph) else ():
+                plan = variant.frontier.within(budget)
+                if plan and not (best and best.plan.seconds <= plan.seconds):
+                    best = Choice(variant, plan)
         return best
 
     def lowest(self) -> Choice:
-        *_, variant = self.variants()
-        return Choice(variant, variant.frontier.lowest)
+        found: list[Choice] = []
+        for alike in reversed(list(self._alike())):
+            if all(least_peak(alike[-1].graph) <= plan.peak_bytes for _, plan in found):
+                found += [Choice(variant, variant.frontier.lowest) for variant in _worth_it(alike)]
+        return min(found, key=lambda choice: (choice.plan.peak_bytes, choice.plan.seconds, choice.variant.number))
 
     def in_step(self, search: Search) -> list[Choice]:
         """For a graph among others, where what it holds for its backward matters as much as its peak."""
@@ -103,9 +135,13 @@ class Candidates:
         return [Choice(v, plan) for v in variants for plan in (*v.frontier.plans(), *v.frontier_in_step.plans())]
 
 
-def _improves(tiled: Plan, other: Plan) -> bool:
-    is_faster = tiled.peak_bytes <= other.peak_bytes and tiled.seconds < other.seconds * WORTH_MORE_TILES
-    return is_faster or tiled.peak_bytes <= other.peak_bytes * WORTH_TILING
+def _worth_it(alike: list[Variant]) -> Iterator[Variant]:
+    yield (last := alike[0])
+    for variant in alike[1:]:
+        finer, other = variant.frontier.lowest, last.frontier.lowest
+        is_as_fast = finer.peak_bytes < other.peak_bytes and finer.seconds <= other.seconds * AS_FAST
+        if is_as_fast or finer.peak_bytes <= other.peak_bytes * WORTH_TILING:
+            yield (last := variant)
 
 
 def footprint_of(plan: Plan) -> Footprint:
@@ -176,7 +212,7 @@ class StepCandidates:
         costs = {number: part.unconstrained().cost(part.candidates.baseline) for number, part in self.parts.items()}
         return step_peak(self.stages, costs)
 
-    def within(self, budget: int, searches: Iterable[Search] = Search) -> Selection | None:
+    def within(self, budget: int, searches: Iterable[Search] = (Search.FASTEST, Search.TILED)) -> Selection | None:
         """The fastest plans that fit together, if any do."""
         selections = (self._allot(search, budget) for search in searches)
         return next((selection for selection in selections if selection and selection.peak <= budget), None)

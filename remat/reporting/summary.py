@@ -25,12 +25,12 @@ class Point:
 
 
 def frontier(report: GraphReport, accumulated: int = 0) -> list[Point]:
-    """From the fastest plan down to the lowest peak. As in the backend, tiles are for what no untiled plan reaches."""
+    """From the fastest plan down to the lowest peak, with tiles wherever they are faster."""
     points: list[Point] = []
-    for variant in report.variants():
-        for plan in variant.frontier.plans():
-            if not points or plan.peak_bytes < points[-1].peak_bytes:
-                points.append(_point(report, variant.graph, plan, bool(variant.tiles)))
+    found = [(plan, variant) for variant in report.variants() for plan in variant.frontier.plans()]
+    for plan, variant in [found[0], *sorted(found, key=lambda pair: (pair[0].seconds, pair[0].peak_bytes))]:
+        if not points or plan.peak_bytes < points[-1].peak_bytes:
+            points.append(_point(report, variant.graph, plan, bool(variant.tiles)))
     chosen = _point(report, report.graph, report.plan, bool(report.tiles))
     chosen.chosen = True
     points = [chosen, *(p for p in points if p.peak_bytes != chosen.peak_bytes)]

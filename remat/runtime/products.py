@@ -1,4 +1,4 @@
-"""Products that write over a running sum, where the plain op would make a second one."""
+"""Ops that write over a running sum or a saved gradient, where the plain op would make a second one."""
 
 from functools import partial
 from typing import Any
@@ -9,24 +9,27 @@ from remat.adapter.autograd import graph_is_retained
 
 aten = torch.ops.aten
 
-IN_PLACE: dict[Any, Any] = {}  # for `addmm` and `baddbmm`
+IN_PLACE: dict[Any, Any] = {}  # for `add`, `addmm` and `baddbmm`
 
 # Each writes to `total`, and yet declares only a view, so that whatever reads the sum depends on the op and nothing
 # else has to keep its order. That is sound only if nothing else reads `total`.
 _library = torch.library.Library("remat", "FRAGMENT")
 
 
-def _add_product(op: Any, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return aten.alias(op(total, left, right))
+def _add(op: Any, total: torch.Tensor, *terms: torch.Tensor) -> torch.Tensor:
+    return aten.alias(op(total, *terms))
 
 
-for _name in ("addmm", "baddbmm"):
-    _library.define(
-        f"{_name}(Tensor(a) total, Tensor left, Tensor right) -> Tensor(a)", tags=[torch.Tag.flexible_layout]
-    )
-    _library.impl(_name, partial(_add_product, getattr(aten, f"{_name}_").default), "CompositeExplicitAutograd")
+for _op, _terms in (
+    (aten.add.Tensor, "Tensor part"),
+    (aten.addmm.default, "Tensor left, Tensor right"),
+    (aten.baddbmm.default, "Tensor left, Tensor right"),
+):
+    _name = _op.overloadpacket.__name__
+    _library.define(f"{_name}(Tensor(a) total, {_terms}) -> Tensor(a)", tags=[torch.Tag.flexible_layout])
+    _library.impl(_name, partial(_add, getattr(aten, f"{_name}_")), "CompositeExplicitAutograd")
     torch.library.register_fake(f"remat::{_name}", lambda total, *_: aten.alias(total), lib=_library)
-    IN_PLACE[getattr(aten, _name).default] = getattr(torch.ops.remat, _name).default
+    IN_PLACE[_op] = getattr(torch.ops.remat, _name).default
 
 
 def _scale(gradient: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 
 from remat.files import write_atomically
 from remat.plan.gradients import Fate
-from remat.plan.graph import Graph, Kind, Op, Override, Unit, Value
-from remat.serialize.schema import OpRecord, Record, TilingRecord, TrainedRecord, ValueRecord
+from remat.plan.graph import Graph, Kind, Op, Override, Unit, Value, Work
+from remat.serialize.schema import KernelRecord, OpRecord, Record, TilingRecord, TrainedRecord, ValueRecord
 
 STEP_FILE = "step.json"
 ATTRIBUTES = {"wish": "override"}  # the planner's names for fields, where they differ from the file's
@@ -56,6 +56,11 @@ def record_of(graph: Graph, tiles: tuple[str, ...], trained: list[TrainedRecord]
         offload_seconds_per_byte=graph.offload_seconds_per_byte,
         values=[ValueRecord.model_construct(**_fields(value, ValueRecord)) for value in stored],
         ops=[OpRecord.model_construct(**_fields(op, OpRecord)) for op in graph.ops],
+        kernels=[
+            KernelRecord.model_construct(op=index, **work._asdict())
+            for index, op in enumerate(graph.ops)
+            for work in op.body
+        ],
         trained=trained,
     )
 
@@ -66,5 +71,8 @@ def _value_of(record: ValueRecord) -> Value:
 
 
 def graph_of(record: TilingRecord) -> Graph:
-    ops = (replace(Op(**vars(op)), unit=Unit(op.unit)) for op in record.ops)
+    bodies: list[list[Work]] = [[] for _ in record.ops]
+    for kernel in record.kernels:
+        bodies[kernel.op].append(Work(**kernel.model_dump(exclude={"op", "unit"}), unit=Unit(kernel.unit)))
+    ops = (replace(Op(**vars(op)), unit=Unit(op.unit), body=tuple(body)) for op, body in zip(record.ops, bodies))
     return Graph(tuple(map(_value_of, record.values)), tuple(ops), record.offload_seconds_per_byte)

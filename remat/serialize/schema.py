@@ -1,16 +1,16 @@
 """The graph file and the step file. These must open for ever, so they share nothing with the planner.
 
-Version 2 only adds fields, whose defaults give what a file of version 1 meant.
+Versions 2 and 3 only add fields, whose defaults give what an earlier file meant.
 """
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-VERSION = 2
+VERSION = 3
 MOST_FILE_BYTES = 512 * 2**20
 MOST_NODES = 250_000  # ops, and also values, of one graph
-MOST_TILINGS = 16
+MOST_TILINGS = 64
 MOST_BYTES = 2**53  # the planner adds sizes up in floats
 
 Index = Annotated[int, Field(ge=0, lt=MOST_NODES)]
@@ -66,6 +66,16 @@ class OpRecord(Record):
     autocast: Text = ""
 
 
+class KernelRecord(Record):
+    op: Index  # whose body it is in
+    flops: Count = 0
+    unit: Literal["matmul", "convolution", "attention"] = "matmul"
+    arithmetic: Count = 0
+    bytes: Bytes = 0
+    dtype: Text = ""
+    runs: Index = 1
+
+
 class TrainedRecord(Record):
     value: Index
     bytes: Bytes
@@ -78,6 +88,7 @@ class TilingRecord(Record):
     offload_seconds_per_byte: Annotated[float, Field(ge=0, le=1)] = 0.0
     values: Annotated[list[ValueRecord], Many]
     ops: Annotated[list[OpRecord], Many]
+    kernels: Annotated[list[KernelRecord], Many] = []
     trained: Annotated[list[TrainedRecord], Many] = []
 
     @model_validator(mode="after")
@@ -95,6 +106,7 @@ class TilingRecord(Record):
     def _is_a_training_step(self) -> Self:
         passes = [op.backward for op in self.ops]
         _require(any(passes) and passes == sorted(passes), "the ops must be a forward and then a backward")
+        _require(all(kernel.op < len(self.ops) for kernel in self.kernels), "`kernels` names an op that is missing")
         made = {index for index, value in enumerate(self.values) if value.kind == "input"}
         for op in self.ops:
             self._check_op(op, made)

@@ -1,7 +1,10 @@
 """Tracing a joint graph, running it op by op, and comparing it with a tiled one."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
+import uuid
 from collections.abc import Callable
 
 import pytest
@@ -14,6 +17,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 from remat.passes.legality import Replay, find_legality
+from remat.passes.nodes import ADDS_IN_PLACE
+from remat.passes.overrides import Overrides
+from remat.passes.tiling.builder import copy_of
 from remat.passes.tiling.variants import Tiling, Tilings
 
 aten = torch.ops.aten
@@ -36,6 +42,43 @@ class Capture(CustomPartitionerFn):
         return None
 
 
+class Tiled:
+    """A tiling whose loops run their bodies op by op, as they were written."""
+
+    def __init__(self, tiling: Tiling):
+        self.tiling, self.descriptions = tiling, tiling.descriptions
+        self.bodies: dict[fx.Node, list[fx.GraphModule]] = {}
+
+    @functools.cached_property
+    def joint(self) -> fx.GraphModule:
+        module, copies = copy_of(self.tiling.rewritten.joint)
+        for call in self.tiling.rewritten.calls:
+            count = self.tiling.counts[call.region.seed]
+            tiles = call.template.tiles(count)
+            bodies = {tile: call.template.written(tile) for tile in dict.fromkeys(tiles.values())}
+            runs = {position: functools.partial(self._run, bodies[tile]) for position, tile in tiles.items()}
+            key = dataclasses.replace(call.layout, count=count).registered(runs, uuid.uuid4().hex)
+            copies[call.node].update_arg(0, key)
+            self.bodies[copies[call.node]] = list(bodies.values())
+        return module
+
+    def _run(self, body, arguments):
+        with self.counter or contextlib.nullcontext():
+            results = self.interpreter(body).run(*arguments)
+        for result, node in zip(results, body.graph.output_node().args[0]):
+            if node.meta.get(ADDS_IN_PLACE):
+                arguments[list(body.graph.nodes).index(node.args[0])].copy_(result)
+        self.flops += self.counter.get_total_flops() if self.counter else 0
+        return results
+
+    interpreter, counter, flops = fx.Interpreter, None, 0
+
+    def nodes(self, backward=None) -> list[fx.Node]:
+        """Those of its bodies too."""
+        outer = [n for n in self.joint.graph.nodes if n.op != "output" and backward in (None, n.meta["remat_backward"])]
+        return [n for node in outer for n in (node, *(n for b in self.bodies.get(node, ()) for n in b.graph.nodes))]
+
+
 @dataclasses.dataclass
 class Joint:
     module: fx.GraphModule
@@ -44,17 +87,19 @@ class Joint:
     hoists: bool = False  # weights' gradients may be made in the forward
 
     def tilings(self, frozen: Callable[[fx.Node], bool] = lambda node: False):
-        parameters = set(self.module.graph.find_nodes(op="placeholder"))
-        legality = find_legality(self.module, self.outputs, parameters, (), Replay())
-        return Tilings(self.module, self.outputs, hint, frozen, legality.may_recompute, self.hoists)
+        def restrictions(module):
+            parameters = set(module.graph.find_nodes(op="placeholder"))
+            return find_legality(module, self.outputs, parameters, (), Replay()), Overrides()
+
+        return Tilings(self.module, self.outputs, hint, frozen, restrictions, self.hoists)
 
     def variants(self, **options):
-        return iter(self.tilings(**options))
+        return (Tiled(tiling) for alike in self.tilings(**options) for tiling in alike)
 
-    def in_four_tiles(self) -> Tiling:
+    def in_four_tiles(self) -> "Tiled":
         return next(itertools.islice(self.variants(), 1, None))
 
-    def finest(self) -> Tiling:
+    def finest(self) -> "Tiled":
         return list(self.variants())[-1]
 
     def arguments(self, tensors=None) -> list:
@@ -129,17 +174,18 @@ def relative_error(actual, expected) -> float:
 
 def assert_same_results(joint, tiling, tensors=None, tolerance=1e-5):
     arguments = joint.arguments(tensors)
-    actual = run(tiling.joint, arguments, fx.Interpreter if tensors else CheckedInterpreter)
+    tiling.interpreter = fx.Interpreter if tensors else CheckedInterpreter
+    actual = run(tiling.joint, arguments, tiling.interpreter)
     for tiled, untiled in zip(actual, run(joint.module, arguments), strict=True):
         assert (tiled.dtype, layout(tiled)) == (untiled.dtype, layout(untiled))
         assert relative_error(tiled, untiled) <= tolerance
 
 
-def full_size_values(module, rows=120) -> list[fx.Node]:
+def full_size_values(tiling, rows=120) -> list[fx.Node]:
     """The nodes that allocate about as much as the untiled wide value."""
     return [
         node
-        for node in module.graph.nodes
+        for node in tiling.nodes()
         if node.op == "call_function"
         and isinstance(value := node.meta["val"], torch.Tensor)
         and hint(value.numel()) >= rows * WIDE
@@ -154,3 +200,9 @@ def flops(module, arguments) -> int:
     with FlopCounterMode(display=False) as counter:
         run(module, arguments)
     return counter.get_total_flops()
+
+
+def tiled_flops(tiling, arguments) -> int:
+    """The counter does not look inside an op, so the bodies have one of their own."""
+    tiling.counter, tiling.flops = FlopCounterMode(display=False), 0
+    return flops(tiling.joint, arguments) + tiling.flops

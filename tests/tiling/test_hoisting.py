@@ -9,7 +9,7 @@ import remat
 from tests.exact.checks import assert_close, both_compilers
 from tests.support import compiled, recomputed_ops
 from tests.tiling import losses
-from tests.tiling.joints import WIDE, assert_same_results, flops, full_size_values, trace
+from tests.tiling.joints import WIDE, assert_same_results, flops, full_size_values, tiled_flops, trace
 
 HOISTED = "with their gradients in the forward"
 
@@ -38,10 +38,9 @@ def test_the_results_are_the_same_for_any_tangent_and_the_backward_reads_no_tile
 
     assert HOISTED in tiling.descriptions[0]
     assert_same_results(joint, tiling)
-    assert full_size_values(tiling.joint) == []
-    assert flops(tiling.joint, joint.arguments()) == flops(joint.module, joint.arguments())
-    products = [node for node in tiling.joint.graph.nodes if "mm" in str(node.target)]
-    assert not any(node.meta["remat_backward"] for node in products)
+    assert full_size_values(tiling) == []
+    assert tiled_flops(tiling, joint.arguments()) == flops(joint.module, joint.arguments())
+    assert not any("mm" in str(node.target) for node in tiling.nodes(backward=True))
 
 
 class Clipped(torch.autograd.Function):

@@ -4,7 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.tiling.joints import HIDDEN, WIDE, assert_same_results, flops, full_size_values, relative_error, run, trace
+from tests.tiling.joints import (
+    HIDDEN,
+    WIDE,
+    assert_same_results,
+    flops,
+    full_size_values,
+    relative_error,
+    run,
+    tiled_flops,
+    trace,
+)
 from tests.tiling.losses import (
     classes_in_the_middle,
     decomposed_losses,
@@ -65,7 +75,7 @@ def test_tiles_give_the_same_results_with_no_full_size_value(step, dialect):
     tiling = joint.in_four_tiles()
 
     assert_same_results(joint, tiling)
-    assert full_size_values(tiling.joint) == []
+    assert full_size_values(tiling) == []
 
 
 def test_a_broadcast_is_a_seed_too():
@@ -73,7 +83,7 @@ def test_a_broadcast_is_a_seed_too():
     tiling = joint.in_four_tiles()
 
     assert_same_results(joint, tiling)
-    assert full_size_values(tiling.joint, rows=120 * HIDDEN) == []
+    assert full_size_values(tiling, rows=120 * HIDDEN) == []
 
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 131), (67, 2), (7, 19)])
@@ -108,14 +118,13 @@ def test_returned_logits_are_the_only_full_size_value_and_the_backward_does_not_
     tiling = joint.finest()
 
     assert_same_results(joint, tiling)
-    assert len(full_size_values(tiling.joint)) == 1
-    nodes = [node for node in tiling.joint.graph.nodes if node.op != "output"]
-    backward = [node for node in nodes if node.meta["remat_backward"] or "remat_repeats" in node.meta]
+    assert len(full_size_values(tiling)) == 1
+    backward = tiling.nodes(backward=True)
     read = {source for node in backward for source in node.all_input_nodes}.difference(backward)
     assert all(node.meta["val"].numel() <= WIDE * HIDDEN for node in read)
     products = [node for node in backward if node.target in (aten.mm.default, aten.addmm.default)]
-    assert sum("remat_repeats" in node.meta for node in products) == 8
-    assert flops(tiling.joint, joint.arguments()) * 3 == flops(joint.module, joint.arguments()) * 4
+    assert any("remat_repeats" in node.meta for node in products)
+    assert tiled_flops(tiling, joint.arguments()) * 3 == flops(joint.module, joint.arguments()) * 4
 
 
 @pytest.mark.parametrize(
@@ -165,14 +174,15 @@ def test_the_original_graph_is_left_alone_and_its_inputs_and_outputs_are_kept():
     assert graph.output_node().meta.keys() == joint.module.graph.output_node().meta.keys()
 
 
-def test_tiles_run_one_after_another_and_add_to_one_weight_gradient():
-    graph = next(trace(padded_labels, head_inputs(), "aten").variants()).joint.graph
+def test_each_pass_has_one_body_whatever_the_number_of_tiles_and_adds_to_one_weight_gradient():
+    for tiling in trace(padded_labels, head_inputs(length=32), "aten").variants():
+        rows = 128 // int(tiling.descriptions[0].split()[-2])
+        products = [node for node in tiling.nodes() if node.target in (aten.mm.default, aten.addmm.default)]
 
-    products = [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]
-
-    logits, hidden, weight = (66, WIDE), (66, HIDDEN), (WIDE, HIDDEN)
-    assert [node.meta["val"].shape for node in products] == [logits, logits, weight, hidden, weight, hidden]
-    assert (products[4].target, products[4].args[0]) == (aten.addmm.default, products[2])
+        logits, hidden, weight = (rows, WIDE), (rows, HIDDEN), (WIDE, HIDDEN)
+        assert [node.meta["val"].shape for node in products] == [logits, logits, weight, hidden]
+        assert (products[2].target, products[2].args[0].op) == (aten.addmm.default, "placeholder")
+    assert rows == 16
 
 
 class TwoBlocks(torch.nn.Module):
@@ -184,16 +194,14 @@ class TwoBlocks(torch.nn.Module):
         return F.cross_entropy(self.head(self.down(self.up(hidden).relu())), labels)
 
 
-def test_the_largest_region_is_tiled_first_and_none_past_the_size_of_its_inputs():
+def test_the_largest_region_is_tiled_first_and_none_far_past_the_size_of_its_inputs():
     joint = trace(TwoBlocks(), [torch.randn(1024, 128), torch.randint(2048, (1024,))], "aten")
 
     variants = list(joint.variants())
 
     # The logits are 8 MiB, the block's inner values 2 MiB, and the inputs of both 0.5 MiB.
     assert [tiling.descriptions for tiling in variants] == [
-        ("head: 1024 rows in 2 tiles",),
-        ("head: 1024 rows in 4 tiles",),
-        ("up: 1024 rows in 2 tiles", "head: 1024 rows in 8 tiles"),
-        ("up: 1024 rows in 4 tiles", "head: 1024 rows in 16 tiles"),
+        *((f"head: 1024 rows in {count} tiles",) for count in (2, 4, 8, 16, 32, 64)),
+        *((f"up: 1024 rows in {count} tiles", f"head: 1024 rows in {4 * count} tiles") for count in (2, 4, 8, 16)),
     ]
     assert_same_results(joint, variants[-1])

@@ -141,7 +141,7 @@ def _by_step_peak(new: Compilation, budget: Budget, step: StepRecord, goal: Goal
         return Decision(replace(graph, choice=choice), limit=limit)
 
     if goal is Goal.STEP_PEAK and new.attempt <= MOST_ATTEMPTS:
-        for ranges, searches in ((wide, [Search.FASTEST]), (tight, list(Search))):
+        for ranges, searches in ((wide, [Search.FASTEST]), (tight, [Search.FASTEST, Search.TILED])):
             if decision := next(filter(None, (fit(sizes, searches) for sizes in ranges)), None):
                 return decision
     # Nothing fits. Several calls take their lowest plans at the exact sizes, so that a refusal names the least peak.

@@ -1,0 +1,101 @@
+"""The op that runs a region's body on one tile after another."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Cut(NamedTuple):
+    """Where the tiles lie in a tensor. The first also takes `lead` positions before them, and the last all the rest."""
+
+    dim: int
+    lead: int
+
+
+class Result(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...]  # of its dimensions in memory
+    cut: Cut | None  # None for a sum over the tiles, which the body takes as an input and adds to in place
+
+
+class Position(NamedTuple):
+    """All that the sizes of a tile depend on, and so which body it runs."""
+
+    is_long: bool  # it has one position of the remainder
+    is_first: bool
+    is_last: bool
+
+
+def positions_of(length: int, count: int) -> list[Position]:
+    return [Position(index < length % count, index == 0, index == count - 1) for index in range(count)]
+
+
+@dataclass(frozen=True)
+class TileLoop:
+    """A body takes the graph's symbols, the inputs and the sums, and gives its part of each result."""
+
+    inputs: tuple[Cut | None, ...]  # None for one that every tile reads whole
+    results: tuple[Result, ...]
+    count: int = 0
+    bodies: Mapping[Position, Callable[[list[Any]], Sequence[torch.Tensor]]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+    def registered(self, bodies: Mapping[Position, Any], code: str) -> str:
+        """The key by which a graph calls it. Equal code has an equal key in any process, so such a graph is cached."""
+        key = hashlib.sha256(f"{self} {code}".encode()).hexdigest()[:32]
+        _loops[key] = replace(self, bodies=bodies)
+        return key
+
+    def allocate(self, shapes: Sequence[Any]) -> list[torch.Tensor]:
+        sizes = iter(shapes)
+        return [
+            torch.empty_permuted(list(islice(sizes, len(order))), order, dtype=dtype, device=device)
+            for dtype, device, order, _ in self.results
+        ]
+
+    def run(self, inputs: list[torch.Tensor], symbols: list[int], length: int, shapes: list[int]) -> list[torch.Tensor]:
+        results, end = self.allocate(shapes), 0
+        sums = [tensor.zero_() for tensor, result in zip(results, self.results) if not result.cut]
+        for position in positions_of(length, self.count):
+            start, end = end, end + length // self.count + position.is_long
+            if end > start or position.is_last or position.is_first:
+                self._run_tile(position, start, end, [*symbols], inputs, sums, results)
+        return results
+
+    def _run_tile(
+        self,
+        position: Position,
+        start: int,
+        end: int,
+        symbols: list[int],
+        inputs: list[torch.Tensor],
+        sums: list[torch.Tensor],
+        results: list[torch.Tensor],
+    ) -> None:
+        def tile(tensor: torch.Tensor, cut: Cut) -> torch.Tensor:
+            low = 0 if position.is_first else cut.lead + start
+            return tensor.narrow(cut.dim, low, (tensor.size(cut.dim) if position.is_last else cut.lead + end) - low)
+
+        tiles = (tile(tensor, cut) if cut else tensor for tensor, cut in zip(inputs, self.inputs))
+        for part, whole, result in zip(self.bodies[position]([*symbols, *tiles, *sums]), results, self.results):
+            if result.cut:
+                tile(whole, result.cut).copy_(part)
+
+
+# Never emptied, since an autograd graph can outlive all that compiled it. It holds code, and no tensor.
+_loops: dict[str, TileLoop] = {}
+
+_library = torch.library.Library("remat", "FRAGMENT")
+_library.define(
+    "loop(str key, Tensor[] inputs, SymInt[] symbols, SymInt length, SymInt[] shapes) -> Tensor[]",
+    tags=[torch.Tag.needs_exact_strides],
+)
+_library.impl("loop", lambda key, *arguments: _loops[key].run(*arguments), "CompositeExplicitAutograd")
+torch.library.register_fake("remat::loop", lambda key, *arguments: _loops[key].allocate(arguments[-1]), lib=_library)
+LOOP = torch.ops.remat.loop.default
