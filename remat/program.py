@@ -106,8 +106,7 @@ class Program:
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
-        self.workspaces = Workspaces(self.hints, self.pure, setting.inductor, setting.run_ops)
-        self.pure.add(op_name(LOOP))
+        self.workspaces = Workspaces(self.hints, self.pure | {op_name(LOOP)}, setting.inductor, setting.run_ops)
         legality, self.overrides = self._restrictions(joint)
         self.untiled = LoweredGraph(self, joint, legality, self.overrides.of)
         self._tilings: Tilings | None = None  # until a budget calls for tiles

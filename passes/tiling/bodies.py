@@ -33,8 +33,8 @@ class Body:
 
 def bodies_of(region: Region, axis: Axis, may_recompute: Callable[[fx.Node], bool]) -> list[Body]:
     bodies: list[Body] = []
-    leaving = region.saved.union(*(loop.leaving for loop in region.loops))
-    wanted = set(leaving - region.saved)
+    wanted = {node for loop in region.loops for node in loop.leaving}
+    leaving = region.saved | wanted
     for loop in reversed(region.loops):
         walk = _Walk(region, axis, loop, leaving if loop.backward else leaving | region.whole, may_recompute)
         if results := tuple(node for node in loop.nodes if node in wanted or axis.ops[node].result is None):
