@@ -107,7 +107,7 @@ def _call(
         for node, rows in body.inputs:
             shape, dim = unflattened(shape_of(node), rows, rows.length) if rows else ((), 0)
             inputs.append(builder.reshape(builder.whole[node], shape) if rows else builder.whole[node])
-            cuts.append(rows and Cut(dim, axis.start - rows.start))
+            cuts.append(Cut(dim, axis.start - rows.start) if rows else None)
         template = Template(body, list(map(val, inputs)), symbols, legality.stored.get)
         template = templates.setdefault(template.signature(), template)
         layout = TileLoop(tuple(cuts), tuple(part.result for part in parts))

@@ -1,7 +1,8 @@
 """How a dimension passes through each op, written like an einsum.
 
 Dimensions with the same label are cut alike: a piece of one needs only the same piece of the others. A dimension
-labelled None is needed whole. Pointwise ops are known by torch's tag, and an op that has no rule may be decomposed.
+labelled None is needed whole. Pointwise ops and reductions are known by torch's tags, and an op that has no rule may be
+decomposed.
 """
 
 import operator
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from remat.adapter.ops import has_tag, written_arguments
+from remat.adapter.ops import has_tag, named_arguments, written_arguments
 from remat.passes.nodes import is_random, namespace, val
 from remat.passes.shapes import Shape, as_size, shape_of, tensor_of
 
@@ -75,7 +76,7 @@ def rule_of(node: fx.Node) -> Rule | None:
     tensor = tensor_of(node)
     if node.op != "call_function" or tensor is None or tensor.layout != torch.strided:
         return None
-    make = _RULES.get(node.target, _pointwise if is_pointwise(node) else None)
+    make = _RULES.get(node.target, _pointwise if is_pointwise(node) else _reduction if _reduces(node) else None)
     rule = make(node) if make else None
     return rule if rule and _has_the_ranks(rule, node) else None
 
@@ -88,6 +89,10 @@ def _has_the_ranks(rule: Rule, node: fx.Node) -> bool:
 def is_pointwise(node: fx.Node) -> bool:
     tagged = namespace(node) in TORCH_NAMESPACES and has_tag(node.target, torch.Tag.pointwise)
     return tagged and not is_random(node) and not written_arguments(node)
+
+
+def _reduces(node: fx.Node) -> bool:
+    return namespace(node) == "aten" and has_tag(node.target, torch.Tag.reduction) and not written_arguments(node)
 
 
 def _rank(node: fx.Node) -> int:
@@ -144,7 +149,7 @@ def _matmul(node: fx.Node) -> Rule:
 
 def _reduction(node: fx.Node) -> Rule:
     rank = _input_rank(node)
-    dims = argument(node, 1, "dim")
+    dims = named_arguments(node).get("dim")
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     kept = _labels(rank, whole=dims)
     result = kept if _rank(node) == rank else tuple(label for label in kept if label is not None)
@@ -278,16 +283,6 @@ _UNTAGGED_POINTWISE = (
     aten.zeros_like.default,
     prims.convert_element_type.default,
 )
-_REDUCTIONS = (
-    *SUMS,
-    aten.amax.default,
-    aten.amin.default,
-    aten.argmax.default,
-    aten.logsumexp.default,
-    aten.max.dim,
-    aten.select.int,
-    aten.var_mean.correction,
-)
 _ALONG_SECOND_ARGUMENT = (
     aten._log_softmax.default,
     aten._softmax.default,
@@ -306,7 +301,7 @@ _ALONG_THIRD_ARGUMENT = (
 )
 _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
-    **dict.fromkeys(_REDUCTIONS, _reduction),
+    aten.select.int: _reduction,
     **dict.fromkeys(_ALONG_SECOND_ARGUMENT, _along(1)),
     **dict.fromkeys(_ALONG_THIRD_ARGUMENT, _along(2)),
     **dict.fromkeys(FILLS, _fill),

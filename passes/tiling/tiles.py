@@ -44,7 +44,7 @@ class Template:
     def signature(self) -> Hashable:
         body, numbers = self.body, dict[fx.Node, int]()
 
-        def number(node: fx.Node) -> object:
+        def number(node: fx.Node) -> str:
             return str(val(node)) if tensor_of(node) is None else f"%{numbers.setdefault(node, len(numbers))}"
 
         inputs = [
