@@ -75,4 +75,4 @@ def _loop(graph: Dependencies, call: fx.Node, ops: dict[fx.Node, TiledOp]) -> Lo
     nodes = graph.in_order([call, *call.users])
     leaving = frozenset(user for user in call.users if user.args[1] == 0 and not ops.keys() >= user.users.keys())
     delayed = graph.downstream(nodes, graph.span(nodes)).difference(nodes)
-    return Loop(nodes, call in graph.backward, leaving, frozenset(delayed))
+    return Loop(nodes, call in graph.backward, nodes[-1], leaving, frozenset(delayed))

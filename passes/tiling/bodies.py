@@ -26,6 +26,11 @@ class Body:
     ops: tuple[tuple[fx.Node, TiledOp], ...]
     results: tuple[fx.Node, ...]
 
+    @property
+    def counts_rows(self) -> bool:
+        """Whether it needs its tile's positions, which are then one more input."""
+        return any(op.counts_rows for _, op in self.ops)
+
     def repeats(self, node: fx.Node) -> bool:
         """Whether it is an op of the forward that this loop of the backward computes again."""
         return self.loop.backward and node in self.region.forward
@@ -80,7 +85,7 @@ class _Walk:
         if rows is None:
             return None
         if node in self.axis.ops:
-            return self.axis.ops[node] if self._may_repeat(node) else None
+            return self.axis.ops[node] if self.axis.ops[node].result == rows and self._may_repeat(node) else None
         is_remade = node.target in (*FROM_NOTHING, *TRANSPOSES) or node in self.region.remade
         return follow(node, RESULT, rows) if is_remade and self.may_recompute(node) else None
 

@@ -16,13 +16,29 @@ from remat.passes.clean import has_effect
 from remat.passes.nodes import is_getitem, is_tensor, tensors_of, val
 from remat.passes.shapes import as_size
 from remat.passes.tiling.builder import VALUE_KEYS
-from remat.passes.tiling.rules import rule_of
+from remat.passes.tiling.rules import NLL_LOSSES, aten, rule_of
+
+# These have rules, but not for the dimension that they work along. Their parts are sums, maxima and gathers, which do.
+ACROSS_ROWS = (
+    *NLL_LOSSES,
+    aten.nll_loss_backward.default,
+    aten.logsumexp.default,
+    aten._softmax.default,
+    aten._softmax_backward_data.default,
+    aten._log_softmax.default,
+    aten._log_softmax_backward_data.default,
+)
 
 
 def can_decompose(node: fx.Node) -> bool:
     """A fused attention's parts take far more memory than it does."""
     is_plain = not (has_effect(node) or work.is_attention(node) or node.meta.get("unbacked_bindings"))
-    return has_decomposition(node.target) and is_plain and bool(tensors_of(node)) and not rule_of(node)
+    return (
+        has_decomposition(node.target)
+        and is_plain
+        and bool(tensors_of(node))
+        and (node.target in ACROSS_ROWS or not rule_of(node))
+    )
 
 
 def decompose(node: fx.Node) -> bool:

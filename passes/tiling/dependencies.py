@@ -5,8 +5,9 @@ from functools import cached_property
 
 from torch import fx
 
-from remat.adapter.ops import written_arguments
-from remat.passes.nodes import in_backward, is_tensor, storage_root, val
+from remat.adapter.ops import op_name, written_arguments
+from remat.passes.drift import SEEDED
+from remat.passes.nodes import in_backward, is_random, is_tensor, storage_root, val
 from remat.passes.shapes import Symbols
 from remat.passes.tiling.rules import size_query
 
@@ -30,8 +31,10 @@ class Dependencies:
 
     @cached_property
     def from_floats(self) -> set[fx.Node]:
+        """What depends on a float that the graph is given, or draws."""
         inputs = (node for node in self.nodes if node.op == "placeholder" and is_tensor(node))
-        return self.downstream((node for node in inputs if val(node).is_floating_point()), self.nodes)
+        draws = (node for node in self.nodes if is_random(node) or op_name(node.target) in SEEDED)
+        return self.downstream([*(node for node in inputs if val(node).is_floating_point()), *draws], self.nodes)
 
     def inputs(self, node: fx.Node) -> list[fx.Node]:
         return [] if self._needs_only_a_shape(node) else node.all_input_nodes

@@ -28,13 +28,23 @@ from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.masks import mask_ops
 from remat.passes.tiling.regions import Axis, Loop, Obstacle, Region
 from remat.passes.tiling.rows import RESULT, Rows, TiledOp, factors, follow
-from remat.passes.tiling.rules import FROM_NOTHING, RESHAPES, TORCH_NAMESPACES, operands_of, rule_of
+from remat.passes.tiling.rules import (
+    FROM_NOTHING,
+    GROUPED,
+    RESHAPES,
+    TORCH_NAMESPACES,
+    compares_floats,
+    is_pointwise,
+    operands_of,
+    rule_of,
+)
 from remat.runtime.embedding import ADD_ROWS
 
 MIN_INNER_BYTES = 2**20  # tiling a smaller value saves too little to pay for the extra kernels and compile time
 # How much larger a seed's result must be than its input, and the wide values than what leaves the region. Tiles that
 # leave are live beside their concatenation, so with less than twice there is little to gain.
 MIN_WIDENING = 2
+MOST_LOOPS = 4  # in the forward, and in the backward: each computes the wide values again
 MIXES_ROWS = "mixes the rows"
 UNEVEN = "has rows that later ops slice unevenly"
 MUST_NOT_MOVE = "has an effect, so tiles cannot be moved across it"
@@ -68,34 +78,34 @@ class Growth:
     def _region(self) -> Region | None:
         if refused := [reader for node in self.wide for reader in self.graph.readers(node) if self._is_out(reader)]:
             raise _Stopped(refused)
-        for backward in (False, True):
-            self._close_gaps(backward)
+        between = [node for backward in (False, True) for node in self._close_gaps(backward)]
         self._check_operands()
         whole = self._whole()
-        loops = [self._loop(backward, whole) for backward in (False, True)]
-        for loop in loops:
-            self._check_order(loop)
+        loops = [loop for backward in (False, True) for loop in self._loops(backward, whole)]
         inner_bytes = self._largest(node for node in self.wide - whole if not viewed(node))
         elements = self.graph.symbols.elements
         inner = max(map(elements, self.wide - whole), default=0)
         if inner_bytes < MIN_INNER_BYTES or any(self._elements_leaving(loop) * MIN_WIDENING > inner for loop in loops):
             return None
-        if not loops[1].delayed.isdisjoint(loops[0].nodes) or not loops[0].delayed.isdisjoint(loops[1].nodes):
+        if any(not loop.delayed.isdisjoint(other.nodes) for loop in loops for other in loops):
             return None
-        used = tuple(loop for loop in loops if loop.nodes)
-        remade = mask_ops(self.graph, self._entering())
+        remade = mask_ops(self.graph, self._entering(), self._narrow_elements)
         edge = {node for node, _ in self._entering()}.union(*(loop.leaving for loop in loops)) - remade
         made_whole = self.graph.in_order({producer(storage_root(node)) for node in edge if self._is_large(node)})
         return Region(
             self.seed,
             (self._axis(),),
-            used,
+            tuple(loops),
             frozenset(whole),
             inner_bytes,
             self._largest(node for node in edge if not self._is_large(node)),
             product(shape_of(self.seed)[:-1]),
             remade,
-            tuple(Obstacle(node, (node,), self._why_refused(node)) for node in made_whole if _has_no_rule(node)),
+            tuple(
+                Obstacle(node, (node,), self._why_refused(node))
+                for node in (*made_whole, *between)
+                if _has_no_rule(node)
+            ),
         )
 
     def _is_out(self, node: fx.Node) -> bool:
@@ -127,11 +137,17 @@ class Growth:
         if self._depends_on_data(node):
             return False
         op = follow(node, value, rows)
+        if op and op.counts_rows and node.target is not GROUPED and self._moves_many_rows(node, op):
+            return False
         if op is not None:
             self.ops[node] = op
         elif rows.length == self.rows.length:
             self.shorter_axes = [self._within_seed(factor) for factor in factors(node, value, rows)]
         return op is not None
+
+    def _moves_many_rows(self, node: fx.Node, op: TiledOp) -> bool:
+        """What is gathered or scattered across tiles exists whole."""
+        return any(map(self._is_large, [*operands_of(node)[1:], *[node] * (op.result is None)]))
 
     def _depends_on_data(self, node: fx.Node) -> bool:
         symbols, numbers = self.graph.symbols, [n for n in node.all_input_nodes if tensor_of(n) is None]
@@ -144,12 +160,20 @@ class Growth:
     def _neighbours(self, node: fx.Node) -> Iterator[tuple[fx.Node, int, Rows]]:
         op = self.ops[node]
         for operand, rows in zip(operands_of(node), op.operands):
-            if rows and self._is_large(operand) and operand.target not in FROM_NOTHING and not _is_random_mask(operand):
+            if rows and self._is_large(operand) and not self._is_remade(operand) and not _is_random_mask(operand):
                 yield operand, RESULT, rows
+            elif rows and self._is_large(operand) and is_pointwise(operand):  # a sum of it would make it whole
+                narrow = (reader for reader in self.graph.readers(operand) if not self._is_large(reader))
+                yield from ((reader, operands_of(reader).index(operand), rows) for reader in narrow)
         if op.result and (self._is_large(node) or self._is_view_of_large(node)):
             self.wide.add(node)
             for reader in self.graph.readers(node):
                 yield reader, operands_of(reader).index(node), op.result
+
+    def _is_remade(self, node: fx.Node) -> bool:
+        """Such a value stays outside, so that its readers may cut it in different ways."""
+        is_mask = is_pointwise(node) and node not in self.graph.from_floats and not self.graph.frozen(node)
+        return node.target in FROM_NOTHING or is_mask
 
     def _is_large(self, node: fx.Node) -> bool:
         """Several results count as large too: only the `getitem`s that follow them can leave a region."""
@@ -161,19 +185,17 @@ class Growth:
     def _members(self, backward: bool) -> tuple[fx.Node, ...]:
         return self.graph.in_order(node for node in self.ops if (node in self.graph.backward) == backward)
 
-    def _close_gaps(self, backward: bool) -> None:
-        """Takes in the narrow values that lead from the region back into it, such as a softmax's row maximum."""
+    def _close_gaps(self, backward: bool) -> list[fx.Node]:
+        """Takes in the narrow values that lead from the region back into it, such as a softmax's row maximum.
+
+        Returns those that do not work row by row, and so run between two loops.
+        """
         members = self._members(backward)
         span = self.graph.span(members)
         between = self.graph.downstream(members, span) & self.graph.upstream(members, span)
-        gap = self.graph.in_order(between.difference(self.ops))
-        for node in gap:
-            if not self._admit_from_operand(node):
-                totals = [operand for operand in operands_of(node) if self._is_total(operand)]
-                raise _Stopped(totals or [node, *filter(_has_no_rule, gap)])
-
-    def _is_total(self, node: fx.Node) -> bool:
-        return node in self.ops and self.ops[node].result is None
+        return [
+            node for node in self.graph.in_order(between.difference(self.ops)) if not self._admit_from_operand(node)
+        ]
 
     def _admit_from_operand(self, node: fx.Node) -> bool:
         for value, operand in enumerate(operands_of(node)):
@@ -185,18 +207,24 @@ class Growth:
     def _check_operands(self) -> None:
         for node, op in self.ops.items():
             for operand, rows in zip(operands_of(node), op.operands):
-                if not self._can_supply(operand, rows, node):
+                if not self._can_supply(operand, rows):
                     reason = MIXES_ROWS if operand in self.ops else "reads a value that cannot be cut"
-                    raise _Stopped([operand if self._is_total(operand) else node], reason)
+                    raise _Stopped([node], reason)
 
-    def _can_supply(self, operand: fx.Node, rows: Rows | None, reader: fx.Node) -> bool:
+    def _can_supply(self, operand: fx.Node, rows: Rows | None) -> bool:
         if operand not in self.ops:
             computable = all(self.graph.symbols.can_compute(size) for size in shape_of(operand))
             return computable and not _has_several_results(operand) and storage_root(operand) not in self.graph.mutated
-        made = self.ops[operand].result
-        if made is None:  # a sum over the rows is complete only after the last tile of its pass
-            return rows is None and reader in self.graph.backward and operand not in self.graph.backward
-        return made == rows
+        return self.ops[operand].result == rows or operand not in self.wide
+
+    def _reads_tile_by_tile(self, reader: fx.Node, node: fx.Node) -> bool:
+        """Otherwise it needs all of the node's value, which is complete only after the last tile."""
+        made = self.ops[node].result
+        if made is None or reader not in self.ops:
+            return False
+        return all(
+            rows == made for operand, rows in zip(operands_of(reader), self.ops[reader].operands) if operand is node
+        )
 
     def _whole(self) -> set[fx.Node]:
         """The forward's nodes that lead to a wide value which the graph returns."""
@@ -205,17 +233,34 @@ class Growth:
         other_results = (user for node in whole for user in node.users if is_getitem(user))
         return whole.union(other_results).intersection(self.ops)
 
-    def _loop(self, backward: bool, whole: set[fx.Node]) -> Loop:
+    def _loops(self, backward: bool, whole: set[fx.Node]) -> list[Loop]:
         nodes = tuple(node for node in self._members(backward) if node not in whole)
-        with_rows = (node for node in nodes if self.ops[node].result)
-        leaving = (node for node in with_rows if not self.ops.keys() >= set(self.graph.readers(node)))
-        delayed = self.graph.downstream(nodes, self.graph.span(nodes)).difference(nodes)
-        return Loop(nodes, backward, frozenset(leaving), frozenset(delayed))
+        own, span = set(nodes), self.graph.span(nodes)
+        waits: dict[fx.Node, int] = {}  # for how many loops
+        for node in span:
+            sources = [source for source in self.graph.inputs(node) if source in waits]
+            if sources or node in own:
+                later = (waits[s] + (s in own and not self._reads_tile_by_tile(node, s)) for s in sources)
+                waits[node] = max(later, default=0)
+        loops = []
+        for number in sorted({waits[node] for node in nodes}):
+            inside = tuple(node for node in nodes if waits[node] == number)
+            with_rows = (node for node in inside if self.ops[node].result)
+            leaving = (n for n in with_rows if not all(self._reads_tile_by_tile(r, n) for r in self.graph.readers(n)))
+            delayed = (node for node, count in waits.items() if count == number + 1 and node not in own)
+            loops.append(Loop(inside, backward, nodes[-1], frozenset(leaving), frozenset(delayed)))
+        self._check_loops(loops, span)
+        return loops
 
-    def _check_order(self, loop: Loop) -> None:
-        if effects := [*filter(_must_not_move, loop.delayed), *filter(written_arguments, self.graph.span(loop.nodes))]:
+    def _check_loops(self, loops: list[Loop], span: list[fx.Node]) -> None:
+        # A later loop computes its values again, so they may differ in their last bit from what it compares them with.
+        compares = any(compares_floats(node) for loop in loops[1:] for node in loop.nodes)
+        if compares or len(loops) > MOST_LOOPS:
+            raise _Stopped([n for n in loops[0].nodes if n in loops[0].leaving or not self.ops[n].result], MIXES_ROWS)
+        delayed = (node for loop in loops for node in loop.delayed)
+        if effects := [*filter(_must_not_move, delayed), *filter(written_arguments, span)]:
             raise _Stopped(effects, MUST_NOT_MOVE)
-        for node in loop.leaving:
+        for node in (node for loop in loops for node in loop.leaving):
             if node in self.wide or _has_several_results(node) or memory_order(val(node)) is None:
                 raise _Stopped([node], "has a result whose tiles cannot be joined")
 

@@ -14,14 +14,13 @@ from remat.adapter.ops import is_dense, named_arguments, op_name
 from remat.adapter.tracing import faking
 from remat.passes import work
 from remat.passes.clean import has_effect, remove_dead_nodes
-from remat.passes.drift import COMPARISONS
 from remat.passes.nodes import HOISTED, SCALES, is_tensor, namespace, storage_root, tensors_of, val, viewed
 from remat.passes.tangents import tangents_of
 from remat.passes.tiling.builder import ORIGIN_KEYS, copy_of, evaluate, pass_meta
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.linearity import is_linear
 from remat.passes.tiling.regions import Region
-from remat.passes.tiling.rules import TORCH_NAMESPACES, aten
+from remat.passes.tiling.rules import TORCH_NAMESPACES, aten, compares_floats
 
 NLL_BACKWARDS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 TOTAL_WEIGHT = 6  # among their arguments
@@ -29,7 +28,11 @@ TOTAL_WEIGHT = 6  # among their arguments
 
 def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.GraphModule | None:
     """A copy of the joint graph in which that is done, or None if it would not give the same gradients."""
-    if len(region.loops) != 2 or region.whole or not (found := _backward_and_tangent(graph, region)):
+    if (
+        [loop.backward for loop in region.loops] != [False, True]
+        or region.whole
+        or not (found := _backward_and_tangent(graph, region))
+    ):
         return None
     moved, tangent = found
     scaled = graph.downstream([tangent], moved)
@@ -89,8 +92,7 @@ def _may_move(node: fx.Node, scaled: Container[fx.Node]) -> bool:
     """In fp16 small gradients vanish unless the loss scale comes first. Floats that are compared must be stored."""
     if any(tensor.dtype is torch.float16 for tensor in tensors_of(node)) or has_effect(node):
         return False
-    floats = [source for source in node.all_input_nodes if is_tensor(source) and val(source).is_floating_point()]
-    if op_name(node.target) in COMPARISONS and len(floats) > 1:
+    if compares_floats(node):
         return False
     if node in scaled:
         return is_linear(node, scaled)
@@ -112,13 +114,6 @@ def _move(moved: list[fx.Node], tangent: fx.Node, scaled: set[fx.Node], last: fx
     like = val(tangent)
     one = add(moved[0], end, False, aten.full.default, [], 1, dtype=like.dtype, device=like.device)
     for node in moved:
-        if node in scaled and (readers := [user for user in node.users if user not in inside]):
-            product = add(node, min(readers), True, aten.mul.Tensor, node, tangent)
-            product.meta[SCALES] = True
-            for reader in readers:
-                reader.replace_input_with(node, product)
-            _trace_views_again(product)
-    for node in moved:
         node.replace_input_with(tangent, one)
         if node.target in NLL_BACKWARDS and node.args[3] is None:
             counted = add(node, end, False, aten.ne.Scalar, node.args[2], node.args[5])
@@ -127,6 +122,13 @@ def _move(moved: list[fx.Node], tangent: fx.Node, scaled: set[fx.Node], last: fx
             node.update_arg(TOTAL_WEIGHT, add(node, end, False, aten._to_copy.default, count, dtype=dtype))
         end.prepend(node)
         node.meta |= pass_meta(backward=False) | {HOISTED: True}
+    for node in moved:
+        if node in scaled and (readers := [user for user in node.users if user not in inside]):
+            product = add(node, min(readers), True, aten.mul.Tensor, node, tangent)
+            product.meta[SCALES] = True
+            for reader in readers:
+                reader.replace_input_with(node, product)
+            _trace_views_again(product)
 
 
 def _trace_views_again(node: fx.Node) -> None:

@@ -1,5 +1,6 @@
 """Makes whole values from the results of tiles: rows are put side by side, and sums over rows are added up."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,16 @@ from remat.passes.nodes import ADDS_IN_PLACE, is_getitem
 from remat.passes.shapes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.rows import Rows, TiledOp
-from remat.passes.tiling.rules import MEAN_REDUCTION, MEANS, NLL_LOSSES, NO_REDUCTION, SUM_REDUCTION, SUMS, aten
+from remat.passes.tiling.rules import (
+    EXTREMES,
+    MEAN_REDUCTION,
+    MEANS,
+    NLL_LOSSES,
+    NO_REDUCTION,
+    SUM_REDUCTION,
+    SUMS,
+    aten,
+)
 from remat.runtime.loops import Cut, Result
 
 Length = Callable[[Rows], Size]  # of one tile, in a value that has these rows
@@ -58,8 +68,8 @@ class Join:
         builder.inherit(piece, self._node)
         return piece
 
-    def _plus(self, builder: Builder, total: fx.Node, part: fx.Node) -> fx.Node:
-        total = builder.call(aten.add.Tensor, total, part)
+    def _plus(self, builder: Builder, total: fx.Node, part: fx.Node, combine: Any = aten.add.Tensor) -> fx.Node:
+        total = builder.call(combine, total, part)
         total.meta[ADDS_IN_PLACE] = True
         return total
 
@@ -117,11 +127,23 @@ class _Sum(Join):
         return super().whole(builder, parts)
 
 
-class _OneOfSeveral(Join):
-    """A sum that is one of an op's results, such as attention's gradient of the keys."""
+class _Extreme(Join):
+    def _parts(self) -> list[Part]:
+        ((shape, result),) = super()._parts()
+        return [Part(shape, result._replace(start=-math.inf if self._node.target is aten.amax.default else math.inf))]
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
-        return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args))]
+        combine = aten.maximum.default if self._node.target is aten.amax.default else aten.minimum.default
+        return [
+            self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs), combine)
+        ]
+
+
+class _Share(Join):
+    """The op gives each tile's share as it is, as a gather does, or attention for the gradient of the keys."""
+
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs))]
 
 
 class _Loss(Join):
@@ -162,8 +184,10 @@ class _LossPerRow(_Rows):
 
 def join_for(node: fx.Node, op: TiledOp, start: int) -> Join:
     """`start` is where the stretch of the axis begins that all the values cover."""
-    if op.result or is_getitem(node):
-        return (_Rows if op.result else _OneOfSeveral)(node, op, start)
+    if op.result or op.counts_rows or is_getitem(node):
+        return (_Rows if op.result else _Share)(node, op, start)
+    if node.target in EXTREMES:
+        return _Extreme(node, op, start)
     if node.target in NLL_LOSSES:
         return (_LossPerRow if node.args[3] == NO_REDUCTION else _Loss)(node, op, start)
     return (_Sum if node.target in SUMS else _Product)(node, op, start)

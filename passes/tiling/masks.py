@@ -1,5 +1,6 @@
-"""Masks of queries x keys are made from a few integers for each position, so each tile can make its own strip."""
+"""Masks and one-hot labels are made from a few integers for each position, so each tile can make its own strip."""
 
+import math
 from collections.abc import Iterable
 
 from torch import fx
@@ -11,7 +12,9 @@ from remat.passes.tiling.rows import RESULT, Rows, follow
 from remat.passes.tiling.rules import operands_of
 
 
-def mask_ops(graph: Dependencies, entering: Iterable[tuple[fx.Node, Rows]]) -> frozenset[fx.Node]:
+def mask_ops(
+    graph: Dependencies, entering: Iterable[tuple[fx.Node, Rows]], narrow_elements: float = math.inf
+) -> frozenset[fx.Node]:
     """The ops behind those of these values that are masks, back to what has one number for each query or key.
 
     None reads a computed float, whose last bit a second computation might change.
@@ -19,10 +22,16 @@ def mask_ops(graph: Dependencies, entering: Iterable[tuple[fx.Node, Rows]]) -> f
     found, pending = set(), list(entering)
     while pending:
         node, rows = pending.pop()
-        shape = shape_of(node)
-        is_mask = len(shape) > 2 and 1 not in shape[-2:] and node not in graph.from_floats and not graph.frozen(node)
+        is_wide = graph.symbols.elements(node) > narrow_elements or (
+            len(shape := shape_of(node)) > 2 and 1 not in shape[-2:]
+        )
+        is_mask = is_wide and node not in graph.from_floats and not graph.frozen(node)
         op = follow(node, RESULT, rows) if is_mask and node not in found else None
-        if op and not any(storage_root(operand) in graph.mutated for operand in operands_of(node)):
+        if (
+            op
+            and not op.counts_rows
+            and not any(storage_root(operand) in graph.mutated for operand in operands_of(node))
+        ):
             found.add(node)
             pending += [(operand, cut) for operand, cut in zip(operands_of(node), op.operands) if cut]
     return frozenset(found)

@@ -22,10 +22,11 @@ class Axis:
 
 @dataclass(frozen=True)
 class Loop:
-    """A region's nodes in one pass. They run as one loop over the tiles, where the last of them was."""
+    """Nodes of a region that run as one loop over the tiles. What needs a sum over all the rows is in a later loop."""
 
     nodes: tuple[fx.Node, ...]
     backward: bool
+    place: fx.Node  # it runs where this was: the last of the region's nodes in the forward, or in the backward
     leaving: frozenset[fx.Node]  # those whose tiles are joined for a reader outside the region
     delayed: frozenset[fx.Node]  # untiled nodes between them that need their results, and so move after the loop
 

@@ -12,7 +12,7 @@ from remat.adapter.tracing import empty_graph_like, faking
 from remat.passes.clean import remove_dead_nodes
 from remat.passes.legality import Legality
 from remat.passes.nodes import LOOP_NAME, REPEATS, computes, storage_root, val
-from remat.passes.shapes import Symbols, shape_of, tensor_of
+from remat.passes.shapes import Symbols, as_size, shape_of, tensor_of
 from remat.passes.tiling.bodies import Body
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.joins import join_for, unflattened
@@ -108,6 +108,10 @@ def _call(
             shape, dim = unflattened(shape_of(node), rows, rows.length) if rows else ((), 0)
             inputs.append(builder.reshape(builder.whole[node], shape) if rows else builder.whole[node])
             cuts.append(Cut(dim, axis.start - rows.start) if rows else None)
+        if body.counts_rows:
+            iota = {"start": 0, "step": 1, "dtype": torch.int64, "device": _device(seed), "requires_grad": False}
+            inputs.append(builder.call(torch.ops.prims.iota.default, as_size(axis.end - axis.start), **iota))
+            cuts.append(Cut(0, 0))
         template = Template(body, list(map(val, inputs)), symbols, legality.stored.get)
         template = templates.setdefault(template.signature(), template)
         layout = TileLoop(tuple(cuts), tuple(part.result for part in parts))
@@ -129,14 +133,13 @@ def _device(node: fx.Node) -> torch.device:
 
 
 def _schedule(graph: fx.Graph, loops: list[Loop]) -> list[fx.Node | Loop]:
-    """The original order, with each loop where its last node was, followed by the nodes that it delays."""
+    """The original order, with each loop in its place, followed by the nodes that it delays."""
     position = {node: index for index, node in enumerate(graph.nodes)}
-    times: dict[fx.Node | Loop, tuple[int, int]] = {node: (index, index) for node, index in position.items()}
-    for loop in loops:
-        end = position[loop.nodes[-1]]
-        times[loop] = (end, -1)
+    times: dict[fx.Node | Loop, tuple[int, int, int]] = {node: (index, 0, 0) for node, index in position.items()}
+    for number, loop in enumerate(loops):
+        times[loop] = (position[loop.place], number, -1)
         for node in loop.nodes:
             del times[node]
         for node in loop.delayed:
-            times[node] = max(times[node], (end, position[node]))
+            times[node] = max(times[node], (position[loop.place], number, position[node]))
     return sorted(times, key=times.__getitem__)

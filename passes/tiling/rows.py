@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from remat.passes.shapes import Shape, Size, exact_quotient, product, shape_of
-from remat.passes.tiling.rules import RESHAPES, Labels, Rule, operands_of, rule_of
+from remat.passes.tiling.rules import GROUPED, RESHAPES, SCATTERS, Labels, Rule, is_indexed, operands_of, rule_of
 
 RESULT = -1  # the index of the result among an op's values, which are its operands and then its result
 
@@ -35,6 +35,7 @@ class TiledOp:
 
     operands: tuple[Rows | None, ...]  # None for an operand that every tile reads whole
     result: Rows | None  # None if the tiles' results have to be added up
+    counts_rows: bool = False  # one operand holds positions on the axis, which each tile counts from its own start
 
 
 def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
@@ -48,8 +49,12 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
         if other is None:
             return None
         return TiledOp((rows,), other) if value == 0 else TiledOp((other,), rows)
-    rule = rule_of(node)
-    return _by_labels(rule, shapes, value % len(shapes), rows) if rule else None
+    if (value == 0 or (value == RESULT and node.target in SCATTERS)) and is_indexed(node, rows.dim):
+        return TiledOp((rows, *[None] * (len(shapes) - 2)), rows if node.target in SCATTERS else None, counts_rows=True)
+    op = (rule := rule_of(node)) and _by_labels(rule, shapes, value % len(shapes), rows)
+    if op and node.target is GROUPED:
+        return replace(op, counts_rows=True) if rows.outer == 1 else None
+    return op or None
 
 
 def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:

@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from remat.adapter.ops import has_tag, named_arguments, written_arguments
-from remat.passes.nodes import is_random, namespace, val
+from remat.adapter.ops import has_tag, named_arguments, op_name, written_arguments
+from remat.passes.drift import COMPARISONS
+from remat.passes.nodes import is_random, is_tensor, namespace, val
 from remat.passes.shapes import Shape, as_size, shape_of, tensor_of
 
 aten = torch.ops.aten
@@ -27,6 +28,12 @@ MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
 MEANS = (aten.mean.default, aten.mean.dim)
 SUMS = (aten.sum.default, aten.sum.dim_IntList, *MEANS)
+EXTREMES = (aten.amax.default, aten.amin.default)
+GROUPED = aten._grouped_mm.default
+# These take their indices as a list, with an entry for each dimension. The others take a dimension and one index.
+BY_LISTS = (aten.index.Tensor, aten._unsafe_index.Tensor, aten.index_put.default, aten._unsafe_index_put.default)
+GATHERS = (*BY_LISTS[:2], aten.gather.default, aten.index_select.default)
+SCATTERS = (*BY_LISTS[2:], aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.index_add.default)
 NLL_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 WINDOWS = (aten.slice.Tensor, aten.slice_scatter.default, aten.slice_backward.default)
 FILLS = (aten.full.default, aten.zeros.default, aten.ones.default, aten.new_zeros.default)
@@ -57,7 +64,7 @@ class Window:
 class Rule:
     operands: tuple[Labels, ...]
     result: Labels
-    summed: frozenset[int] = frozenset()  # the labels whose pieces add up to the result
+    summed: frozenset[int] = frozenset()  # the labels whose pieces add up to the result, or have it as their extreme
     window: Window | None = None
 
 
@@ -89,6 +96,11 @@ def _has_the_ranks(rule: Rule, node: fx.Node) -> bool:
 def is_pointwise(node: fx.Node) -> bool:
     tagged = namespace(node) in TORCH_NAMESPACES and has_tag(node.target, torch.Tag.pointwise)
     return tagged and not is_random(node) and not written_arguments(node)
+
+
+def compares_floats(node: fx.Node) -> bool:
+    floats = [operand for operand in set(operands_of(node)) if is_tensor(operand) and val(operand).is_floating_point()]
+    return op_name(node.target) in COMPARISONS and len(floats) > 1
 
 
 def _reduces(node: fx.Node) -> bool:
@@ -147,13 +159,30 @@ def _matmul(node: fx.Node) -> Rule:
     return Rule(((rows, inner), (inner, columns)), (rows, columns), frozenset([inner]))
 
 
+def _grouped_matmul(node: fx.Node) -> Rule | None:
+    """Along the dimension that its offsets divide into groups: the rows, or for a weight's gradient the inner one."""
+    ranks = [_rank(operand) for operand in operands_of(node)]
+    if ranks == [2, 3, 1]:
+        return Rule(((0, None), (None,) * 3, (None,)), (0, None))
+    return Rule(((None, 0), (0, None), (None,)), (None,) * 3, frozenset([0])) if ranks == [2, 2, 1] else None
+
+
+def is_indexed(node: fx.Node, dim: int) -> bool:
+    """Whether it gathers from, or scatters into, this dimension of its first operand."""
+    if node.target not in BY_LISTS:
+        return node.target in (*GATHERS, *SCATTERS) and argument(node, 1, "dim") % _input_rank(node) == dim
+    indices = argument(node, 1, "indices")
+    has_masks = any(val(index).dtype in (torch.bool, torch.uint8) for index in indices if index)
+    return not has_masks and dim < len(indices) and indices[dim] is not None
+
+
 def _reduction(node: fx.Node) -> Rule:
     rank = _input_rank(node)
     dims = named_arguments(node).get("dim")
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     kept = _labels(rank, whole=dims)
     result = kept if _rank(node) == rank else tuple(label for label in kept if label is not None)
-    if node.target in SUMS:
+    if node.target in SUMS or (node.target in EXTREMES and val(node).is_floating_point()):
         return Rule((_labels(rank),), result, frozenset(dim for dim in range(rank) if kept[dim] is None))
     return Rule((kept,), result)
 
@@ -310,6 +339,7 @@ _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(TRANSPOSES, _transpose),
     **dict.fromkeys(WINDOWS, _window),
     aten.constant_pad_nd.default: _pad,
+    GROUPED: _grouped_matmul,
     aten.flip.default: _flip,
     prims.rev.default: _flip,
     aten.index.Tensor: _index,

@@ -15,7 +15,7 @@ from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING, MIXES_ROWS, Growth
 from remat.passes.tiling.regions import Obstacle, Region
 from remat.passes.tiling.rows import Rows
-from remat.passes.tiling.rules import MATMULS, is_pointwise, operands_of
+from remat.passes.tiling.rules import GROUPED, MATMULS, is_pointwise, operands_of
 
 # A value is still wide at more than this share of the seed's result, which may be split in two or three, as a fused
 # gate and up projection is.
@@ -64,10 +64,14 @@ def find_regions(graph: Dependencies) -> Found:
 
 def _input_elements(node: fx.Node, symbols: Symbols) -> float:
     """Of the input that a product or a broadcast makes its result from. Infinite for what could be no seed."""
-    if not (node.target in MATMULS or is_pointwise(node)) or not all(map(symbols.can_compute, shape_of(node))):
+    if not (node.target in (*MATMULS, GROUPED) or is_pointwise(node)) or not all(
+        map(symbols.can_compute, shape_of(node))
+    ):
         return math.inf
     if len(shape_of(node)) < 2 or symbols.elements(node) * torch.float64.itemsize < MIN_INNER_BYTES:
         return math.inf
+    if node.target is GROUPED:
+        return symbols.elements(operands_of(node)[0])
     if node.target not in MATMULS:
         operands = operands_of(node)
         return max(map(symbols.elements, operands)) if operands and val(node).is_floating_point() else math.inf
@@ -123,6 +127,6 @@ def _along_every_axis(graph: Dependencies, seed: fx.Node, narrow: int) -> tuple[
             obstacle = outcome
     if not regions:
         return obstacle, wide
-    longest = max(regions, key=lambda region: graph.symbols.planned(region.axes[0].length))
+    longest = max(regions, key=lambda region: (-len(region.loops), graph.symbols.planned(region.axes[0].length)))
     alike = [region.axes[0] for region in regions if replace(region, axes=longest.axes) == longest]
     return replace(longest, axes=tuple(alike)), wide

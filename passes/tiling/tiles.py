@@ -14,9 +14,10 @@ from remat.passes.shapes import Shape, Size, Symbols, as_size, product, shape_of
 from remat.passes.tiling.attention import rows_of_statistics
 from remat.passes.tiling.bodies import Body, Piece
 from remat.passes.tiling.builder import Builder
+from remat.passes.tiling.indexing import arguments_on_tile
 from remat.passes.tiling.joins import join_for, unflattened
 from remat.passes.tiling.rows import Rows, TiledOp
-from remat.passes.tiling.rules import FROM_NOTHING, RESHAPES, WINDOWS, argument, aten, operands_of
+from remat.passes.tiling.rules import FROM_NOTHING, RESHAPES, SCATTERS, WINDOWS, argument, aten, operands_of
 from remat.runtime.loops import Position, positions_of
 
 EVERY_POSITION = [
@@ -102,6 +103,10 @@ class _Writer:
             builder.whole[symbol] = builder.input(val(symbol))
         for (node, rows), whole in zip(body.inputs, template.examples):
             self._inputs[node, rows] = builder.input(self._example(node, rows, whole) if rows else whole)
+        if body.counts_rows:
+            self._positions = builder.input(
+                template.examples[-1].as_strided(builder.numbers([self._tile.length]), [1], 1)
+            )
         joins = {node: join_for(node, body.axis.ops[node], body.axis.start) for node in body.results}
         sums = {
             node: [builder.input(builder.empty(part.shape, part.result)) for part in join.parts if not part.result.cut]
@@ -111,6 +116,7 @@ class _Writer:
         for node, op in body.ops:
             with builder.on_behalf_of(node, "tile", backward=False):
                 args, kwargs = self._arguments(node, op)
+                args = self._counted_from_the_tile(node, op, args) if op.counts_rows else args
                 if op.result:
                     self._pieces[node, op.result] = self._emit(node, op, args, kwargs)
                 if node in joins:
@@ -142,6 +148,15 @@ class _Writer:
             return self._builder.number(source) if tensor_of(source) is None else self._piece(source, next(rows))
 
         return fx.map_arg((node.args, node.kwargs), on_tile)
+
+    def _counted_from_the_tile(self, node: fx.Node, op: TiledOp, args: Any) -> Any:
+        builder, rows = self._builder, op.operands[0]
+        start: fx.Node | int = 0
+        assert rows
+        if not self._tile.is_first:
+            first = builder.call(aten.select.int, self._positions, 0, 0)
+            start = builder.call(aten.add.Tensor, first, self._body.axis.start - rows.start)
+        return arguments_on_tile(builder, node, args, rows, start, self._length(rows))
 
     def _piece(self, node: fx.Node, rows: Rows | None) -> Any:
         if rows is None:
@@ -181,6 +196,10 @@ class _Writer:
         self._builder.inherit(piece, node)
         piece.meta |= {UNTILED_DTYPES: dtypes_of(val(node)), STORED: self._template.stored(node)}
         piece.meta |= {REPEATS: node.name} if self._body.repeats(node) else {}
+        if op.counts_rows and node.target in SCATTERS:
+            return self._builder.call(
+                aten.slice.Tensor, piece, op.result.dim, 0, self._shape(node, op.result)[op.result.dim]
+            )
         return piece
 
     def _window_arguments(self, node: fx.Node, op: TiledOp, args: Any, kwargs: Any, shape: list[Size]) -> Any:

@@ -27,7 +27,7 @@ from remat.passes.tiling.rewrite import Rewritten, rewrite
 from remat.passes.tiling.seeds import Found, find_regions
 from remat.units import size_text
 
-MOST_DECOMPOSITIONS = 4  # rounds: each may uncover the next op that has no rule
+MOST_DECOMPOSITIONS = 5  # rounds: each may uncover the next op that has no rule
 MIN_ROWS_PER_TILE = 16  # each tile reads the whole weight, so with fewer rows a product mostly waits for memory
 LIVE_PER_TILE = 4  # about so many values of a tile's largest size exist at once
 MOST_REWRITES = 3  # each is searched for plans of its own, so the last takes all the regions that are left
@@ -91,7 +91,10 @@ class Tilings:
         if is_cheap and (joint := hoist(self._joint, self._graph, region)):
             joint, graph, found = self._decomposed(joint)
             limits = _limits(graph, found)
-            if all(limits.get(name, 0) >= limit for name, limit in _limits(self._graph, self._found).items()):
+            is_one_loop = all(len(each.loops) == 1 for each in found.regions if each.seed.name == seed)
+            if is_one_loop and all(
+                limits.get(name, 0) >= limit for name, limit in _limits(self._graph, self._found).items()
+            ):
                 self._joint, self._graph, self._found = joint, graph, found
 
     def __iter__(self) -> Iterator[list[Tiling]]:
@@ -101,10 +104,9 @@ class Tilings:
         if not regions:
             return
         legality, overrides = self._restrictions(self._joint)
-        largest = max(region.inner_bytes for region in regions)
-        smaller = sorted({_power_above((largest + 1) / region.inner_bytes) for region in regions})
-        for factor in [*smaller[:-1][: MOST_REWRITES - 1], smaller[-1]]:
-            tiled = [region for region in regions if region.inner_bytes * factor > largest]
+        *larger, smallest = sorted({region.inner_bytes for region in regions}, reverse=True)
+        for least in [*larger[: MOST_REWRITES - 1], smallest]:
+            tiled = [region for region in regions if region.inner_bytes >= least]
             axes = [_axis(region, limits[region.seed.name], symbols) for region in tiled]
             bodies = [body for pair in zip(tiled, axes) for body in bodies_of(*pair, legality.may_recompute)]
             rewritten = rewrite(self._joint, bodies, symbols, legality, overrides.of)

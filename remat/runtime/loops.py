@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class Result(NamedTuple):
     device: torch.device
     order: tuple[int, ...]  # of its dimensions in memory
     cut: Cut | None  # None for a sum over the tiles, which the body takes as an input and adds to in place
+    start: float = 0  # of that sum, or of a maximum or a minimum
 
 
 class Position(NamedTuple):
@@ -56,36 +58,35 @@ class TileLoop:
         sizes = iter(shapes)
         return [
             torch.empty_permuted(list(islice(sizes, len(order))), order, dtype=dtype, device=device)
-            for dtype, device, order, _ in self.results
+            for dtype, device, order, *_ in self.results
         ]
 
     def run(self, inputs: list[torch.Tensor], symbols: list[int], length: int, shapes: list[int]) -> list[torch.Tensor]:
         results, end = self.allocate(shapes), 0
-        sums = [tensor.zero_() for tensor, result in zip(results, self.results) if not result.cut]
+        sums = [tensor.fill_(result.start) for tensor, result in zip(results, self.results) if not result.cut]
+        cuts = [*zip(inputs, self.inputs), *((tensor, result.cut) for tensor, result in zip(results, self.results))]
+        # A short input leaves some tiles empty. The last still runs if a value reaches further than the others.
+        reaches_further = any(cut and tensor.size(cut.dim) > cut.lead + length for tensor, cut in cuts)
         for position in positions_of(length, self.count):
             start, end = end, end + length // self.count + position.is_long
-            if end > start or position.is_last or position.is_first:
-                self._run_tile(position, start, end, [*symbols], inputs, sums, results)
+            if end > start or position.is_first or (position.is_last and reaches_further):
+                tile = partial(_tile, position, start, end)
+                self._store(self.bodies[position]([*symbols, *map(tile, inputs, self.inputs), *sums]), results, tile)
         return results
 
-    def _run_tile(
-        self,
-        position: Position,
-        start: int,
-        end: int,
-        symbols: list[int],
-        inputs: list[torch.Tensor],
-        sums: list[torch.Tensor],
-        results: list[torch.Tensor],
+    def _store(
+        self, parts: Sequence[torch.Tensor], results: list[torch.Tensor], tile: Callable[..., torch.Tensor]
     ) -> None:
-        def tile(tensor: torch.Tensor, cut: Cut) -> torch.Tensor:
-            low = 0 if position.is_first else cut.lead + start
-            return tensor.narrow(cut.dim, low, (tensor.size(cut.dim) if position.is_last else cut.lead + end) - low)
-
-        tiles = (tile(tensor, cut) if cut else tensor for tensor, cut in zip(inputs, self.inputs))
-        for part, whole, result in zip(self.bodies[position]([*symbols, *tiles, *sums]), results, self.results):
+        for part, whole, result in zip(parts, results, self.results):
             if result.cut:
                 tile(whole, result.cut).copy_(part)
+
+
+def _tile(position: Position, start: int, end: int, tensor: torch.Tensor, cut: Cut | None) -> torch.Tensor:
+    if cut is None:
+        return tensor
+    low = 0 if position.is_first else cut.lead + start
+    return tensor.narrow(cut.dim, low, (tensor.size(cut.dim) if position.is_last else cut.lead + end) - low)
 
 
 # Never emptied, since an autograd graph can outlive all that compiled it. It holds code, and no tensor.

@@ -9,7 +9,7 @@ from remat.adapter.autograd import graph_is_retained
 
 aten = torch.ops.aten
 
-IN_PLACE: dict[Any, Any] = {}  # for `add`, `addmm` and `baddbmm`
+IN_PLACE: dict[Any, Any] = {}  # by the plain op
 
 # Each writes to `total`, and yet declares only a view, so that whatever reads the sum depends on the op and nothing
 # else has to keep its order. That is sound only if nothing else reads `total`.
@@ -20,14 +20,16 @@ def _add(op: Any, total: torch.Tensor, *terms: torch.Tensor) -> torch.Tensor:
     return aten.alias(op(total, *terms))
 
 
-for _op, _terms in (
-    (aten.add.Tensor, "Tensor part"),
-    (aten.addmm.default, "Tensor left, Tensor right"),
-    (aten.baddbmm.default, "Tensor left, Tensor right"),
+for _op, _in_place, _terms in (
+    (aten.add.Tensor, aten.add_, "Tensor part"),
+    (aten.maximum.default, aten.clamp_min_, "Tensor part"),
+    (aten.minimum.default, aten.clamp_max_, "Tensor part"),
+    (aten.addmm.default, aten.addmm_, "Tensor left, Tensor right"),
+    (aten.baddbmm.default, aten.baddbmm_, "Tensor left, Tensor right"),
 ):
     _name = _op.overloadpacket.__name__
     _library.define(f"{_name}(Tensor(a) total, {_terms}) -> Tensor(a)", tags=[torch.Tag.flexible_layout])
-    _library.impl(_name, partial(_add, getattr(aten, f"{_name}_")), "CompositeExplicitAutograd")
+    _library.impl(_name, partial(_add, _in_place), "CompositeExplicitAutograd")
     torch.library.register_fake(f"remat::{_name}", lambda total, *_: aten.alias(total), lib=_library)
     IN_PLACE[_op] = getattr(torch.ops.remat, _name).default
 

@@ -6,12 +6,10 @@ from tests.tiling.families import FAMILIES, analysed, whole_values
 
 pytestmark = pytest.mark.slow
 
-MIXTRAL = pytest.param("mixtral", marks=pytest.mark.xfail(reason="its experts, which are not tiled, set the peak"))
-
 
 @pytest.mark.parametrize("padded", [False, True], ids=["unpadded", "padded"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", [MIXTRAL if family == "mixtral" else family for family in FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_lowest_plan_holds_no_whole_logits_and_nothing_for_each_pair_of_tokens(family, lora, padded):
     report, length, vocabulary = analysed(family, lora, padded)
     (graph,) = report.graphs

@@ -14,13 +14,13 @@ from tests.tiling.losses import head_inputs, padded_labels, returns_logits
 aten = torch.ops.aten
 
 
-def softmax_over_rows(hidden, weight, bias, labels, classes):
-    return F.linear(hidden, weight).flatten(0, 1).softmax(0) @ weight
-
-
-def centred_over_rows(hidden, weight, bias, labels, classes):
+def compared_with_the_largest(hidden, weight, bias, labels, classes):
     wide = F.linear(hidden, weight)
-    return (wide - wide.mean((0, 1))).tanh() @ weight
+    return ((wide == wide.detach().amax((0, 1))) * wide) @ weight
+
+
+def most_rows_picked(hidden, weight, bias, labels, classes):
+    return F.linear(hidden, weight).flatten(0, 1)[torch.arange(120)].logsumexp(-1)
 
 
 def rows_against_each_other(hidden, weight, bias, labels, classes):
@@ -49,8 +49,8 @@ def mutates_its_input(hidden, weight, bias, labels, classes):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (softmax_over_rows, r"aten._softmax at test_obstacles.py:\d+ mixes the rows"),
-        (centred_over_rows, r"aten.(mean|sum) at test_obstacles.py:\d+ mixes the rows"),
+        (compared_with_the_largest, r"aten.amax at test_obstacles.py:\d+ mixes the rows"),
+        (most_rows_picked, r"aten.index at test_obstacles.py:\d+ mixes the rows"),
         (rows_against_each_other, "mixes the rows"),
         (dropout_inside, "draws random numbers|is not known to work row by row"),
         (op_without_a_rule, r"aten.cummax at test_obstacles.py:\d+ is not known to work row by row"),
