@@ -17,7 +17,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from remat.adapter.autograd import in_backward, leaves_under, local_bytes
-from remat.adapter.dynamo import untraced
+from remat.adapter.dynamo import is_compiling, untraced
 from remat.adapter.isolation import SharedPatch
 from remat.plan.measured import Event, Mark, Span
 
@@ -177,7 +177,8 @@ def open_recorder() -> Recorder | None:
 
 @untraced
 def _recorder_outside_backward() -> Recorder | None:
-    return None if in_backward() else open_recorder()
+    """A backward that is being traced would take the recorder's marks into its graph."""
+    return None if in_backward() or is_compiling() else open_recorder()
 
 
 def close_recorder() -> None:

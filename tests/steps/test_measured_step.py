@@ -205,3 +205,14 @@ def test_when_nothing_was_compiled_the_report_gives_dynamos_reason():
     train(whole(model), batch())
     with pytest.raises(remat.RematError, match="does not support RNN, GRU, or LSTM"):
         remat.report()
+
+
+def test_a_graph_that_is_traced_during_a_recording_has_none_of_its_marks():
+    def model(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos().sum()
+
+    compiled(model, budget="1MiB")(torch.randn(8, requires_grad=True)).backward()
+    first, second = ({op.target for op in graph.graph.ops} for graph in remat.report().graphs)
+    assert "aten.cos" in second and not any("profiler" in target for target in first | second)
