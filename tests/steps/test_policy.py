@@ -141,6 +141,9 @@ TWICE = [Stage(0), Stage(0)]
         (blocks(graph("fast", Phase.INITIAL)), 419, Goal.STEP_PEAK, REPLAN),
         (blocks(graph("lowest", Phase.INITIAL)), "min", Goal.STEP_PEAK, REPLAN),
         (blocks(graph("frugal", Phase.PROVISIONAL)), "min", Goal.STEP_PEAK, KEEP),
+        (with_head(graph("lowest", Phase.INITIAL), 100), "min", Goal.STEP_PEAK, REPLAN),  # 120, and 110 when frugal
+        (with_head(graph("frugal", Phase.PROVISIONAL), 100), "min", Goal.STEP_PEAK, KEEP),
+        (with_head(graph("lowest", Phase.INITIAL), 0), "min", Goal.OWN_PEAK, KEEP),
         # Nothing fits: first the lowest plans, then a refusal, but never in the first step.
         (blocks(graph("fast", Phase.INITIAL)), 99, Goal.LOWEST_PEAK, REPLAN),
         (blocks(graph("frugal", Phase.PROVISIONAL)), 99, Goal.LOWEST_PEAK, WAIT),

@@ -25,8 +25,8 @@ def _goal(step: StepRecord, budget: Budget) -> Goal:
         return Goal.STEP_PEAK
     # Code before the call does not run beside what the call holds, so no plan changes what it takes.
     around = max(max(stage.fixed) for stage in dropwhile(lambda stage: stage.graph is None, step.stages))
-    alone = budget.bytes is None or (around <= NEGLIGIBLE * budget.bytes and step.peak <= budget.bytes)
-    return Goal.OWN_PEAK if alone else Goal.STEP_PEAK
+    limit = step.peak if budget.bytes is None else budget.bytes
+    return Goal.OWN_PEAK if around <= NEGLIGIBLE * limit and step.peak <= limit else Goal.STEP_PEAK
 
 
 def _saved_values_are_retained(step: StepRecord, budget: Budget) -> Revision | None:
@@ -68,11 +68,11 @@ def _several_calls_are_over_the_budget(step: StepRecord, budget: Budget) -> Revi
 
 
 def _a_guess_can_be_bettered(step: StepRecord, budget: Budget) -> Revision | None:
-    """A provisional plan is a guess. So is a plan for "min" or for a share, if its step has several calls."""
-    guesses = NOT_REVIEWED if len(step.calls) > 1 and budget.is_relative else (Phase.PROVISIONAL,)
-    if not any(graph.phase in guesses for graph in step.graphs):
-        return None
+    """A provisional plan is a guess. So is one for a share of several calls, or for "min" beside any other code."""
     goal, candidates = _goal(step, budget), candidates_of(step)
+    is_shared = goal is Goal.STEP_PEAK and (budget.bytes is None or (budget.is_relative and len(step.calls) > 1))
+    if not any(graph.phase in (NOT_REVIEWED if is_shared else (Phase.PROVISIONAL,)) for graph in step.graphs):
+        return None
     if goal is Goal.OWN_PEAK:
         return Revision(goal, frozenset({0})) if _has_better_plan(step.graphs[0], budget) else None
     selection = candidates.lowest() if budget.bytes is None else candidates.within(budget.bytes)
