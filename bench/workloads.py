@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from bench.graph_attention import GraphAttention
 from bench.unet import Stage, UNet
 
 # Left unset, a classifier fills it in during its first step, and is compiled again for its second.
@@ -174,6 +175,36 @@ def lora(small: bool) -> Workload:
     # Random adapters, since the usual zeros would make half of the gradients zero.
     adapters = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     return Workload(peft.get_peft_model(base.model, adapters), base.batch, base.blocks)
+
+
+@_workload
+def moe(small: bool) -> Workload:
+    """A mixture of experts with its router's loss."""
+    layers, hidden, rows, length = (2, 32, 2, 64) if small else (4, 128, 4, 256)
+    config = transformers.Qwen3MoeConfig(
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        moe_intermediate_size=hidden,
+        num_experts=8,
+        num_experts_per_tok=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=256,
+        output_router_logits=True,
+        use_cache=False,
+    )
+    model = transformers.Qwen3MoeForCausalLM(config)
+    return Workload(model, token_batch(256, rows, length), list(model.model.layers))
+
+
+@_workload
+def gat(small: bool) -> Workload:
+    """A graph attention network, whose memory is in its edges."""
+    layers, nodes = (2, 128) if small else (4, 2048)
+    model = GraphAttention(layers, width=64)
+    edges = torch.randint(nodes, (2, 16 * nodes))
+    batch = {"nodes": torch.randn(nodes, 64), "edges": edges, "labels": torch.randint(8, (nodes,))}
+    return Workload(model, batch, list(model.layers))
 
 
 @_workload

@@ -7,7 +7,7 @@ from torch import fx
 
 from remat.adapter.ops import named_arguments, op_name
 from remat.passes import work
-from remat.passes.libraries import FLASH_ATTENTION, PRODUCT_4BIT, arguments_of, called_op
+from remat.passes.libraries import FLASH_ATTENTION, GROUPED_PRODUCTS, PRODUCT_4BIT, arguments_of, called_op
 from remat.passes.masks import INDEX
 from remat.passes.nodes import is_tensor, tensors_involved, val
 from remat.passes.scratch import takes_structured_integers
@@ -41,6 +41,8 @@ def estimate(node: fx.Node, sizes: Sizes) -> int:
         return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
     if called_op(node) in FLASH_ATTENTION:
         return _flash_attention_bytes(node, sizes)
+    if name in GROUPED_PRODUCTS:  # each writes into its results
+        return 0
     if name == PRODUCT_4BIT:  # it may dequantize the whole weight
         return math.prod(named_arguments(node)["shapeB"]) * inputs[0].itemsize
     if name == "bitsandbytes.int8_scaled_mm":  # its product is in int32 before it is scaled

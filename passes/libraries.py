@@ -1,4 +1,4 @@
-"""What is known of the kernels of bitsandbytes, torchao and flash-attn, from their source. None of them is imported.
+"""What is known of the kernels of bitsandbytes, torchao, flash-attn and transformers, from their source.
 
 Liger has no custom ops: its kernels are Triton's, whose IR shows whether they are safe to run again.
 """
@@ -27,10 +27,13 @@ DEQUANTIZATIONS = _ops("bitsandbytes", "dequantize_4bit dequantize_blockwise")
 FLASH_ATTENTION = _ops(
     "flash_attn", "_flash_attn_forward _flash_attn_backward _flash_attn_varlen_forward _flash_attn_varlen_backward"
 ) | _ops("flash_attn_3", "_flash_attn_forward _flash_attn_backward")
+# transformers' loop over the experts, which stands in for torch's grouped product in any dtype but bf16.
+GROUPED_PRODUCTS = _ops("transformers", "grouped_mm_fallback grouped_mm_fallback_backward")
 # Functions of their arguments alone. torchao's usual weights need no entry, since they are traced to torch's own ops.
 PURE_OPS = (
     DEQUANTIZATIONS
     | FLASH_ATTENTION
+    | GROUPED_PRODUCTS
     | _ops("bitsandbytes", "gemm_4bit gemv_4bit quantize_4bit quantize_blockwise int8_linear_matmul int8_scaled_mm")
     | _ops("bitsandbytes", "int8_mixed_scaled_mm int8_mm_dequant int8_vectorwise_quant int8_vectorwise_dequant")
     | _ops("bitsandbytes", "int8_double_quant")

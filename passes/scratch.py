@@ -10,13 +10,13 @@ from torch import fx
 
 from remat.adapter.ops import argument_names, named_arguments, negated_view, op_name, tree_leaves, written_arguments
 from remat.passes import work
-from remat.passes.libraries import PURE_OPS, is_known_pure
+from remat.passes.libraries import DEQUANTIZATIONS, PURE_OPS, is_known_pure
 from remat.passes.nodes import namespace, tensors_of
 from remat.runtime.embedding import ADD_ROWS
 
 # On a GPU, a kernel that rejects its input poisons the context, so only ops that take any numbers are run.
 # Matrix products need no measuring: cuBLAS has one workspace for all its calls.
-ON_A_GPU = work.CONVOLUTIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
+ON_A_GPU = work.CONVOLUTIONS | DEQUANTIZATIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
 ATTENTION = "aten._scaled_dot_product_"
 QUANTIZED = ("bitsandbytes.", "torchao.")  # the integers that these take are packed numbers
 SEEDS = ("philox_seed", "philox_offset")
