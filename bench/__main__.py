@@ -8,14 +8,16 @@ from pathlib import Path
 
 import torch
 
-from bench import accumulation, budgets, compare, job, offline, offload, results, steps
+from bench import accumulation, budgets, compare, job, lowest, offline, offload, results, steps, trainers
 
 MEASURING_COMMANDS = {
     "compare": compare,
     "budgets": budgets,
     "accumulation": accumulation,
     "job": job,
+    "lowest": lowest,
     "steps": steps,
+    "trainers": trainers,
     "offline": offline,
     "offload": offload,
 }

@@ -40,6 +40,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "resident_bytes": ("resident memory\ngrows, MiB", _mebibytes),
     "extra_flops": ("extra\nFLOPs", "{:.1%}".format),
     "gradient_error": ("gradient\nerror", "{:.1e}".format),
+    "loss_error": ("loss\nerror", "{:.1e}".format),
     "compilations": ("compilations", str),
     "first_step_seconds": ("first\nstep, s", "{:.1f}".format),
     "step_seconds": ("step, s", "{:.3f}".format),

@@ -38,11 +38,16 @@ def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     with dynamo.errors_unwrapped():
-        parsed = parse_options({"mode": mode, **(options or {})})
-        coordinator = _coordinators.setdefault(repr(parsed), capturing(Coordinator(parsed)))
-        return compile_under(
-            coordinator, module, inputs, InductorCompiler if parsed.compiler == "inductor" else Compiler
-        )
+        coordinator = coordinator_for({"mode": mode, **(options or {})})
+        compiler = InductorCompiler if coordinator.options.compiler == "inductor" else Compiler
+        return compile_under(coordinator, module, inputs, compiler)
+
+
+def coordinator_for(options: Mapping[str, Any]) -> Coordinator:
+    parsed = parse_options(options)
+    if repr(parsed) not in _coordinators:
+        _coordinators[repr(parsed)] = capturing(Coordinator(parsed))
+    return _coordinators[repr(parsed)]
 
 
 def _forget_everything() -> None:

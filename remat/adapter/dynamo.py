@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -139,6 +139,11 @@ def compilations_left() -> int:
     marks = [entry.guard_manager.id_matched_objs.get(RETIRED) for entry in entries]
     done = sum(mark is None or mark() is None for mark in marks)
     return torch._dynamo.config.recompile_limit - done - 1
+
+
+def allowing_compilations(count: int) -> AbstractContextManager[Any]:
+    """Inside, Dynamo compiles each frame at least this many times before it runs new inputs eagerly."""
+    return torch._dynamo.config.patch(recompile_limit=max(count, torch._dynamo.config.recompile_limit))
 
 
 class UnbackedInput(NamedTuple):

@@ -14,11 +14,15 @@ COMPILE_MORE = "Compile the whole model with its loss, and see TORCH_LOGS=graph_
 
 
 def plan_line(graph: GraphReport) -> str:
-    budget = "" if graph.budget_bytes is None else f" in a budget of {size_text(graph.budget_bytes)}"
+    extra_flops = graph.extra_flops / (graph.flops or 1)
+    return f"{graph.name}: {plan_figures(graph.peak_bytes, graph.budget_bytes, graph.baseline_peak_bytes, extra_flops)}"
+
+
+def plan_figures(peak: int, budget: int | None, baseline: int, extra_flops: float) -> str:
+    """Under 100 characters, or Trainer's progress bar would leave it out."""
+    within = "" if budget is None else f" {'in' if peak <= budget else 'over'} a budget of {size_text(budget)}"
     return (
-        f"{graph.name}: peak {size_text(graph.peak_bytes)}{budget} "
-        f"({size_text(graph.baseline_peak_bytes)} with nothing recomputed), "
-        f"{graph.extra_flops / (graph.flops or 1):.1%} extra FLOPs"
+        f"peak {size_text(peak)}{within} ({size_text(baseline)} with nothing recomputed), {extra_flops:.1%} extra FLOPs"
     )
 
 
@@ -83,6 +87,11 @@ def nothing_planned(obstacle: tuple[str, str] | None) -> str:
         f"{start} model.compile() compiles nothing for torch's own containers, such as nn.Sequential; use "
         "torch.compile(model, backend='remat') and call what it returns."
     )
+
+
+def nothing_compiled(obstacle: tuple[str, str] | None) -> str:
+    why = f"Dynamo could not compile {obstacle[0]}: {obstacle[1]}" if obstacle else "The trainer never called it."
+    return f"No part of the model reached remat, so it trains with no budget and no checkpointing. {why}"
 
 
 def own_checkpointing() -> str:

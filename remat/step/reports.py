@@ -8,7 +8,14 @@ from remat.errors import BudgetError
 from remat.passes.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
 from remat.plan.gradients import Fate
-from remat.reporting.messages import capacity_note, mostly_uncompiled, optimizer_peaks, over_the_budget, refusal
+from remat.reporting.messages import (
+    capacity_note,
+    mostly_uncompiled,
+    optimizer_peaks,
+    over_the_budget,
+    plan_figures,
+    refusal,
+)
 from remat.reporting.model import GraphReport, variant_notes
 from remat.reporting.report import Report, with_accumulated
 from remat.step import policy
@@ -91,6 +98,15 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
     note = "The peak is that of the latest micro-batch, which was the first to make them."
     peak = min(report.peak_bytes, compiled[0].peak_with_gradients_kept())
     return replace(report, peak_bytes=peak, notes=(*report.notes, note))
+
+
+def step_line(observed: ObservedStep) -> str:
+    """With its uncompiled code, at the largest sizes that its plans are made for."""
+    step, accumulated = observed.record(), observed.accumulated_bytes
+    graphs = [graph_report(graph, observed.calls.count(graph)) for graph in observed.graphs]
+    extra_flops = sum(g.extra_flops * g.calls for g in graphs) / (sum(g.flops * g.calls for g in graphs) or 1)
+    budget, baseline = step.graphs[0].budget.bytes, policy.candidates_of(step).baseline_peak()
+    return plan_figures(step.peak + accumulated, budget and budget + accumulated, baseline + accumulated, extra_flops)
 
 
 def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import remat
+from bench.trainers import losses_of
 from remat.adapter.profiling import graphs_compiled
 from tests.support import measured_peak, recomputed_ops
 
@@ -51,11 +52,6 @@ def test_the_optimizer_in_the_backward_learns_as_eager_does():
         optimizer.zero_grad()
         expected.append(loss.item())
     assert losses == pytest.approx(expected, rel=1e-5) and losses[-1] < losses[0]
-
-
-def losses_of(trainer):
-    history = trainer.state.log_history
-    return [entry[key] for entry in history for key in ("loss", "eval_loss") if key in entry]
 
 
 def peak_of(trainer):
@@ -126,3 +122,12 @@ def test_a_small_mixtral_trains_under_a_budget(experts, budget):
     assert recomputed_ops()
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.filterwarnings("ignore:Most of this step's memory")
+@pytest.mark.parametrize("model", [["--model", "distilbert/distilgpt2"], slow([])], ids=["distilgpt2", "default"])
+def test_a_pretrained_model_learns_through_trl_with_lora(model, tmp_path):
+    short = ["--steps", "6", "--batch", "2", "--budget", "min", "--compiler", "eager", "--output", str(tmp_path)]
+    losses = losses_of(example("trl_lora")["main"]([*model, *short]))
+    assert sum(losses[-2:]) < sum(losses[:2]) and recomputed_ops()
+    assert (tmp_path / "checkpoint-6" / "adapter_model.safetensors").exists()

@@ -52,6 +52,9 @@ def _scope(module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn
         return Scope.PART
     if _returns_a_loss(module):
         return Scope.WHOLE
+    if (model := dynamo.compiled_model(callers)) is not None and model in callers[:-1]:
+        # The compiled model's own forward goes on around it. With most of the parameters, it is no block of many.
+        return Scope.UNKNOWN if 2 * _trained_bytes(tensors) > _trained_bytes(model.parameters()) else Scope.PART
     if callers and (in_model := _trained_bytes(callers[0].parameters())) > _trained_bytes(tensors):
         # The model has parameters that this graph lacks. If they are the innermost module's, it may just not use them.
         return Scope.PART if in_model > _trained_bytes(callers[-1].parameters()) else Scope.UNKNOWN
