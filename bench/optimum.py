@@ -17,6 +17,7 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
+from remat.plan.bound import Bound
 from remat.plan.graph import Graph, Kind, Op, Value
 from remat.plan.search import LARGE_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, MOST_RECOMPUTATION, SMALL_GRAPH_EFFORT, Frontier
 
@@ -124,11 +125,34 @@ def compare(seed: int) -> dict[str, float | None]:
     return {name: plan.seconds / optimum if plan else None for name, plan in plans.items()}
 
 
+def bound_over_optimum(seed: int) -> tuple[float, float]:
+    """The lower bound on the added seconds, and the optimum's, at a budget that calls for some."""
+    rng = random.Random(seed)
+    while True:
+        graph = random_graph(rng, rng.randint(4, 7))
+        frontier = Frontier(graph, effort=LARGE_GRAPH_EFFORT)
+        if frontier.lowest.peak_bytes < frontier.baseline.peak_bytes:
+            break
+    budget, once = rng.randrange(frontier.lowest.peak_bytes, frontier.baseline.peak_bytes), frontier.baseline.seconds
+    return Bound(graph).seconds(budget) - once, optimal_seconds(graph, budget) - once
+
+
+def _report_bounds(seeds: range) -> None:
+    bounds, optima = np.array(list(map(bound_over_optimum, seeds))).T
+    print(
+        f"{len(seeds)} graphs: the bound is above the optimum on {(bounds > optima + 1e-6).sum()}, "
+        f"and is {bounds.sum() / optima.sum():.0%} of its added time in all"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graphs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bound", action="store_true", help="compare the lower bound with the optimum instead")
     args = parser.parse_args()
+    if args.bound:
+        return _report_bounds(range(args.seed, args.seed + args.graphs))
     results = [compare(args.seed + number) for number in range(args.graphs)]
     for name in EFFORTS:
         ratios = [ratio for result in results if (ratio := result[name]) is not None]

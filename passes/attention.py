@@ -5,14 +5,15 @@ look at the batch. At 65,536 tokens that takes 8 GiB.
 """
 
 import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from remat.adapter.ops import argument_names, named_arguments, op_name
-from remat.adapter.tracing import faking
-from remat.passes.nodes import BACKWARD, is_getitem, is_tensor, storage_root, val
+from remat.passes.editing import insert
+from remat.passes.nodes import in_backward, is_getitem, is_tensor, storage_root, val
 from remat.passes.positions import SAME_VALUES, Affine, Positions
 from remat.passes.shapes import shape_of
 
@@ -28,7 +29,6 @@ BACKWARDS = {
 }
 CAUSAL = Affine(0, {-2: 1, -1: -1})  # the query's position less the key's, which must not be negative
 ALIGNMENT = 16  # elements: CUDA's kernels want each row of the mask to start at a multiple of 16 bytes
-MARKS = (BACKWARD, "partitioner_tag", "custom", "nn_module_stack", "stack_trace")  # which a new mask inherits
 
 
 def mask_of(call: fx.Node) -> fx.Node | None:
@@ -127,14 +127,7 @@ def _terms(node: fx.Node, positions: Positions) -> _Terms | None:
 
 def _bias(call: fx.Node, mask: fx.Node, of_keys: tuple[fx.Node, ...]) -> fx.Node:
     """One row for all queries, laid out as the kernel wants it."""
-    graph, like = call.graph, val(mask)
-
-    def add(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with graph.inserting_before(call), faking(like):
-            node = graph.call_function(op, args, kwargs)
-            node.meta = {key: value for key, value in mask.meta.items() if key in MARKS}
-            node.meta["val"] = op(*fx.map_arg(args, val), **kwargs)
-        return node
+    like, add = val(mask), partial(insert, mask, call, in_backward(mask))
 
     def size(node: fx.Node, dim: int) -> Any:
         return found if isinstance(found := val(node).shape[dim], int) else add(aten.sym_size.int, node, dim)

@@ -9,14 +9,12 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from remat.adapter import aot
-from remat.adapter.ops import fake_mode_of, is_dense, written_arguments
+from remat.adapter.ops import is_dense, written_arguments
 from remat.passes.clean import results
-from remat.passes.nodes import BACKWARD, bodies_of, in_backward, is_tensor, readers, storage_root, val
+from remat.passes.editing import insert
+from remat.passes.nodes import bodies_of, in_backward, is_tensor, readers, storage_root, val
 
 aten = torch.ops.aten
-
-# A copy is reported under the module and the line of the gradient that it copies.
-SOURCE_KEYS = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag")
 
 
 def gradients_of(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[int, tuple[fx.Node, fx.Node]]:
@@ -55,11 +53,7 @@ def lay_out_like_parameters(
     outputs: list[Any] = list(results(graph))
 
     def call(op: torch._ops.OpOverload, source: fx.Node, *args: object, **kwargs: object) -> fx.Node:
-        with graph.inserting_after(source), fake_mode_of(graph):
-            node = graph.call_function(op, (source, *args), kwargs)  # type: ignore[arg-type]
-            node.meta = {key: source.meta[key] for key in SOURCE_KEYS if key in source.meta}
-            node.meta |= {"val": op(val(source), *args, **kwargs), BACKWARD: True}
-        return node
+        return insert(source, source.next, True, op, source, *args, **kwargs)
 
     for position, (primal, gradient) in gradients_of(joint, num_fwd_outputs).items():
         is_made = gradient.op == "call_function" and in_backward(gradient) and val(gradient).layout is torch.strided

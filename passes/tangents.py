@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
+from remat.passes.editing import trace_views_again
 from remat.passes.nodes import is_tensor, val, viewed
 from remat.passes.sizes import Sizes
 
@@ -74,6 +75,7 @@ def without_tangents(
         examples[position] = traced.new_empty(())
         zeros.meta = {"val": examples[position].expand(traced.shape)}
         node.meta = node.meta | {"val": examples[position]}
+        trace_views_again(zeros)
     return fx.GraphModule(backward, graph), examples
 
 

@@ -14,10 +14,10 @@ from remat.adapter.ops import tree_leaves
 from remat.adapter.symbols import guard_at_most, symbols_of
 from remat.device_usage import DeviceUsage
 from remat.passes.clean import results
+from remat.passes.editing import copy_of, pass_meta
 from remat.passes.nodes import is_tensor, storage_root, val
 from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
-from remat.passes.tiling.builder import copy_of, pass_meta
 from remat.passes.tiling.growth import MIN_INNER_BYTES
 from remat.plan.audit import Footprint
 from remat.plan.budget import Budget

@@ -10,16 +10,14 @@ import sympy
 import torch
 from torch import fx
 
-from remat.adapter import aot
 from remat.adapter.symbols import Symbolic
-from remat.adapter.tracing import FloorDiv, empty_graph_like
-from remat.passes.nodes import BACKWARD, is_getitem, val, viewed
+from remat.adapter.tracing import FloorDiv
+from remat.passes.editing import evaluate, meta_from, pass_meta
+from remat.passes.nodes import is_getitem, val, viewed
 from remat.passes.shapes import Size, Symbols, as_size, shape_of
 from remat.passes.tiling.rules import FILLS, aten, size_query
 from remat.runtime.loops import Result
 
-# A new node takes its module, source line and autocast state from the original that it is made for.
-ORIGIN_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
 # These describe the original's whole value, so a tile must not inherit them.
 VALUE_KEYS = ("eager_input_vals", "example_value", "tensor_meta", "unbacked_bindings", "val")
 
@@ -41,7 +39,7 @@ class Builder:
         """Nodes made inside are named after `origin`, and are reported under its module and source line."""
         previous = self._prefix, self._meta
         self._prefix = f"{suffix}_{origin.name}"
-        self._meta = {key: origin.meta[key] for key in ORIGIN_KEYS if key in origin.meta} | pass_meta(backward)
+        self._meta = meta_from(origin, backward)
         try:
             yield
         finally:
@@ -156,24 +154,5 @@ class Builder:
         return functools.reduce(functools.partial(self.call, combine), map(self.size, terms))
 
 
-def copy_of(joint: fx.GraphModule) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node]]:
-    """A module that can be edited, and its node for each of the original's."""
-    graph, copies = empty_graph_like(joint.graph), dict[fx.Node, fx.Node]()
-    for node in joint.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    module = aot.module_of(joint, graph)
-    module.meta.update(joint.meta)
-    return module, copies
-
-
-def pass_meta(backward: bool) -> dict[str, Any]:
-    return {BACKWARD: backward, "partitioner_tag": "is_backward" if backward else "is_forward"}
-
-
 def _name(target: Any) -> str:
     return str(target.__name__).partition(".")[0].strip("_")
-
-
-def evaluate(node: fx.Node) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    return node.target(*args, **kwargs)  # type: ignore[operator]

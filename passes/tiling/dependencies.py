@@ -36,6 +36,10 @@ class Dependencies:
         draws = (node for node in self.nodes if is_random(node) or op_name(node.target) in SEEDED)
         return self.downstream([*(node for node in inputs if val(node).is_floating_point()), *draws], self.nodes)
 
+    def may_remake(self, node: fx.Node) -> bool:
+        """Whether each tile may compute it for itself. Nothing compares a gradient, whose last bit may then differ."""
+        return (node in self.backward or node not in self.from_floats) and not self.frozen(node)
+
     def inputs(self, node: fx.Node) -> list[fx.Node]:
         return [] if self._needs_only_a_shape(node) else node.all_input_nodes
 

@@ -171,9 +171,11 @@ class Growth:
                 yield reader, operands_of(reader).index(node), op.result
 
     def _is_remade(self, node: fx.Node) -> bool:
-        """Such a value stays outside, so that its readers may cut it in different ways."""
-        is_mask = is_pointwise(node) and node not in self.graph.from_floats and not self.graph.frozen(node)
-        return node.target in FROM_NOTHING or is_mask
+        """A broadcast of narrow values stays outside, so that its readers may cut it in different ways."""
+        if node.target in FROM_NOTHING:
+            return True
+        wide = filter(self._is_large, operands_of(node))
+        return is_pointwise(node) and self.graph.may_remake(node) and all(map(self._is_remade, wide))
 
     def _is_large(self, node: fx.Node) -> bool:
         """Several results count as large too: only the `getitem`s that follow them can leave a region."""

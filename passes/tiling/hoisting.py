@@ -5,18 +5,16 @@ only has to scale the results.
 """
 
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch import fx
 
 from remat.adapter.ops import is_dense, named_arguments, op_name
-from remat.adapter.tracing import faking
 from remat.passes import work
 from remat.passes.clean import has_effect, remove_dead_nodes
-from remat.passes.nodes import HOISTED, SCALES, is_tensor, namespace, storage_root, tensors_of, val, viewed
+from remat.passes.editing import copy_of, insert, pass_meta, trace_views_again
+from remat.passes.nodes import HOISTED, SCALES, is_tensor, namespace, storage_root, tensors_of, val
 from remat.passes.tangents import tangents_of
-from remat.passes.tiling.builder import ORIGIN_KEYS, copy_of, evaluate, pass_meta
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.linearity import is_linear
 from remat.passes.tiling.regions import Region
@@ -46,8 +44,7 @@ def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.Grap
     # What they read of the forward is all there by then, and none of it has been written to.
     read = {source for node in moved for source in node.all_input_nodes} - graph.backward
     last = graph.in_order([*read, *region.loops[0].nodes])[-1]
-    with faking(val(tangent)):
-        _move([copies[node] for node in moved], copies[tangent], {copies[node] for node in scaled}, copies[last])
+    _move([copies[node] for node in moved], copies[tangent], {copies[node] for node in scaled}, copies[last])
     remove_dead_nodes(module)
     return module
 
@@ -100,39 +97,25 @@ def _may_move(node: fx.Node, scaled: Container[fx.Node]) -> bool:
 
 
 def _move(moved: list[fx.Node], tangent: fx.Node, scaled: set[fx.Node], last: fx.Node) -> None:
-    graph, inside, end = tangent.graph, set(moved), last.next
+    inside, end = set(moved), last.next
     while end.op == "placeholder" or end in inside:
         end = end.next
 
-    def add(origin: fx.Node, before: fx.Node, backward: bool, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with graph.inserting_before(before):
-            node = graph.call_function(op, args, kwargs)
-        node.meta = {key: origin.meta[key] for key in ORIGIN_KEYS if key in origin.meta} | pass_meta(backward)
-        node.meta["val"] = op(*fx.map_arg(args, val), **kwargs)
-        return node
-
     like = val(tangent)
-    one = add(moved[0], end, False, aten.full.default, [], 1, dtype=like.dtype, device=like.device)
+    one = insert(tangent, end, False, aten.full.default, [], 1, dtype=like.dtype, device=like.device)
     for node in moved:
         node.replace_input_with(tangent, one)
         if node.target in NLL_BACKWARDS and node.args[3] is None:
-            counted = add(node, end, False, aten.ne.Scalar, node.args[2], node.args[5])
-            count = add(node, end, False, aten.sum.default, counted)
+            counted = insert(node, end, False, aten.ne.Scalar, node.args[2], node.args[5])
+            count = insert(node, end, False, aten.sum.default, counted)
             dtype = val(named_arguments(node)["total_weight"]).dtype
-            node.update_arg(TOTAL_WEIGHT, add(node, end, False, aten._to_copy.default, count, dtype=dtype))
+            node.update_arg(TOTAL_WEIGHT, insert(node, end, False, aten._to_copy.default, count, dtype=dtype))
         end.prepend(node)
         node.meta |= pass_meta(backward=False) | {HOISTED: True}
     for node in moved:
         if node in scaled and (readers := [user for user in node.users if user not in inside]):
-            product = add(node, min(readers), True, aten.mul.Tensor, node, tangent)
+            product = insert(node, min(readers), True, aten.mul.Tensor, node, tangent)
             product.meta[SCALES] = True
             for reader in readers:
                 reader.replace_input_with(node, product)
-            _trace_views_again(product)
-
-
-def _trace_views_again(node: fx.Node) -> None:
-    for user in node.users:
-        if viewed(user) is node or user.target is aten.reshape.default:
-            user.meta["val"] = evaluate(user)
-            _trace_views_again(user)
+            trace_views_again(product)

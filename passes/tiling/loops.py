@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -94,6 +94,14 @@ class TiledLoop:
             found.append(Op("", (), (), workspace=peak, flops=flops, body=works, target=heaviest))
         return found[0], found[1]
 
+    def for_call(self, call: fx.Node) -> "TiledLoop":
+        """Its inputs may have other strides than were traced, as when zeros stand in for a gradient."""
+        inputs: Any = call.args[1]
+        template = self._template.for_inputs(list(map(val, inputs[: len(self._layout.inputs)])))
+        if template is self._template:
+            return self
+        return TiledLoop(template, self._layout, self._layout.count, self._facts)
+
     def registered(self, sizes: Sizes, compile_: Callable[[fx.GraphModule], CompiledBody]) -> tuple[str, int]:
         """Its key, and the most that its compiled bodies take."""
         compiled = {body: compile_(body.emitted(sizes)) for body in dict.fromkeys(self._bodies.values())}
@@ -105,7 +113,7 @@ class TiledLoop:
 def bind_loops(module: fx.GraphModule, registered: Callable[[TiledLoop], tuple[str, int]]) -> None:
     """Has an emitted graph call its loops' compiled bodies."""
     for node in module.graph.find_nodes(op="call_function", target=LOOP):
-        key, node.meta[LOOP_WORKSPACE] = registered(node.meta[TILED_LOOP])
+        key, node.meta[LOOP_WORKSPACE] = registered(node.meta[TILED_LOOP].for_call(node))
         node.update_arg(0, key)
         aot.require_traced_strides(node, fx.map_arg(node.args, val))
     module.recompile()

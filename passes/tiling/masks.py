@@ -15,17 +15,13 @@ from remat.passes.tiling.rules import operands_of
 def mask_ops(
     graph: Dependencies, entering: Iterable[tuple[fx.Node, Rows]], narrow_elements: float = math.inf
 ) -> frozenset[fx.Node]:
-    """The ops behind those of these values that are masks, back to what has one number for each query or key.
-
-    None reads a computed float, whose last bit a second computation might change.
-    """
+    """The ops behind those of these values that are masks, back to what has one number for each query or key."""
     found, pending = set(), list(entering)
     while pending:
         node, rows = pending.pop()
-        is_wide = graph.symbols.elements(node) > narrow_elements or (
-            len(shape := shape_of(node)) > 2 and 1 not in shape[-2:]
-        )
-        is_mask = is_wide and node not in graph.from_floats and not graph.frozen(node)
+        shape = shape_of(node)
+        is_square = len(shape) > 2 and 1 not in shape[-2:] and node not in graph.from_floats
+        is_mask = (is_square or graph.symbols.elements(node) > narrow_elements) and graph.may_remake(node)
         op = follow(node, RESULT, rows) if is_mask and node not in found else None
         if (
             op

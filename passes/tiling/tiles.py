@@ -66,6 +66,10 @@ class Template:
         results = [(number(node), _layout(tensor_of(node))) for node in body.results]
         return repr((inputs, ops, results, body.axis.start, body.axis.end))
 
+    def for_inputs(self, examples: Sequence[torch.Tensor]) -> "Template":
+        is_same = str(list(map(_layout, examples))) == str(list(map(_layout, self.examples)))
+        return self if is_same else Template(self.body, examples, self.symbols, self.stored)
+
     def tiles(self, count: int) -> dict[Position, Tile]:
         positions = positions_of(self.length, count) if isinstance(self.length, int) else EVERY_POSITION
         return {position: self._tile_at(position, count) for position in dict.fromkeys(positions)}

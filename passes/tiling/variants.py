@@ -12,13 +12,13 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import op_name
+from remat.passes.editing import copy_of
 from remat.passes.legality import Legality
 from remat.passes.module_paths import module_path
 from remat.passes.nodes import HOISTED, source_line
 from remat.passes.overrides import Overrides
 from remat.passes.shapes import Symbols
 from remat.passes.tiling.bodies import bodies_of
-from remat.passes.tiling.builder import copy_of
 from remat.passes.tiling.decompose import can_decompose, decompose
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.hoisting import hoist

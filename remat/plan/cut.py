@@ -38,13 +38,20 @@ class Network:
 
     def saved(self, save_cost: np.ndarray, rerun_cost: np.ndarray) -> set[int]:
         """The values to save for the least total cost. Costs are per value and per op of the graph, and may be inf."""
+        return set(np.flatnonzero(self.cut(save_cost, rerun_cost)[1]).tolist())
+
+    def cut(self, save_cost: np.ndarray, rerun_cost: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """That cost, rounded down; whether each value is saved; and whether each op runs again."""
         costs = np.concatenate([save_cost, rerun_cost[self.ops]])
         finite = np.isfinite(costs)
         capacities = np.full(len(self.tails), INFINITE, dtype=np.int32)
-        capacities[: len(costs)][finite] = np.ceil(costs[finite] * (INFINITE / 2 / (costs[finite].sum() or 1)))
+        scale = INFINITE / 2 / (costs[finite].sum() or 1)
+        capacities[: len(costs)][finite] = np.ceil(costs[finite] * scale)
         capacity = csr_array((capacities, (self.tails, self.heads)), shape=(self.size, self.size))
-        residual = (capacity - maximum_flow(capacity, SOURCE, SINK).flow) > 0
+        flow = maximum_flow(capacity, SOURCE, SINK)
+        residual = (capacity - flow.flow) > 0
         # The smallest sink side reruns least among the cuts of equal cost.
         in_backward = np.zeros(self.size, dtype=bool)
         in_backward[breadth_first_order(residual.T.tocsr(), SINK, return_predecessors=False)] = True
-        return set(np.flatnonzero(in_backward[FIRST_VALUE : self.first_op] & ~in_backward[self.producers]).tolist())
+        saved = in_backward[FIRST_VALUE : self.first_op] & ~in_backward[self.producers]
+        return max(flow.flow_value - len(costs), 0) / scale, saved, in_backward[self.first_op :]
