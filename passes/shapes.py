@@ -82,9 +82,11 @@ class Symbols:
 
     def __init__(self, graph: fx.Graph, size_of: Callable[[int | torch.SymInt], int]) -> None:
         self._size_of = size_of
-        # Two may have been found equal, and Inductor still wants each.
-        self.variables = [n for n in graph.find_nodes(op="placeholder") if isinstance(n.meta.get("val"), torch.SymInt)]
-        self.inputs = {as_size(node.meta["val"]): node for node in reversed(self.variables)}
+        self.inputs: dict[sympy.Expr, fx.Node] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            if isinstance(node.meta.get("val"), torch.SymInt):
+                self.inputs.setdefault(as_size(node.meta["val"]), node)
+        self.variables = [node for size, node in self.inputs.items() if not isinstance(size, int)]
 
     def can_compute_number(self, node: fx.Node) -> bool:
         """For a node that is no tensor, such as a size or a quotient of two."""

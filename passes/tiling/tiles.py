@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
+from remat.adapter.symbols import simplified
 from remat.adapter.tracing import FloorDiv, faking
 from remat.passes.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, producer, val
 from remat.passes.shapes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
@@ -104,7 +105,7 @@ class _Writer:
     def graph(self) -> fx.Graph:
         builder, body, template = self._builder, self._body, self._template
         for symbol in template.symbols.variables:
-            builder.whole[symbol] = builder.input(val(symbol))
+            builder.whole[symbol] = builder.input(simplified(val(symbol)))
         for (node, rows), whole in zip(body.inputs, template.examples):
             self._inputs[node, rows] = builder.input(self._example(node, rows, whole) if rows else whole)
         if body.counts_rows:

@@ -82,3 +82,8 @@ def guard_at_most(values: Iterable[Any], bounds: dict[sympy.Expr, int]) -> None:
     for symbol, bound in bounds.items():
         assert shape_env is not None
         shape_env.evaluate_expr(sympy.Le(symbol, bound))
+
+
+def simplified(size: Any) -> Any:
+    """With the symbols that tracing has put in the place of its own. Inductor names an input by the one that it has."""
+    return size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)
