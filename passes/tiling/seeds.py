@@ -11,6 +11,7 @@ from remat.passes.drift import CASTS
 from remat.passes.nodes import is_tensor, val, viewed
 from remat.passes.shapes import Symbols, shape_of
 from remat.passes.tiling.attention import attention_region
+from remat.passes.tiling.decompose import can_decompose
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING, MIXES_ROWS, Growth
 from remat.passes.tiling.regions import Obstacle, Region
@@ -94,9 +95,12 @@ def _grow(graph: Dependencies, seed: fx.Node, visited: set[fx.Node]) -> Region |
         wider, _ = _along_every_axis(graph, seed, symbols.elements(source))
         return wider if isinstance(wider, Region) else outcome
     returned = max(map(symbols.elements, graph.returned), default=0)
-    if not isinstance(outcome, Region) and not graph.backward and returned < narrow:
+    is_one_loop = isinstance(outcome, Region) and len(outcome.loops) == 1
+    if not is_one_loop and not graph.backward and returned < narrow:
         # A graph that holds its own backward, as vmap(grad) does, has no narrow edge but its inputs and its results.
-        return _along_every_axis(graph, seed, returned)[0] or outcome
+        whole, _ = _along_every_axis(graph, seed, returned)
+        is_stuck = isinstance(whole, Obstacle) and not all(map(can_decompose, whole.nodes))
+        return outcome if is_stuck and isinstance(outcome, Region) else whole or outcome
     return outcome
 
 
