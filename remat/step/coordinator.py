@@ -1,6 +1,7 @@
 """Remembers the graphs and steps that share a budget, asks the policy what to do, and does it."""
 
 import logging
+import re
 import threading
 import warnings
 import weakref
@@ -31,6 +32,7 @@ from remat.step.records import Compilation, Decision, Frame, Goal, Phase, Scope,
 
 log = logging.getLogger("remat")
 
+SIZE = re.compile(r"[\d.,]+ (.i)?B\b")
 FINE_RANGES = 5  # compilations of a frame, after which its ranges double, to stay within Dynamo's limit of 8
 MOST_CALLS = 4096  # far more than a step has; the limit is for forwards that go on with no backward at all
 MOST_STEPS = 64  # reviewed ones to remember, enough for a few models at a few sizes; others are reviewed again
@@ -371,7 +373,6 @@ class Coordinator:
 
     def warn_once(self, messages: list[str]) -> None:
         for message in messages:
-            # A message with sizes in it (KiB, MiB, GiB) is the same message at other sizes.
-            if (gist := "".join(filter(str.isalpha, message)) if "iB" in message else message) not in self.warned:
+            if (gist := SIZE.sub("", message)) not in self.warned:  # it is the same message at other sizes
                 self.warned.add(gist)
                 warnings.warn(message, stacklevel=2)

@@ -101,21 +101,25 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
 
 
 def step_line(observed: ObservedStep) -> str:
-    """With its uncompiled code, at the largest sizes that its plans are made for."""
+    """With its uncompiled code, at the sizes of the measured step if there is one."""
     step, accumulated = observed.record(), observed.accumulated_bytes
     graphs = [graph_report(graph, observed.calls.count(graph)) for graph in observed.graphs]
     extra_flops = sum(g.extra_flops * g.calls for g in graphs) / (sum(g.flops * g.calls for g in graphs) or 1)
     budget, baseline = step.graphs[0].budget.bytes, policy.candidates_of(step).baseline_peak()
-    return plan_figures(step.peak + accumulated, budget and budget + accumulated, baseline + accumulated, extra_flops)
+    peak, baseline = step.peak + accumulated, baseline + accumulated
+    if step.headroom and observed.measured_peak:  # its plans are made for larger sizes
+        peak, baseline = observed.measured_peak, baseline * observed.measured_peak // peak
+    return plan_figures(peak, budget and budget + accumulated, baseline, extra_flops)
 
 
 def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:
     """Warnings of memory that no plan can do anything about."""
     budget, held = step.graphs[0].budget.bytes, uncompiled_bytes(step.stages)
-    is_most = held > max(policy.candidates_of(step).baseline_peak() / 2, WORTH_A_WARNING)
+    held_now = held / min(step.headroom.values(), default=1)  # `held` is for the largest sizes that the plans serve
+    is_most = held > policy.candidates_of(step).baseline_peak() / 2 and held_now > WORTH_A_WARNING
     peak = step.peak if measured is None or step.headroom else min(measured, step.peak)
     if budget is None or peak <= budget + FEW_SCALARS:
-        return [mostly_uncompiled(held)] if is_most else []
+        return [mostly_uncompiled(held_now)] if is_most else []
     if not is_confirmed or step.planned_peak > budget or any(graph.phase is Phase.STALE for graph in step.graphs):
         return []  # it is about to be measured again, refused or planned again
     return [over_the_budget(budget, measured, step.peak, _live(step), is_most)]

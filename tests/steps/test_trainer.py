@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections import Counter
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from bench.trainers import losses_of, measure_last_step
 from bench.trl_jobs import SMALL, llama, trainer_for
 from remat.adapter.profiling import graphs_compiled
 from remat.trainer import RematCallback
+from remat.units import size_text
 from tests.support import recomputed_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:Most of this step's memory", "error:.*own gradient checkpointing")
@@ -94,6 +96,18 @@ def test_a_budget_that_trls_head_exceeds_is_warned_of_once(tmp_path):
     counts = Counter(str(warning.message)[:18] for warning in caught if "remat" in warning.filename)
     assert counts == {"No plan keeps this": 1}
     assert " over a budget of 1 MiB" in plan_lines(trainer)[-1]
+
+
+def test_with_changing_lengths_the_line_and_the_warning_are_for_the_real_sizes_and_come_once(tmp_path):
+    trainer = trainer_for("sft", SMALL, tmp_path, [callback("8GiB")], max_steps=3, pad_to_multiple_of=None)
+    collate, lengths = trainer.data_collator, cycle([8, 16, 24, 32])
+    trainer.data_collator = lambda rows: {
+        k: v[:, :n].clone() for n in [next(lengths)] for k, v in collate(rows).items()
+    }
+    with pytest.warns(UserWarning, match="Most of this step's memory") as caught:
+        trainer.train()
+    assert sum("Most of this" in str(warning.message) for warning in caught) == 1
+    assert plan_lines(trainer)[-1].startswith(f"peak {size_text(remat.report().measured_peak_bytes)} in a budget of 8")
 
 
 def test_a_run_resumes_from_its_checkpoint_which_loads_without_remat(tmp_path, capsys):
