@@ -67,22 +67,14 @@ class _Capture:
             resident_bytes=max(model.trained_bytes, parameters, *(frame.resident_bytes for frame in frames)),
             trained_bytes=model.trained_bytes,
             trained_sizes=list(model.trained_sizes),
-            stages=list(map(_stage_record, step.stages)),
-            gradients=[record for stage in enumerate(step.parameters) for record in _gradient_records(*stage)],
+            stages=list(map(stage_record, step.stages)),
+            gradients=[record for stage in enumerate(step.parameters) for record in gradient_records(*stage)],
         )
         write(self.directory / STEP_FILE, record)
         self.steps[step] = state
 
     def _state(self, graph: CompiledGraph) -> object:
-        return graph.program.released, graph.record.budget.bytes, self._fates(graph)
-
-    def _fates(self, graph: CompiledGraph) -> dict[int, tuple[str, ...]]:
-        """By the position of each trained argument, those of all the parameters that were passed there."""
-        places = self.gradients.by_frame[graph.frame.key]
-        return {
-            position: names_of({fate for history in places.get(number, ()) for fate in history.fates})
-            for number, position in enumerate(graph.frame.trained)
-        }
+        return graph.program.released, graph.record.budget.bytes, fates_of(graph, self.gradients)
 
     def _write(self, number: int, graph: CompiledGraph) -> None:
         if self.graphs.get(graph) != (state := (number, self._state(graph))):
@@ -92,7 +84,7 @@ class _Capture:
             self.graphs = WeakKeyDictionary({**others, graph: state})
 
     def _graph_file(self, graph: CompiledGraph) -> GraphFile:
-        program, choice, fates = graph.program, graph.choice, self._fates(graph)
+        program, choice, fates = graph.program, graph.choice, fates_of(graph, self.gradients)
         steps = [(action.value, subject) for action, subject in choice.plan.schedule]
         return GraphFile.model_construct(
             format="remat-graph",
@@ -111,13 +103,22 @@ class _Capture:
                 tiling=choice.variant.number, peak_bytes=graph.record.footprint.peak_bytes, steps=steps
             ),
             tilings=[
-                record_of(lowered.at(graph.sizes).graph, lowered.tiles, _trained_records(graph, lowered, fates))
+                record_of(lowered.at(graph.sizes).graph, lowered.tiles, trained_records(graph, lowered, fates))
                 for lowered in program.every_tiling()
             ],
         )
 
 
-def _trained_records(
+def fates_of(graph: CompiledGraph, gradients: GradientHistory) -> dict[int, tuple[str, ...]]:
+    """By the position of each trained argument, those of all the parameters that were passed there."""
+    places = gradients.by_frame[graph.frame.key]
+    return {
+        position: names_of({fate for history in places.get(number, ()) for fate in history.fates})
+        for number, position in enumerate(graph.frame.trained)
+    }
+
+
+def trained_records(
     graph: CompiledGraph, lowered: LoweredGraph, fates: dict[int, tuple[str, ...]]
 ) -> list[TrainedRecord]:
     lowering, sizes = lowered.lowering, graph.sizes
@@ -133,14 +134,14 @@ def _trained_records(
     ]
 
 
-def _gradient_records(stage: int, parameters: Iterable[ParameterHistory]) -> list[GradientsRecord]:
+def gradient_records(stage: int, parameters: Iterable[ParameterHistory]) -> list[GradientsRecord]:
     sizes: Counter[tuple[str, ...]] = Counter()
     for history in parameters:
         sizes[names_of(history.fates)] += history.bytes
     return [GradientsRecord.model_construct(stage=stage, bytes=size, fates=fates) for fates, size in sizes.items()]
 
 
-def _stage_record(stage: Stage) -> StageRecord:
+def stage_record(stage: Stage) -> StageRecord:
     forward, held, backward = map(math.ceil, stage.fixed[:3])
     return StageRecord(
         graph=stage.graph,

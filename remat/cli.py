@@ -13,6 +13,7 @@ FITS, DOES_NOT_FIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 EPILOG = """examples:
   remat analyze train.py:make --budget 20GiB --device h100 --autocast bf16 --html plan.html
   remat analyze hf:openai-community/gpt2 --batch 8 --seq 1024 --budget 4GiB --max-batch
+  remat analyze hf:meta-llama/Llama-3.1-8B --device rtx4090 --lora 16 --quantize nf4 --lazy-outputs --max-seq
   remat analyze train.py:make --device a100 --optimizer adamw-fused --accumulate
   remat analyze graphs/graph-0.json --budget 40% --json
 
@@ -103,6 +104,9 @@ def _add_step_flags(add: Callable[..., object]) -> None:
     add("--batch", type=_count, metavar="N", help="the inputs' first dimension (default: their own, or 1 for hf:)")
     add("--seq", type=_count, metavar="N", help="tokens in a row, for hf:")
     add("--dtype", help="of the parameters, for hf: (default: the config's)")
+    add("--lora", metavar="RANK", help="train only adapters, on every linear layer but the head")
+    add("--quantize", metavar="nf4", help="keep frozen linear layers in 4 bits")
+    add("--gpus", metavar="N", help="shard with FSDP2; --batch and all figures are for each card")
 
 
 def _add_loop_flags(add: Callable[..., object]) -> None:
@@ -114,6 +118,7 @@ def _add_loop_flags(add: Callable[..., object]) -> None:
 
 def _add_output_flags(add: Callable[..., object]) -> None:
     add("--max-batch", action="store_true", help="find the largest batch that fits")
+    add("--max-seq", action="store_true", help="find the longest row that fits, for hf:")
     add("--compare", action="store_true", help="add what PyTorch's own partitioner would reach")
     add(
         "--explain", metavar="PATTERN", help="say why the values of a module, op or source line are saved or recomputed"

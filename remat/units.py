@@ -14,6 +14,11 @@ def size_text(size: float, round_up: bool = False) -> str:
     return f"{math.ceil(size)} B"
 
 
+def peak_text(size: float) -> str:
+    """Rounded up wherever a report shows it, so that it reads the same everywhere and can be given as a budget."""
+    return size_text(size, round_up=True)
+
+
 def seconds_text(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
     return f"{float(f'{seconds / scale:.3g}'):g} {unit}"

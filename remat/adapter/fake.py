@@ -6,8 +6,9 @@ import threading
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,15 @@ from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.exc import TorchDynamoException
 from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from remat.adapter.fsdp import FsdpGroup, is_distributed, unshard_in
 from remat.adapter.isolation import compiling_aside
-from remat.adapter.ops import tree_leaves
+from remat.adapter.ops import is_fake, tree_leaves
 from remat.adapter.recorder import Recorder, open_recorder
+from remat.errors import RematError
 from remat.plan.measured import Mark
 
 NeedsData = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -58,7 +63,11 @@ class Fakes(fake_tensor.FakeTensorMode):
     def __init__(self, on_read: Callable[[], None]) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.on_read = on_read
-        self.copied: list[torch.Tensor] = []
+        # Of the copies: all their tensors and modules, and how FSDP2 had sharded them.
+        self.tensors: list[torch.Tensor] = []
+        self.modules: list[nn.Module] = []
+        self.groups: list[FsdpGroup] = []
+        self.places: dict[tuple[Any, ...], torch.Tensor] = {}  # while copying, the fake for each piece of memory
         self.depth = 0  # of dispatches: an op may be worked out through others, which a real kernel would not call
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -76,19 +85,84 @@ class Fakes(fake_tensor.FakeTensorMode):
         finally:
             self.depth -= 1
 
-    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with self:
-            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A subclass that wraps tensors, as torchao's weights do, wraps fake ones."""
+        if is_distributed(tensor):
+            raise RematError(
+                "of distributed models, only FSDP2's can be analysed offline. Capture a real step instead."
+            )
+        if is_traceable_wrapper_subclass(tensor):
+            names, context = tensor.__tensor_flatten__()
+            inner = {name: self.like(getattr(tensor, name)) for name in names}
+            fake = type(tensor).__tensor_unflatten__(inner, context, tensor.size(), tensor.stride())
+        else:
+            place = (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+            with self:
+                if place not in self.places:
+                    self.places[place] = torch.empty_strided(*place[2:4], dtype=tensor.dtype, device="cpu")
+                fake = self.places[place].detach()
         return fake.requires_grad_(tensor.requires_grad)
+
+    @staticmethod
+    def is_plain(tensor: torch.Tensor) -> bool:
+        return not is_traceable_wrapper_subclass(tensor)
+
+    def bytes_of(self, tensors: Iterable[torch.Tensor]) -> int:
+        """Those that are one in memory count once."""
+        parts = (part for t in tensors for part in get_plain_tensors(t, out=[]) if isinstance(part, torch.Tensor))
+        return sum({part.untyped_storage(): part.nbytes for part in parts}.values())
 
     def copy_of(self, model: Callable[..., Any], inputs: Any) -> tuple[Callable[..., Any], Any]:
         """Copies that share no state with the originals, whose tensors may be on any device, or on none."""
         model = model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
         memo: dict[int, Any] = {}
         with _Copying(self):
-            copies = _copy_with_its_models(model, memo), copy.deepcopy(inputs, memo)
-        self.copied = [value for value in memo.values() if isinstance(value, torch.Tensor)]
+            copies = self._copy_with_its_models(model, memo), self._deepcopy(inputs, memo)
+        self.tensors = list(dict.fromkeys(value for value in memo.values() if isinstance(value, torch.Tensor)))
+        self.modules = [value for value in memo.values() if isinstance(value, nn.Module)]
+        self.places.clear()
         return copies
+
+    def _deepcopy(self, value: Any, memo: dict[int, Any]) -> Any:
+        """Also of what cannot copy itself onto fake tensors: sharded modules, and parameters of a library's class."""
+        leaves = tree_leaves((value.func, value.args, value.keywords) if isinstance(value, partial) else value)
+        owners = (getattr(leaf, "__self__", leaf) for leaf in leaves)
+        modules = [module for owner in owners if isinstance(owner, nn.Module) for module in owner.modules()]
+        groups, fill_sharded_modules = unshard_in(memo, modules, self.empty)
+        self.groups += groups
+        parameters = (parameter for module in modules for parameter in module.parameters(recurse=False))
+        special = {p: None for p in parameters if type(p) is not nn.Parameter and id(p) not in memo}
+        for parameter in special:
+            memo[id(parameter)] = nn.Parameter(self.like(parameter), parameter.requires_grad)
+        fill_sharded_modules()
+        for parameter in (p for p in special if self.is_plain(p) and not is_fake(p)):
+            vars(memo[id(parameter)]).update(copy.deepcopy(vars(parameter), memo))  # such as the scales of its blocks
+        return copy.deepcopy(value, memo)
+
+    def _copy_with_its_models(self, value: Any, memo: dict[int, Any]) -> Any:
+        """Like `deepcopy`, but a function is copied too, with the modules and tensors in its globals and closure."""
+        if not isinstance(value, types.FunctionType) or id(value) in memo:
+            return self._deepcopy(value, memo)
+        scope, cells = dict(value.__globals__), tuple(types.CellType() for _ in value.__closure__ or ())
+        # With this name, Dynamo would read the original module's globals instead of the copies.
+        scope.pop("__name__", None)
+        function = types.FunctionType(value.__code__.replace(), scope, None, value.__defaults__, cells)
+        memo[id(value)], function.__kwdefaults__ = function, value.__kwdefaults__
+
+        def copied(used: Any) -> Any:
+            helper = isinstance(used, types.FunctionType) and used.__globals__ is value.__globals__
+            stateful = any(isinstance(leaf, nn.Module | torch.Tensor) for leaf in tree_leaves(used))
+            used = used._orig_mod if isinstance(used, OptimizedModule) else used
+            return self._copy_with_its_models(used, memo) if helper or stateful else used
+
+        scope.update({name: copied(scope[name]) for name in _names_in(value.__code__) if name in scope})
+        for cell, original in zip(cells, value.__closure__ or ()):
+            cell.cell_contents = copied(original.cell_contents)
+        return function
 
 
 class _Copying(TorchFunctionMode):
@@ -102,28 +176,6 @@ class _Copying(TorchFunctionMode):
         if func in (torch.Tensor.__deepcopy__, torch.Tensor.clone):
             return self.fakes.like(args[0])
         return func(*args, **(kwargs or {}))
-
-
-def _copy_with_its_models(value: Any, memo: dict[int, Any]) -> Any:
-    """Like `deepcopy`, but a function is copied too, with the modules and tensors in its globals and closure."""
-    if not isinstance(value, types.FunctionType) or id(value) in memo:
-        return copy.deepcopy(value, memo)
-    scope, cells = dict(value.__globals__), tuple(types.CellType() for _ in value.__closure__ or ())
-    # With this name, Dynamo would read the original module's globals instead of the copies.
-    scope.pop("__name__", None)
-    memo[id(value)] = function = types.FunctionType(value.__code__.replace(), scope, None, value.__defaults__, cells)
-    function.__kwdefaults__ = value.__kwdefaults__
-
-    def copied(used: Any) -> Any:
-        helper = isinstance(used, types.FunctionType) and used.__globals__ is value.__globals__
-        stateful = any(isinstance(leaf, nn.Module | torch.Tensor) for leaf in tree_leaves(used))
-        used = used._orig_mod if isinstance(used, OptimizedModule) else used
-        return _copy_with_its_models(used, memo) if helper or stateful else used
-
-    scope.update({name: copied(scope[name]) for name in _names_in(value.__code__) if name in scope})
-    for cell, original in zip(cells, value.__closure__ or ()):
-        cell.cell_contents = copied(original.cell_contents)
-    return function
 
 
 def _names_in(code: types.CodeType) -> list[str]:

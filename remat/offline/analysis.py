@@ -1,39 +1,31 @@
 """`remat.analyze`: the backend's plan for a model, with none of its tensors allocated."""
 
-import copy
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from remat.errors import OptionError, RematError
 from remat.hardware import with_torchs_settings
-from remat.offline.compare import Comparison
-from remat.offline.device import Occupancy, device_named, peak_of
-from remat.offline.loop import Loop, Optimizer, loop_asked_for, optimizer_named
-from remat.offline.tracing import FakeStep, failure
-from remat.options import Options, parse_options
-from remat.plan.devices import Device
-from remat.plan.graph import Graph, Plan
-from remat.plan.memory import replanned_for
-from remat.plan.select import Choice
+from remat.offline.cache import cached
+from remat.offline.changes import Retraceable, with_changes
+from remat.offline.compare import Comparison, compared
+from remat.offline.device import device_named
+from remat.offline.loop import Loop, loop_asked_for, optimizer_named
+from remat.offline.planning import Planning
+from remat.offline.request import DTYPES, Request, asks_for_nf4, autocast_dtype, count_given
+from remat.offline.saving import save
+from remat.offline.targets import Target
+from remat.offline.trace import Trace
+from remat.offline.tracing import FreshTrace, traced
+from remat.options import parse_options
 from remat.reporting.messages import refusal
 from remat.reporting.report import Report
 from remat.reporting.summary import within_budget
-from remat.step import policy
-from remat.step.observe import ObservedStep
 
-DTYPES = {
-    torch.bfloat16: ("bf16", "bfloat16"),
-    torch.float16: ("fp16", "float16", "half"),
-    torch.float32: ("fp32", "float32", "float"),
-}
-GPU_NOTE = (
-    "Traced without a GPU, with CUDA's autocast rules and fused attention. The workspaces of cuDNN, cuBLAS and "
-    "attention are approximate, and times come from nominal rates. For exact sizes, capture a step on the GPU."
-)
+MOST_TRACES = 2  # to keep beside the answer's own; that of a large model takes hundreds of MiB
 
 
 def analyze(
@@ -45,114 +37,102 @@ def analyze(
     optimizer: str | None = "adamw",
     accumulate: bool = False,
     optimizer_in_backward: bool = False,
+    lora: int | None = None,
+    quantize: str | None = None,
+    gpus: int | None = None,
     **options: Any,
 ) -> Report:
     """Plans a step of `model(*inputs)`, or of `model(**inputs)` for a dict, on fake copies of both.
 
-    `device` names a profile, such as "h100", and the last three keywords describe the training loop. The options are
-    the backend's, and a budget that no plan fits raises `BudgetError`, as it does there.
+    `device` names a profile, such as "h100", and the other keywords describe the job as the command's flags do. The
+    options are the backend's, and a budget that no plan fits raises `BudgetError`, as it does there.
     """
     request = Request(
         parse_options(options),
-        device_named("cpu" if device is None else device),
-        autocast_dtype(autocast),
+        with_torchs_settings(device_named("cpu" if device is None else device)),
         optimizer_named(optimizer),
         loop_asked_for(accumulate, optimizer_in_backward) or Loop.PLAIN,
+        autocast_dtype(autocast),
+        count_given("lora", lora),
+        asks_for_nf4(quantize),
+        count_given("gpus", gpus),
     )
-    report = request.trace(model, inputs).report
+    analyzer = Analyzer(Target("", model, inputs))
+    planning = analyzer.plan(request)
+    trace, report = analyzer.trace(request), planning.report
+    assert isinstance(trace, FreshTrace)
+    trace.emit(planning.selected.choices)
     if report.budget_bytes is not None and not within_budget(report):
+        analyzer.capture(request, planning)
         live = sum((graph.live_at_peak() for graph in report.graphs), Counter[str]())
         sizes = (report.budget_bytes, report.peak_bytes, report.baseline_peak_bytes)
         budget, lowest, baseline = (max(size - report.accumulated_bytes, 0) for size in sizes)
         raise refusal(budget, lowest, baseline, live, advice=[line for graph in report.graphs for line in graph.advice])
-    return report
+    return analyzer.answer(request, planning)
 
 
-def dtype_named(name: object) -> torch.dtype | None:
-    text = str(name).strip().lower().removeprefix("torch.")
-    return next((dtype for dtype, names in DTYPES.items() if text in names), None)
+class Analyzer:
+    """Answers questions about one target, and traces it only for those that change its graphs."""
 
+    def __init__(self, target: Target, progress: Callable[[str], None] = lambda stage: None) -> None:
+        self.target, self.progress = target, progress
+        self.traces: dict[str, Trace] = {}  # from the least recently used on
+        self.pinned: dict[str, Trace] = {}
 
-def autocast_dtype(given: object) -> torch.dtype | None:
-    if str(given).strip().lower() in ("none", "false", "off", "no"):
-        return None
-    if (dtype := dtype_named(given)) in (None, torch.float32):
-        raise OptionError(f"autocast cannot be {given!r}. It takes bf16, fp16 or off.")
-    return dtype
+    def trace(self, request: Request) -> Trace:
+        key = request.graphs_key()
+        if key in self.pinned:
+            return self.pinned[key]
+        make, identity = partial(self._traced, request), self.target.identity
+        if not (trace := self.traces.pop(key, None)):
+            trace = cached(f"{identity} {key}", request.device, make) if identity else make()
+        self.traces = dict([*self.traces.items(), (key, trace)][-MOST_TRACES:])
+        return trace
 
+    def pin(self, request: Request) -> Trace:
+        """Keeps its trace, however many others follow."""
+        self.pinned = {request.graphs_key(): (trace := self.trace(request))}
+        return trace
 
-@dataclass(frozen=True)
-class Traced:
-    report: Report
-    step: ObservedStep
-    occupancy: Occupancy
+    def _traced(self, request: Request, comparison: Comparison | None = None) -> FreshTrace:
+        ways = {
+            "lazy outputs": request.options.lazy_outputs,
+            "offload": request.options.offload,
+            "FSDP2": request.shards,
+        }
+        label = self.target.label(request.batch, request.seq)
+        self.progress(", with ".join([f"Tracing {label}", *(way for way, is_on in ways.items() if is_on)]))
+        inputs = self.target.inputs_for(request.batch, request.seq)
+        return traced(self.target.model, inputs, request, comparison.partition if comparison else None)
 
-    def spare_bytes(self) -> int:
-        """Of the budget or of the device, whichever has less, with the lowest plans that the budget may lead to."""
-        report, record, occupancy = self.report, self.step.record(), self.occupancy
-        if occupancy.budget.kind == "share":  # it does not bend to the limit, as the other budgets do
-            choices = dict(enumerate(graph.choice for graph in record.graphs))
-        elif len(record.calls) > 1:
-            choices = policy.candidates_of(record).lowest().choices
-        else:
-            choices = {0: record.graphs[0].range.candidates.lowest()}
-        spare = []
-        if report.budget_bytes is not None and not occupancy.budget.is_relative:
-            peak = peak_of(record.stages, {number: choice.plan for number, choice in choices.items()})
-            spare.append(report.budget_bytes - report.accumulated_bytes - peak)
-        if capacity := occupancy.capacity_for(report):
-            memory = occupancy.memory(*_last_micro_batch(self.step, choices), capacity)
-            spare.append(capacity.total - memory.total_bytes)
-        return min(spare)
+    def plan(self, request: Request) -> Planning:
+        trace = self.trace(request)
+        name, cards = trace.outline.graphs[0].name, ""
+        if trace.outline.layout:
+            name, cards = type(self.target.model).__name__, f"each of {trace.gpus(request.gpus)} x "
+        name = self.target.label(request.batch, request.seq) or name
+        precision = f", {DTYPES[request.autocast][0]} autocast" if request.autocast else ""
+        subject = f"{name} on {cards}{request.device.name}{precision}"
+        step = trace.step(request.gpus)
+        step = replace(step, notes=(*step.notes, *self.target.notes))
+        return Planning(step, request.options.budget, request.optimizer, request.loop, subject)
 
+    def capture(self, request: Request, planning: Planning) -> None:
+        if request.options.capture:
+            save(planning, request.options.capture, request.options.offload == "host")
 
-def _last_micro_batch(step: ObservedStep, choices: Mapping[int, Choice]) -> tuple[int, list[tuple[Graph, Plan]]]:
-    """Its peak and its calls. It frees the gradients that it adds, even if its plans are made to keep them."""
-    gradients, graphs = copy.copy(step.gradients), {}
-    gradients.for_the_job = True
-    for number, (variant, plan) in choices.items():
-        compiled = step.graphs[number]
-        released = compiled.positions(gradients.released_in(compiled.frame.key))
-        graph = compiled.program.lowered[variant.number].at(compiled.sizes, released, plan).graph
-        graphs[number] = graph, replanned_for(graph, plan)
-    stages = replace(step, gradients=gradients).record().stages
-    calls = [graphs[stage.graph] for stage in stages if stage.graph is not None]
-    return peak_of(stages, {number: plan for number, (_, plan) in graphs.items()}), calls
+    def answer(self, request: Request, planning: Planning) -> Report:
+        """With the changes that would make it fit, if it does not."""
+        trace = self.pin(request)
+        self.capture(request, planning)
+        target = Retraceable(request.batch or self.target.batch, trace.outline.lazy_bytes, trace.gpus(request.gpus))
+        return with_changes(planning, request, self.plan, target)
 
-
-@dataclass(frozen=True)
-class Request:
-    options: Options
-    device: Device
-    autocast: torch.dtype | None
-    optimizer: Optimizer
-    loop: Loop
-
-    def trace(self, model: Callable[..., Any], inputs: Any, name: str = "", compare: bool = False) -> Traced:
-        """Where no plan fits, the report has the lowest."""
-        fake = _fake_step(model, inputs)
-        device = with_torchs_settings(self.device)
-        occupancy = Occupancy(device, self.options.budget, self.optimizer, self.loop, fake.resident_bytes, fake.trained)
-        options = self.options.model_copy(update={"budget": occupancy.step_budget()})
-        comparison = Comparison() if compare else None
-        report, step = fake.plan(options, occupancy, self.autocast, comparison.partition if comparison else None)
-        notes = [f"{line} reads a tensor's value, which was taken to be zero." for line in dict.fromkeys(fake.reads)]
-        report = replace(report, notes=(*report.notes, *notes, *[GPU_NOTE] * (self.device.type == "cuda")))
-        if comparison:
-            report = replace(report, analysis=replace(report.analysis, pytorch=comparison.results(report, step)))
-        precision = f", {DTYPES[self.autocast][0]} autocast" if self.autocast else ""
-        subject = f"{name or report.graphs[0].name} on {self.device.name}{precision}"
-        peak, _ = _last_micro_batch(step, dict(enumerate(graph.choice for graph in step.graphs)))
-        return Traced(occupancy.added_to(report, subject, peak), step, occupancy)
-
-
-def _fake_step(model: Callable[..., Any], inputs: Any) -> FakeStep:
-    if not callable(model):
-        raise RematError(f"the model must be a module or a function, and it is a {type(model).__name__}.")
-    inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
-    if not isinstance(inputs, tuple | list | Mapping):
-        raise RematError(f"the inputs must be a tuple or a dict of arguments, and they are a {type(inputs).__name__}.")
-    try:
-        return FakeStep(model, inputs)
-    except Exception as error:
-        raise RematError(failure("copying the model and its inputs", error)) from error
+    def answer_beside_pytorch(self, request: Request) -> Report:
+        """PyTorch's partitioner needs torch's own graphs, which are never kept."""
+        trace = self._traced(request, comparison := Comparison())
+        self.pinned = {request.graphs_key(): trace}
+        report = self.answer(request, planning := self.plan(request))
+        plans = comparison.plans(trace.compiled).items()
+        pytorch = tuple(compared(report, planning.step.kept_stages, *entry) for entry in plans)
+        return replace(report, analysis=replace(report.analysis, pytorch=pytorch))

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from remat.errors import OptionError, RematError
 from remat.files import path_of
 from remat.offline.device import device_named
+from remat.offline.largest import LARGEST, largest
 from remat.offline.loop import Loop, loop_asked_for, optimizer_named
-from remat.offline.max_batch import largest_batch
 from remat.offline.outputs import check_outputs
+from remat.offline.request import Request, asks_for_nf4, autocast_dtype, count_given, dtype_named
 from remat.options import Options, parse_options
 from remat.reporting.report import Report
 from remat.reporting.summary import explanations
 
 if TYPE_CHECKING:
-    from remat.offline.analysis import Request
-    from remat.offline.targets import Target
+    from remat.offline.analysis import Analyzer
 
 Progress = Callable[[str], None]
 OPTION_FLAGS = ("budget", "compiler", "keep", "recompute", "pure", "offload", "capture")
@@ -31,9 +31,15 @@ TRACING_FLAGS = (
     "batch",
     "seq",
     "dtype",
+    "lora",
+    "quantize",
+    "gpus",
     "max_batch",
+    "max_seq",
     "compare",
 )
+FIRST_SEQ = 1024  # tokens to try
+SEQ_TOLERANCE = 0.01  # less than the error of a prediction
 TARGETS = "file.py:function, package.module:function, hf:name, a graph file or a folder of them"
 
 
@@ -83,52 +89,66 @@ def _from_files(args: Namespace, path: Path, options: Options, progress: Progres
 
 
 def _from_code(args: Namespace, name: str, options: Options, progress: Progress) -> Report:
-    device = device_named("cpu" if args.device is None else args.device)
-    if args.max_batch and not device.memory_bytes and options.budget.kind not in ("bytes", "total"):
-        raise OptionError("--max-batch needs a size to fit: a --device, or a --budget such as 20GiB.")
-    optimizer, loop = optimizer_named(args.optimizer), _loop(args) or Loop.PLAIN
+    is_hf = name.lower().startswith("hf:")
+    request = _request(args, options, is_hf)
     progress(f"Building {name}")
-    from remat.offline.analysis import Request, autocast_dtype
-
-    request = Request(options, device, autocast_dtype(args.autocast), optimizer, loop)
-    target = _load(args, name)
-    if args.max_batch:
-        return _at_largest_batch(request, target, args.compare, progress)
-    progress("Tracing and planning")
-    label = f"{target.name} at batch {target.batch}" if args.batch or name.lower().startswith("hf:") else target.name
-    return request.trace(target.model, target.inputs, label, args.compare).report
-
-
-def _load(args: Namespace, name: str) -> "Target":
-    from remat.offline.analysis import dtype_named
+    from remat.hardware import with_torchs_settings
+    from remat.offline.analysis import Analyzer
     from remat.offline.hf import load_hf
     from remat.offline.targets import load_function
 
-    if name.lower().startswith("hf:"):
-        if args.dtype is not None and not dtype_named(args.dtype):
-            raise OptionError(f"--dtype cannot be {args.dtype!r}. It takes bf16, fp16 or fp32.")
-        return load_hf(name[3:].strip(), args.batch or 1, args.seq, dtype_named(args.dtype))
-    _refuse(args, ("seq", "dtype"), "is for hf: targets; a function makes its own model and inputs")
-    target = load_function(name)
-    return target.with_batch(args.batch) if args.batch else target
+    request = replace(request, device=with_torchs_settings(request.device))
+    hf = load_hf(name[3:].strip(), dtype_named(args.dtype)) if is_hf else None
+    analyzer, found, notes = Analyzer(hf or load_function(name), progress), {}, []
+    if args.max_batch:
+        start = request.batch or analyzer.target.batch or 1
+        found["max_batch"] = batch = _largest(analyzer, lambda batch: replace(request, batch=batch), start, LARGEST, 0)
+        request = replace(request, batch=batch or 1)
+    elif args.max_seq and hf:
+        most = LARGEST if hf.is_rotary else hf.positions or LARGEST
+        start = request.seq or FIRST_SEQ
+        found["max_seq"] = seq = _largest(analyzer, lambda seq: replace(request, seq=seq), start, most, SEQ_TOLERANCE)
+        request = replace(request, seq=seq or 1)
+        if hf.positions and seq >= hf.positions:
+            notes.append(f"The model's config has {hf.positions:,} positions.")
+    if args.compare:
+        report = analyzer.answer_beside_pytorch(request)
+    else:
+        planning = analyzer.plan(request)
+        progress("Planning")
+        report = analyzer.answer(request, planning)
+    return _with(replace(report, notes=(*report.notes, *notes)), **found)
 
 
-def _at_largest_batch(request: "Request", target: "Target", compare: bool, progress: Progress) -> Report:
-    best: dict[int, Report] = {}
+def _request(args: Namespace, options: Options, is_hf: bool) -> Request:
+    """Checks all that it can before torch is imported."""
+    device = device_named("cpu" if args.device is None else args.device)
+    if not is_hf:
+        _refuse(args, ("seq", "max_seq", "dtype"), "is for hf: targets; a function makes its own model and inputs")
+    if args.max_batch:
+        _refuse(args, ("max_seq",), "needs a fixed batch, so it cannot go with --max-batch")
+    if not device.memory_bytes and options.budget.kind not in ("bytes", "total"):
+        _refuse(args, ("max_batch", "max_seq"), "needs a size to fit: a --device, or a --budget such as 20GiB")
+    if args.dtype is not None and not dtype_named(args.dtype):
+        raise OptionError(f"--dtype cannot be {args.dtype!r}. It takes bf16, fp16 or fp32.")
+    return Request(
+        options,
+        device,
+        optimizer_named(args.optimizer),
+        _loop(args) or Loop.PLAIN,
+        autocast_dtype(args.autocast),
+        count_given("--lora", args.lora),
+        asks_for_nf4(args.quantize),
+        count_given("--gpus", args.gpus),
+        args.batch or (1 if is_hf else None),
+        args.seq,
+    )
 
-    def spare_bytes(batch: int) -> int:
-        progress(f"Trying a batch of {batch}")
-        traced = request.trace(target.model, target.with_batch(batch).inputs, f"{target.name} at batch {batch}")
-        if (spare := traced.spare_bytes()) >= 0 or batch == 1:
-            best.clear()
-            best[batch] = traced.report
+
+def _largest(analyzer: "Analyzer", at: Callable[[int], Request], start: int, most: int, tolerance: float) -> int:
+    def spare_bytes(size: int) -> int:
+        if (spare := analyzer.plan(at(size)).spare_bytes()) >= 0:
+            analyzer.pin(at(size))  # each that fits is larger than the last
         return spare
 
-    largest = largest_batch(spare_bytes, target.batch)
-    ((batch, report),) = best.items()
-    if compare or request.options.capture:
-        progress(f"Tracing a batch of {batch} again")
-        report = request.trace(
-            target.model, target.with_batch(batch).inputs, f"{target.name} at batch {batch}", compare
-        ).report
-    return _with(report, max_batch=largest)
+    return largest(spare_bytes, start, most, tolerance)

@@ -3,14 +3,16 @@
 It chooses what to save, and its backward makes everything else once, at its first use, and keeps it until its last.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from remat.adapter.stock import saved_by_pytorch
+from remat.offline.planning import peak_of
 from remat.passes.nodes import storage_root
-from remat.plan.allot import Cost, step_peak
+from remat.plan.allot import Stage
 from remat.plan.cost import priced
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.graph import Graph, Plan
@@ -19,7 +21,6 @@ from remat.plan.tasks import Tasks
 from remat.reporting.model import PyTorchPlan, StepReport
 from remat.reporting.summary import share
 from remat.step.graph import CompiledGraph
-from remat.step.observe import ObservedStep
 
 SETTINGS = (1.0, 0.7, 0.5, 0.2, 0.1)  # of activation_memory_budget; 1 is its default
 
@@ -32,22 +33,21 @@ class Comparison:
         for setting in SETTINGS:
             self.saved[graph, setting] = {storage_root(node).name for node in saved_by_pytorch(joint, context, setting)}
 
-    def results(self, report: StepReport, step: ObservedStep) -> tuple[PyTorchPlan, ...]:
-        seconds = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
-        flops = sum(graph.flops * graph.calls for graph in report.graphs)
-        results = []
-        for setting in SETTINGS:
-            plans = {graph: _plan(graph, self.saved[graph, setting]) for graph in step.graphs}
-            peak = max(plan.peak_bytes for plan in plans.values())
-            if len(step.calls) > 1:
-                peak = step_peak(step.stages, dict(enumerate(map(Cost.of, plans.values()))))
-            peak += report.accumulated_bytes
-            calls = [plans[graph] for graph in step.calls]
-            extra_time = share(sum(plan.seconds for plan in calls) - seconds, seconds)
-            results.append(
-                PyTorchPlan(setting, peak, extra_time, share(sum(plan.extra_flops for plan in calls), flops))
-            )
-        return tuple(results)
+    def plans(self, graphs: Sequence[CompiledGraph]) -> dict[float, dict[int, Plan]]:
+        """For each setting, by the graph's number."""
+        return {s: {n: _plan(graph, self.saved[graph, s]) for n, graph in enumerate(graphs)} for s in SETTINGS}
+
+
+def compared(report: StepReport, stages: Sequence[Stage], setting: float, plans: dict[int, Plan]) -> PyTorchPlan:
+    seconds = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
+    flops = sum(graph.flops * graph.calls for graph in report.graphs)
+    calls = [plans[stage.graph] for stage in stages if stage.graph is not None]
+    return PyTorchPlan(
+        setting,
+        peak_of(stages, plans) + report.accumulated_bytes,
+        share(sum(plan.seconds for plan in calls) - seconds, seconds),
+        share(sum(plan.extra_flops for plan in calls), flops),
+    )
 
 
 def _plan(compiled: CompiledGraph, names: set[str]) -> Plan:

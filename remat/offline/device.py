@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from remat.errors import OptionError
 from remat.offline.loop import Loop, Optimizer, Parameter
-from remat.plan.allot import Cost, Stage, step_peak
+from remat.plan.allot import Stage
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.plan.check import check
 from remat.plan.devices import DEVICES, Device
@@ -33,13 +33,6 @@ def device_named(name: str) -> Device:
         if bare(device.name) == wanted:
             return device
     raise OptionError(f"unknown device {name!r}. The devices are {', '.join(DEVICES)}.")
-
-
-def peak_of(stages: Sequence[Stage], plans: Mapping[int, Plan]) -> int:
-    """As a report counts it: a step of one call goes by its graph's own peak."""
-    if sum(stage.graph is not None for stage in stages) == 1:
-        return max(plan.peak_bytes for plan in plans.values())
-    return step_peak(stages, {number: Cost.of(plan) for number, plan in plans.items()})
 
 
 @dataclass(frozen=True)
@@ -88,12 +81,12 @@ class Occupancy:
     def step_budget(self) -> Budget:
         return Budget("share", 1.0) if self.budget.kind == "auto" and self.capacity is None else self.budget
 
-    def capacity_for(self, report: Report) -> Capacity | None:
-        """With the slack of the report's plans."""
-        capacity = self.capacity
-        if capacity is None or capacity.allocator is None:
+    def with_slack(self, capacity: Capacity, calls: Sequence[Choice]) -> Capacity:
+        if capacity.allocator is None:
             return capacity
-        return capacity.with_slack_for([r for g in report.graphs for r in [requests_of(g.graph, g.plan)] * g.calls])
+        choices = {id(choice): choice for choice in calls}
+        requests = {key: requests_of(variant.graph, plan) for key, (variant, plan) in choices.items()}
+        return capacity.with_slack_for([requests[id(choice)] for choice in calls])
 
     def peak_in_hooks(self, graph: Graph, plan: Plan) -> int:
         """The most that a graph's backward holds while a hook updates one parameter, with the hook's temporaries."""
@@ -123,14 +116,15 @@ class Occupancy:
         backward = (max(stage.fixed.backward_peak_bytes, excess.get(stage.graph, 0)) for stage in stages)
         return [replace(s, fixed=s.fixed._replace(backward_peak_bytes=size)) for s, size in zip(stages, backward)]
 
-    def memory(self, peak: int, calls: Sequence[tuple[Graph, Plan]], capacity: Capacity | None) -> DeviceMemory:
+    def memory(self, peak: int, calls: Sequence[Choice], capacity: Capacity | None) -> DeviceMemory:
         """`peak` is that of a micro-batch with these calls, over any gradients that it adds to."""
         if self.loop is not Loop.IN_BACKWARD:
             temporaries = self.optimizer.temporary_bytes([parameter.bytes for parameter in self.trained], self.device)
             update = self.trained_bytes + temporaries if self.optimizer is not Optimizer.NONE else 0
         else:  # the peak of several calls has the hooks in it
-            update = self.peak_in_hooks(*calls[0]) if len(calls) == 1 else peak
-        kept = sum(v.bytes for graph, _ in calls for v in graph.values if v.kind is Kind.GRADIENT and not v.released)
+            update = self.peak_in_hooks(calls[0].variant.graph, calls[0].plan) if len(calls) == 1 else peak
+        values = (value for variant, _ in calls for value in variant.graph.values)
+        kept = sum(value.bytes for value in values if value.kind is Kind.GRADIENT and not value.released)
         return DeviceMemory(
             resident_bytes=self.resident_bytes,
             optimizer_bytes=self.held_bytes - self.resident_bytes,
@@ -144,10 +138,10 @@ class Occupancy:
             accumulated_bytes=self.accumulated_bytes,
         )
 
-    def added_to(self, report: Report, subject: str, peak: int) -> Report:
-        """`peak` is as for `memory`."""
-        capacity = self.capacity_for(report)
-        memory = self.memory(peak, [(g.graph, g.plan) for g in report.graphs for _ in range(g.calls)], capacity)
+    def added_to(self, report: Report, subject: str, peak: int, calls: list[Choice], known: Capacity | None) -> Report:
+        """`peak` is as for `memory`. `known` is the capacity with the slack of these calls, if that is known."""
+        capacity = known or (self.capacity and self.with_slack(self.capacity, calls))
+        memory = self.memory(peak, calls, capacity)
         notes = list(report.notes)
         if self.budget.kind == "auto" and self.total is None:
             notes.append(

@@ -16,7 +16,7 @@ from remat.adapter.isolation import tree_map_only
 from remat.adapter.ops import tree_leaves
 from remat.errors import RematError
 from remat.files import path_of
-from remat.offline.tracing import failure
+from remat.offline.failures import failure
 from remat.offline.weightless import Weightless
 
 
@@ -25,17 +25,25 @@ class Target:
     name: str
     model: Callable[..., Any]
     inputs: Any
+    notes: tuple[str, ...] = ()
+    identity: str | None = None  # all that the model is made from, where that can be told
 
     @property
     def batch(self) -> int:
-        """The first dimension of the first input tensor."""
+        """The first dimension of the first input tensor, or 0 if there is none."""
         tensors = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim]
-        if not tensors:
-            raise RematError(f"the inputs of {self.name} hold no tensor, so their batch size cannot be changed.")
-        return len(tensors[0])
+        return len(tensors[0]) if tensors else 0
 
-    def with_batch(self, batch: int) -> "Target":
+    def label(self, batch: int | None, seq: int | None) -> str:
+        return f"{self.name} at batch {batch}" if batch and self.name else self.name
+
+    def inputs_for(self, batch: int | None, seq: int | None) -> Any:
+        """None stands for its own size."""
         before, resized = self.batch, dict[int, torch.Tensor]()
+        if batch is None:
+            return self.inputs
+        if not before:
+            raise RematError(f"the inputs of {self.name} hold no tensor, so their batch size cannot be changed.")
 
         def resize(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.ndim or len(tensor) != before:
@@ -43,7 +51,7 @@ class Target:
             empty = torch.empty(batch, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
             return resized.setdefault(id(tensor), empty.requires_grad_(tensor.requires_grad))
 
-        return Target(self.name, self.model, tree_map_only(torch.Tensor, resize, self.inputs))
+        return tree_map_only(torch.Tensor, resize, self.inputs)
 
 
 def load_function(target: str) -> Target:

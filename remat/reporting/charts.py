@@ -9,7 +9,7 @@ import numpy as np
 from remat.reporting.model import GraphReport, PyTorchPlan
 from remat.reporting.summary import Point
 from remat.reporting.timeline import KINDS, MemoryByKind, memory_by_kind
-from remat.units import UNITS, seconds_text, size_text
+from remat.units import UNITS, peak_text, seconds_text, size_text
 
 WIDTH, HEIGHT = 460, 200  # of the area inside the axes
 HEADROOM = 1.1  # the top of an axis over the highest point, which leaves room for that point's label
@@ -92,7 +92,7 @@ def _memory_chart(title: str, usage: MemoryByKind, seconds: float, top: float, b
     for kind, stack in reversed(list(zip(KINDS, usage.memory[:, drawn].cumsum(axis=0)))):
         chart.areas.append((kind, _points(xs, [HEIGHT, *np.repeat(HEIGHT * (1 - stack / top), 2), HEIGHT])))
     peak = int(total.argmax())
-    chart.marks = [Mark(edges[peak], HEIGHT * (1 - total[peak] / top), f"peak {size_text(total[peak])}")]
+    chart.marks = [Mark(edges[peak], HEIGHT * (1 - total[peak] / top), f"peak {peak_text(total[peak])}")]
     return chart
 
 
@@ -105,7 +105,7 @@ def frontier_chart(points: list[Point], pytorch: tuple[PyTorchPlan, ...], budget
     top = max(LEAST_EXTRA_TIME, *(plan.extra_time for plan in everyone)) * HEADROOM
 
     def mark(plan: Point | PyTorchPlan, style: str, prefix: str = "") -> Mark:
-        label = f"{prefix}{size_text(plan.peak_bytes)}, +{plan.extra_time:.1%} time"
+        label = f"{prefix}{peak_text(plan.peak_bytes)}, +{plan.extra_time:.1%} time"
         return Mark(plan.peak_bytes / right * WIDTH, HEIGHT * (1 - plan.extra_time / top), label, style)
 
     ours = [mark(point, "chosen" if point.chosen else "tiled" if point.tiled else "plan") for point in points]

@@ -121,6 +121,19 @@ class PyTorchPlan:
 
 
 @dataclass(frozen=True)
+class Change:
+    """Flags that would make a job fit, and its figures with them."""
+
+    flags: str
+    peak_bytes: int  # the step's
+    job_bytes: int
+    total_bytes: int  # with the slack
+    extra_time: float
+    extra_flops: float
+    other_costs: str
+
+
+@dataclass(frozen=True)
 class Analysis:
     """What an offline analysis adds to a report."""
 
@@ -128,6 +141,8 @@ class Analysis:
     device_memory: DeviceMemory | None = None
     pytorch: tuple[PyTorchPlan, ...] = ()
     max_batch: int | None = None
+    max_seq: int | None = None
+    changes: tuple[Change, ...] = ()
     explain: str | None = None
 
 

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from remat.reporting import charts, summary, tables
 from remat.reporting.model import GraphReport, StepReport
 from remat.reporting.timeline import KINDS
-from remat.units import size_text
+from remat.units import peak_text, size_text
 
 NOTEBOOK_HEIGHT = 820  # pixels
 
@@ -18,7 +18,7 @@ NOTEBOOK_HEIGHT = 820  # pixels
 def _template() -> Template:
     loader = PackageLoader("remat.reporting")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["size"] = size_text
+    environment.filters.update(size=size_text, peak=peak_text)
     return environment.get_template("page.html")
 
 
@@ -28,8 +28,9 @@ def to_html(report: StepReport) -> str:
         report=report,
         fits=summary.fits(report),
         extra_time=summary.extra_time(report),
-        verdict=f"{tables.max_batch_sentence(report)} {tables.verdict(report)}",
+        verdict=f"{tables.largest_sentence(report)} {tables.verdict(report)}",
         device_table=device and tables.device_table(device),
+        changes_table=tables.changes_table(report),
         pytorch_table=tables.pytorch_table(report),
         explanations=[tables.explanation_lines(row) for row in summary.explanations(report)],
         sections=[_section(report, graph) for graph in report.graphs],

@@ -86,6 +86,8 @@ def to_json(report: StepReport) -> str:
         "device": report.graphs[0].device,
         "device_memory": device and asdict(device) | {"total_bytes": device.total_bytes},
         "max_batch": analysis.max_batch,
+        "max_seq": analysis.max_seq,
+        "changes": [asdict(change) for change in analysis.changes],
         "pytorch": [asdict(plan) for plan in analysis.pytorch],
         "explained": [asdict(row) for row in explanations(report)],
         "notes": report.notes,

@@ -9,7 +9,7 @@ from remat.reporting import breakdown, summary
 from remat.reporting.explain import Explanation
 from remat.reporting.model import DeviceMemory, GraphReport, StepReport
 from remat.reporting.timeline import live_at_peak
-from remat.units import seconds_text, size_text
+from remat.units import peak_text, seconds_text, size_text
 
 
 class Number(NamedTuple):
@@ -33,6 +33,10 @@ def _size(size: int) -> Number:
     return Number(size, size_text(size) if size else "-")
 
 
+def _peak(size: int) -> Number:
+    return Number(size, peak_text(size))
+
+
 def _share(share: float) -> Number:
     return Number(share, f"{share:.1%}")
 
@@ -46,68 +50,90 @@ def _seconds(seconds: float) -> Number:
 
 
 def verdict(report: StepReport) -> str:
-    budget, device = report.budget_bytes, report.analysis.device_memory
-    baseline = f"({size_text(report.baseline_peak_bytes)} with nothing recomputed)"
+    budget, device, peak = report.budget_bytes, report.analysis.device_memory, peak_text(report.peak_bytes)
     cost = f"{summary.extra_time(report):.1%} more time and {report.extra_flops:.1%} more FLOPs"
+    end = f"{peak} ({peak_text(report.baseline_peak_bytes)} with nothing recomputed), for {cost}."
     if device and device.capacity_bytes and not device.fits:
-        need, capacity = size_text(device.total_bytes, round_up=True), size_text(device.capacity_bytes)
-        peak = f"{'peak' if summary.within_budget(report) else 'lowest peak'} is {size_text(report.peak_bytes)}"
-        return (
-            f"Does not fit: training needs {need} of the device's {capacity}. The step's {peak} {baseline}, for {cost}."
-        )
+        need, capacity = peak_text(device.total_bytes), size_text(device.capacity_bytes)
+        which = "peak" if summary.within_budget(report) else "lowest peak"
+        return f"Does not fit: training needs {need} of the device's {capacity}. The step's {which} is {end}"
     if budget is not None and (report.measured_peak_bytes or 0) > budget:
-        measured = size_text(report.measured_peak_bytes or 0, round_up=True)
-        planned = f"The planned peak is {size_text(report.peak_bytes)} {baseline}, for {cost}."
-        return f"Does not fit a budget of {size_text(budget)}: a step was measured at {measured}. {planned}"
-    end = f"{baseline}, for {cost}."
+        measured = f"a step was measured at {peak_text(report.measured_peak_bytes or 0)}"
+        return f"Does not fit a budget of {size_text(budget)}: {measured}. The planned peak is {end}"
     if report.measured_peak_bytes is not None:
-        end += f" A step was measured at {size_text(report.measured_peak_bytes)}."
-    if budget is not None and report.peak_bytes > budget:
-        lowest = size_text(report.peak_bytes, round_up=True)
-        return f"Does not fit a budget of {size_text(budget)}: the lowest peak is {lowest} {end}"
+        end += f" A step was measured at {peak_text(report.measured_peak_bytes)}."
     if budget is None:
-        return f"The lowest peak is {size_text(report.peak_bytes)} {end}"
-    return f"Fits a budget of {size_text(budget)}: the peak is {size_text(report.peak_bytes)} {end}"
+        return f"The lowest peak is {end}"
+    if report.peak_bytes > budget:
+        return f"Does not fit a budget of {size_text(budget)}: the lowest peak is {end}"
+    return f"Fits a budget of {_limit_text(budget, report.peak_bytes)}: the peak is {end}"
 
 
-def max_batch_sentence(report: StepReport) -> str:
-    batch = report.analysis.max_batch
-    if batch is None:
-        return ""
-    return f"The largest batch that fits is {batch}." if batch else "No batch fits. These figures are for a batch of 1."
+def _limit_text(limit: int, peak: int) -> str:
+    """Never less than the text of a peak that is within it."""
+    return size_text(limit, round_up=peak <= limit and peak_text(peak) == peak_text(limit))
+
+
+def largest_sentence(report: StepReport) -> str:
+    batch, seq = report.analysis.max_batch, report.analysis.max_seq
+    if batch is not None:
+        return (
+            f"The largest batch that fits is {batch}."
+            if batch
+            else "No batch fits. These figures are for a batch of 1."
+        )
+    if seq is not None:
+        return (
+            f"The longest row that fits has {seq:,} tokens." if seq else "No row fits. These figures are for 1 token."
+        )
+    return ""
+
+
+def changes_table(report: StepReport) -> Table:
+    headings = ["with", "step's peak", "job's peak", "total", "extra time", "extra FLOPs", "other costs"]
+    rows: list[list[str | Number]] = [
+        [
+            change.flags,
+            *map(_peak, (change.peak_bytes, change.job_bytes, change.total_bytes)),
+            *map(_share, (change.extra_time, change.extra_flops)),
+            change.other_costs,
+        ]
+        for change in report.analysis.changes
+    ]
+    return Table("changes", "What would make it fit", headings, rows)
 
 
 def device_table(device: DeviceMemory) -> Table:
     step = "a micro-batch's own peak" if device.accumulated_bytes else "the step's peak"
     if device.gradient_bytes > device.accumulated_bytes:
         step += f" (with {size_text(device.gradient_bytes)} of gradients by its end)"
+    update, capacity = size_text(device.optimizer_step_bytes), device.capacity_bytes or 0
     parts = {
-        "parameters, buffers and inputs": device.resident_bytes,
-        f"optimizer state ({device.optimizer})": device.optimizer_bytes,
-        "accumulated gradients": device.accumulated_bytes,
-        step: device.peak_bytes - device.accumulated_bytes,
-        f"more for the optimizer's own step ({size_text(device.optimizer_step_bytes)} in all)": device.temporary_bytes,
-        "the job's peak": device.job_bytes if device.slack_bytes else 0,
-        "slack and libraries": device.slack_bytes,
-        "total": device.total_bytes,
-        "the device has": device.capacity_bytes or 0,
+        "parameters, buffers and inputs": _size(device.resident_bytes),
+        f"optimizer state ({device.optimizer})": _size(device.optimizer_bytes),
+        "accumulated gradients": _size(device.accumulated_bytes),
+        step: _peak(device.peak_bytes - device.accumulated_bytes),
+        f"more for the optimizer's own step ({update} in all)": _size(device.temporary_bytes),
+        "the job's peak": _peak(device.job_bytes if device.slack_bytes else 0),
+        "slack and libraries": _size(device.slack_bytes),
+        "total": _peak(device.total_bytes),
+        "the device has": Number(capacity, _limit_text(capacity, device.total_bytes)),
     }
-    return Table("device", "Memory on the device", ["use", "size"], [[use, _size(n)] for use, n in parts.items() if n])
+    return Table("device", "Memory on the device", ["use", "size"], [[use, n] for use, n in parts.items() if n.value])
 
 
 def frontier_table(points: list[summary.Point]) -> Table:
     rows: list[list[str | Number]] = []
     for point in points:
         remarks = ", ".join(["tiled"] * point.tiled + ["chosen"] * point.chosen)
-        peak = Number(point.peak_bytes, size_text(point.peak_bytes, round_up=True))
-        rows.append([peak, _share(point.extra_time), _share(point.extra_flops), remarks])
+        rows.append([_peak(point.peak_bytes), _share(point.extra_time), _share(point.extra_flops), remarks])
     return Table("frontier", "The frontier", ["peak", "extra time", "extra FLOPs", ""], rows)
 
 
 def pytorch_table(report: StepReport) -> Table:
     headings = ["activation_memory_budget", "peak", "extra time", "extra FLOPs"]
     rows: list[list[str | Number]] = [
-        [Number(setting, f"{setting:g}"), _size(plan.peak_bytes), _share(plan.extra_time), _share(plan.extra_flops)]
+        [Number(setting, f"{setting:g}"), _peak(plan.peak_bytes), _share(plan.extra_time), _share(plan.extra_flops)]
         for plan in report.analysis.pytorch
         for setting in [plan.activation_memory_budget]
     ]
@@ -171,7 +197,7 @@ def graph_sentence(graph: GraphReport) -> str:
     calls = f", called {graph.calls} times" * (graph.calls > 1)
     budget = "" if graph.budget_bytes is None else f" in the step's budget of {size_text(graph.budget_bytes)}"
     return (
-        f"{graph.name}{calls}: peak {size_text(graph.peak_bytes)}{budget} ({size_text(graph.baseline_peak_bytes)} "
+        f"{graph.name}{calls}: peak {peak_text(graph.peak_bytes)}{budget} ({peak_text(graph.baseline_peak_bytes)} "
         f"with nothing recomputed), {summary.share(graph.extra_flops, graph.flops):.1%} more FLOPs"
     )
 

@@ -34,11 +34,12 @@ def show(report: StepReport, console: Console, with_frontier: bool) -> None:
 
 def _parts(report: StepReport, with_frontier: bool) -> Iterator[RenderableType]:
     analysis = report.analysis
-    if sentence := tables.max_batch_sentence(report):
+    if sentence := tables.largest_sentence(report):
         yield plain(sentence, "bold")
     yield plain(tables.verdict(report), "bold green" if summary.fits(report) else "bold red")
     if analysis.subject:
         yield plain(analysis.subject)
+    yield from _table(tables.changes_table(report))
     if analysis.device_memory:
         yield from _table(tables.device_table(analysis.device_memory))
     for graph in report.graphs:

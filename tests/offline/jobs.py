@@ -29,6 +29,16 @@ def analyze(capsys, *args):
     return Outcome(main(["analyze", *map(str, args)]), *capsys.readouterr())
 
 
+def memory_of(answer):
+    """Of a report, or of the command's JSON."""
+    return (answer if isinstance(answer, dict) else json.loads(answer.to_json()))["device_memory"]
+
+
+def job_peak(answer):
+    memory = memory_of(answer)
+    return memory["total_bytes"] - memory["slack_bytes"]
+
+
 def chain():
     print("what a model prints")
     return WithLoss(mlp(8)), (torch.randn(512, 32),)

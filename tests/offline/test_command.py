@@ -97,6 +97,12 @@ def test_a_modules_name_stays_text(capsys):
         ([CHAIN, "--accumulate", "--optimizer-in-backward"], "choose either"),
         ([CHAIN, "--explain", "nothing"], "matches no module"),
         ([CHAIN, "--max-batch"], "needs a size to fit"),
+        (["hf:./nowhere", "--max-seq"], "--max-seq needs a size to fit"),
+        (["hf:./nowhere", "--max-seq", "--max-batch"], "cannot go with --max-batch"),
+        ([CHAIN, "--max-seq", "--device", "t4"], "--max-seq is for hf: targets"),
+        ([CHAIN, "--lora", "eight"], "--lora cannot be 'eight'. It takes a whole number"),
+        ([CHAIN, "--gpus", "0"], "--gpus cannot be '0'"),
+        ([Path(__file__).parent / "version-2", "--gpus", "2"], "--gpus needs a model to trace"),
     ],
 )
 def test_bad_input_gets_one_message_and_no_output(capsys, tmp_path, args, cause):

@@ -1,27 +1,17 @@
 """What `remat analyze` says of a whole job: its loop, and its optimizer."""
 
-import json
 import re
 
 import pytest
 import torch
 
 import remat
-from remat.units import size_text
+from remat.units import peak_text, size_text
 from tests.offline import jobs
-from tests.offline.jobs import HERE, LOOPS, analyze
+from tests.offline.jobs import HERE, LOOPS, analyze, job_peak, memory_of
 
 HEAVY, MIB = f"{HERE}:heavy", 2**20
 PARAMETERS = 4 * 513 * 512 * 4
-
-
-def memory_of(report):
-    return json.loads(report.to_json())["device_memory"]
-
-
-def job_peak(report):
-    memory = memory_of(report)
-    return memory["total_bytes"] - memory["slack_bytes"]
 
 
 def schedules(report):
@@ -113,7 +103,7 @@ def test_no_batch_fits_if_the_optimizers_own_step_does_not(capsys):
 
 def test_the_tables_and_charts_agree_with_the_verdict_under_accumulation():
     report = remat.analyze(*jobs.heavy(), budget="min", compiler="eager", accumulate=True)
-    page, peak = report.to_html(), size_text(report.peak_bytes)
+    page, peak = report.to_html(), peak_text(report.peak_bytes)
     assert report.peak_bytes == report.graphs[0].peak_bytes + PARAMETERS
     live = re.search('<table class="live">.*?</table>', page, re.DOTALL)[0]
     assert sum(map(int, re.findall(r'data-value="(\d+)"', live)[1::2])) == report.peak_bytes

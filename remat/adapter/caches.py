@@ -1,0 +1,28 @@
+"""Where torch keeps what it has compiled, and the settings that its own keys cover."""
+
+import json
+from pathlib import Path
+
+import torch
+import torch._dynamo.config
+import torch._functorch.config
+import torch._inductor.config
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+
+def cache_directory() -> Path | None:
+    """None if the user has turned torch's caches off."""
+    return None if torch.compiler.config.force_disable_caches else Path(cache_dir())
+
+
+def settings_of_torch() -> str:
+    configs = (torch._dynamo.config, torch._functorch.config, torch._inductor.config)
+    settings = [config.save_config_portable() for config in configs]  # type: ignore[attr-defined]
+    return json.dumps([torch.version.git_version, torch.get_default_dtype(), settings], default=_text, sort_keys=True)
+
+
+def _text(value: object) -> object:
+    """The same in every process, unless it is an object that only its address tells from others."""
+    if isinstance(value, set | frozenset):
+        return sorted(str(_text(item)) for item in value)
+    return getattr(value, "__qualname__", None) or repr(value)

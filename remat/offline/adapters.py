@@ -1,0 +1,116 @@
+"""Gives the fake copy of a model LoRA adapters, and weights in 4 bits.
+
+Layers are changed in place, since a function may refer to one that is no module's child.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from remat.adapter.fake import Fakes
+from remat.errors import RematError
+from remat.offline.layers import features, head_and_body
+from remat.units import size_text
+
+BLOCK_ELEMENTS = 64
+SCALING = 2.0  # its value does not change the graph, unless it is 1
+
+
+class LoRA(nn.Module):
+    """PEFT's layer with no dropout, under PEFT's names, so that the same patterns match in a real run."""
+
+    def __init__(self, base_layer: nn.Module, rank: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.in_features, self.out_features = features(base_layer)
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(self.in_features, rank, bias=False, dtype=dtype)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, self.out_features, bias=False, dtype=dtype)})
+
+    @property
+    def weight(self) -> Any:
+        return self.base_layer.weight
+
+    @property
+    def bias(self) -> Any:
+        return self.base_layer.bias
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result, down, up = self.base_layer(x), self.lora_A["default"], self.lora_B["default"]
+        return (result + up(down(x.to(down.weight.dtype))) * SCALING).to(result.dtype)  # type: ignore[arg-type]
+
+
+def adapt(fakes: Fakes, models: Sequence[nn.Module], rank: int | None, nf4: bool, autocast: Any) -> list[str]:
+    """Returns notes on what was done."""
+    found = list(map(head_and_body, models))
+    layers = list(dict.fromkeys(layer for _, body in found for layer in body))
+    if not layers:
+        raise RematError(
+            f"{'lora' if rank else 'quantize'} is for nn.Linear layers other than the head. It found none."
+        )
+    heads = ", ".join(head for head, _ in found if head)
+    notes, others = [], f" The head, {heads}, is left as it is." if heads else ""
+    if rank and any(hasattr(module, "lora_A") for model in models for module in model.modules()):
+        raise RematError("the model has LoRA adapters already, so leave lora out.")
+    dtypes = {layer: _dtype_of(layer) for layer in layers}
+    for parameter in fakes.tensors if rank else ():
+        parameter.requires_grad_(parameter.requires_grad and not isinstance(parameter, nn.Parameter))
+    if nf4:
+        count, size = _quantize(fakes, models, layers, autocast)
+        notes.append(f"{count} frozen linear layers are in NF4, and take {size_text(size)} with their scales.{others}")
+    if rank:
+        size = sum(_add_adapter(fakes, layer, rank, dtypes[layer]) for layer in layers)
+        notes.append(f"Only adapters of rank {rank} on {len(layers)} linear layers train: {size_text(size)}.{others}")
+    return notes
+
+
+def _dtype_of(layer: Any) -> torch.dtype:
+    """That it had before any quantization. bitsandbytes' 8-bit layers do not record that, and are made from fp16."""
+    dtype = getattr(getattr(layer.weight, "quant_state", None), "dtype", layer.weight.dtype)
+    return dtype if dtype.is_floating_point else torch.float16
+
+
+def _become(layer: nn.Module, new: nn.Module) -> None:
+    layer.__class__, layer.__dict__ = type(new), vars(new.train(layer.training))
+
+
+def _add_adapter(fakes: Fakes, layer: nn.Module, rank: int, dtype: torch.dtype) -> int:
+    """Returns its bytes."""
+    base = object.__new__(type(layer))
+    base.__dict__ = vars(layer)
+    with fakes:
+        adapted = LoRA(base, rank, dtype)
+    _become(layer, adapted)
+    added = [*adapted.lora_A.parameters(), *adapted.lora_B.parameters()]
+    fakes.tensors += added
+    return sum(parameter.nbytes for parameter in added)
+
+
+def _quantize(fakes: Fakes, models: Sequence[nn.Module], layers: list[Any], autocast: Any) -> tuple[int, int]:
+    """With bitsandbytes' own layer. Returns how many layers it changed, and their bytes."""
+    try:
+        import bitsandbytes as bnb
+    except ImportError:
+        raise RematError("quantize needs bitsandbytes. Install it with: pip install bitsandbytes") from None
+    plain = [layer for layer in layers if fakes.is_plain(layer.weight) and not hasattr(layer.weight, "quant_state")]
+    if not (plain := [layer for layer in plain if layer.weight.is_floating_point()]):
+        raise RematError("the model is quantized already, so leave quantize out.")
+    if not (frozen := [layer for layer in plain if not layer.weight.requires_grad]):
+        raise RematError("weights in 4 bits cannot train, and no linear layer is frozen. Add lora, or freeze some.")
+    packed: dict[torch.Tensor, Any] = {}  # by the weight that each replaces, which layers may share
+    for layer in frozen:
+        (inputs, outputs), weight = features(layer), layer.weight
+        if weight not in packed:
+            with fakes:
+                whole = torch.empty(outputs, inputs, dtype=weight.dtype)
+                data, state = bnb.functional.quantize_4bit(whole, blocksize=BLOCK_ELEMENTS, quant_type="nf4")
+                packed[weight] = nn.Parameter(data, requires_grad=False)
+            packed[weight].quant_state = state
+        new = bnb.nn.Linear4bit(inputs, outputs, False, autocast or weight.dtype, False, "nf4", device="meta")
+        new.weight, new.bias, new.quant_state = packed[weight], layer.bias, packed[weight].quant_state
+        _become(layer, new)
+    replaced = packed.keys() - {parameter for model in models for parameter in model.parameters()}
+    added = [part for new in packed.values() for part in (new, new.quant_state.absmax, new.quant_state.code)]
+    fakes.tensors = [*(tensor for tensor in fakes.tensors if tensor not in replaced), *added]
+    return len(frozen), sum(tensor.nbytes for tensor in added)

@@ -1,0 +1,211 @@
+"""Runs a training step through the backend on fake tensors, with no code generated and nothing allocated."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from remat.adapter import aot, dynamo, fake, inductor
+from remat.adapter.aot import Boxed, PartitionFn
+from remat.adapter.autograd import leaves_under
+from remat.adapter.fake_cuda import cuda_rules
+from remat.adapter.ops import tree_leaves
+from remat.adapter.recorder import close_recorder
+from remat.backend import compile_under
+from remat.compilers import Compiler
+from remat.errors import RematError
+from remat.offline.adapters import adapt
+from remat.offline.failures import USE_CAPTURE, failure, own_line
+from remat.offline.groups import Groups, usual_groups
+from remat.offline.layers import outermost
+from remat.offline.loop import Parameter
+from remat.offline.request import Request
+from remat.passes.clean import results
+from remat.passes.nodes import val
+from remat.plan.budget import Budget
+from remat.reporting import latest
+from remat.step.coordinator import Coordinator
+from remat.step.graph import CompiledGraph
+from remat.step.observe import ObservedStep
+from remat.step.records import Phase
+
+UNLIMITED = Budget("bytes", 2**80)  # so that tracing searches for no plan
+MOST_STEPS = 3  # a graph is compiled again if the loss uses an output that it was expected not to
+MOST_READS = 1000  # of tensors' values; more is a loop that waits for one to change
+
+# Sees each joint graph before remat changes it, with the keyword arguments of a partition function.
+OnJoint = Callable[[CompiledGraph, fx.GraphModule, dict[str, Any]], None]
+
+
+class _Tracer(Compiler):
+    run_ops = False
+
+    def __init__(self, step: "FakeStep", graph: CompiledGraph, coordinator: Coordinator) -> None:
+        super().__init__(graph, coordinator)
+        self.device, self.on_joint, self.groups = step.request.device, step.on_joint, step.groups
+        options = coordinator.options
+        self.inductor = options.compiler == "inductor"
+        self.config = inductor.config_of(options.mode, options.inductor)
+        self.inputs: list[list[Any]] = []  # of each call until its backward, since another plan may save any of them
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
+        def shown(joint: fx.GraphModule, joint_inputs: Sequence[Any], **context: Any) -> Any:
+            if self.on_joint and not aot.is_nested_region(joint):
+                self.on_joint(self.graph, joint, context)
+            return partition(joint, joint_inputs, **context)
+
+        def forward(graph: fx.GraphModule) -> Boxed:
+            return self._stand_in(graph, self.inputs.append) if self.graph.attempts else aot.op_by_op(graph)
+
+        def backward(graph: fx.GraphModule) -> Boxed:
+            examples = [val(node) for node in graph.graph.find_nodes(op="placeholder")]
+            return self._backward(graph, examples, lambda graph, _: self._stand_in(graph, self._let_go))
+
+        if self.inductor:
+            return inductor.trace_with(module, inputs, self.config, shown, forward, backward)
+        return aot.compile_with(module, inputs, shown, forward, backward)
+
+    def gated(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        return self.groups.holding_outputs(compiled) if self.groups else compiled
+
+    def _let_go(self, _: list[Any]) -> None:
+        del self.inputs[-1:]
+
+    def _stand_in(self, module: fx.GraphModule, on_call: Callable[[list[Any]], None]) -> Boxed:
+        """Gives results of the right shapes at once. Under the fake mode, they are fake."""
+        sizes = self.graph.sizes
+        examples = [val(node) if isinstance(node, fx.Node) else node for node in results(module.graph)]
+
+        tensors = [(index, val(node)) for index, node in enumerate(module.graph.find_nodes(op="placeholder"))]
+        passed = {id(t.untyped_storage()): index for index, t in tensors if isinstance(t, torch.Tensor)}
+
+        def like(inputs: list[Any], example: Any) -> Any:
+            if not isinstance(example, torch.Tensor):
+                return sizes(example) if isinstance(example, torch.SymInt) else example
+            shape, strides = sizes.shape(example), list(map(sizes, example.stride()))
+            source = passed.get(id(example.untyped_storage()))
+            if source is not None and inputs[source].dtype is example.dtype:  # a saved input stays in memory
+                return inputs[source].as_strided(shape, strides)
+            return torch.empty_strided(shape, strides, dtype=example.dtype)
+
+        def run(inputs: list[Any]) -> list[Any]:
+            on_call(list(inputs))
+            return [like(inputs, example) for example in examples]
+
+        return aot.boxed(run)
+
+
+class FakeStep:
+    """A copy of a model and its inputs, with the adapters and the groups of parameters that a request gives it."""
+
+    def __init__(self, model: Callable[..., Any], inputs: Any, request: Request, on_joint: OnJoint | None) -> None:
+        self.request, self.on_joint = request, on_joint
+        self.autocast = getattr(torch, request.autocast) if request.autocast else None
+        self.reads: list[str] = []  # where Python read a tensor's value
+        self.returned_bytes = 0
+        self.coordinator = Coordinator(request.with_options(budget=UNLIMITED, capture=None).options)
+        self.coordinator.recorder_type = fake.FakeRecorder
+        self.backend = self._compile  # one object, by which Dynamo knows it
+        self.fakes = fakes = fake.Fakes(self._note_read)
+        self.model, self.inputs = _copies(fakes, model, inputs)
+        models, self.notes = outermost(fakes.modules), []
+        groups = fakes.groups
+        if request.lora or request.nf4:
+            if groups:
+                raise RematError("lora and quantize come before sharding. Pass the model unsharded, with gpus.")
+            self.notes = adapt(fakes, models, request.lora, request.nf4, self.autocast)
+        if request.shards and not groups and not (groups := usual_groups(models)):
+            raise RematError("gpus shards an nn.Module, and the model has none.")
+        for module in fakes.modules:
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # or bitsandbytes repacks its weight for CPU inference
+                vars(module)["support_avx512bf16_for_cpu"] = False
+        self.groups = Groups(groups, self.coordinator.calls.__len__, self.backend) if groups else None
+        sharded = {parameter for group in groups for parameter, _, _ in group.parameters}
+        whole = [tensor for tensor in fakes.tensors if tensor not in sharded]
+        batch = {id(leaf) for leaf in tree_leaves(self.inputs) if not isinstance(leaf, nn.Parameter)}
+        # Of the tensors that every card has whole.
+        self.resident_bytes = fakes.bytes_of(whole)
+        self.trained = [Parameter(t.numel(), t.itemsize) for t in whole if t.requires_grad and id(t) not in batch]
+
+    def _note_read(self) -> None:
+        self.reads.append(own_line(traceback.extract_stack()))
+        if len(self.reads) > MOST_READS:
+            raise RematError(
+                f"{self.reads[-1]} keeps reading tensors' values, which are not known offline. {USE_CAPTURE}"
+            )
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        with dynamo.errors_unwrapped():
+            return compile_under(self.coordinator, module, inputs, partial(_Tracer, self))
+
+    def observe(self) -> ObservedStep:
+        """Runs steps until no graph changes any more, and returns the last."""
+        close_recorder()
+        with ExitStack() as stack:
+            stack.callback(close_recorder)
+            stack.enter_context(latest.undisturbed())
+            stack.enter_context(torch.random.fork_rng([]))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(fake.quietly())
+            if self.request.device.type == "cuda":
+                stack.enter_context(cuda_rules())
+            compiled = stack.enter_context(fake.compiled_apart(self.model, self.backend))
+            for _ in range(MOST_STEPS):
+                with self.groups.one_step() if self.groups else nullcontext():
+                    self._run(compiled, self.autocast)
+                if not (step := self.coordinator.latest_step):
+                    raise RematError(
+                        "no training graph reached remat. TORCH_LOGS=graph_breaks shows what Dynamo skips."
+                    )
+                if all(graph.record.phase is not Phase.STALE for graph in step.graphs):
+                    break
+        assert step
+        return step
+
+    def _run(self, compiled: Callable[..., Any], autocast: torch.dtype | None) -> None:
+        try:
+            with self.fakes:
+                with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                    result = compiled(**self.inputs) if isinstance(self.inputs, Mapping) else compiled(*self.inputs)
+                roots, returned = _roots(result), (t for t in tree_leaves(result) if isinstance(t, torch.Tensor))
+                self.returned_bytes = self.fakes.bytes_of(filter(self.fakes.is_plain, returned))
+                # Unlike `backward`, this sets no `.grad` on a real tensor that the copy may still refer to.
+                torch.autograd.grad(roots, leaves_under(roots), list(map(torch.empty_like, roots)), allow_unused=True)
+        except RematError:
+            raise
+        except Exception as error:
+            guessed = (
+                f" {self.reads[-1]} had read a tensor's value, and was given zero. {USE_CAPTURE}" if self.reads else ""
+            )
+            raise RematError(failure("the model", error) + guessed) from error
+
+
+def _roots(result: Any) -> list[torch.Tensor]:
+    """What the backward starts from: the loss if there is one, or else every result that has a gradient."""
+    loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+    leaves = tree_leaves(result if loss is None else loss)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.grad_fn]
+    if not tensors:
+        raise RematError(
+            f"the model returned a {type(result).__name__} that has no gradient, so there is no backward to plan. "
+            "It should return a loss, tensors or an object with `.loss`, made from parameters that require gradients."
+        )
+    return [tensor for tensor in tensors if tensor.ndim == 0] or tensors
+
+
+def _copies(fakes: fake.Fakes, model: Callable[..., Any], inputs: Any) -> tuple[Callable[..., Any], Any]:
+    if not callable(model):
+        raise RematError(f"the model must be a module or a function, and it is a {type(model).__name__}.")
+    inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
+    if not isinstance(inputs, tuple | list | Mapping):
+        raise RematError(f"the inputs must be a tuple or a dict of arguments, and they are a {type(inputs).__name__}.")
+    try:
+        return fakes.copy_of(model, inputs)
+    except RematError:
+        raise
+    except Exception as error:
+        raise RematError(failure("copying the model and its inputs", error)) from error

@@ -1,0 +1,135 @@
+"""A step as the planner's plain graphs, whether it was traced or read from files. This needs no torch."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import count, takewhile
+from typing import NamedTuple
+
+from remat.offline.loop import Loop, Parameter
+from remat.plan.allot import Stage
+from remat.plan.devices import Device
+from remat.plan.gradients import Fate, is_released
+from remat.plan.graph import Graph, Plan
+from remat.plan.memory import replanned_for
+from remat.plan.select import Candidates, Choice, Variant, are_alike
+from remat.reporting.model import GraphReport, variant_notes
+from remat.serialize.graph_file import fates_named
+from remat.serialize.schema import GradientsRecord, TrainedRecord
+
+
+class Fates(NamedTuple):
+    """Turns the fates that gradients were seen to have into those to plan for."""
+
+    loop: Loop | None  # None for the captured one
+    for_the_job: bool
+
+    def of(self, names: Iterable[str]) -> frozenset[Fate]:
+        captured = fates_named(names)
+        return captured if self.loop is None else self.loop.value | (captured & {Fate.BUFFERED})
+
+    def release(self, names: Iterable[str]) -> bool:
+        return is_released(self.of(names), self.for_the_job)
+
+
+class Tiling(NamedTuple):
+    kept: Variant  # with no gradient released, and no `finest`
+    trained: Sequence[TrainedRecord]
+
+
+class PlainGraph:
+    """One graph of a step in each of its tilings, priced for a device."""
+
+    def __init__(self, name: str, device: Device, tiling: Callable[[int], Tiling | None]) -> None:
+        """`tiling` gives None past the last."""
+        self.name, self.device, self.tiling = name, device, cache(tiling)
+        self._releasing = cache(self._variant_releasing)  # loops that free the same gradients share their searches
+        self._finest = cache(self._finest_alike)
+
+    def released(self, tiling: Tiling, fates: Fates) -> frozenset[int]:
+        """The inputs whose gradients are."""
+        return frozenset(record.value for record in tiling.trained if fates.release(record.fates))
+
+    def notes(self, choice: Choice, fates: Fates, wants_tiles: bool) -> tuple[list[str], list[str]]:
+        """All of them, and those that say what keeps the peak from going lower."""
+        raise NotImplementedError
+
+    def _variant_releasing(self, number: int, released: frozenset[int], plan: Plan | None = None) -> Variant:
+        tiling = self.tiling(number)
+        assert tiling
+        return replace(tiling.kept, finest=self._finest(number)).releasing(released, plan)
+
+    def _finest_alike(self, number: int) -> Graph | None:
+        tiling, finer = self.tiling(number), self.tiling(number + 1) if number else None
+        if tiling and finer and are_alike(tiling.kept.graph, finer.kept.graph):
+            return self._finest(number + 1) or finer.kept.graph
+        return None
+
+    def tilings(self) -> list[Tiling]:
+        return list(filter(None, takewhile(bool, map(self.tiling, count()))))
+
+    def _variant(self, fates: Fates, number: int) -> Variant | None:
+        return self._releasing(number, self.released(tiling, fates)) if (tiling := self.tiling(number)) else None
+
+    def candidates(self, fates: Fates) -> Candidates:
+        return Candidates(partial(self._variant, fates))
+
+    def replanned(self, number: int, plan: Plan, fates: Fates) -> Choice:
+        """The same schedule of the same tiling, with the figures that it has with these fates."""
+        tiling = self.tiling(number)
+        assert tiling
+        variant = self._variant_releasing(number, self.released(tiling, fates), plan)
+        return Choice(variant, replanned_for(variant.graph, plan))
+
+    def report(self, choice: Choice, fates: Fates, peak: int, budget: int | None, calls: int) -> GraphReport:
+        (variant, plan), candidates = choice, self.candidates(fates)
+        notes, advice = self.notes(choice, fates, budget is None or candidates.fastest().plan.peak_bytes > budget)
+        report = GraphReport(
+            self.name,
+            variant.graph,
+            plan,
+            candidates.baseline,
+            candidates.untiled.graph,
+            candidates.variants,
+            peak,
+            budget,
+            self.device.name,
+            calls,
+            (*variant_notes(variant), *notes),
+            variant.tiles,
+            tuple(advice),
+        )
+        report.playback, report.baseline_playback  # noqa: B018 (both run the checker)
+        return report
+
+
+@dataclass
+class PlainStep:
+    graphs: dict[int, PlainGraph]
+    kept_stages: Sequence[Stage]  # with no gradient released
+    gradients: Sequence[GradientsRecord]
+    resident_bytes: int  # parameters, buffers and inputs
+    trained: Sequence[Parameter]
+    notes: Sequence[str] = ()
+
+    @cached_property
+    def calls(self) -> Counter[object]:
+        return Counter(stage.graph for stage in self.kept_stages if stage.graph is not None)
+
+    @property
+    def device(self) -> Device:
+        return next(iter(self.graphs.values())).device
+
+    def stages(self, fates: Fates) -> list[Stage]:
+        freed: Counter[int] = Counter()
+        for record in self.gradients:
+            freed[record.stage] += record.bytes if fates.release(record.fates) else 0
+        stages = enumerate(self.kept_stages)
+        return [replace(stage, gradient_bytes=max(stage.gradient_bytes - freed[n], 0)) for n, stage in stages]
+
+    def bytes_with(self, fate: Fate, fates: Fates) -> int:
+        return sum(record.bytes for record in self.gradients if fate in fates.of(record.fates))
+
+    def accumulated_bytes(self, fates: Fates) -> int:
+        return self.bytes_with(Fate.ADDED, fates) if fates.for_the_job else 0

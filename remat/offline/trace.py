@@ -1,0 +1,77 @@
+"""What tracing finds out about a step. It holds for any budget, optimizer, loop and number of cards."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+
+from remat.offline.loop import Parameter
+from remat.offline.sharding import Layout, sharded
+from remat.offline.step import Fates, PlainGraph, PlainStep, Tiling
+from remat.plan.allot import Stage
+from remat.plan.devices import Device
+from remat.plan.select import Choice
+from remat.serialize.schema import GradientsRecord
+
+# Notes on the values that cannot be tiled. Which are worth one depends on the peak, so they are listed for each
+# power of two.
+Obstacles = Sequence[Sequence[str]]
+PEAK_BITS = 64
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    name: str
+    notes: Sequence[str]
+    notes_if_released: Sequence[str]  # if the loop frees any of its gradients
+    advice: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All but the graphs' ops."""
+
+    graphs: Sequence[GraphFacts]
+    stages: Sequence[Stage]
+    gradients: Sequence[GradientsRecord]
+    resident_bytes: int  # with none of the layout's parameters
+    trained: Sequence[Parameter]  # the same
+    layout: Layout | None
+    lazy_bytes: int  # of the outputs that could be lazy
+    notes: Sequence[str]
+
+
+@dataclass
+class Trace:
+    """Tilings take time to make, so each is made when it is first asked for."""
+
+    outline: Outline
+    device: Device
+    tiling: Callable[[int, int], Tiling | None]  # by the graph's number and its own
+    obstacles: Callable[[int], Obstacles]
+
+    @cached_property
+    def _whole(self) -> PlainStep:
+        outline = self.outline
+        graphs: dict[int, PlainGraph] = {number: _TracedGraph(self, number) for number in range(len(outline.graphs))}
+        sizes = outline.resident_bytes, outline.trained
+        return PlainStep(graphs, outline.stages, outline.gradients, *sizes, outline.notes)
+
+    def gpus(self, asked_for: int | None) -> int:
+        return asked_for or (self.outline.layout.gpus if self.outline.layout else 1)
+
+    def step(self, gpus: int | None) -> PlainStep:
+        layout = self.outline.layout
+        return sharded(self._whole, layout, self.gpus(gpus)) if layout else self._whole
+
+
+class _TracedGraph(PlainGraph):
+    def __init__(self, trace: Trace, number: int) -> None:
+        self.facts, self.obstacles = trace.outline.graphs[number], cache(partial(trace.obstacles, number))
+        super().__init__(self.facts.name, trace.device, partial(trace.tiling, number))
+
+    def notes(self, choice: Choice, fates: Fates, wants_tiles: bool) -> tuple[list[str], list[str]]:
+        untiled = self.tiling(0)
+        notes = self.facts.notes_if_released if untiled and self.released(untiled, fates) else self.facts.notes
+        bits = min(choice.plan.peak_bytes.bit_length(), PEAK_BITS - 1)
+        obstacles = self.obstacles()[bits] if wants_tiles else ()
+        return [*notes, *obstacles], [*obstacles, *self.facts.advice]

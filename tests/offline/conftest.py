@@ -1,0 +1,20 @@
+from unittest.mock import Mock
+
+import pytest
+
+from remat.offline import analysis, cache
+
+
+@pytest.fixture(autouse=True)
+def kept_traces(tmp_path_factory, monkeypatch):
+    """Each test starts with none. Inductor's own cache stays where it is."""
+    directory, usual = tmp_path_factory.mktemp("cache"), cache.cache_directory
+    monkeypatch.setattr(cache, "cache_directory", lambda: usual() and directory)
+    return directory
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Counts them."""
+    monkeypatch.setattr(analysis, "traced", counted := Mock(wraps=analysis.traced))
+    return counted
