@@ -1,5 +1,6 @@
 """What depends on what in a joint graph, as far as tiling is concerned."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
@@ -8,8 +9,8 @@ from torch import fx
 from remat.adapter.ops import op_name, written_arguments
 from remat.passes.drift import SEEDED
 from remat.passes.nodes import in_backward, is_random, is_tensor, storage_root, val
-from remat.passes.shapes import Symbols
-from remat.passes.tiling.rules import size_query
+from remat.passes.shapes import Symbols, shape_of
+from remat.passes.tiling.rules import FROM_NOTHING, MATMULS, TRANSPOSES, operands_of, size_query
 
 
 class Dependencies:
@@ -35,6 +36,29 @@ class Dependencies:
         inputs = (node for node in self.nodes if node.op == "placeholder" and is_tensor(node))
         draws = (node for node in self.nodes if is_random(node) or op_name(node.target) in SEEDED)
         return self.downstream([*(node for node in inputs if val(node).is_floating_point()), *draws], self.nodes)
+
+    def gradients_of(self, product: fx.Node) -> list[fx.Node]:
+        """What the products in its own backward are given for the gradient of its result, where that is computed."""
+        found = []
+        for operand in (n for other in self._backward_products[product.meta.get("seq_nr")] for n in operands_of(other)):
+            while operand.target in TRANSPOSES:
+                operand = operand.all_input_nodes[0]
+            if (
+                operand in self.backward
+                and shape_of(operand) == shape_of(product)
+                and operand.target not in FROM_NOTHING
+            ):
+                found.append(operand)
+        return found if product.target in MATMULS else []
+
+    @cached_property
+    def _backward_products(self) -> defaultdict[int | None, list[fx.Node]]:
+        """By autograd's number for the op of the forward that each belongs to."""
+        products = defaultdict[int | None, list[fx.Node]](list)
+        for node in self.nodes:
+            if node.target in MATMULS and node in self.backward and "seq_nr" in node.meta:
+                products[node.meta["seq_nr"]].append(node)
+        return products
 
     def may_remake(self, node: fx.Node) -> bool:
         """Whether each tile may compute it for itself. Nothing compares a gradient, whose last bit may then differ."""

@@ -125,7 +125,8 @@ class Growth:
         return MIXES_ROWS if node in self.ops or not _has_no_rule(node) else "is not known to work row by row"
 
     def _spread(self) -> None:
-        pending = [(self.seed, RESULT, self.rows)]
+        # The backward of a gather or a sum reads no wide value, so nothing else may lead to the seed's gradient.
+        pending = [(node, RESULT, self.rows) for node in (*self.graph.gradients_of(self.seed), self.seed)]
         while pending and not self.shorter_axes:
             node, value, rows = pending.pop()
             if node not in self.ops and self._admit(node, value, rows):
