@@ -8,7 +8,7 @@ from torch import fx
 
 from remat.adapter.ops import op_name, written_arguments
 from remat.passes.drift import SEEDED
-from remat.passes.nodes import in_backward, is_random, is_tensor, storage_root, val
+from remat.passes.nodes import HOISTED, in_backward, is_random, is_tensor, storage_root, val
 from remat.passes.shapes import Symbols, shape_of
 from remat.passes.tiling.rules import FROM_NOTHING, MATMULS, TRANSPOSES, operands_of, size_query
 
@@ -44,7 +44,7 @@ class Dependencies:
             while operand.target in TRANSPOSES:
                 operand = operand.all_input_nodes[0]
             if (
-                operand in self.backward
+                self._is_a_gradient(operand)
                 and shape_of(operand) == shape_of(product)
                 and operand.target not in FROM_NOTHING
             ):
@@ -56,9 +56,12 @@ class Dependencies:
         """By autograd's number for the op of the forward that each belongs to."""
         products = defaultdict[int | None, list[fx.Node]](list)
         for node in self.nodes:
-            if node.target in MATMULS and node in self.backward and "seq_nr" in node.meta:
+            if node.target in MATMULS and self._is_a_gradient(node) and "seq_nr" in node.meta:
                 products[node.meta["seq_nr"]].append(node)
         return products
+
+    def _is_a_gradient(self, node: fx.Node) -> bool:
+        return node in self.backward or HOISTED in node.meta
 
     def may_remake(self, node: fx.Node) -> bool:
         """Whether each tile may compute it for itself. Nothing compares a gradient, whose last bit may then differ."""
