@@ -18,7 +18,8 @@ def cache_directory() -> Path | None:
 def settings_of_torch() -> str:
     configs = (torch._dynamo.config, torch._functorch.config, torch._inductor.config)
     settings = [config.save_config_portable() for config in configs]  # type: ignore[attr-defined]
-    return json.dumps([torch.version.git_version, torch.get_default_dtype(), settings], default=_text, sort_keys=True)
+    state = [torch.version.git_version, torch.get_default_dtype(), torch.get_num_threads()]
+    return json.dumps([state, settings], default=_text, sort_keys=True)
 
 
 def _text(value: object) -> object:

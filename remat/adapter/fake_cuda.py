@@ -14,6 +14,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.library import _scoped_library, fallthrough_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from remat.adapter.dynamo import untraced
 from remat.adapter.isolation import SharedPatch
 
 aten = torch.ops.aten
@@ -41,6 +42,7 @@ def cuda_rules() -> Iterator[None]:
 @SharedPatch
 @contextmanager
 def _kernels() -> Iterator[None]:
+    """Uncompiled code between two graphs calls them, where Dynamo would take them for the model's own."""
     on_cuda, on_cpu = (
         set(torch._C._dispatch_get_registrations_for_dispatch_key(key)) for key in ("AutocastCUDA", "AutocastCPU")
     )
@@ -50,11 +52,11 @@ def _kernels() -> Iterator[None]:
             packet, _, overload = name.partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
             if f"aten::{name}" in on_cuda:
-                library.impl(name, partial(_autocast, op, packet), KEY_NAME)
+                library.impl(name, untraced(partial(_autocast, op, packet)), KEY_NAME)
             else:
-                library.impl(name, partial(_skip_autocast, op), KEY_NAME, with_keyset=True)
+                library.impl(name, untraced(partial(_skip_autocast, op)), KEY_NAME, with_keyset=True)
         attention = partial(_autocast, _attention, "scaled_dot_product_attention")
-        library.impl("scaled_dot_product_attention", attention, KEY_NAME)
+        library.impl("scaled_dot_product_attention", untraced(attention), KEY_NAME)
         yield
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from remat.adapter.fake import Fakes
 from remat.errors import RematError
-from remat.offline.layers import features, head_and_body
+from remat.offline.layers import features, head_and_body, never_quantized
 from remat.units import size_text
 
 BLOCK_ELEMENTS = 64
@@ -50,19 +50,20 @@ def adapt(fakes: Fakes, models: Sequence[nn.Module], rank: int | None, nf4: bool
             f"{'lora' if rank else 'quantize'} is for nn.Linear layers other than the head. It found none."
         )
     heads = ", ".join(head for head, _ in found if head)
-    notes, others = [], f" The head, {heads}, is left as it is." if heads else ""
+    notes = []
     if rank and any(hasattr(module, "lora_A") for model in models for module in model.modules()):
         raise RematError("the model has LoRA adapters already, so leave lora out.")
     dtypes = {layer: _dtype_of(layer) for layer in layers}
     for parameter in fakes.tensors if rank else ():
         parameter.requires_grad_(parameter.requires_grad and not isinstance(parameter, nn.Parameter))
     if nf4:
-        count, size = _quantize(fakes, models, layers, autocast)
-        notes.append(f"{count} frozen linear layers are in NF4, and take {size_text(size)} with their scales.{others}")
+        spared = set().union(*map(never_quantized, models))
+        count, size = _quantize(fakes, models, [layer for layer in layers if layer not in spared], autocast)
+        notes.append(f"{count} frozen linear layers are in NF4, and take {size_text(size)} with their scales.")
     if rank:
         size = sum(_add_adapter(fakes, layer, rank, dtypes[layer]) for layer in layers)
-        notes.append(f"Only adapters of rank {rank} on {len(layers)} linear layers train: {size_text(size)}.{others}")
-    return notes
+        notes.append(f"Only adapters of rank {rank} on {len(layers)} linear layers train: {size_text(size)}.")
+    return notes + [f"The head, {heads}, is left as it is."] * bool(heads)
 
 
 def _dtype_of(layer: Any) -> torch.dtype:

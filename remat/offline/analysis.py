@@ -1,7 +1,7 @@
 """`remat.analyze`: the backend's plan for a model, with none of its tensors allocated."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,7 +57,7 @@ def analyze(
         asks_for_nf4(quantize),
         count_given("gpus", gpus),
     )
-    analyzer = Analyzer(Target("", model, inputs))
+    analyzer = Analyzer(Target("", model, dict(inputs) if isinstance(inputs, Mapping) else inputs))
     planning = analyzer.plan(request)
     trace, report = analyzer.trace(request), planning.report
     assert isinstance(trace, FreshTrace)

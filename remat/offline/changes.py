@@ -70,7 +70,8 @@ class _Search:
         edits = self._edits()
         alone = list(filter(None, [*(self._tried([edit]) for edit in edits), self._with_smaller_batch([])]))
         yield from alone or filter(None, [self._together(edits)])
-        yield from filter(None, [self._with_more_cards()])
+        if cards := self._with_more_cards([]) or (LAZY in edits and self._with_more_cards([LAZY])):
+            yield cards
 
     def _edits(self) -> list[Edit]:
         """Those that apply, from the cheapest on."""
@@ -142,15 +143,18 @@ class _Search:
                 return found
         return None
 
-    def _with_more_cards(self) -> Change | None:
+    def _with_more_cards(self, edits: list[Edit]) -> Change | None:
+        """The fewest that are enough, of the powers of two. One trace serves for all."""
         if not self.target or self.first.occupancy.total is None or self.request.options.budget.kind == "share":
             return None
-        gpus = 1 << self.target.gpus.bit_length()
-        while gpus <= MOST_GPUS and (planning := self._planned([edit := _cards(gpus)])):
-            if planning.could_fit() and (found := _change([edit], planning)):
-                return found
-            gpus *= 2
-        return None
+        counts = [2**bits for bits in range(self.target.gpus.bit_length(), MOST_GPUS.bit_length())]
+
+        def tried(gpus: int) -> Change | None:
+            planning = self._planned(both := [*edits, _cards(gpus)])
+            return _change(both, planning) if planning and planning.could_fit() else None
+
+        most = tried(counts.pop()) if counts else None
+        return most and next(filter(None, map(tried, counts)), most)
 
 
 def _micro_batches(request: Request, whole: int, batch: int) -> Edit:

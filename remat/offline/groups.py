@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from remat.adapter.autograd import in_backward
 from remat.adapter.fsdp import FsdpGroup
 from remat.adapter.isolation import tree_map_only
 from remat.offline.layers import blocks_of
@@ -51,15 +52,19 @@ class Groups:
         @torch.compiler.disable
         def forward(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = _cast(group.input_dtype, (args, kwargs))
-            self.events.append(Event(number, True, not self.depth, 2 * self.calls_so_far()))
+            self._note(number, enters=True)
             self.depth += 1
             try:
                 return _cast(group.output_dtype, compiled(*args, **kwargs))
             finally:
                 self.depth -= 1
-                self.events.append(Event(number, False, not self.depth, 2 * self.calls_so_far()))
+                self._note(number, enters=False)
 
         return forward
+
+    def _note(self, group: int, enters: bool) -> None:
+        if not in_backward():  # where a checkpoint runs a block again, its parameters are gathered already
+            self.events.append(Event(group, enters, not self.depth, 2 * self.calls_so_far()))
 
     @contextmanager
     def one_step(self) -> Iterator[None]:

@@ -44,6 +44,12 @@ def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, module
 
 
+def never_quantized(model: nn.Module) -> set[nn.Module]:
+    """transformers names layers that must keep their precision. T5 casts its values to the dtype of one's weight."""
+    names = {name for module in model.modules() for name in getattr(module, "_keep_in_fp32_modules", None) or ()}
+    return {layer for path, layer in model.named_modules() if names.intersection(path.split("."))}
+
+
 def head_and_body(model: nn.Module) -> tuple[str | None, list[nn.Module]]:
     """The name of its head, if it has one, and its other linear layers."""
     layers = {layer: name for name, layer in _linear_layers(model)}

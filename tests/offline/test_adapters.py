@@ -126,6 +126,24 @@ def test_lazy_outputs_predict_a_real_job(capsys, tmp_path):
     assert whole > 1.1 * measured
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+@pytest.mark.parametrize(
+    ("config", "quantized"),
+    [
+        (transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2), 4),
+        (transformers.T5Config(num_layers=1, d_model=64, d_ff=64, num_heads=1, decoder_start_token_id=0), 14),
+    ],
+    ids=["gpt2", "t5"],
+)
+def test_all_the_flags_go_together_in_other_families(capsys, tmp_path, config, quantized):
+    config.save_pretrained(tmp_path)
+    flags = ["--lora=4", "--quantize=nf4", "--gpus=2", "--device=t4", "--autocast=bf16", "--compiler=eager", "--seq=8"]
+    found = analyze(capsys, f"hf:{tmp_path}", *flags, "--json")
+    assert found.status == 0
+    assert f"{quantized} frozen linear layers are in NF4" in " ".join(found.json["notes"])
+
+
 def test_a_function_takes_the_flags(capsys):
     found = analyze(capsys, f"{HERE}:heavy", *FLAGS, "--lora", 2, "--json").json
     assert memory_of(found)["optimizer_bytes"] == 2 * (4 * 2 * 512 * 2 * 4)
