@@ -7,6 +7,8 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, TrainingArguments
 
+from remat.trainer import RematCallback
+
 MODEL = "distilbert/distilgpt2"
 
 
@@ -40,10 +42,8 @@ def main(argv: list[str] | None = None) -> transformers.Trainer:
     parser.add_argument("--output", default="distilgpt2-finetuned")
     args = parser.parse_args(argv)
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
-    # In place, because Trainer reads the signature of `forward` and saves the model's own state dict.
-    model.compile(backend="remat", options={"budget": args.budget, "compiler": args.compiler})
-    trainer = make_trainer(model, args.output, args.steps)
+    trainer = make_trainer(AutoModelForCausalLM.from_pretrained(MODEL), args.output, args.steps)
+    trainer.add_callback(RematCallback(budget=args.budget, compiler=args.compiler))
     trainer.train()
     return trainer
 

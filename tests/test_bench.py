@@ -163,3 +163,12 @@ def test_a_job_at_a_peers_peak_is_given_that_as_a_total():
     contenders = [EAGER, Contender("equal", method, {"budget": PEERS_PEAK}, ["eager"])]
     eager, equal = compare_jobs(small_tune, LOOPS["one-batch"], contenders)
     assert given == [Budget("total", eager["peak_bytes"])] and equal["budget_bytes"] == eager["peak_bytes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["trainers", "--jobs", "sft"], ["lowest", "--workloads", "gat"]], ids=" ".join)
+def test_the_lowest_peak_is_below_checkpointings(command, tmp_path):
+    assert main([*command, "--small", "--compiler", "eager", "--results", str(tmp_path)]) == 0
+    (path,) = tmp_path.glob("cpu/*.json")
+    plain, checkpointed, lowest, *_ = json.loads(path.read_text())["rows"]
+    assert lowest["peak_bytes"] < checkpointed["peak_bytes"] < plain["peak_bytes"] and lowest["extra_flops"] > 0

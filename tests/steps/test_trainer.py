@@ -17,8 +17,10 @@ import remat
 from bench.trainers import losses_of, measure_last_step
 from bench.trl_jobs import SMALL, llama, trainer_for
 from remat.adapter.profiling import graphs_compiled
+from remat.plan.graph import Action
 from remat.trainer import RematCallback
 from remat.units import size_text
+from tests.exact.checks import instructions_of
 from tests.support import recomputed_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:Most of this step's memory", "error:.*own gradient checkpointing")
@@ -195,3 +197,22 @@ def test_a_full_fine_tune_under_inductor_and_autocast(job, tmp_path):
 
     assert losses(RematCallback(budget="min")) == pytest.approx(losses(), abs=1e-2)
     assert recomputed_ops()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_model_trains_under_autocast(bits, tmp_path):
+    """As most QLoRA scripts have it: bf16 products, and quantized scales."""
+    four = {"load_in_4bit": True, "bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_use_double_quant": True}
+    settings = transformers.BitsAndBytesConfig(**(four if bits == 4 else {"load_in_8bit": True}))
+    llama(replace(SMALL, width=64)).save_pretrained(tmp_path)
+
+    def losses(*callbacks):
+        model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=settings, device_map="cpu")
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+        return losses_of(trained(plain_trainer(tmp_path, callbacks, model, bf16=True)))
+
+    assert losses(callback()) == pytest.approx(losses(), abs=1e-2)
+    (graph,) = remat.report().graphs
+    assert any("base_layer" in graph.graph.ops[index].module for _, index in instructions_of(Action.RERUN))
