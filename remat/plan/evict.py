@@ -11,7 +11,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -201,13 +200,9 @@ class _Round:
         return most
 
 
-class _Choice(NamedTuple):
-    """How a recomputation gets one of the values that it reads."""
-
-    cost: float
-    task: int | None  # that restores it, or None to keep `instance` live until then
-    instance: int  # the value's latest
-    advance: bool  # the task is already scheduled for later, and moves up instead of running once more
+# How a recomputation gets one of the values that it reads: the cost; the task that restores it, or None to keep it
+# live until then; its latest instance; and whether that task is scheduled for later, and moves up instead of repeating.
+_Choice = tuple[float, int | None, int, bool]
 
 
 class _RecomputationBuilder:
@@ -252,24 +247,30 @@ class _RecomputationBuilder:
         return round_.tasks.all[task].inputs
 
     def _cost(self, value: int) -> float:
-        if value in self.choices:
-            return self.choices[value].cost
-        round_, time, tasks = self.round, self.time, self.round.tasks
-        instance = bisect_left(round_.births, time, round_.first_instance[value], round_.first_instance[value + 1]) - 1
-        cost = self.price * round_.sizes[instance] * round_._weight(round_.deaths[instance], time)
-        forbidden = value in tasks.overridden and round_.births[instance] < round_.timeline.backward_start
-        self.choices[value] = choice = _Choice(math.inf if forbidden else cost, None, instance, False)
-        if not forbidden and (not cost or len(self.choices) > MOST_VALUES_VISITED):
+        """This is the search's innermost function, so it calls as few others as it can."""
+        choices, round_, time = self.choices, self.round, self.time
+        if value in choices:
+            return choices[value][0]
+        births, weights, end = round_.births, round_.weight_before_list, round_.first_instance[value + 1]
+        instance = bisect_left(births, time, round_.first_instance[value], end) - 1
+        death, tasks = round_.deaths[instance], round_.tasks
+        cost = self.price * round_.sizes[instance] * (weights[time] - weights[death + 1]) if time > death else 0.0
+        if value in tasks.overridden and births[instance] < round_.timeline.backward_start:
+            cost = math.inf
+        choices[value] = cost, None, instance, False
+        if not cost or (len(choices) > MOST_VALUES_VISITED and cost < math.inf):
             return cost
-        for task in tasks.repeats_for(value):
-            total, advance = tasks.all[task].seconds, False
-            if instance + 1 < round_.first_instance[value + 1] and len(tasks.all[task].outputs) == 1:
-                later = round_.births[instance + 1]
-                waiting = self.price * tasks.bytes[value] * round_._weight(time - 1, later)
-                if waiting < total and later > time and round_.timeline.schedule[later] == task:
+        for number in tasks.repeats_for(value):
+            task = tasks.all[number]
+            total, advance = task.seconds, False
+            if instance + 1 < end and len(task.outputs) == 1 and (later := births[instance + 1]) > time:
+                waiting = self.price * tasks.bytes[value] * (weights[later] - weights[time])
+                if waiting < total and round_.timeline.schedule[later] == number:
                     total, advance = waiting, True
-            if total < choice.cost:
-                total += sum(map(self._cost, tasks.all[task].inputs))
-            if total < choice.cost:
-                self.choices[value] = choice = _Choice(total, task, instance, advance)
-        return choice.cost
+            for source in task.inputs:
+                if total >= cost:
+                    break
+                total += self._cost(source)
+            if total < cost:
+                cost, choices[value] = total, (total, number, instance, advance)
+        return cost

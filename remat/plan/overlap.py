@@ -15,21 +15,20 @@ LEAD = 3
 def overlapped(timeline: Timeline) -> Timeline:
     """Waits for each store later, and starts each load earlier."""
     tasks = timeline.tasks
-    memory = timeline.memory + timeline.overwritten_bytes
-    clock = np.cumsum(tasks.seconds[timeline.schedule] * timeline.active)
+    memory = (timeline.memory + timeline.overwritten_bytes).tolist()
+    clock = np.cumsum(tasks.seconds[timeline.schedule] * timeline.active).tolist()
     moves: dict[int, set[int]] = defaultdict(set)
     removed = []
-    for time in np.flatnonzero(timeline.active).tolist():
+    for time in np.flatnonzero(timeline.active & tasks.is_transfer[timeline.schedule]).tolist():
         task = int(timeline.schedule[time])
         action, value = tasks.all[task].instruction
-        if action not in (Action.WAIT_STORE, Action.LOAD):
-            continue
         size, lead = tasks.bytes[value], LEAD * tasks.all[tasks.load[value]].seconds
         if action is Action.WAIT_STORE:
             direction, stop = 1, timeline.backward_start
         else:
-            earlier = (timeline.value == value) & (timeline.birth < time)
-            direction, stop = -1, max(timeline.backward_start, int(timeline.death[earlier].max()))
+            instances = slice(*np.searchsorted(timeline.value, [value, value + 1]))
+            earlier = timeline.death[instances][timeline.birth[instances] < time]
+            direction, stop = -1, max(timeline.backward_start, int(earlier.max()))
         position = time
         while position + direction != stop and abs(clock[position] - clock[time]) < lead:
             if memory[position + direction] + size > timeline.peak:

@@ -177,6 +177,7 @@ class Tasks:
         self.movable = np.array([task.movable for task in tasks])
         self.is_rerun = np.array([task.instruction.action is Action.RERUN for task in tasks])
         self.is_repeat = np.array([task.instruction.action in (Action.RERUN, Action.LOAD) for task in tasks])
+        self.is_transfer = np.array([task.instruction.action in (Action.WAIT_STORE, Action.LOAD) for task in tasks])
         # A lower bound on the seconds that evicting each value adds. Delaying a backward op adds none.
         self.least_seconds = np.full(len(self.bytes), np.inf)
         for value in self.rerun.keys() | self.load.keys():
