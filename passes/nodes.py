@@ -44,7 +44,9 @@ def is_tensor(node: object) -> bool:
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
+    if isinstance(value := val(node), torch.Tensor):  # the usual case, for which flattening is slow
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def tensors_involved(node: fx.Node) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Facts about the op of an FX node."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,10 +16,20 @@ __all__ = ["is_dense", "tree_leaves"]
 def op_name(target: object) -> str:
     """Such as "aten.mm", without the overload."""
     if isinstance(target, OpOverload):
-        return target._schema.name.replace("::", ".")
+        return _operator_name(target)
     if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
     return getattr(target, "__name__", str(target))
+
+
+@cache
+def _operator_name(op: OpOverload) -> str:
+    return op._schema.name.replace("::", ".")
+
+
+@cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 def is_operator(target: object) -> bool:
@@ -43,15 +54,15 @@ def signature(op: OpOverload) -> str:
 
 
 def argument_names(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+    return list(_defaults(op))
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """Every argument of an operator's call by name, defaults included."""
     if not isinstance(node.target, OpOverload):
         return {}
-    schema = node.target._schema.arguments
-    return {a.name: a.default_value for a in schema} | {a.name: v for a, v in zip(schema, node.args)} | node.kwargs
+    defaults = _defaults(node.target)
+    return defaults | dict(zip(defaults, node.args)) | node.kwargs
 
 
 def written_arguments(node: fx.Node) -> list[fx.Node]:
