@@ -16,7 +16,6 @@ from typing import Any
 from remat.adapter import autograd
 from remat.adapter.measurement import Measurement
 from remat.adapter.recorder import Recorder
-from remat.errors import BudgetError
 from remat.options import Options
 from remat.plan.budget import Budget, Capacity
 from remat.plan.select import footprint_of
@@ -83,9 +82,8 @@ class FrameHistory:
 class Coordinator:
     """There is one for each set of options. The backend calls `plan` and `accept`, and compiled code the rest."""
 
-    def __init__(self, options: Options, capacity: Capacity | None = None) -> None:
-        """`capacity` stands for a device other than the one that the tensors are on."""
-        self.options, self.job = options, Job(options.budget, capacity, self.warn_once)
+    def __init__(self, options: Options) -> None:
+        self.options, self.job = options, Job(options.budget, self.warn_once)
         self.on_graph: Callable[[CompiledGraph], None] = lambda graph: None
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
@@ -161,8 +159,8 @@ class Coordinator:
             log.debug("%s was planned at %d bytes and compiled to %s", graph.frame.name, plan.peak_bytes, footprint)
             return False
         if verdict is Verdict.REFUSE:
-            self.refuse(reports.graph_refusal(graph))
-        elif verdict is Verdict.WARN:
+            raise reports.graph_refusal(graph)
+        if verdict is Verdict.WARN:
             self.warn_once([too_large_alone(graph.frame.name, footprint.peak_bytes, budget.bytes or 0)])
         history.bounds = graph.program.ranges.by_source(record.range.bounds)
         history.compilations, graph.tries_to_measure = history.compilations + 1, TRIES_TO_MEASURE
@@ -348,7 +346,7 @@ class Coordinator:
                 _advance(graph, Trigger.NEW_JOB)
         revision = policy.review(record := step.record(), budget)
         if revision.refuse:
-            self.refuse(reports.step_refusal(record, step.graphs))
+            raise reports.step_refusal(record, step.graphs)
         for number, graph in enumerate(step.graphs):
             history, stale = self.history(graph.frame), number in revision.stale
             if stale or not (history.step and policy.keeps_frame(history.step.record(), record, graph.frame.key)):
@@ -361,9 +359,6 @@ class Coordinator:
         """A backward has been given a gradient for an output that its plan expected to get none."""
         self.frames[graph.frame.key].all_outputs_used = True
         _advance(graph, Trigger.REJECTED)  # the backward that takes it has been neither planned nor audited
-
-    def refuse(self, error: BudgetError) -> None:
-        raise error
 
     def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
         return unmet_overrides([graph.program for graph in graphs])

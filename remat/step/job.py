@@ -22,9 +22,8 @@ MOST_OPTIMIZER_BYTES = 3  # times the parameters: their gradients, and two tempo
 
 
 class Job:
-    def __init__(self, budget: Budget, capacity: Capacity | None, warn: Callable[[list[str]], None]) -> None:
-        """`capacity` stands for a device other than the one that the tensors are on."""
-        self.budget, self.capacity, self.warn = budget, capacity, warn
+    def __init__(self, budget: Budget, warn: Callable[[list[str]], None]) -> None:
+        self.budget, self.warn = budget, warn
         self.gradients = GradientHistory(budget.is_for_the_job)
         self.usages: dict[torch.device, DeviceUsage] = {}
         self.optimizers: list[OptimizerRecording] | None = None  # None until they have been looked for
@@ -34,8 +33,8 @@ class Job:
         the reading of its start.
         """
         device, gradient_bytes = graph.program.torch_device, graph.frame.gradient_bytes
-        if self.capacity or self.budget.kind not in ("auto", "total"):
-            return self.capacity
+        if self.budget.kind not in ("auto", "total"):
+            return None
         if device not in self.usages or not in_a_step:
             self.usages[device] = DeviceUsage(self.budget, device, gradient_bytes)
             if self.usages[device].capacity.in_use < graph.frame.parameter_bytes and device.type == "cpu":
