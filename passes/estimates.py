@@ -22,19 +22,21 @@ BAG_MAX_MODE = 2  # its backward reads where each maximum came from, and not the
 ADD_ROWS_INTEGERS = 16  # for each token: a bound on its own sort's and on those inside the kernels that it calls
 
 
-def estimate(node: fx.Node, sizes: Sizes) -> int:
+def estimate(node: fx.Node, sizes: Sizes, for_a_gpu: bool = False) -> int:
+    """`for_a_gpu` says that fake CPU tensors stand for a GPU's, as they do offline."""
     name = op_name(node.target)
     inputs = [val(other) for other in node.all_input_nodes if is_tensor(other)]
+    on_cpu = not for_a_gpu and all(tensor.is_cpu for tensor in inputs[:1])
     if name in work.CONVOLUTIONS:
         # Weights are repacked; a backward also repacks their gradient, and a GPU may transpose an activation.
         weight = sizes.span_bytes(inputs[2 if "backward" in name else 1])
-        return weight * (2 if "backward" in name else 1) + (0 if inputs[0].is_cpu else sizes.span_bytes(inputs[0]))
+        return weight * (2 if "backward" in name else 1) + (0 if on_cpu else sizes.span_bytes(inputs[0]))
     if name in work.MATMULS:
         # BLAS takes a matrix only if its rows or its columns are dense.
         strides = [(t, sorted(map(sizes, t.stride()[-2:]))) for t in inputs[-2:] if min(sizes.shape(t)[-2:] or [0]) > 1]
         return sum(sizes.elements(t) * t.itemsize for t, (least, *_) in strides if least != 1 and t.ndim > 1)
     if work.is_attention(node) and "backward" in name:
-        if not inputs[0].is_cpu and "query" in named_arguments(node):
+        if not on_cpu and "query" in named_arguments(node):
             arguments = named_arguments(node)
             return _gpu_attention_backward_bytes(val(arguments["query"]), val(arguments["key"]), sizes)
         # The CPU kernel wants the incoming gradient with its heads innermost.
@@ -50,8 +52,8 @@ def estimate(node: fx.Node, sizes: Sizes) -> int:
     if node.target is ADD_ROWS:
         return add_rows_bytes(inputs[0], inputs[1], sizes)
     if "embedding_bag" in name:
-        return _embedding_bag_bytes(node, sizes)
-    if name == "aten.masked_scatter" and not inputs[0].is_cpu:
+        return _embedding_bag_bytes(node, sizes, on_cpu)
+    if name == "aten.masked_scatter" and not on_cpu:
         # A running sum of the mask, which is made contiguous first, as is the source.
         source = val(named_arguments(node)["source"])
         return sizes.elements(val(node)) * (INDEX + 1) + _copy_bytes(source, sizes) * (not source.is_contiguous())
@@ -75,7 +77,7 @@ def add_rows_bytes(table: torch.Tensor, rows: torch.Tensor, sizes: Sizes) -> int
     return width * (tokens * rows.itemsize + max(summing, rounding)) + tokens * INDEX * ADD_ROWS_INTEGERS
 
 
-def _embedding_bag_bytes(node: fx.Node, sizes: Sizes) -> int:
+def _embedding_bag_bytes(node: fx.Node, sizes: Sizes, on_cpu: bool) -> int:
     """Several integers for each index, and copies of what there is for each bag. The table is read where it is."""
     arguments = {name: val(other) for name, other in named_arguments(node).items() if is_tensor(other)}
     table, indices = arguments.pop("weight", None), arguments.pop("indices")
@@ -89,7 +91,7 @@ def _embedding_bag_bytes(node: fx.Node, sizes: Sizes) -> int:
     # A GPU sums each row's gradient in fp32, in segments of a few indices.
     rows, width = sizes.shape(val(node))
     segments = min(rows, sizes.elements(indices)) + sizes.elements(indices) // BAG_SEGMENT
-    return total + (0 if indices.is_cpu else segments * (width * torch.float32.itemsize + 2 * INDEX))
+    return total + (0 if on_cpu else segments * (width * torch.float32.itemsize + 2 * INDEX))
 
 
 def _flash_attention_bytes(node: fx.Node, sizes: Sizes) -> int:

@@ -47,9 +47,10 @@ class Usage(NamedTuple):
 class Workspaces:
     """An op is run only if it fits in `affordable` bytes: one that does not may be tiled away, and never run whole."""
 
-    def __init__(self, hints: Sizes, pure: Collection[str], inductor: bool, run_ops: bool) -> None:
+    def __init__(self, hints: Sizes, pure: Collection[str], inductor: bool, run_ops: bool, for_a_gpu: bool) -> None:
         """`hints` are the sizes of the call being compiled. `run_ops` is False where there is no device."""
         self.hints, self.pure, self.inductor = hints, pure, inductor
+        self.for_a_gpu = for_a_gpu  # whatever device the tensors are on
         self.affordable = ALWAYS_AFFORDABLE if run_ops else None
         self.smallest_deferred = math.inf
         self.out_of_memory: set[str] = set()  # the ops that were affordable, and yet did not fit
@@ -91,7 +92,7 @@ class Workspaces:
                 return measured
             if sizes != self.hints and (measured := self._measure(node, self.hints, None)):
                 return Usage(int(measured.workspace * growth))
-        return Usage(estimate(node, sizes))
+        return Usage(estimate(node, sizes, self.for_a_gpu))
 
     def _body_bytes(self, body: fx.GraphModule, sizes: Sizes) -> int:
         """An upper bound: every value of a subgraph but those that it returns, and its largest workspace, at once."""

@@ -106,7 +106,8 @@ class Program:
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
-        self.workspaces = Workspaces(self.hints, self.pure | {op_name(LOOP)}, setting.inductor, setting.run_ops)
+        pure, for_a_gpu = self.pure | {op_name(LOOP)}, setting.device is not None and self.device.type == "cuda"
+        self.workspaces = Workspaces(self.hints, pure, setting.inductor, setting.run_ops, for_a_gpu)
         legality, self.overrides = self._restrictions(joint)
         self.untiled = LoweredGraph(self, joint, legality, self.overrides.of)
         self._tilings: Tilings | None = None  # until a budget calls for tiles

@@ -83,6 +83,12 @@ def test_a_gpu_profile_follows_cudas_autocast_and_fused_attention():
         assert torch.ones(2, dtype=torch.bfloat16).softmax(-1).dtype is torch.bfloat16
 
 
+def test_a_gpu_profile_counts_the_accumulator_of_attentions_backward():
+    report = remat.analyze(Attention(), torch.randn(1, 4096, 64), device="h100", autocast="bf16", compiler="eager")
+    (backward,) = (op for op in report.graphs[0].graph.ops if "attention" in op.target and op.backward)
+    assert backward.workspace >= 4096 * 64 * 4
+
+
 def test_tiles_are_planned_and_reported():
     workload = WORKLOADS["lm"](small=True)
     report = remat.analyze(workload.model, workload.batch, budget="7MiB")
