@@ -183,11 +183,11 @@ class Program:
         self.segments = [lowered.positions_of(gradients) for gradients in segments]
         groups = assign_fusion_groups(graph, plan, playback) if barriers else [0] * len(plan.schedule)
         modules = emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
+        registered = cache(lambda loop: loop.registered(self.hints, op_by_op))
         for module in modules if lowered.tiles else ():
             for node in module.graph.find_nodes(op="call_function", target=LOOP):
                 node.meta[TILED_LOOP] = lowered.loops[node.meta[LOOP_NAME]]
-            if not self.setting.inductor:
-                bind_loops(module, cache(lambda loop: loop.registered(self.hints, op_by_op)))
+            bind_loops(module, registered)  # a compiler may then put its own code in their bodies' place
         return modules
 
     def notes(self) -> list[str]:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from remat.plan.allot import Allotment, Cost, Stage, most_frugal, step_peak
 from remat.plan.audit import Footprint
-from remat.plan.bound import least_peak
+from remat.plan.bound import Bound, least_peak
 from remat.plan.gradients import releasing
 from remat.plan.graph import Graph, Kind, Op, Plan
 from remat.plan.search import Frontier
 
-WORTH_TILING = 0.97  # smaller tiles that are slower must bring the lowest peak down to this share of what it was
-AS_FAST = 1.01  # times the seconds, for tiles that do not count as slower
+# Smaller tiles that are slower must lower the peak by these shares: of itself, and of the share of time that they add.
+LEAST_GAIN, GAIN_PER_SLOWDOWN = 0.03, 0.1
+AS_FAST = 0.01  # more time, for tiles that do not count as slower
 
 Audits = Mapping[Plan, Footprint]  # what the compiled code of a graph's plans really takes
 
@@ -39,6 +40,10 @@ class Variant:
         """Plans that hold little between the forward and the backward, which is when a step's other graphs run."""
         gap = (Frontier(self.finest) if self.finest else self.frontier).baseline.peak_bytes
         return Frontier(self.graph, gap, searched=self.finest)
+
+    @cached_property
+    def bound(self) -> Bound:
+        return Bound(self.graph)
 
     def releasing(self, parameters: Container[int], plan: Plan | None = None) -> "Variant":
         """With the gradients of these inputs released, as far as `plan` allows."""
@@ -139,8 +144,8 @@ def _worth_it(alike: list[Variant]) -> Iterator[Variant]:
     yield (last := alike[0])
     for variant in alike[1:]:
         finer, other = variant.frontier.lowest, last.frontier.lowest
-        is_as_fast = finer.peak_bytes < other.peak_bytes and finer.seconds <= other.seconds * AS_FAST
-        if is_as_fast or finer.peak_bytes <= other.peak_bytes * WORTH_TILING:
+        gain, slowdown = 1 - finer.peak_bytes / max(other.peak_bytes, 1), finer.seconds / (other.seconds or 1) - 1
+        if gain > (0 if slowdown <= AS_FAST else max(LEAST_GAIN, GAIN_PER_SLOWDOWN * slowdown)):
             yield (last := variant)
 
 

@@ -34,6 +34,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     areas: list[tuple[str, str]] = field(default_factory=list)  # a kind and its polygon, to be drawn in order
     line: str = ""
+    bound: str = ""  # a line too
     marks: list[Mark] = field(default_factory=list)
     budget: Mark | None = None
     backward_x: float = 0  # where the backward begins
@@ -96,7 +97,7 @@ def _memory_chart(title: str, usage: MemoryByKind, seconds: float, top: float, b
     return chart
 
 
-def frontier_chart(points: list[Point], pytorch: tuple[PyTorchPlan, ...], budget: int | None) -> Chart:
+def frontier_chart(points: list[Point], bound: list[tuple[int, float]], pytorch: tuple[PyTorchPlan, ...], budget: int | None) -> Chart:
     """Extra time against the peak."""
     everyone: list[Point | PyTorchPlan] = [*points, *pytorch]
     highest = max(1, *(plan.peak_bytes for plan in everyone))
@@ -115,6 +116,7 @@ def frontier_chart(points: list[Point], pytorch: tuple[PyTorchPlan, ...], budget
         [(share * WIDTH, label) for share, label in _size_ticks(right)],
         [(HEIGHT * (1 - value / top), f"{100 * value:g}%") for value in _round_values(top)],
         line=_points([point.x for point in ours], [point.y for point in ours]),
+        bound=_points([peak / right * WIDTH for peak, _ in bound], [HEIGHT * (1 - time / top) for _, time in bound]),
         marks=sorted([*ours, *theirs], key=lambda point: point.style == "chosen"),
         budget=Mark(budget / right * WIDTH, 0, "budget") if budget else None,
     )

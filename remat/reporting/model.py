@@ -1,5 +1,6 @@
 """What a report holds."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -64,6 +65,19 @@ class GraphReport:
             replace(value, override=None) if value.override else value for value in self.baseline_graph.values
         )
         return check(replace(self.baseline_graph, values=values), self.baseline)
+
+    def least_seconds(self, budget: int) -> float:
+        """That any plan within this budget takes, in any of the tilings on offer."""
+        least = math.inf
+        for variant in self.variants():
+            if variant.frontier.baseline.seconds < least:
+                least = min(least, variant.bound.seconds(budget))
+        return least
+
+    def least_extra_seconds(self, budget: int) -> float:
+        if self.plan.seconds <= self.baseline.seconds:  # there is no need to look at any tiling
+            return 0.0
+        return max(self.least_seconds(max(budget, self.plan.peak_bytes)) - self.baseline.seconds, 0)
 
     def live_at_peak(self) -> Counter[str]:
         """Bytes by module, with gradients, outputs and workspace apart."""
@@ -168,3 +182,10 @@ class StepReport:
         """FLOPs spent on recomputation, as a share of the step's FLOPs without it."""
         total = sum(graph.flops * graph.calls for graph in self.graphs)
         return sum(graph.extra_flops * graph.calls for graph in self.graphs) / total if total else 0.0
+
+    @property
+    def least_extra_time(self) -> float:
+        """A share of the step's predicted time with nothing recomputed. No plan within the budget adds less."""
+        total = sum(graph.baseline.seconds * graph.calls for graph in self.graphs)
+        budget = max(self.budget_bytes or 0, self.peak_bytes) - self.accumulated_bytes
+        return sum(g.least_extra_seconds(budget) * g.calls for g in self.graphs) / total if total else 0.0

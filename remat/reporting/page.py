@@ -45,10 +45,11 @@ def _section(report: StepReport, graph: GraphReport) -> dict[str, Any]:
     # The budget and PyTorch's figures are the step's, and would mislead on the chart of a part of it.
     whole, accumulated = report.is_one_call, summary.accumulated_beside_graph(report)
     budget, pytorch = (report.budget_bytes, report.analysis.pytorch) if whole else (None, ())
+    points = summary.frontier(graph, accumulated)
     return {
         "heading": "" if whole else tables.graph_sentence(graph),
         "memory": charts.memory_charts(graph, budget, accumulated),
-        "frontier": charts.frontier_chart(summary.frontier(graph, accumulated), pytorch, budget),
+        "frontier": charts.frontier_chart(points, summary.bound(graph, points, accumulated), pytorch, budget),
         "live": tables.live_table(graph, accumulated),
         "tables": [tables.module_table(graph), tables.reason_table(graph), tables.recomputation_table(graph)],
     }

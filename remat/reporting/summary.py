@@ -1,6 +1,7 @@
 """A report's figures as plain records, and as JSON."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from remat.reporting.model import GraphReport, StepReport, flops_run
 from remat.reporting.timeline import live_at_peak
 
 JSON_VERSION = 1
+BOUND_POINTS = 12
 
 
 @dataclass
@@ -35,6 +37,14 @@ def frontier(report: GraphReport, accumulated: int = 0) -> list[Point]:
     chosen.chosen = True
     points = [chosen, *(p for p in points if p.peak_bytes != chosen.peak_bytes)]
     return sorted((replace(p, peak_bytes=p.peak_bytes + accumulated) for p in points), key=lambda p: -p.peak_bytes)
+
+
+def bound(report: GraphReport, points: list[Point], accumulated: int = 0) -> list[tuple[int, float]]:
+    """At some of a frontier's peaks, the extra time that no plan can go below."""
+    peaks = [point.peak_bytes for point in points[:: math.ceil(len(points) / BOUND_POINTS)]]
+    once = report.baseline.seconds
+    least = {peak: report.least_seconds(peak - accumulated) for peak in (*peaks, points[-1].peak_bytes)}
+    return [(peak, share(seconds - once, once)) for peak, seconds in least.items()]
 
 
 def accumulated_beside_graph(report: StepReport) -> int:
@@ -83,6 +93,7 @@ def to_json(report: StepReport) -> str:
         "accumulated_bytes": report.accumulated_bytes,
         "extra_flops": report.extra_flops,
         "extra_time": extra_time(report),
+        "least_extra_time": report.least_extra_time,
         "device": report.graphs[0].device,
         "device_memory": device and asdict(device) | {"total_bytes": device.total_bytes},
         "max_batch": analysis.max_batch,
