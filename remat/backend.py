@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,8 +81,14 @@ def compile_under(
     )
     count = len(results(module.graph))
     lazy = leave_out(module, graph.wide_outputs) if coordinator.options.lazy_outputs else []
-    compiled = _compile(coordinator, graph, module, inputs, make_compiler)
-    return with_lazy_outputs(compiled, lazy, count, lambda: coordinator.backward_id) if lazy else compiled
+    with coordinator.progress.compiling(graph.frame.name):
+        compiled = _compile(coordinator, graph, module, inputs, make_compiler)
+    return with_lazy_outputs(compiled, lazy, count, partial(_latest_backward, coordinator)) if lazy else compiled
+
+
+def _latest_backward(coordinator: Coordinator) -> int:
+    """Under any options, since a model that is compiled twice has one set of weights."""
+    return max(each.backward_id for each in (coordinator, *_coordinators.values()))
 
 
 def _compile(
@@ -94,7 +101,7 @@ def _compile(
     """Compiles until the coordinator accepts the code. In each attempt, the partition function asks for a plan."""
     unbacked, parameters = dynamo.unbacked_inputs(module), parameter_positions(module, inputs)
     while True:
-        compiler = make_compiler(graph, coordinator)
+        compiler, coordinator.progress.phase = make_compiler(graph, coordinator), "tracing"
         partition = _partition_fn(coordinator, graph, compiler, parameters, unbacked)
         compiled = with_stack_space(compiler.compile, module, inputs, partition)
         if not graph.attempts:
@@ -136,7 +143,9 @@ def _partition_fn(
                 setting, is_parameter=lambda node: True, spare_tangents=False, why_at_the_end="it is a region"
             )
             return partition_region(joint, num_fwd_outputs, inner)
+        coordinator.progress.phase = "planning"
         coordinator.plan(graph, Program(joint, num_fwd_outputs, setting))
+        coordinator.progress.phase = "compiling"
         return graph.program.emit(graph.choice, compiler.barriers)
 
     return partition

@@ -74,7 +74,9 @@ class Compiler:
         found = gradients_of(program.joint, program.num_fwd_outputs).items()
         rest: dict[int, Any] = {position: aot.input_position(primal) for position, (primal, _) in found}
         segments = [{position: rest.pop(position) for position in positions} for positions in program.segments]
-        return gates.gated(compiled, [*segments, rest] if rest else segments)
+        gated = gates.gated(compiled, [*segments, rest] if rest else segments)
+        unwatched = partial(self.coordinator.unwatched, self.graph)
+        return lambda *args: (compiled if unwatched() else gated)(*args)
 
     def _segments(self, backward: fx.GraphModule) -> list[Segment]:
         lowering, inputs = self.graph.lowering, self._saved_primals(backward)

@@ -120,6 +120,7 @@ class Options(BaseModel):
     pure: Names = Field(default=(), description='names of custom ops, such as ["mylib::swiglu"]')
     tile: bool = Field(default=True, description="True or False")
     lazy_outputs: bool = Field(default=False, description="True or False")
+    progress: bool = Field(default=True, description="True or False")
     offload: Annotated[Literal["host"] | Path | None, PlainValidator(_destination)] = Field(
         default=None, description='"host" (or "cpu") or a directory'
     )

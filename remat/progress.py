@@ -3,8 +3,8 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch.distributed as dist
 
@@ -17,19 +17,27 @@ class Progress:
     def __init__(self, enabled: bool) -> None:
         self._enabled, self._seconds = enabled, 0.0
         self.phase = ""  # what is being done to the graph
-        self.result = ""  # a line that stays on the screen, if anything was shown
+        self.result: Callable[[], str] | None = None  # gives a line that stays on the screen, if anything was shown
 
     @contextmanager
     def compiling(self, name: str) -> Iterator[None]:
-        if not (self._enabled and sys.stderr and sys.stderr.isatty()) or (dist.is_initialized() and dist.get_rank()):
-            yield
-            return
+        is_wanted = (
+            self._enabled and sys.stderr and sys.stderr.isatty() and not (dist.is_initialized() and dist.get_rank())
+        )
+        try:
+            with self._shown(name) if is_wanted else nullcontext():
+                yield
+        finally:
+            self.result = None  # it refers to the graph
+
+    @contextmanager
+    def _shown(self, name: str) -> Iterator[None]:
         from rich.console import Console
         from rich.live import Live
 
         from remat.reporting.text import plain
 
-        console, start, self.result = Console(stderr=True), time.monotonic(), ""
+        console, start = Console(stderr=True), time.monotonic()
         live = Live(
             get_renderable=lambda: plain(f"remat: {self.phase} {name} ({time.monotonic() - start:.0f} s)"),
             console=console,
@@ -47,4 +55,4 @@ class Progress:
             self._seconds, was_shown = self._seconds + time.monotonic() - start, live.is_started
             live.stop()
         if was_shown and self.result:
-            console.print(plain(f"remat: {self.result}"), soft_wrap=True)
+            console.print(plain(f"remat: {self.result()}"), soft_wrap=True)

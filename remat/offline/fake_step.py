@@ -107,7 +107,7 @@ class FakeStep:
         self.autocast = getattr(torch, request.autocast) if request.autocast else None
         self.reads: list[str] = []  # where Python read a tensor's value
         self.returned_bytes = 0
-        self.coordinator = Coordinator(request.with_options(budget=UNLIMITED, capture=None).options)
+        self.coordinator = Coordinator(request.with_options(budget=UNLIMITED, capture=None, progress=False).options)
         self.coordinator.recorder_type = fake.FakeRecorder
         self.backend = self._compile  # one object, by which Dynamo knows it
         self.fakes = fakes = fake.Fakes(self._note_read)

@@ -15,7 +15,7 @@ from remat.reporting.messages import capacity_note
 from remat.reporting.report import Report, with_accumulated
 from remat.reporting.summary import fits
 from remat.stack import with_stack_space
-from remat.step.policy.compiling import NEGLIGIBLE
+from remat.step.records import NEGLIGIBLE
 
 Choices = dict[int, Choice]  # by the graph's number
 

@@ -97,7 +97,9 @@ def _memory_chart(title: str, usage: MemoryByKind, seconds: float, top: float, b
     return chart
 
 
-def frontier_chart(points: list[Point], bound: list[tuple[int, float]], pytorch: tuple[PyTorchPlan, ...], budget: int | None) -> Chart:
+def frontier_chart(
+    points: list[Point], bound: list[tuple[int, float]], pytorch: tuple[PyTorchPlan, ...], budget: int | None
+) -> Chart:
     """Extra time against the peak."""
     everyone: list[Point | PyTorchPlan] = [*points, *pytorch]
     highest = max(1, *(plan.peak_bytes for plan in everyone))

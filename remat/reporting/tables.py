@@ -1,5 +1,6 @@
 """The sentences and tables that the terminal and the page have in common."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -20,6 +20,7 @@ from remat.options import Options
 from remat.plan.budget import Budget, Capacity
 from remat.plan.select import footprint_of
 from remat.program import Program, unmet_overrides
+from remat.progress import Progress
 from remat.reporting import latest
 from remat.reporting.messages import gradients_stayed, not_measurable, plan_line, too_large_alone
 from remat.reporting.report import Report
@@ -37,6 +38,8 @@ MOST_CALLS = 4096  # far more than a step has; the limit is for forwards that go
 MOST_STEPS = 64  # reviewed ones to remember, enough for a few models at a few sizes; others are reviewed again
 TRIES_TO_MEASURE = 4  # a recorded forward may have no backward, or belong to another kind of step
 WORTH_MEASURING = 1.25  # times a size that has been measured: uncompiled code may grow faster than its inputs
+# Watching a tiny step takes longer than the step. One that has long been far under its budget is watched this seldom.
+WATCHED_EVERY = 32
 
 
 class Trigger(Enum):
@@ -84,6 +87,7 @@ class Coordinator:
 
     def __init__(self, options: Options) -> None:
         self.options, self.job = options, Job(options.budget, self.warn_once)
+        self.progress = Progress(options.progress)
         self.on_graph: Callable[[CompiledGraph], None] = lambda graph: None
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
@@ -167,8 +171,9 @@ class Coordinator:
         if history.step and step:
             for old in map(history.step.graphs.__getitem__, policy.replaced_by(record, step)):
                 old.record = replace(old.record, successor=record)
+        self.progress.result = lambda: plan_line(reports.graph_report(graph))
         if log.isEnabledFor(logging.INFO):
-            log.info("%s", plan_line(reports.graph_report(graph)))
+            log.info("%s", self.progress.result())
         latest.publish(lambda: self.report([graph], None))
         self.on_graph(graph)
         return True
@@ -216,11 +221,27 @@ class Coordinator:
         """For the backward of a graph to run in."""
         if self.backward_id != (running := autograd.backward_id()):
             self.backward_id = running
+            if (step := self.unwatched(graph)) and len(self.calls) == 1 and not autograd.graph_is_retained():
+                step.unchanged += 1
+                self._forget_calls()
+                self._publish(step)
+                yield
+                return
             self._backward_starts(graph)
         graph.has_run, node, measurement = True, autograd.running_node(), self._measuring()
         fates = self.job.gradients.call(graph.frame.key, node) if node else nullcontext()
         with fates, measurement.backward() if measurement else nullcontext():
             yield
+
+    def unwatched(self, graph: CompiledGraph) -> ObservedStep | None:
+        """The step that consists of this graph, if its next run need not be watched, nor hand gradients over early."""
+        step = self.latest_step
+        is_due = not step or step.unchanged < WATCHED_EVERY // 2 or not step.unchanged % WATCHED_EVERY
+        return None if is_due or not step or step.calls != [graph] or self._measuring() else step
+
+    def _forget_calls(self) -> None:
+        self.calls.clear()
+        self.first_call = lambda: None
 
     def _backward_starts(self, graph: CompiledGraph) -> None:
         """Has the step reviewed as its backward ends, unless the same calls have led here before.
@@ -228,8 +249,7 @@ class Coordinator:
         By then every rank has done its part in the step's collectives, so a refusal leaves none of them waiting.
         """
         calls, measurement = list(self.calls), self._measuring()
-        self.calls.clear()
-        self.first_call = lambda: None
+        self._forget_calls()
         self.job.gradients.backward_starts()
         if measurement and not measurement.recorder.engine:
             self.warn_once([not_measurable()])
@@ -286,6 +306,8 @@ class Coordinator:
 
     def _step_starts(self, step: ObservedStep, is_compiling: bool = False) -> None:
         """Has a step planned again before its forward, if what the device holds by now calls for that."""
+        if self.unwatched(step.calls[0]) is step and not is_compiling:
+            return
         if not (self._is_in_a_step() or step.is_freed()) and (is_compiling or not self.has_checked):
             self.has_checked = True
             self.job.step_starts(step, is_compiling)
@@ -296,8 +318,10 @@ class Coordinator:
 
     def _review_if_changed(self, step: ObservedStep, has_run: bool = True) -> None:
         if self._update(step, has_run):
+            step.unchanged = 0
             self._review(step)
         if has_run:
+            step.unchanged = step.unchanged + 1 if step.is_negligible else 0
             self.on_step(step)
 
     def _update(self, step: ObservedStep, has_run: bool = True) -> bool:

@@ -10,6 +10,8 @@ from remat.plan.audit import Footprint
 from remat.plan.budget import Budget
 from remat.plan.select import Audits, Candidates, Choice, expected_footprint
 
+NEGLIGIBLE = 1 / 128  # of the budget: so small a graph fits even if it is each block of a very deep model
+
 
 class Phase(Enum):
     """Where a compiled graph is in its life. The coordinator's TRANSITIONS lead from one to the next."""

@@ -18,7 +18,7 @@ from remat.runtime.gates import is_gate, sources_of
 from remat.step import shapes
 from remat.step.graph import CompiledGraph
 from remat.step.observe.gradients import GradientHistory, ParameterHistory
-from remat.step.records import StepRecord
+from remat.step.records import NEGLIGIBLE, StepRecord
 
 FSDP_NODE = "RegisterPostBackwardFunctionBackward"
 
@@ -40,6 +40,7 @@ class ObservedStep:
     is_typical: bool = True  # the measured run: not the first of an optimizer in hooks, nor a first micro-batch
     review_again: bool = False
     wants_measuring: bool = False  # it has not been, or took more than was planned in what may be an untypical run
+    unchanged: int = 0  # runs in a row that have changed nothing, while it was far under its budget
 
     def record(self) -> StepRecord:
         """For the policy, with its graphs as they are now."""
@@ -50,6 +51,13 @@ class ObservedStep:
     @property
     def peak(self) -> int:
         return self.record().peak
+
+    @property
+    def is_negligible(self) -> bool:
+        """Beside its budget, whatever becomes of its gradients."""
+        graph = self.graphs[0]
+        most = graph.record.footprint.peak_bytes + 2 * graph.frame.parameter_bytes
+        return len(self.calls) == 1 and most <= NEGLIGIBLE * (graph.record.budget.bytes or 0)
 
     @property
     def all_parameters(self) -> list[ParameterHistory]:

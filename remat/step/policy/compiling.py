@@ -7,9 +7,19 @@ from remat.plan.budget import Budget
 from remat.plan.memory import replanned_for
 from remat.plan.select import Choice, Part, Search, StepCandidates
 from remat.step.policy.sharing import candidates_with, with_history
-from remat.step.records import Compilation, Decision, Goal, GraphRecord, Phase, Scope, SizeRange, StepRecord, Verdict
+from remat.step.records import (
+    NEGLIGIBLE,
+    Compilation,
+    Decision,
+    Goal,
+    GraphRecord,
+    Phase,
+    Scope,
+    SizeRange,
+    StepRecord,
+    Verdict,
+)
 
-NEGLIGIBLE = 1 / 128  # of the budget: so small a graph fits even if it is each block of a very deep model
 MOST_STATE = 4  # times the parameters: two moments in fp32, of parameters in bf16
 MOST_ATTEMPTS = 3  # each is a whole compilation, so after this many have overshot, only the lowest plan is tried
 

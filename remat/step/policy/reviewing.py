@@ -5,9 +5,8 @@ from itertools import dropwhile
 
 from remat.plan.budget import Budget
 from remat.plan.select import Part, Selection
-from remat.step.policy.compiling import NEGLIGIBLE
 from remat.step.policy.sharing import candidates_of
-from remat.step.records import Goal, GraphRecord, Phase, Revision, StepRecord
+from remat.step.records import NEGLIGIBLE, Goal, GraphRecord, Phase, Revision, StepRecord
 
 WORTH_RECOMPILING = 0.99  # of the step's predicted time or its peak: the cost model cannot tell a smaller gain
 MOST_REPLANS = 2  # of one frame, so that plans which keep missing end in the lowest plans, and not in a loop

@@ -1,0 +1,45 @@
+"""The time of a step too small to do any work, beside aot_eager's: `python -m bench.overhead`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+STEPS, ROUNDS = 320, 15
+CONTENDERS: dict[str, dict[str, Any]] = {
+    "aot_eager": {"backend": "aot_eager"},
+    "remat": {"backend": "remat", "options": {"compiler": "eager"}},
+    "remat@100%": {"backend": "remat", "options": {"compiler": "eager", "budget": "100%"}},
+}
+
+
+def _timer(arguments: dict[str, Any]) -> Callable[[], float]:
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(8, 8), nn.GELU())))
+    run, batch = torch.compile(lambda x: model(x).sum(), **arguments), torch.randn(4, 8)
+
+    def seconds() -> float:
+        start = time.thread_time()
+        for _ in range(STEPS):
+            run(batch).backward()
+            model.zero_grad()
+        return (time.thread_time() - start) / STEPS
+
+    seconds()
+    return seconds
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    timers = list(map(_timer, CONTENDERS.values()))
+    rounds = [[seconds() for seconds in timers] for _ in range(ROUNDS)]
+    for number, name in enumerate(CONTENDERS):
+        ratios = [each[number] / each[0] for each in rounds]
+        micros = 1e6 * statistics.median(each[number] for each in rounds)
+        print(f"{name}: {micros:.0f} us, {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()
