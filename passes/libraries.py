@@ -29,17 +29,21 @@ FLASH_ATTENTION = _ops(
 ) | _ops("flash_attn_3", "_flash_attn_forward _flash_attn_backward")
 # transformers' loop over the experts, which stands in for torch's grouped product in any dtype but bf16.
 GROUPED_PRODUCTS = _ops("transformers", "grouped_mm_fallback grouped_mm_fallback_backward")
+# Each takes the rows as its first argument.
+QUANTIZED_PRODUCTS = (
+    _ops("bitsandbytes", "gemm_4bit gemv_4bit int8_linear_matmul int8_scaled_mm int8_mixed_scaled_mm")
+    | _ops("torchao", "int_matmul int_scaled_matmul scaled_int8_mm")
+    | _ops("ao", "blockwise_fp8_gemm")
+)
 # Functions of their arguments alone. torchao's usual weights need no entry, since they are traced to torch's own ops.
 PURE_OPS = (
     DEQUANTIZATIONS
     | FLASH_ATTENTION
     | GROUPED_PRODUCTS
-    | _ops("bitsandbytes", "gemm_4bit gemv_4bit quantize_4bit quantize_blockwise int8_linear_matmul int8_scaled_mm")
-    | _ops("bitsandbytes", "int8_mixed_scaled_mm int8_mm_dequant int8_vectorwise_quant int8_vectorwise_dequant")
-    | _ops("bitsandbytes", "int8_double_quant")
-    | _ops("torchao", "int_matmul int_scaled_matmul scaled_int8_mm")
+    | QUANTIZED_PRODUCTS
+    | _ops("bitsandbytes", "quantize_4bit quantize_blockwise int8_double_quant int8_vectorwise_quant")
+    | _ops("bitsandbytes", "int8_mm_dequant int8_vectorwise_dequant")
     | _ops("torchao", "quantize_affine_float8_non_decomposed dequantize_affine_float8_non_decomposed")
-    | _ops("ao", "blockwise_fp8_gemm")
 )
 # With any of these, flash-attn draws random numbers or writes to an argument, and its schema says neither.
 UNDECLARED_EFFECTS = ("dropout_p", "k_new", "out_")

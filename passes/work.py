@@ -5,8 +5,9 @@ from torch import fx
 
 from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name, tree_leaves
 from remat.adapter.triton import is_triton_kernel, triton_ir
+from remat.passes.libraries import FLASH_ATTENTION, GROUPED_PRODUCTS, QUANTIZED_PRODUCTS, arguments_of, called_op
 from remat.passes.masks import selects_by_mask
-from remat.passes.nodes import ADDS_IN_PLACE, SIZE_OPS, is_random, is_tensor, namespace, val
+from remat.passes.nodes import ADDS_IN_PLACE, SIZE_OPS, is_random, is_tensor, namespace, tensors_of, val
 from remat.passes.sizes import Sizes
 from remat.plan import flops as formulas
 from remat.plan.graph import Fusion, Unit
@@ -20,6 +21,7 @@ MATMULS = _names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _g
 CONVOLUTIONS = _names("convolution _convolution convolution_backward")
 # These take [batch, positions, heads, width], where `scaled_dot_product_attention` has the heads first.
 HEADS_AFTER_POSITIONS = ("aten._flash_attention_", "aten._efficient_attention_")
+LIBRARY_PRODUCTS = FLASH_ATTENTION | GROUPED_PRODUCTS | QUANTIZED_PRODUCTS
 GATHERS = _names("embedding gather index index_select _unsafe_index _unsafe_masked_index")
 ELEMENTWISE = _names("clone _to_copy copy where prims.convert_element_type prims.fma")
 # Inductor can compute these inside their readers, as it does elementwise ops.
@@ -54,7 +56,7 @@ def is_attention(node: fx.Node) -> bool:
 
 
 def unit(node: fx.Node) -> Unit:
-    if is_attention(node):
+    if is_attention(node) or called_op(node) in FLASH_ATTENTION:
         return Unit.ATTENTION
     return Unit.CONVOLUTION if op_name(node.target) in CONVOLUTIONS else Unit.MATMUL
 
@@ -63,7 +65,7 @@ def flops(node: fx.Node, sizes: Sizes) -> int:
     """Zero unless it is a matrix product, a convolution or attention."""
     name = op_name(node.target)
     if name not in MATMULS and name not in CONVOLUTIONS and not is_attention(node):
-        return 0
+        return _library_flops(node, sizes)
     shapes = [
         sizes.shape(val(argument)) for argument in node.args if isinstance(argument, fx.Node) and is_tensor(argument)
     ]
@@ -73,6 +75,19 @@ def flops(node: fx.Node, sizes: Sizes) -> int:
     if name in CONVOLUTIONS:
         return _convolution_flops(node, shapes, sizes)
     return _attention_flops(node, shapes, sizes)
+
+
+def _library_flops(node: fx.Node, sizes: Sizes) -> int:
+    if (name := called_op(node)) not in LIBRARY_PRODUCTS:
+        return 0
+    shapes = {key: sizes.shape(val(argument)) for key, argument in arguments_of(node).items() if is_tensor(argument)}
+    if name in GROUPED_PRODUCTS:  # its backward makes two gradients
+        return formulas.grouped_matmul(shapes["input"], shapes["weight"]) * (2 if "backward" in name else 1)
+    if name in QUANTIZED_PRODUCTS:  # the weight is packed or transposed, so the result gives its shape
+        rows = next(iter(shapes.values()))
+        return formulas.matmul(rows, (rows[-1], sizes.shape(tensors_of(node)[0])[-1]))
+    key = (_keys_per_query(node, shapes["k"], sizes), shapes["k"][-1])
+    return (formulas.attention_backward if "backward" in name else formulas.attention)(shapes["q"], key, shapes["v"])
 
 
 def _convolution_flops(node: fx.Node, shapes: list[tuple[int, ...]], sizes: Sizes) -> int:
@@ -97,7 +112,7 @@ def _attention_flops(node: fx.Node, shapes: list[tuple[int, ...]], sizes: Sizes)
 
 def _keys_per_query(node: fx.Node, key: tuple[int, ...], sizes: Sizes) -> int:
     """Where sequences are packed end to end, a query sees at most the longest of them."""
-    arguments = named_arguments(node)
+    arguments = arguments_of(node)
     is_packed = arguments.get("cum_seq_k") or arguments.get("cu_seqlens_k")
     longest = arguments.get("max_k") or arguments.get("max_seqlen_k")
     if not (is_packed and longest):

@@ -12,6 +12,7 @@ from torchao import quantization
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4
 
 import remat
+from bench.workloads import WORKLOADS
 from remat.plan.graph import Action
 from tests.exact.checks import (
     assert_close,
@@ -164,3 +165,18 @@ def test_flash_attention_is_recomputed_unless_it_has_dropout(dropout):
     assert_identical(step(run, x), expected)
     assert "aten.sin" in recomputed_ops()
     assert ("flash_attn._flash_attn_forward" in recomputed_ops()) == (not dropout)
+    assert remat.report().graphs[0].flops == (2 + 5) * 2 * x.numel() * x.size(1)  # its products, forward and backward
+
+
+def test_the_experts_of_a_mixture_are_recomputed_at_their_real_cost():
+    workload = WORKLOADS["moe"](small=True)
+    plain = remat.measure(workload.step)
+    expected = [weight.grad for weight in workload.model.parameters()]
+    workload.model.compile(backend="remat", options={"compiler": "eager", "budget": "1GiB", "recompute": "*.experts"})
+    workload.step()
+    measured = remat.measure(workload.step)
+    assert_close([weight.grad for weight in workload.model.parameters()], expected)
+    assert "transformers.grouped_mm_fallback" in recomputed_ops()
+    assert sum(graph.extra_flops for graph in remat.report().graphs) == pytest.approx(
+        measured.flops - plain.flops, 0.01
+    )
