@@ -10,7 +10,7 @@ from torch import fx
 from remat.adapter.ops import is_operator, op_name, tree_leaves
 from remat.adapter.tracing import faking
 from remat.passes.autocast import Autocast, autocast_decides
-from remat.passes.legality import FUNCTIONALIZED
+from remat.passes.libraries import FUNCTIONALIZED
 from remat.passes.nodes import UNTILED_DTYPES, bodies_of, computes, dtypes_of, is_getitem, tensors_of, val
 from remat.plan.check import InvalidPlanError
 

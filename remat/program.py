@@ -23,7 +23,8 @@ from remat.passes.embedding import add_rows_in_place
 from remat.passes.emit import emit
 from remat.passes.gradients import early_gradients, gradients_of, lay_out_like_parameters, why_handed_over_at_the_end
 from remat.passes.layouts import copy_to_channels_last
-from remat.passes.legality import Legality, Replay, called_op, find_legality, is_unknown
+from remat.passes.legality import Legality, Replay, find_legality, is_unknown
+from remat.passes.libraries import PURE_OPS, called_op
 from remat.passes.lowering import Facts, Lowering
 from remat.passes.nodes import LOOP_NAME, storage_root, val
 from remat.passes.overrides import Overrides, find_overrides, matching
@@ -308,7 +309,7 @@ def unmet_overrides(programs: list[Program]) -> list[str]:
         if pattern not in matched
     ]
     called = set().union(*(program.custom_ops | program.triton_kernels for program in programs))
-    unmatched += [f"The pure op {name!r} is never called." for name in sorted(programs[0].pure - called)]
+    unmatched += [f"The pure op {name!r} is never called." for name in sorted(programs[0].pure - called - PURE_OPS)]
     return unmatched + list({message: None for found in overrides for message in found.overruled})
 
 

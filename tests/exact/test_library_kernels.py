@@ -90,6 +90,12 @@ def test_a_4_bit_block_is_priced_and_tiled_like_any_other():
     assert report.extra_flops == pytest.approx(measured.flops / plain.flops - 1) and report.extra_flops > 0
 
 
+@pytest.mark.filterwarnings("error:The pure op")
+def test_a_known_op_may_still_be_named_in_pure():
+    step(recomputing_all(tower(four_bits), pure="bitsandbytes::gemm_4bit"), torch.randn(8, WIDTH, requires_grad=True))
+    assert "bitsandbytes.dequantize_4bit" in recomputed_ops()
+
+
 def test_an_edit_of_the_scales_before_the_backward_is_an_error():
     model, x = tower(four_bits), torch.randn(32, WIDTH, requires_grad=True)
     loss = recomputing_all(model)(x)
