@@ -1,7 +1,6 @@
 """Keeps a graph that has no backward, such as an evaluation's, within the budget. Only tiles can lower its peak."""
 
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -71,7 +70,7 @@ def compile_within_budget(
     log.info("%s", plan_line(report))
     # Under "min" a step's peak is only something to aim for.
     if verdict is Verdict.REFUSE and coordinator.options.budget.kind != "min":
-        warnings.warn(no_backward_over_the_budget(report), stacklevel=2)
+        coordinator.warn_once([no_backward_over_the_budget(report)])
     return compiled
 
 
