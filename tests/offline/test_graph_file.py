@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import remat
 from remat.offline import captured
+from remat.offline.device import device_named
 from remat.offline.loop import Loop, Optimizer
 from remat.offline.replay import analyze_files
 from remat.options import parse_budget
@@ -26,6 +27,7 @@ from tests.support import compiled, recomputed_ops
 VERSION_1 = Path(__file__).parent / "version-1"
 GRAPH = VERSION_1 / "graph-0.json"
 VERSION_2 = Path(__file__).parent / "version-2"  # of a step with accumulation; never write these again either
+VERSION_3 = Path(__file__).parent / "version-3"  # of a head in tiles; nor these
 
 
 def plans(report):
@@ -134,6 +136,16 @@ def test_files_of_version_2_open(capsys):
     step, stored = analyze(capsys, VERSION_2, "--json").json, json.loads((VERSION_2 / "step.json").read_text())
     assert step["accumulated_bytes"] == stored["trained_bytes"]
     assert step["peak_bytes"] == stored["peak_bytes"] + stored["trained_bytes"]
+
+
+def test_files_of_version_3_open_and_their_loops_are_priced_for_another_device(capsys):
+    step, stored = analyze(capsys, VERSION_3, "--json").json, json.loads((VERSION_3 / "graph-0.json").read_text())
+    assert step["peak_bytes"] == stored["plan"]["peak_bytes"] and step["graphs"][0]["tiles"]
+    assert 0 < step["least_extra_time"] <= step["extra_time"]
+    moved = analyze_files(VERSION_3, parse_budget("min"), device_named("h100")).graphs[0]
+    loop = next(op for op in moved.graph.ops if op.target == "remat.loop")
+    launches = sum(kernel.runs for kernel in loop.body)
+    assert launches > 8 and loop.seconds >= launches * device_named("h100").launch_seconds
 
 
 def gradient(document):
