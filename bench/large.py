@@ -35,9 +35,11 @@ def timed(name: str, *arguments: str) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         CONFIG.save_pretrained(folder)
-        traced = (f"hf:{folder}", "--seq", "8192", "--device", "h200", "--budget", "24GiB")
-        timed("from its config", *traced, "--capture", f"{folder}/graphs")
-        timed("from its graph file", f"{folder}/graphs/graph-0.json", "--budget", "20GiB")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/cache"
+        traced = (f"hf:{folder}", "--seq", "8192", "--device", "h200", "--optimizer", "adamw-fused")
+        timed("from its config", *traced, "--budget", "24GiB", "--capture", f"{folder}/graphs")
+        timed("asked again", *traced, "--budget", "22GiB")
+        timed("from its graph file", f"{folder}/graphs/graph-0.json", "--optimizer", "adamw-fused", "--budget", "22GiB")
 
 
 if __name__ == "__main__":
