@@ -3,6 +3,7 @@ import logging
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,9 @@ def pytest_configure(config):
     # The emulator changes the whole process, so it is loaded only into one that runs nothing but `gpu` tests.
     if re.fullmatch(r"gpu( and .*)?", config.option.markexpr) and emulator.native.is_possible():
         emulator.install()
+        # Its CUDA kernels need a real card. Where it sees none, it uses its kernels in torch's own ops.
+        with mock.patch("torch.cuda.is_available", return_value=False):
+            import bitsandbytes  # noqa: F401
     import torch
 
     torch.set_num_threads(1)

@@ -1,15 +1,14 @@
 """The callback with TRL's Triton head, 4-bit weights and Liger's kernels."""
 
 from dataclasses import replace
-from importlib import import_module
 from unittest import mock
 
+import bitsandbytes as bnb
 import pytest
 import torch
 from torch import nn
 
 import remat
-from tests import emulator
 from tests.exact.checks import assert_close, ignore_overruled, step
 from tests.gpu.support import peak_of
 from tests.support import WithLoss, compiled, recomputed_ops
@@ -18,15 +17,8 @@ pytestmark = [pytest.mark.gpu, ignore_overruled]
 both_compilers = pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 
 
-@pytest.fixture(autouse=True)
-def bnb():
-    """Its CUDA kernels need a real card. Where it sees none, it uses its kernels in torch's own ops."""
-    with mock.patch("torch.cuda.is_available", return_value=not emulator.state.installed):
-        return import_module("bitsandbytes")
-
-
 @both_compilers
-def test_4_bit_layers_are_recomputed_within_the_plan(bnb, compiler):
+def test_4_bit_layers_are_recomputed_within_the_plan(compiler):
     layers = [part for _ in range(4) for part in (bnb.nn.Linear4bit(64, 64, quant_type="nf4"), nn.Tanh())]
     model, x = WithLoss(nn.Sequential(*layers)).cuda().requires_grad_(False), torch.randn(128, 64, device="cuda")
     expected, run = step(model, x.requires_grad_()), compiled(model, compiler, budget="min")

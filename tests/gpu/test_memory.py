@@ -37,11 +37,11 @@ def test_a_budget_holds_when_blocks_are_larger_than_their_requests(mebibytes, si
 
 
 class SummedLogits(nn.Module):
-    """Its cumulative sum is measured by running it, and is far larger untiled."""
+    """Its cumulative sum is measured by running it, and is far larger untiled. Its plans take over 16 MiB."""
 
     def __init__(self):
         super().__init__()
-        self.head = nn.Linear(256, 8192, bias=False, device="cuda")
+        self.head = nn.Linear(1024, 8192, bias=False, device="cuda")
 
     def forward(self, x, labels):
         logits = self.head(x)
@@ -50,7 +50,7 @@ class SummedLogits(nn.Module):
 
 @both_compilers
 def test_compiling_takes_no_more_memory_than_the_plan(compiler, sizes_only):
-    model, inputs = SummedLogits(), (torch.zeros(4096, 256, device="cuda"), torch.zeros(4096, device="cuda").long())
+    model, inputs = SummedLogits(), (torch.zeros(4096, 1024, device="cuda"), torch.zeros(4096, device="cuda").long())
     run = compiled(model, compiler, budget="min")
     assert peak_of(lambda: run(*inputs).backward()) <= remat.report().peak_bytes < 64 * MIB
 
