@@ -142,7 +142,10 @@ class Program:
         for tilings in self._tilings:
             graph = tilings[0].rewritten
             lowered = LoweredGraph(self, graph.joint, graph.legality, graph.overrides)
-            alike = [lowered.in_tiles(tiling, number) for number, tiling in enumerate(tilings, len(self.lowered))]
+            loop_of = cache(partial(TiledLoop, around=lowered.lowering.facts))
+            alike = [
+                lowered.in_tiles(tiling, number, loop_of) for number, tiling in enumerate(tilings, len(self.lowered))
+            ]
             for each in alike:
                 each.finest = alike[-1]
             yield alike
@@ -237,9 +240,9 @@ class LoweredGraph:
         self._variants: dict[Sizes, Variant] = {}
         self._releasing: dict[tuple[Variant, frozenset[int]], Variant] = {}
 
-    def in_tiles(self, tiling: Tiling, number: int) -> "LoweredGraph":
+    def in_tiles(self, tiling: Tiling, number: int, loop_of: Callable[..., TiledLoop]) -> "LoweredGraph":
         """A copy that shares all but the bodies of its loops."""
-        tiled, loop_of = copy.copy(self), cache(partial(TiledLoop, around=self.lowering.facts))
+        tiled = copy.copy(self)
         tiled.number, tiled.tiles, tiled._variants, tiled._releasing = number, tiling.descriptions, {}, {}
         tiled.loops = {
             node.name: loop_of(call.template, call.layout, tiling.counts[call.region.seed])

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from remat.passes.autocast import exempt_from_autocast
-from remat.passes.nodes import ADDS_IN_PLACE, is_getitem
+from remat.passes.nodes import ADDS_IN_PLACE, is_getitem, val
 from remat.passes.shapes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.rows import Rows, TiledOp
@@ -103,9 +103,6 @@ class _Rows(Join):
 
 class _Product(Join):
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
-        if self._like.dtype != self._dtype and self._like.device.type != "cpu":
-            # Accelerators multiply far faster in low precision, which is worth one rounding of each tile's product.
-            return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args))]
         accumulate = aten.addmm.default if self._node.target is aten.mm.default else aten.baddbmm.default
         total = self._call(builder, accumulate, sums[0], *(builder.cast(factor, self._dtype) for factor in args))
         total.meta[ADDS_IN_PLACE] = True
@@ -182,7 +179,7 @@ class _LossPerRow(_Rows):
         return super().whole(builder, parts), weight
 
 
-def join_for(node: fx.Node, op: TiledOp, start: int) -> Join:
+def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Join:
     """`start` is where the stretch of the axis begins that all the values cover."""
     if op.result or op.counts_rows or is_getitem(node):
         return (_Rows if op.result else _Share)(node, op, start)
@@ -190,4 +187,8 @@ def join_for(node: fx.Node, op: TiledOp, start: int) -> Join:
         return _Extreme(node, op, start)
     if node.target in NLL_LOSSES:
         return (_LossPerRow if node.args[3] == NO_REDUCTION else _Loss)(node, op, start)
-    return (_Sum if node.target in SUMS else _Product)(node, op, start)
+    if node.target in SUMS:
+        return _Sum(node, op, start)
+    # Accelerators multiply far faster in low precision, which is worth one rounding of each tile's product.
+    is_rounded = not on_cpu and val(node).itemsize < torch.float32.itemsize
+    return (_Share if is_rounded else _Product)(node, op, start)

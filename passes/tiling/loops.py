@@ -61,9 +61,10 @@ class TiledLoop:
 
     @cached_property
     def _bodies(self) -> Mapping[Position, _PlannedBody]:
-        tiles = self._template.tiles(self._layout.count)
+        tiles, on_cpu = self._template.tiles(self._layout.count), self._facts.device.type == "cpu"
         planned = {
-            tile: _PlannedBody(self._template.written(tile), self._facts) for tile in dict.fromkeys(tiles.values())
+            tile: _PlannedBody(self._template.written(tile, on_cpu), self._facts)
+            for tile in dict.fromkeys(tiles.values())
         }
         return {position: planned[tile] for position, tile in tiles.items()}
 

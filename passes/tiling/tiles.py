@@ -86,9 +86,10 @@ class Template:
             position.is_last and any(as_size(rows.start + rows.length) != axis.end for rows in every),
         )
 
-    def written(self, tile: Tile) -> fx.GraphModule:
+    def written(self, tile: Tile, on_cpu: bool = True) -> fx.GraphModule:
+        """`on_cpu` is for the device that is planned for: offline, a GPU's tensors are fake ones on the CPU."""
         with faking(tensor_of(self.body.region.seed)):
-            return aot.module_of(torch.nn.Module(), _Writer(self, tile).graph())
+            return aot.module_of(torch.nn.Module(), _Writer(self, tile).graph(on_cpu))
 
 
 def _layout(tensor: Any) -> object:
@@ -102,7 +103,7 @@ class _Writer:
         self._inputs: dict[Piece, fx.Node] = {}
         self._pieces: dict[Piece, Any] = {}
 
-    def graph(self) -> fx.Graph:
+    def graph(self, on_cpu: bool) -> fx.Graph:
         builder, body, template = self._builder, self._body, self._template
         for symbol in template.symbols.variables:
             builder.whole[symbol] = builder.input(simplified(val(symbol)))
@@ -112,7 +113,7 @@ class _Writer:
             self._positions = builder.input(
                 template.examples[-1].as_strided(builder.numbers([self._tile.length]), [1], 1)
             )
-        joins = {node: join_for(node, body.axis.ops[node], body.axis.start) for node in body.results}
+        joins = {node: join_for(node, body.axis.ops[node], body.axis.start, on_cpu) for node in body.results}
         sums = {
             node: [builder.input(builder.empty(part.shape, part.result)) for part in join.parts if not part.result.cut]
             for node, join in joins.items()

@@ -57,7 +57,7 @@ def test_one_graph_serves_every_length_even_one_with_fewer_rows_than_tiles(compi
 @pytest.mark.parametrize("layers", [1, 3])
 def test_equal_layers_share_their_bodies(layers, monkeypatch):
     written, write = [], Template.written
-    monkeypatch.setattr(Template, "written", lambda self, tile: written.append(self) or write(self, tile))
+    monkeypatch.setattr(Template, "written", lambda self, *args: written.append(self) or write(self, *args))
     blocks = [nn.Sequential(nn.Linear(16, 1024), nn.GELU(), nn.Linear(1024, 16), nn.Softmax(0)) for _ in range(layers)]
 
     report = remat.analyze(nn.Sequential(*blocks), torch.randn(512, 16, requires_grad=True), budget="min")
@@ -77,3 +77,11 @@ def test_a_larger_budget_is_never_slower():
     assert len({choice.variant.number for choice in choices}) > 3
     assert (seconds := [choice.plan.seconds for choice in choices]) == sorted(seconds, reverse=True)
     assert candidates.within(graph.peak_bytes - 1) is None
+
+
+@pytest.mark.parametrize(("device", "dtypes"), [("cpu", {"bfloat16", "float32"}), ("a100", {"bfloat16"})])
+def test_an_analysis_adds_up_a_weights_gradient_as_its_device_would(device, dtypes):
+    head = nn.Linear(256, 8 * CLASSES, bias=False, dtype=torch.bfloat16, device="meta")
+    x = torch.empty(8192, 256, dtype=torch.bfloat16, device="meta")
+    (graph,) = remat.analyze(lambda x: head(x).logsumexp(-1), x, budget="min", device=device).graphs
+    assert {kernel.dtype for op in graph.graph.ops for kernel in op.body if kernel.flops} == dtypes
