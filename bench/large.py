@@ -1,13 +1,20 @@
 """The time and memory of `remat analyze` on a Llama of 8B parameters at 8,192 tokens: `python -m bench.large`."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import transformers
+
+from bench.first_step import in_a_fresh_process
+from remat import cli
+from remat.program import Program
 
 CONFIG = transformers.LlamaConfig(
     num_hidden_layers=32,
@@ -32,6 +39,19 @@ def timed(name: str, *arguments: str) -> None:
     )
 
 
+def planning_seconds(*arguments: str) -> tuple[float, list[str]]:
+    """Of CPU, from the joint graph to the printed answer, with what is left of AOTAutograd's work; and the tiles."""
+    starts, construct = [], Program.__init__
+
+    def noting_the_time(*args: object) -> None:
+        starts.append(time.process_time())
+        construct(*args)
+
+    with mock.patch.object(Program, "__init__", noting_the_time), contextlib.redirect_stdout(io.StringIO()) as answer:
+        cli.main(["analyze", *arguments, "--json"])
+    return time.process_time() - starts[0], json.loads(answer.getvalue())["graphs"][0]["tiles"]
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         CONFIG.save_pretrained(folder)
@@ -40,6 +60,10 @@ def main() -> None:
         timed("from its config", *traced, "--budget", "24GiB", "--capture", f"{folder}/graphs")
         timed("asked again", *traced, "--budget", "22GiB")
         timed("from its graph file", f"{folder}/graphs/graph-0.json", "--optimizer", "adamw-fused", "--budget", "22GiB")
+        # Gradients that are kept set the peak, whatever is tiled. An optimizer in the backward frees them.
+        for flags in (["--budget", "min"], ["--budget", "4GiB", "--optimizer-in-backward"]):
+            seconds, tiles = in_a_fresh_process(planning_seconds, *traced, *flags)
+            print(f"planning, {' '.join(flags)}: {seconds:.1f} s of CPU, with {len(tiles)} regions in tiles")
 
 
 if __name__ == "__main__":

@@ -89,7 +89,8 @@ def measure(layers: int, with_stock: bool) -> dict[str, float]:
             figures["bytes"] = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
 
-    at_partition(layers, action)
+    with torch.compiler.config.patch(force_disable_caches=True):  # or the search would be read from disk
+        at_partition(layers, action)
     return figures
 
 

@@ -14,22 +14,18 @@ from remat.passes.nodes import (
     is_getitem,
     is_scalar_expression,
     is_tensor,
+    op_names,
     storage_root,
     val,
     viewed,
 )
 
-
-def aten_ops(names: str) -> set[str]:
-    return {f"aten.{name}" for name in names.split()}
-
-
-COMPARISONS = aten_ops("eq ne lt le gt ge")
-INFINITY_TESTS = aten_ops("isnan isinf isneginf isposinf isfinite")
+COMPARISONS = op_names("eq ne lt le gt ge")
+INFINITY_TESTS = op_names("isnan isinf isneginf isposinf isfinite")
 # Their results are floats, and yet jump when their input barely moves.
-DISCONTINUOUS = aten_ops("round floor ceil trunc sign sgn floor_divide heaviside frac fmod remainder bernoulli poisson")
+DISCONTINUOUS = op_names("round floor ceil trunc sign sgn floor_divide heaviside frac fmod remainder bernoulli poisson")
 # These take only a shape and a dtype from their first argument.
-FILLS = aten_ops(
+FILLS = op_names(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided new_zeros "
     "new_ones new_full uniform normal_functional exponential"
 ).union(SIZE_OPS)

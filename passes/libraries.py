@@ -14,26 +14,22 @@ from torch import fx, nn
 from remat.adapter.autograd import local_bytes
 from remat.adapter.ops import named_arguments, op_name
 from remat.adapter.triton import is_triton_kernel, kernel_name
-
-
-def _ops(namespace: str, names: str) -> frozenset[str]:
-    return frozenset(f"{namespace}.{name}" for name in names.split())
-
+from remat.passes.nodes import op_names
 
 # These wrap a custom op that writes to its arguments, and give it copies.
 FUNCTIONALIZED = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
 PRODUCT_4BIT = "bitsandbytes.gemm_4bit"
-DEQUANTIZATIONS = _ops("bitsandbytes", "dequantize_4bit dequantize_blockwise")
-FLASH_ATTENTION = _ops(
-    "flash_attn", "_flash_attn_forward _flash_attn_backward _flash_attn_varlen_forward _flash_attn_varlen_backward"
-) | _ops("flash_attn_3", "_flash_attn_forward _flash_attn_backward")
+DEQUANTIZATIONS = op_names("dequantize_4bit dequantize_blockwise", "bitsandbytes")
+FLASH_ATTENTION = op_names(
+    "_flash_attn_forward _flash_attn_backward _flash_attn_varlen_forward _flash_attn_varlen_backward", "flash_attn"
+) | op_names("_flash_attn_forward _flash_attn_backward", "flash_attn_3")
 # transformers' loop over the experts, which stands in for torch's grouped product in any dtype but bf16.
-GROUPED_PRODUCTS = _ops("transformers", "grouped_mm_fallback grouped_mm_fallback_backward")
+GROUPED_PRODUCTS = op_names("grouped_mm_fallback grouped_mm_fallback_backward", "transformers")
 # Each takes the rows as its first argument.
 QUANTIZED_PRODUCTS = (
-    _ops("bitsandbytes", "gemm_4bit gemv_4bit int8_linear_matmul int8_scaled_mm int8_mixed_scaled_mm")
-    | _ops("torchao", "int_matmul int_scaled_matmul scaled_int8_mm")
-    | _ops("ao", "blockwise_fp8_gemm")
+    op_names("gemm_4bit gemv_4bit int8_linear_matmul int8_scaled_mm int8_mixed_scaled_mm", "bitsandbytes")
+    | op_names("int_matmul int_scaled_matmul scaled_int8_mm", "torchao")
+    | op_names("blockwise_fp8_gemm", "ao")
 )
 # Functions of their arguments alone. torchao's usual weights need no entry, since they are traced to torch's own ops.
 PURE_OPS = (
@@ -41,9 +37,9 @@ PURE_OPS = (
     | FLASH_ATTENTION
     | GROUPED_PRODUCTS
     | QUANTIZED_PRODUCTS
-    | _ops("bitsandbytes", "quantize_4bit quantize_blockwise int8_double_quant int8_vectorwise_quant")
-    | _ops("bitsandbytes", "int8_mm_dequant int8_vectorwise_dequant")
-    | _ops("torchao", "quantize_affine_float8_non_decomposed dequantize_affine_float8_non_decomposed")
+    | op_names("quantize_4bit quantize_blockwise int8_double_quant int8_vectorwise_quant", "bitsandbytes")
+    | op_names("int8_mm_dequant int8_vectorwise_dequant", "bitsandbytes")
+    | op_names("quantize_affine_float8_non_decomposed dequantize_affine_float8_non_decomposed", "torchao")
 )
 # With any of these, flash-attn draws random numbers or writes to an argument, and its schema says neither.
 UNDECLARED_EFFECTS = ("dropout_p", "k_new", "out_")

@@ -178,8 +178,10 @@ class Lowering:
         reads = self._bytes_read([other for other in node.all_input_nodes if other not in written], node, values, sizes)
         fusion = work.fusion(node) if facts.workspaces.inductor else Fusion.OPAQUE
         tensors = tensors_of(node)
-        made = sum(usage.result_bytes) or sum(map(sizes.span_bytes, tensors))
-        unread = 0 if is_tensor(node) or fusion is not Fusion.OPAQUE else made - sum(values[v].bytes for v in outputs)
+        unread = 0
+        if fusion is Fusion.OPAQUE and not is_tensor(node):
+            made = sum(usage.result_bytes) or sum(map(sizes.span_bytes, tensors))
+            unread = made - sum(values[value].bytes for value in outputs)
         ban = facts.legality.bans.get(node)
         return Op(
             node.name,
@@ -207,9 +209,10 @@ class Lowering:
         self, inputs: list[fx.Node], op: fx.Node, values: tuple[Value, ...], sizes: Sizes
     ) -> dict[int, int]:
         reads: dict[int, int] = {}
+        is_a_gather = op_name(op.target) in work.GATHERS
         for node in inputs:
             size = sizes.elements(val(node)) * val(node).itemsize if is_tensor(node) else 0
-            if op_name(op.target) in work.GATHERS:
+            if is_a_gather:
                 size = min(size, sizes.span_bytes(val(op)))
             for value in self._reads[node]:
                 reads[value] = min(reads.get(value, 0) + size, values[value].bytes)
@@ -241,11 +244,9 @@ class Lowering:
         aligned: dict[int, bool] = {}
         for source in filter(is_tensor, node.all_input_nodes):
             root, tensor = storage_root(source), val(source)
-            same = str((tensor.shape, tensor.stride(), tensor.dtype)) == str(
-                (result.shape, result.stride(), result.dtype)
-            )
             if root in self.value_of:
-                same = same and root.op != "placeholder" and sizes.span_bytes(val(root)) == sizes.span_bytes(result)
+                same = root.op != "placeholder" and _same_layout(tensor, result)
+                same = same and (root is source or sizes.span_bytes(val(root)) == sizes.span_bytes(result))
                 same = same and not work.scatters(root) and not source.meta.get(OTHER_LAYOUT)
                 aligned[self.value_of[root]] = same and aligned.get(self.value_of[root], True)
         return tuple(value for value, same in aligned.items() if same)
@@ -279,6 +280,15 @@ class Lowering:
 def is_held(tangent: fx.Node) -> bool:
     """Whether it is live throughout the backward, as the gradient of a loss is: the caller holds that."""
     return val(tangent).ndim == 0 or not aot.TANGENTS_ARE_FREED
+
+
+def _same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Symbolic sizes are compared as text, which adds no guard."""
+
+    def layout(tensor: torch.Tensor) -> list[object]:
+        return [tensor.dtype, *(size if type(size) is int else str(size) for size in (*tensor.shape, *tensor.stride()))]
+
+    return layout(first) == layout(second)
 
 
 def _strides(tensor: torch.Tensor, sizes: Sizes) -> list[int] | None:

@@ -34,6 +34,11 @@ NAMES_CACHED = 4096  # meant to cover one large model's modules, while bounding 
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
 
 
+def op_names(names: str, namespace: str = "aten") -> frozenset[str]:
+    """As `op_name` gives them. A name with a dot has its own namespace."""
+    return frozenset(name if "." in name else f"{namespace}.{name}" for name in names.split())
+
+
 def val(node: fx.Node) -> Any:
     """The node's traced result: fake tensors, symbolic numbers or None."""
     return node.meta.get("val")

@@ -107,17 +107,17 @@ class Sizes:
         return any(all(evaluated(expr, end) == self(expr) for expr in exprs) for end in ends)
 
     def shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
-        return tuple(max(self(size), 0) for size in tensor.shape)
+        return tuple([size if type(size) is int else max(self(size), 0) for size in tensor.shape])
 
     def elements(self, tensor: torch.Tensor) -> int:
-        most = torch.Size(self.shape(tensor)).numel()
+        most = math.prod(self.shape(tensor))
         # Over a range, one dimension may be longest where another is shortest.
         return min(most, self(math.prod(map(expression, tensor.shape)))) if most and self._lowest else most
 
     def span_bytes(self, tensor: torch.Tensor) -> int:
         """From a tensor's first element to its last."""
-        if tensor.layout is not torch.strided or not self.elements(tensor):
-            return self.elements(tensor) * tensor.itemsize
+        if not (elements := self.elements(tensor)) or tensor.layout is not torch.strided:
+            return elements * tensor.itemsize
         number = expression if self._lowest else self
         last = sum((number(size) - 1) * number(stride) for size, stride in zip(tensor.shape, tensor.stride()))
         return (self(last) + 1) * tensor.itemsize

@@ -3,47 +3,55 @@
 import torch
 from torch import fx
 
-from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name, tree_leaves
+from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name
 from remat.adapter.triton import is_triton_kernel, triton_ir
 from remat.passes.libraries import FLASH_ATTENTION, GROUPED_PRODUCTS, QUANTIZED_PRODUCTS, arguments_of, called_op
 from remat.passes.masks import selects_by_mask
-from remat.passes.nodes import ADDS_IN_PLACE, SIZE_OPS, is_random, is_tensor, namespace, tensors_of, val
+from remat.passes.nodes import (
+    ADDS_IN_PLACE,
+    SIZE_OPS,
+    is_random,
+    is_tensor,
+    namespace,
+    op_names,
+    tensors_involved,
+    tensors_of,
+    val,
+)
 from remat.passes.sizes import Sizes
 from remat.plan import flops as formulas
+from remat.plan.devices import Device
 from remat.plan.graph import Fusion, Unit
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(name if "." in name else f"aten.{name}" for name in text.split())
-
-
-MATMULS = _names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _grouped_mm")
-CONVOLUTIONS = _names("convolution _convolution convolution_backward")
+MATMULS = op_names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _grouped_mm")
+CONVOLUTIONS = op_names("convolution _convolution convolution_backward")
 # These take [batch, positions, heads, width], where `scaled_dot_product_attention` has the heads first.
 HEADS_AFTER_POSITIONS = ("aten._flash_attention_", "aten._efficient_attention_")
 LIBRARY_PRODUCTS = FLASH_ATTENTION | GROUPED_PRODUCTS | QUANTIZED_PRODUCTS
-GATHERS = _names("embedding gather index index_select _unsafe_index _unsafe_masked_index")
-ELEMENTWISE = _names("clone _to_copy copy where prims.convert_element_type prims.fma")
+GATHERS = op_names("embedding gather index index_select _unsafe_index _unsafe_masked_index")
+ELEMENTWISE = op_names("clone _to_copy copy where prims.convert_element_type prims.fma")
 # Inductor can compute these inside their readers, as it does elementwise ops.
-INLINED = _names(
+INLINED = op_names(
     "full full_like scalar_tensor constant_pad_nd slice_scatter select_scatter repeat prims.iota prims.rev "
     "prims.inductor_random prims.inductor_randint prims.inductor_lookup_seed "
     "prims._low_memory_max_pool_offsets_to_indices"
 )
 # Inductor fuses the ops that feed these into them, and writes their results to memory.
-ROOTS = _names(
+ROOTS = op_names(
     "sum mean prod amax amin max min any var var_mean argmax argmin cat copy_ prims.sum prims.var _assert_scalar "
     "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate scatter_add"
 ) | frozenset(SIZE_OPS)
 # The cost of one element, in additions, where it is far from one. These are rough: they only have to rank what is
 # cheapest to recompute. A transcendental is a polynomial, a draw is many rounds of a generator, and a sort many passes.
 ARITHMETIC = (
-    dict.fromkeys(_names("exp exp2 expm1 log log1p log2 sigmoid sin cos silu silu_backward _softmax _log_softmax"), 12)
-    | dict.fromkeys(_names("tanh erf erfc atan2 gelu gelu_backward softplus"), 20)
-    | dict.fromkeys(_names("div sqrt rsqrt reciprocal var_mean"), 3)
-    | dict.fromkeys(_names("prims.inductor_random prims.inductor_randint"), 60)
-    | dict.fromkeys(_names("native_dropout bernoulli rand rand_like randn randn_like"), 120)
-    | dict.fromkeys(_names("sort topk"), 100)
+    dict.fromkeys(
+        op_names("exp exp2 expm1 log log1p log2 sigmoid sin cos silu silu_backward _softmax _log_softmax"), 12
+    )
+    | dict.fromkeys(op_names("tanh erf erfc atan2 gelu gelu_backward softplus"), 20)
+    | dict.fromkeys(op_names("div sqrt rsqrt reciprocal var_mean"), 3)
+    | dict.fromkeys(op_names("prims.inductor_random prims.inductor_randint"), 60)
+    | dict.fromkeys(op_names("native_dropout bernoulli rand rand_like randn randn_like"), 120)
+    | dict.fromkeys(op_names("sort topk"), 100)
 )
 # A Triton kernel's loops are not counted. One with a matrix product is priced as if its inner size were 4,096.
 TRITON_PRODUCT_ARITHMETIC = 200
@@ -75,6 +83,14 @@ def flops(node: fx.Node, sizes: Sizes) -> int:
     if name in CONVOLUTIONS:
         return _convolution_flops(node, shapes, sizes)
     return _attention_flops(node, shapes, sizes)
+
+
+def least_seconds(node: fx.Node, sizes: Sizes, device: Device) -> float:
+    """Of a matrix product, at the nominal rate, in any tiles and kernels. Other ops may fuse, and count as 0."""
+    if op_name(node.target) not in MATMULS:
+        return 0.0
+    rates = (device.flops(Unit.MATMUL, str(t.dtype).removeprefix("torch.")) for t in tensors_involved(node))
+    return flops(node, sizes) / max(rates)
 
 
 def _library_flops(node: fx.Node, sizes: Sizes) -> int:
@@ -126,7 +142,7 @@ def arithmetic(node: fx.Node, sizes: Sizes) -> int:
     if name in MATMULS or name in CONVOLUTIONS or name in SIZE_OPS:
         return 0
     involved = [node] if name in GATHERS or name in INLINED else [node, *node.all_input_nodes]
-    tensors = [value for value in tree_leaves([val(n) for n in involved]) if isinstance(value, torch.Tensor)]
+    tensors = [tensor for other in involved for tensor in tensors_of(other)]
     each = ARITHMETIC.get(name, 1)
     if is_triton_kernel(node):
         each = TRITON_PRODUCT_ARITHMETIC if "tt.dot" in (triton_ir(node) or "") else ARITHMETIC["aten.exp"]
@@ -146,7 +162,9 @@ def scatters(node: fx.Node) -> bool:
 def fusion(node: fx.Node) -> Fusion:
     name = op_name(node.target)
     tensors = [val(other) for other in (node, *node.all_input_nodes) if is_tensor(other)]
-    unusual = any(t.is_complex() or t.layout is not torch.strided or t.device != tensors[0].device for t in tensors)
+    unusual = (
+        any(t.is_complex() or t.layout is not torch.strided for t in tensors) or len({t.device for t in tensors}) > 1
+    )
     if not inductor_generates(node.target) or unusual or node.meta.get("unbacked_bindings") or selects_by_mask(node):
         return Fusion.OPAQUE
     if node.meta.get(ADDS_IN_PLACE):

@@ -20,7 +20,7 @@ def path_of(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     real = Path(os.path.realpath(path))  # a link stays a link
     draft = real.parent / f".{uuid.uuid4().hex}.tmp"
     try:
@@ -28,7 +28,7 @@ def write_atomically(path: Path, text: str) -> None:
             raise RematError(f"cannot write {path}: it is not a regular file.")
         real.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)

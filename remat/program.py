@@ -1,47 +1,48 @@
 """One joint graph on its way to a plan: the passes in order, and the plans that it can have."""
 
-import copy
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import fx
 
-from remat.adapter import aot
+from remat.adapter import aot, caches
 from remat.adapter.ops import op_name, tree_leaves
 from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
 from remat.hardware import profile_of, unknown_card
+from remat.lowered import FusedGraph, LoweredGraph
 from remat.options import Options
+from remat.passes import work
 from remat.passes.attention import simplify_masks
 from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.counts import count_limits
 from remat.passes.default_dtype import pin_default_dtype
 from remat.passes.embedding import add_rows_in_place
 from remat.passes.emit import emit
-from remat.passes.gradients import early_gradients, gradients_of, lay_out_like_parameters, why_handed_over_at_the_end
+from remat.passes.gradients import early_gradients, lay_out_like_parameters, why_handed_over_at_the_end
 from remat.passes.layouts import copy_to_channels_last
 from remat.passes.legality import Legality, Replay, find_legality, is_unknown
 from remat.passes.libraries import PURE_OPS, called_op
-from remat.passes.lowering import Facts, Lowering
-from remat.passes.nodes import LOOP_NAME, storage_root, val
+from remat.passes.lowering import Facts
+from remat.passes.nodes import LOOP_NAME, val
 from remat.passes.overrides import Overrides, find_overrides, matching
 from remat.passes.ranges import Ranges
 from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
 from remat.passes.tiling.loops import TILED_LOOP, TiledLoop, bind_loops, op_by_op
-from remat.passes.tiling.variants import Tiling, Tilings
+from remat.passes.tiling.variants import Scheme, Tilings
 from remat.passes.workspace import Workspaces
 from remat.passes.writes import remove_copies_for_writes
-from remat.plan.check import check, check_inlined
-from remat.plan.cost import priced
+from remat.plan import stored
+from remat.plan.check import check
 from remat.plan.devices import Device
-from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.gradients import segments_of
-from remat.plan.graph import Graph, Override, Plan
+from remat.plan.graph import Override
 from remat.plan.memory import replanned_for
 from remat.plan.select import Candidates, Choice, Variant
 from remat.runtime.embedding import ADD_ROWS
@@ -49,6 +50,8 @@ from remat.runtime.loops import LOOP
 from remat.runtime.transfers import HOST, check_destination
 
 WORTH_EXPLAINING = 1 / 8  # of the peak, for a value that is not tiled
+
+stored.find_store = caches.store
 
 
 @dataclass(frozen=True)
@@ -109,10 +112,9 @@ class Program:
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
         pure, for_a_gpu = self.pure | {op_name(LOOP)}, setting.device is not None and self.device.type == "cuda"
         self.workspaces = Workspaces(self.hints, pure, setting.inductor, setting.run_ops, for_a_gpu)
-        legality, self.overrides = self._restrictions(joint)
-        self.untiled = LoweredGraph(self, joint, legality, self.overrides.of)
+        self._legality, self.overrides = self._find_restrictions(joint)
+        self.untiled = LoweredGraph(self._fused(joint, self._legality, self.overrides.of))
         self._tilings: Tilings | None = None  # until a budget calls for tiles
-        self._further = self._tiled() if setting.options.tile else iter(())
         self.lowered = [self.untiled]  # by the numbers of their variants; tilings are added as they are asked for
 
     @property
@@ -126,41 +128,82 @@ class Program:
         ]
         return sum(sizes.span_bytes(val(node)) for node in tangents)
 
-    def _restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
+    def _find_restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
         setting, inputs = self.setting, joint.graph.find_nodes(op="placeholder")
         readable = {node for node in inputs if setting.is_parameter(node) or node.name in self.copied_inputs}
         legality = find_legality(joint, self.num_fwd_outputs, readable, self.pure, setting.replay(self.torch_device))
         keep, recompute = setting.options.keep, setting.options.recompute
         return legality, find_overrides(joint.graph, keep, recompute, bool(self.offload_to), legality)
 
-    def _tiled(self) -> Iterator[list["LoweredGraph"]]:
+    def _fused(self, joint: fx.GraphModule, legality: Legality, overrides: dict[fx.Node, Override]) -> FusedGraph:
+        facts = Facts(
+            self.num_fwd_outputs,
+            legality,
+            overrides,
+            self.absent_tangents,
+            self.workspaces,
+            self.device,
+            self.torch_device.type,
+            offload=bool(self.offload_to),
+            early={}
+            if self.why_at_the_end
+            else early_gradients(joint, self.num_fwd_outputs, self.setting.is_parameter),
+        )
+        return FusedGraph(joint, facts, self.setting.retained, self.offload_to == HOST)
+
+    def _scheme_of(self, number: int) -> Scheme | None:
+        """That a tiled variant belongs to; None past the last."""
+
         def frozen(node: fx.Node) -> bool:
             return bool(matching(node, self.setting.options.keep))
 
-        count, whole_step = self.num_fwd_outputs, self.setting.whole_step
-        self._tilings = Tilings(self.joint, count, self.hints, frozen, self._restrictions, whole_step)
-        for tilings in self._tilings:
-            graph = tilings[0].rewritten
-            lowered = LoweredGraph(self, graph.joint, graph.legality, graph.overrides)
-            loop_of = cache(partial(TiledLoop, around=lowered.lowering.facts))
-            alike = [
-                lowered.in_tiles(tiling, number, loop_of) for number, tiling in enumerate(tilings, len(self.lowered))
-            ]
-            for each in alike:
-                each.finest = alike[-1]
-            yield alike
+        def restrictions(joint: fx.GraphModule) -> tuple[Legality, Overrides]:
+            return (self._legality, self.overrides) if joint is self.joint else self._find_restrictions(joint)
+
+        if self.setting.options.tile and not self._tilings:
+            count, whole_step = self.num_fwd_outputs, self.setting.whole_step
+            self._tilings = Tilings(self.joint, count, self.hints, frozen, restrictions, whole_step)
+        schemes = self._tilings.schemes if self._tilings else ()
+        return next(islice((scheme for scheme in schemes for _ in scheme.counts), number - 1, None), None)
+
+    def _lower_more(self) -> bool:
+        """Adds the tilings of the next scheme, if there is one."""
+        if not (scheme := self._scheme_of(len(self.lowered))) or not self._tilings:
+            return False
+        tilings = self._tilings.of(scheme)
+        graph = tilings[0].rewritten
+        fused = self._fused(graph.joint, graph.legality, graph.overrides)
+        loop_of = cache(partial(TiledLoop, around=fused.lowering.facts))
+        alike = []
+        for number, tiling in enumerate(tilings, len(self.lowered)):
+            loops = {
+                node.name: loop_of(call.template, call.layout, tiling.counts[call.region.seed])
+                for call in graph.calls
+                for node in filter(None, (call.node, call.repeat))
+            }
+            alike.append(LoweredGraph(fused, number, tiling.descriptions, loops))
+        for coarser in alike[:-1]:
+            coarser.finest = alike[-1]
+        self.lowered += alike
+        return True
+
+    def _added_seconds(self, sizes: Sizes, number: int) -> float:
+        """A tiled variant takes no less than this beyond the baseline: its repeated products, at the nominal rate."""
+        scheme = self._scheme_of(number)
+        return sum(work.least_seconds(node, sizes, self.device) for node in scheme.repeated()) if scheme else 0.0
 
     def left_whole(self, peak: int) -> list[str]:
         """What keeps the values that weigh on this peak from being tiled, if a budget has called for tiles."""
         return self._tilings.obstacles(peak * WORTH_EXPLAINING) if self._tilings else []
 
-    def every_tiling(self) -> list["LoweredGraph"]:
-        for further in self._further:
-            self.lowered += further
+    def every_tiling(self) -> list[LoweredGraph]:
+        while self._lower_more():
+            pass
         return self.lowered
 
     def candidates(self, sizes: Sizes, released: frozenset[int] | None = None) -> Candidates:
-        return Candidates(partial(self._variant, sizes, self.released if released is None else released))
+        variant = partial(self._variant, sizes, self.released if released is None else released)
+        return Candidates(variant, partial(self._added_seconds, sizes))
 
     def replanned(self, choice: Choice, sizes: Sizes) -> Choice:
         """The same schedule, with the figures that it has at these sizes and with the gradients now released."""
@@ -168,8 +211,8 @@ class Program:
         return Choice(variant, replanned_for(variant.graph, choice.plan))
 
     def _variant(self, sizes: Sizes, released: frozenset[int], number: int) -> Variant | None:
-        while len(self.lowered) <= number and (further := next(self._further, None)):
-            self.lowered += further
+        while len(self.lowered) <= number and self._lower_more():
+            pass
         return self.lowered[number].at(sizes, released) if number < len(self.lowered) else None
 
     def measure_within(self, size: int) -> bool:
@@ -186,7 +229,7 @@ class Program:
         segments = segments_of(graph, plan, playback, within_peak=barriers)
         self.segments = [lowered.positions_of(gradients) for gradients in segments]
         groups = assign_fusion_groups(graph, plan, playback) if barriers else [0] * len(plan.schedule)
-        modules = emit(lowered.lowering, lowered.kernels, graph, plan, groups, self.offload_to)
+        modules = emit(lowered.lowering, lowered.fused.kernels, graph, plan, groups, self.offload_to)
         registered = cache(lambda loop: loop.registered(self.hints, op_by_op))
         for module in modules if lowered.tiles else ():
             for node in module.graph.find_nodes(op="call_function", target=LOOP):
@@ -205,91 +248,6 @@ class Program:
         if self.released and self.why_at_the_end:
             notes.append(f"Its gradients all leave as its backward ends, because {self.why_at_the_end}.")
         return notes + list(self.overrides.overruled)
-
-
-class LoweredGraph:
-    """The joint graph in one tiling, with its kernels chosen."""
-
-    def __init__(
-        self, program: Program, joint: fx.GraphModule, legality: Legality, overrides: dict[fx.Node, Override]
-    ) -> None:
-        setting, count = program.setting, program.num_fwd_outputs
-        facts = Facts(
-            count,
-            legality,
-            overrides,
-            program.absent_tangents,
-            program.workspaces,
-            program.device,
-            program.torch_device.type,
-            offload=bool(program.offload_to),
-            early={} if program.why_at_the_end else early_gradients(joint, count, setting.is_parameter),
-        )
-        self.lowering, self.retained, self.to_host = (
-            Lowering(joint, facts),
-            setting.retained,
-            program.offload_to == HOST,
-        )
-        ops = self.lowering.at(program.hints)
-        self.kernels = choose_kernels(ops, program.device) if setting.inductor else unfused(ops)
-        check_inlined(ops, (index for kernel in self.kernels if kernel.backward for index in kernel.members[:-1]))
-        self._fused = {(program.hints, program.workspaces.affordable): fuse(ops, self.kernels)}
-        self.number, self.tiles = 0, tuple[str, ...]()
-        self.loops: dict[str, TiledLoop] = {}  # by the names of their ops
-        self.finest = self  # of those that differ from it only in the numbers of their tiles
-        self._variants: dict[Sizes, Variant] = {}
-        self._releasing: dict[tuple[Variant, frozenset[int]], Variant] = {}
-
-    def in_tiles(self, tiling: Tiling, number: int, loop_of: Callable[..., TiledLoop]) -> "LoweredGraph":
-        """A copy that shares all but the bodies of its loops."""
-        tiled = copy.copy(self)
-        tiled.number, tiled.tiles, tiled._variants, tiled._releasing = number, tiling.descriptions, {}, {}
-        tiled.loops = {
-            node.name: loop_of(call.template, call.layout, tiling.counts[call.region.seed])
-            for call in tiling.rewritten.calls
-            for node in filter(None, (call.node, call.repeat))
-        }
-        return tiled
-
-    def _graph(self, sizes: Sizes) -> Graph:
-        facts = self.lowering.facts
-        if (key := (sizes, facts.workspaces.affordable)) not in self._fused:
-            self._fused[key] = fuse(self.lowering.at(sizes), self.kernels)
-        ops = (self.loops[op.name].costed(op, sizes) if op.name in self.loops else op for op in self._fused[key].ops)
-        graph = priced(Graph(self._fused[key].values, tuple(ops)), facts.device, self.to_host)
-        return replace(graph, retained=self.retained)
-
-    def _kept(self, sizes: Sizes) -> Variant:
-        if sizes not in self._variants:
-            finest = None if self.finest is self else self.finest._kept(sizes).graph
-            self._variants[sizes] = Variant(self._graph(sizes), self.tiles, self.number, finest)
-        return self._variants[sizes]
-
-    def at(self, sizes: Sizes, released: frozenset[int] = frozenset(), plan: Plan | None = None) -> Variant:
-        """With the gradients of the arguments at the `released` positions released, as far as `plan` allows."""
-        kept = self._kept(sizes)
-        if plan:
-            return self._released(kept, released, plan)
-        if (kept, released) not in self._releasing:
-            self._releasing[kept, released] = self._released(kept, released)
-        return self._releasing[kept, released]
-
-    def _released(self, kept: Variant, released: frozenset[int], plan: Plan | None = None) -> Variant:
-        inputs = self.lowering.joint.graph.find_nodes(op="placeholder")
-        parameters = {self.lowering.value_of[node] for node in inputs if aot.input_position(node) in released}
-        return kept.releasing(parameters, plan)
-
-    def positions_of(self, gradients: Container[int]) -> list[int]:
-        """Among the backward's results, of these values."""
-        found = gradients_of(self.lowering.joint, self.lowering.facts.num_fwd_outputs).items()
-        return [position for position, (_, n) in found if self.lowering.value_of.get(storage_root(n)) in gradients]
-
-    def update_workspaces(self) -> bool:
-        """Returns whether any that is now measured differs from its estimate. Other variants keep their searches."""
-        before, self._variants = self._variants, {}
-        same = {sizes: old for sizes, old in before.items() if old.is_like(self._kept(sizes))}
-        self._variants |= same
-        return len(same) < len(before)
 
 
 def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> tuple[fx.GraphModule, ...]:

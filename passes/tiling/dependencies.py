@@ -21,6 +21,10 @@ class Dependencies:
         self.frozen = frozen
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
+        self._size_queries = {
+            n for n in self.nodes if (size := size_query(n)) is not None and symbols.can_compute(size)
+        }
+        self._inputs = {node: [] if node in self._size_queries else node.all_input_nodes for node in self.nodes}
         results: list[object] = []
         fx.node.map_aggregate(self.nodes[-1].args[0], results.append)  # type: ignore[arg-type]
         self.returned = {node for node in results[:outputs] if isinstance(node, fx.Node)}
@@ -68,10 +72,10 @@ class Dependencies:
         return (node in self.backward or node not in self.from_floats) and not self.frozen(node)
 
     def inputs(self, node: fx.Node) -> list[fx.Node]:
-        return [] if self._needs_only_a_shape(node) else node.all_input_nodes
+        return self._inputs[node]
 
     def readers(self, node: fx.Node) -> list[fx.Node]:
-        return [user for user in node.users if not self._needs_only_a_shape(user)]
+        return [user for user in node.users if user not in self._size_queries]
 
     def in_order(self, nodes: Iterable[fx.Node]) -> tuple[fx.Node, ...]:
         return tuple(sorted(nodes, key=self.position.__getitem__))
@@ -82,7 +86,7 @@ class Dependencies:
     def downstream(self, sources: Iterable[fx.Node], within: Iterable[fx.Node]) -> set[fx.Node]:
         reached = set(sources)
         for node in within:
-            if not reached.isdisjoint(self.inputs(node)):
+            if not reached.isdisjoint(self._inputs[node]):
                 reached.add(node)
         return reached
 
@@ -92,7 +96,3 @@ class Dependencies:
             if node in reached:
                 reached.update(self.inputs(node))
         return reached.intersection(within)
-
-    def _needs_only_a_shape(self, node: fx.Node) -> bool:
-        size = size_query(node)
-        return size is not None and self.symbols.can_compute(size)

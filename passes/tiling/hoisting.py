@@ -52,6 +52,9 @@ def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.Grap
 def _backward_and_tangent(graph: Dependencies, region: Region) -> tuple[list[fx.Node], fx.Node] | None:
     """The region's backward with the narrow ops that lead to it, and the one scalar that those start from."""
     forward, backward = region.loops
+    # Most regions are far from the loss, which this shows without a walk over the whole graph.
+    if _follows_a_product(graph, region):
+        return None
     later = graph.downstream(forward.nodes, graph.nodes)
     sums = [n for n in later if n not in graph.backward and is_tensor(n) and val(n).ndim == 0]
     unknown = graph.downstream(sums, graph.nodes)  # until the last tile is done
@@ -64,8 +67,8 @@ def _backward_and_tangent(graph: Dependencies, region: Region) -> tuple[list[fx.
         is_scalar = is_tensor(node) and val(node).ndim == 0 and node not in region.members
         if node.op == "placeholder" or (is_scalar and node in unknown):
             starts.add(node)
-        elif work.is_attention(node) or (_is_product(node) and node not in region.members):
-            return None  # the region is not the last before the loss, or its two passes make no one loop
+        elif _is_in_the_way(node, region):
+            return None
         else:
             moved.add(node)
             # The count that a mean divides by is taken from the labels instead.
@@ -81,8 +84,24 @@ def _backward_and_tangent(graph: Dependencies, region: Region) -> tuple[list[fx.
     return list(graph.in_order(moved)), tangent
 
 
-def _is_product(node: fx.Node) -> bool:
-    return op_name(node.target) in work.MATMULS | work.CONVOLUTIONS
+def _follows_a_product(graph: Dependencies, region: Region) -> bool:
+    """Whether the region's backward gets a gradient from a product, with no scalar in between."""
+    seen, pending = set(), list(region.loops[1].nodes)
+    while pending:
+        node = pending.pop()
+        if node not in seen and not (is_tensor(node) and val(node).ndim == 0):
+            if _is_in_the_way(node, region):
+                return True
+            seen.add(node)
+            if node.target not in NLL_BACKWARDS:
+                pending += [source for source in node.all_input_nodes if source in graph.backward]
+    return False
+
+
+def _is_in_the_way(node: fx.Node, region: Region) -> bool:
+    """Then the region is not the last before the loss, or its two passes make no one loop."""
+    is_product = op_name(node.target) in work.MATMULS or op_name(node.target) in work.CONVOLUTIONS
+    return work.is_attention(node) or (is_product and node not in region.members)
 
 
 def _may_move(node: fx.Node, scaled: Container[fx.Node]) -> bool:

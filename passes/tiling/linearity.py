@@ -9,21 +9,21 @@ from typing import Any
 from torch import fx
 
 from remat.adapter.ops import op_name
-from remat.passes.drift import CASTS, aten_ops
-from remat.passes.nodes import is_getitem, namespace, tensors_of, viewed
+from remat.passes.drift import CASTS
+from remat.passes.nodes import is_getitem, namespace, op_names, tensors_of, viewed
 from remat.passes.positions import Affine, Positions
 
-IN_THE_FIRST = aten_ops("clone neg sum mean cumsum div gather index index_select flip") | set(CASTS)
-IN_EITHER = aten_ops("mul mm bmm")
+IN_THE_FIRST = op_names("clone neg sum mean cumsum div gather index index_select flip") | set(CASTS)
+IN_EITHER = op_names("mul mm bmm")
 # The positions of the arguments that are added up or picked from: each must be a gradient, or zero.
 IN_ALL = {
-    **dict.fromkeys(aten_ops("add sub slice_scatter select_scatter"), (0, 1)),
-    **dict.fromkeys(aten_ops("masked_fill index_put constant_pad_nd"), (0, 2)),
-    **dict.fromkeys(aten_ops("scatter scatter_add"), (0, 3)),
-    **dict.fromkeys(aten_ops("cat stack"), (0,)),
+    **dict.fromkeys(op_names("add sub slice_scatter select_scatter"), (0, 1)),
+    **dict.fromkeys(op_names("masked_fill index_put constant_pad_nd"), (0, 2)),
+    **dict.fromkeys(op_names("scatter scatter_add"), (0, 3)),
+    **dict.fromkeys(op_names("cat stack"), (0,)),
     "aten.where": (1, 2),
 }
-ZEROS = aten_ops("new_zeros zeros_like")
+ZEROS = op_names("new_zeros zeros_like")
 
 
 def is_linear(node: fx.Node, gradients: Container[fx.Node]) -> bool:

@@ -34,6 +34,21 @@ class CompiledBody(NamedTuple):
     peak_bytes: int = 0  # where that can differ from its plan's
 
 
+class _Kernels(NamedTuple):
+    works: tuple[Work, ...]
+    heaviest: str  # the target of one
+
+    @property
+    def flops(self) -> int:
+        return sum(work.runs * work.flops for work in self.works)
+
+
+class _Cost(NamedTuple):
+    workspace: int
+    own: _Kernels
+    repeated: _Kernels  # of the forward, in a loop of the backward
+
+
 class _PlannedBody:
     def __init__(self, module: fx.GraphModule, around: Facts) -> None:
         stored = {node: node.meta[STORED] for node in module.graph.nodes if node.meta.get(STORED) is not None}
@@ -57,7 +72,7 @@ class _PlannedBody:
 class TiledLoop:
     def __init__(self, template: Template, layout: TileLoop, count: int, around: Facts) -> None:
         self._template, self._layout, self._facts = template, replace(layout, count=count), around
-        self._costs: dict[tuple[Sizes, int | None], tuple[Op, Op]] = {}
+        self._costs: dict[tuple[Sizes, int | None], _Cost] = {}
 
     @cached_property
     def _bodies(self) -> Mapping[Position, _PlannedBody]:
@@ -73,27 +88,26 @@ class TiledLoop:
         key = sizes, self._facts.workspaces.affordable
         if key not in self._costs:
             self._costs[key] = self._cost(sizes)
-        own, repeated = self._costs[key]
+        workspace, own, repeated = self._costs[key]
         if op.target == "remat.loop":
-            return replace(op, workspace=own.workspace, flops=own.flops, body=own.body)
-        return replace(op, flops=repeated.flops, body=repeated.body, target=repeated.target)
+            return replace(op, workspace=workspace, flops=own.flops, body=own.works)
+        return replace(op, flops=repeated.flops, body=repeated.works, target=repeated.heaviest)
 
-    def _cost(self, sizes: Sizes) -> tuple[Op, Op]:
+    def _cost(self, sizes: Sizes) -> _Cost:
         runs = Counter(self._bodies[p] for p in positions_of(sizes(self._template.length), self._layout.count))
         planned = {body: body.at(sizes) for body in dict.fromkeys(self._bodies.values())}
-        peak, found = max(plan.peak_bytes for _, plan in planned.values()), []
-        for is_repeated in (False, True):
-            kernels = [
+
+        def kernels(repeated: bool) -> _Kernels:
+            found = [
                 (op, work_of(graph, op)._replace(runs=runs[body]))
                 for body, (graph, _) in planned.items()
                 for op in graph.ops[: graph.boundary]
-                if runs[body] and (op.name in body.repeated) == is_repeated
+                if runs[body] and (op.name in body.repeated) == repeated
             ]
-            works = tuple(work for _, work in kernels) or (Work(runs=0),)
-            heaviest = max(((work.flops, work.bytes, op.target) for op, work in kernels), default=("",))[-1]
-            flops = sum(work.runs * work.flops for work in works)
-            found.append(Op("", (), (), workspace=peak, flops=flops, body=works, target=heaviest))
-        return found[0], found[1]
+            heaviest = max(((work.flops, work.bytes, op.target) for op, work in found), default=("",))[-1]
+            return _Kernels(tuple(work for _, work in found) or (Work(runs=0),), heaviest)
+
+        return _Cost(max(plan.peak_bytes for _, plan in planned.values()), kernels(False), kernels(True))
 
     def for_call(self, call: fx.Node) -> "TiledLoop":
         """Its inputs may have other strides than were traced, as when zeros stand in for a gradient."""

@@ -5,8 +5,9 @@ tile of it has to exist at once. It changes the order in which sums over rows ar
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import fx
@@ -18,7 +19,7 @@ from remat.passes.module_paths import module_path
 from remat.passes.nodes import HOISTED, source_line
 from remat.passes.overrides import Overrides
 from remat.passes.shapes import Symbols
-from remat.passes.tiling.bodies import bodies_of
+from remat.passes.tiling.bodies import Body, bodies_of
 from remat.passes.tiling.decompose import can_decompose, decompose
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.hoisting import hoist
@@ -38,6 +39,18 @@ class Tiling:
     rewritten: Rewritten
     counts: Mapping[fx.Node, int]  # of each region's tiles, by its seed
     descriptions: tuple[str, ...]  # one for each tiled region, as in "lm_head: 2048 rows in 16 tiles"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The tilings that share one rewritten graph. In each, the largest tile is half that in the one before."""
+
+    bodies: Sequence[Body]
+    counts: Sequence[Mapping[fx.Node, int]]  # for each tiling
+
+    def repeated(self) -> list[fx.Node]:
+        """The ops of the forward that the backward's loops compute again, whatever the plan."""
+        return [node for body in self.bodies for node, _ in body.ops if body.repeats(node)]
 
 
 class Tilings:
@@ -97,28 +110,32 @@ class Tilings:
             ):
                 self._joint, self._graph, self._found = joint, graph, found
 
-    def __iter__(self) -> Iterator[list[Tiling]]:
-        """Each list has one rewritten graph, and in each of its tilings the largest tile is half that in the last."""
+    @cached_property
+    def _restricted(self) -> tuple[Legality, Overrides]:
+        return self._restrictions(self._joint)
+
+    @cached_property
+    def schemes(self) -> list[Scheme]:
+        """Each has more regions than the one before."""
         symbols, limits = self._graph.symbols, _limits(self._graph, self._found)
         regions = [region for region in self._found.regions if limits[region.seed.name] > 1]
-        if not regions:
-            return
-        legality, overrides = self._restrictions(self._joint)
-        *larger, smallest = sorted({region.inner_bytes for region in regions}, reverse=True)
-        for least in [*larger[: MOST_REWRITES - 1], smallest]:
+        sizes, schemes = sorted({region.inner_bytes for region in regions}, reverse=True), []
+        for least in [*sizes[:-1][: MOST_REWRITES - 1], *sizes[-1:]]:
             tiled = [region for region in regions if region.inner_bytes >= least]
-            axes = [_axis(region, limits[region.seed.name], symbols) for region in tiled]
-            bodies = [body for pair in zip(tiled, axes) for body in bodies_of(*pair, legality.may_recompute)]
-            rewritten = rewrite(self._joint, bodies, symbols, legality, overrides.of)
-            most = [limits[region.seed.name] for region in tiled]
-            yield [
-                Tiling(
-                    rewritten,
-                    {region.seed: count for region, count in zip(tiled, counts)},
-                    tuple(_describe(region, count, symbols) for region, count in zip(tiled, counts)),
-                )
-                for counts in _halving([region.inner_bytes for region in tiled], most)
-            ]
+            most, may_recompute = [limits[region.seed.name] for region in tiled], self._restricted[0].may_recompute
+            bodies = [body for r, n in zip(tiled, most) for body in bodies_of(r, _axis(r, n, symbols), may_recompute)]
+            halving = _halving([region.inner_bytes for region in tiled], most)
+            schemes.append(Scheme(bodies, [{r.seed: n for r, n in zip(tiled, counts)} for counts in halving]))
+        return schemes
+
+    def of(self, scheme: Scheme) -> list[Tiling]:
+        symbols, (legality, overrides) = self._graph.symbols, self._restricted
+        rewritten = rewrite(self._joint, scheme.bodies, symbols, legality, overrides.of)
+        regions = [region for region in self._found.regions if region.seed in scheme.counts[0]]
+        return [
+            Tiling(rewritten, counts, tuple(_describe(region, counts[region.seed], symbols) for region in regions))
+            for counts in scheme.counts
+        ]
 
     def obstacles(self, least_bytes: float) -> list[str]:
         """Why values of at least this size stay whole. Those of repeated layers are told of once."""

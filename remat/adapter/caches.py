@@ -9,10 +9,19 @@ import torch._functorch.config
 import torch._inductor.config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from remat.store import Store
+
 
 def cache_directory() -> Path | None:
     """None if the user has turned torch's caches off."""
     return None if torch.compiler.config.force_disable_caches else Path(cache_dir())
+
+
+def store() -> Store | None:
+    """For remat's own results. None if the user has turned torch's caches off."""
+    from remat.adapter.inductor import SOURCE_DIGEST
+
+    return None if (directory := cache_directory()) is None else Store(directory / "remat", SOURCE_DIGEST)
 
 
 def settings_of_torch() -> str:

@@ -50,9 +50,19 @@ def _seconds(work: Work, device: Device) -> float:
     return device.launch_seconds + max(compute, traffic)
 
 
+def timed(graph: Graph, device: Device) -> Graph:
+    """The graph with every op's seconds set for a device."""
+    return replace(graph, ops=tuple(replace(op, seconds=op_seconds(graph, op, device)) for op in graph.ops))
+
+
 def priced(graph: Graph, device: Device, offload_to_host: bool = False) -> Graph:
-    """The graph with every op's seconds, and the price of offloading, set for a device."""
-    ops = tuple(replace(op, seconds=op_seconds(graph, op, device)) for op in graph.ops)
+    """The same, with the price of offloading too."""
+    return with_offload_priced(timed(graph, device), device, offload_to_host)
+
+
+def with_offload_priced(graph: Graph, device: Device, offload_to_host: bool) -> Graph:
+    """For a graph whose ops have their seconds."""
+    ops = graph.ops
     # Each offloaded byte moves twice: out, and back.
     if not offload_to_host or not device.link_bytes_per_second:
         return Graph(graph.values, ops, 2 / DISK_BYTES_PER_SECOND)

@@ -22,6 +22,7 @@ from remat.plan.order import hoist
 from remat.plan.overlap import overlapped
 from remat.plan.segments import seeds_from_cuts
 from remat.plan.spend import needless_repeats, spend
+from remat.plan.stored import stored
 from remat.plan.tasks import Tasks
 
 # Times the forward's seconds; offloading does not count. Without a cap, the lowest peak of a chain takes time that is
@@ -31,6 +32,7 @@ MOST_ROUNDS = 12  # of evictions for one limit; rounds can undo each other, so t
 # After it misses a limit, a descent tries one this many times closer, and it ends if it misses that too.
 RETRY_DIVISOR = 8
 SEARCHES_CACHED = 16  # a graph that is compiled again, as most are once their step is known, is the same to the search
+FEWEST_OPS_STORED = 200  # a smaller graph is searched too fast to be worth a file
 LEAST_GAIN = 1e-9  # a smaller share of a schedule's seconds is rounding, on which exchanges could go round for ever
 
 
@@ -70,14 +72,24 @@ class Frontier:
     ) -> None:
         self.graph, self._gap_bytes, self._effort = graph, gap_bytes, effort or default_effort(graph)
         self._searched = searched or graph
-        self._tasks = Tasks(graph, gap_bytes)
-        self._fastest = _saving_everything(self._tasks)
+
+    @cached_property
+    def _tasks(self) -> Tasks:
+        return Tasks(self.graph, self._gap_bytes)
+
+    @cached_property
+    def _fastest(self) -> Timeline:
+        return _saving_everything(self._tasks)
 
     @cached_property
     def baseline(self) -> Plan:
         """Nothing recomputed or offloaded, not even what the user asked for."""
         tasks = self._tasks
         return Timeline(tasks, tasks.schedule_without_repeats()).plan()
+
+    @cached_property
+    def least_peak(self) -> int:
+        return least_peak(self.graph)
 
     @cached_property
     def fastest(self) -> Plan:
@@ -91,7 +103,7 @@ class Frontier:
         """The fastest plan that fits, if any does."""
         if self._fastest.peak <= budget:
             return self.fastest
-        if budget < least_peak(self.graph):
+        if budget < self.least_peak:
             return None
         return next((overlapped(timeline).plan() for timeline in self._timelines if timeline.peak <= budget), None)
 
@@ -118,9 +130,12 @@ def _saving_everything(tasks: Tasks) -> Timeline:
 @lru_cache(maxsize=SEARCHES_CACHED)
 def search(graph: Graph, gap_bytes: int, effort: Effort) -> list[np.ndarray]:
     """The schedules that a frontier is picked from."""
-    return list(
-        {found.schedule.tobytes(): found.schedule for found in _Search(graph, gap_bytes, effort).run()}.values()
-    )
+
+    def run() -> list[np.ndarray]:
+        found = _Search(graph, gap_bytes, effort).run()
+        return list({timeline.schedule.tobytes(): timeline.schedule for timeline in found}.values())
+
+    return stored((graph, gap_bytes, effort), run) if len(graph.ops) >= FEWEST_OPS_STORED else run()
 
 
 class _Search:

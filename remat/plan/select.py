@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from remat.plan.allot import Allotment, Cost, Stage, most_frugal, step_peak
 from remat.plan.audit import Footprint
-from remat.plan.bound import Bound, least_peak
+from remat.plan.bound import Bound
 from remat.plan.gradients import releasing
 from remat.plan.graph import Graph, Kind, Op, Plan
 from remat.plan.search import Frontier
@@ -51,7 +51,7 @@ class Variant:
             return self
         return replace(self, graph=graph, finest=self.finest and releasing(self.finest, parameters, plan))
 
-    def is_like(self, other: "Variant") -> bool:
+    def has_the_graphs_of(self, other: "Variant") -> bool:
         return (self.graph, self.finest) == (other.graph, other.finest)
 
     def bytes_of(self, kind: Kind) -> int:
@@ -85,6 +85,8 @@ class Candidates:
     """The plans that one graph can have at fixed sizes. They are searched for only when they are asked for."""
 
     variant: Callable[[int], Variant | None]  # by its number; None past the last
+    # The least that a variant's tiles add to the baseline's time. It spares making one that cannot be the fastest.
+    added_seconds: Callable[[int], float] = lambda number: 0.0
 
     @property
     def untiled(self) -> Variant:
@@ -119,16 +121,18 @@ class Candidates:
         for alike in self._alike():
             if best and alike[0].frontier.fastest.seconds >= best.plan.seconds:
                 break  # more regions in tiles would be slower still
-            for variant in _worth_it(alike) if budget >= least_peak(alike[-1].graph) else ():
+            for variant in _worth_it(alike) if budget >= alike[-1].frontier.least_peak else ():
                 plan = variant.frontier.within(budget)
                 if plan and not (best and best.plan.seconds <= plan.seconds):
                     best = Choice(variant, plan)
+            if best and self.baseline.seconds + self.added_seconds(alike[-1].number + 1) > best.plan.seconds:
+                break
         return best
 
     def lowest(self) -> Choice:
         found: list[Choice] = []
         for alike in reversed(list(self._alike())):
-            if all(least_peak(alike[-1].graph) <= plan.peak_bytes for _, plan in found):
+            if all(alike[-1].frontier.least_peak <= plan.peak_bytes for _, plan in found):
                 found += [Choice(variant, variant.frontier.lowest) for variant in _worth_it(alike)]
         return min(found, key=lambda choice: (choice.plan.peak_bytes, choice.plan.seconds, choice.variant.number))
 

@@ -2,14 +2,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from remat.offline import analysis, cache
+from remat.adapter import caches
+from remat.offline import analysis
 
 
 @pytest.fixture(autouse=True)
 def kept_traces(tmp_path_factory, monkeypatch):
     """Each test starts with none. Inductor's own cache stays where it is."""
-    directory, usual = tmp_path_factory.mktemp("cache"), cache.cache_directory
-    monkeypatch.setattr(cache, "cache_directory", lambda: usual() and directory)
+    directory, usual = tmp_path_factory.mktemp("cache"), caches.cache_directory
+    monkeypatch.setattr(caches, "cache_directory", lambda: usual() and directory)
     return directory
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from remat.adapter import inductor
+from remat.adapter.caches import store
 from remat.offline import cache
 from remat.offline.analysis import Analyzer
 from remat.offline.loop import Loop, Optimizer
@@ -40,9 +41,12 @@ def test_other_budgets_optimizers_and_loops_trace_nothing_and_change_no_answer(c
 
 
 def test_a_damaged_or_foreign_entry_is_ignored_and_replaced(kept_traces, traces):
-    expected, (path,) = answer(), kept_traces.rglob("*.gz")
+    expected, (path,) = answer(), kept_traces.rglob("trace-*")
     answer("another head", REQUEST.with_options(tile=False))
-    whole, foreign = path.read_bytes(), next(other for other in kept_traces.rglob("*.gz") if other != path).read_bytes()
+    whole, foreign = (
+        path.read_bytes(),
+        next(other for other in kept_traces.rglob("trace-*") if other != path).read_bytes(),
+    )
     other_checksum = whole[:-8] + bytes([whole[-8] ^ 1]) + whole[-7:]
     for content in (whole[:-4], other_checksum, gzip.compress(gzip.decompress(whole)[:64] + b"{}"), foreign):
         path.write_bytes(content)
@@ -52,7 +56,7 @@ def test_a_damaged_or_foreign_entry_is_ignored_and_replaced(kept_traces, traces)
 
 def test_the_key_covers_the_request_remats_code_and_torchs_settings(monkeypatch):
     def key():
-        return repr(cache._surroundings())
+        return repr((cache._surroundings(), store()))
 
     changed = {"device": DEVICES["t4"], "autocast": "float16", "lora": 2, "nf4": True, "gpus": 2, "batch": 2, "seq": 2}
     options = {"compiler": "inductor", "keep": ("*",), "tile": False, "lazy_outputs": True, "offload": "host"}

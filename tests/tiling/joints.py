@@ -94,7 +94,8 @@ class Joint:
         return Tilings(self.module, self.outputs, hint, frozen, restrictions, self.hoists)
 
     def variants(self, **options):
-        return (Tiled(tiling) for alike in self.tilings(**options) for tiling in alike)
+        tilings = self.tilings(**options)
+        return (Tiled(tiling) for scheme in tilings.schemes for tiling in tilings.of(scheme))
 
     def in_four_tiles(self) -> "Tiled":
         return next(itertools.islice(self.variants(), 1, None))

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import remat
+from remat.backend import coordinator_for
+from tests.support import WithLoss
 
 ROWS, HIDDEN, VOCABULARY = 512, 16, 2048
 LOGITS_BYTES = ROWS * VOCABULARY * 4
@@ -47,6 +49,22 @@ def test_tiles_fit_a_budget_below_the_floor_of_recomputation(returns_logits, bud
 
     assert_close(gradients(model, forward), gradients(model, model))
     assert remat.measure(lambda: gradients(model, forward)).peak_bytes <= budget
+
+
+def test_tiles_that_repeat_more_than_a_plan_that_fits_are_not_made():
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.GELU(), torch.nn.Linear(512, 64))
+
+    model = WithLoss(torch.nn.Sequential(block(), block(), block()))
+    compiled(model, "90%")(torch.randn(512, 64)).backward()
+    (graph,) = coordinator_for({"mode": None, "budget": "90%", "compiler": "eager"}).latest_step.graphs
+    assert graph.choice.plan.extra_seconds > 0 and len(graph.program.lowered) == 1
+
+    candidates, tilings = graph.program.candidates(graph.sizes), graph.program.every_tiling()
+    assert len(tilings) > 1
+    for number in range(1, len(tilings)):
+        added = candidates.variant(number).frontier.fastest.seconds - candidates.baseline.seconds
+        assert graph.choice.plan.extra_seconds < candidates.added_seconds(number) <= added
 
 
 def test_without_tiles_that_budget_is_refused():

@@ -60,7 +60,7 @@ def mutates_its_input(hidden, weight, bias, labels, classes):
 )
 def test_what_cannot_safely_run_row_by_row_is_not_tiled(step, reason):
     tilings = trace(step, head_inputs(), "aten").tilings()
-    assert list(tilings) == []
+    assert tilings.schemes == []
     assert re.search(reason, " ".join(tilings.obstacles(0)))
 
 

@@ -1,0 +1,42 @@
+"""Results that take long to work out, kept on disk for later processes. The ranks of a job may share a directory."""
+
+import gzip
+import hashlib
+import warnings
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from remat.errors import RematError
+from remat.files import write_atomically
+
+LARGEST_ENTRY = 2**30  # bytes, far more than a model with a hundred layers needs
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Store:
+    directory: Path
+    version: str  # of the code that works the results out
+
+    def result(
+        self, kind: str, question: str, work: Callable[[], T], dump: Callable[[T], bytes], load: Callable[[bytes], T]
+    ) -> T:
+        """`work` runs only if no result is kept. `load` raises `ValueError` for what `dump` could not have written."""
+        key = hashlib.sha256(f"{kind} {self.version} {question}".encode(errors="backslashreplace")).hexdigest().encode()
+        path = self.directory / f"{kind}-{key.decode()}.gz"
+        # A file starts with its key, so a foreign one is noticed. gzip's checksum notices a damaged one.
+        with suppress(OSError, EOFError, zlib.error, ValueError), gzip.open(path) as file:
+            if file.read(len(key)) == key and len(content := file.read(LARGEST_ENTRY)) < LARGEST_ENTRY:
+                return load(content)
+        result = work()
+        try:
+            write_atomically(path, gzip.compress(key + dump(result), compresslevel=1))
+        except RematError as error:
+            reason = str(error).rpartition(": ")[2]  # without the file's name, so that it is shown once
+            warnings.warn(f"The {kind} cannot be kept in {self.directory} for later runs: {reason}", stacklevel=1)
+        return result
