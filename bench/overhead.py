@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-STEPS, ROUNDS = 320, 15
+STEPS, ROUNDS = 64, 60  # short rounds, so that a change in the machine's speed meets all contenders alike
 CONTENDERS: dict[str, dict[str, Any]] = {
     "aot_eager": {"backend": "aot_eager"},
     "remat": {"backend": "remat", "options": {"compiler": "eager"}},
     "remat@100%": {"backend": "remat", "options": {"compiler": "eager", "budget": "100%"}},
+    "remat@6GiB": {"backend": "remat", "options": {"compiler": "eager", "budget": "6GiB"}},
 }
 
 
@@ -36,9 +37,9 @@ def main() -> None:
     timers = list(map(_timer, CONTENDERS.values()))
     rounds = [[seconds() for seconds in timers] for _ in range(ROUNDS)]
     for number, name in enumerate(CONTENDERS):
-        ratios = [each[number] / each[0] for each in rounds]
+        low, median, high = statistics.quantiles(each[number] / each[0] for each in rounds)
         micros = 1e6 * statistics.median(each[number] for each in rounds)
-        print(f"{name}: {micros:.0f} us, {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+        print(f"{name}: {micros:.0f} us, {median:.2f} (quartiles {low:.2f}-{high:.2f})")
 
 
 if __name__ == "__main__":

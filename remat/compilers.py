@@ -1,14 +1,14 @@
 """The two ways to run a plan: op by op, and through Inductor."""
 
 import copy
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import fx
 
-from remat.adapter import aot, autograd, rng
+from remat.adapter import aot, autograd, dynamo, rng
 from remat.adapter.aot import Boxed, PartitionFn
 from remat.adapter.ops import op_name
 from remat.adapter.symbols import Symbolic
@@ -26,7 +26,7 @@ from remat.passes.tiling.loops import CompiledBody, TiledLoop, bind_loops
 from remat.passes.yielding import yield_gradients
 from remat.plan.audit import Footprint, Handover, Requests, audit, audit_forward, unshared_outputs
 from remat.plan.devices import Device
-from remat.plan.gradients import Segment
+from remat.plan.gradients import SMALLEST_SEGMENT, Segment
 from remat.plan.graph import Action
 from remat.plan.select import Variant
 from remat.program import Setting
@@ -68,15 +68,23 @@ class Compiler:
         return "a CUDA graph cannot pause" if self._uses_cuda_graphs else None
 
     def gated(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        program = self.graph.program
+        program, compiled = self.graph.program, dynamo.without_wrapper(compiled)
         if not program.segments:
             return compiled
         found = gradients_of(program.joint, program.num_fwd_outputs).items()
         rest: dict[int, Any] = {position: aot.input_position(primal) for position, (primal, _) in found}
         segments = [{position: rest.pop(position) for position in positions} for positions in program.segments]
         gated = gates.gated(compiled, [*segments, rest] if rest else segments)
-        unwatched = partial(self.coordinator.unwatched, self.graph)
-        return lambda *args: (compiled if unwatched() else gated)(*args)
+        if sum(autograd.local_bytes(val(primal)) for n, (primal, _) in found if n not in rest) >= SMALLEST_SEGMENT:
+            return gated
+        trained = self.graph.frame.trained
+
+        def gated_if_needed(*args: Any) -> Any:
+            """Gates take longer than so small a backward, and save nothing unless gradients are or may be freed."""
+            has_hooks = any(map(autograd.hooks_of, map(args.__getitem__, trained)))
+            return (gated if program.released or has_hooks else compiled)(*args)
+
+        return gated_if_needed
 
     def _segments(self, backward: fx.GraphModule) -> list[Segment]:
         lowering, inputs = self.graph.lowering, self._saved_primals(backward)
@@ -147,15 +155,8 @@ class Compiler:
 
         count = len(results(module.graph))
 
-        def run(inputs: list[Any]) -> gates.Backward:
-            with coordinator.backward_call(graph):
-                yield {}  # the call has begun
-                result = compiled(inputs)
-                return (yield from result) if isinstance(result, Generator) else result
-
         def backward(inputs: list[Any]) -> Any:
-            next(running := run(inputs))
-            return gates.through_gates(running, count)
+            return coordinator.backward_call(graph, compiled, inputs, count)
 
         vars(backward).update(remat_graph=graph, remat_coordinator=coordinator)  # to know it in an autograd graph
         return aot.boxed(backward)

@@ -21,6 +21,8 @@ TOLERANCE = 0.01  # of a step's peak: the slack covers a smaller change
 # does not keep a model compiling.
 FIRST_WAIT = 8
 SECONDS_BETWEEN_READINGS = 1  # of a machine with room to spare, since a reading takes as long as a small step
+# A reading takes longer than a tiny step. One that has long had this many times its peak is read for only seldom.
+AMPLE_ROOM, STEPS_BETWEEN_READINGS = 128, 32
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The folder under CGROUPS, the files of the limit and the usage, and the entry of memory.stat that can be reclaimed.
 CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
@@ -52,26 +54,34 @@ class DeviceUsage:
             self.holes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         self.capacity = self._read(gradient_bytes, collect=True)
         self.steps_with_more_room, self.wait, self.next_reading = 0, FIRST_WAIT, 0.0
+        self.left, self.steps_with_ample_room = self.capacity.left, 0
 
-    def step_starts(self, gradient_bytes: int, peak: int, is_compiling: bool) -> None:
-        """Takes less room at once, and more only when it has lasted or a graph is being compiled anyway."""
+    def step_starts(self, gradient_bytes: int, peak: int, is_compiling: bool) -> bool:
+        """Takes less room at once, and more only when it has lasted or a graph is being compiled anyway. Returns
+        whether the capacity is new.
+        """
+        is_ample = AMPLE_ROOM * (peak + gradient_bytes) <= self.left
+        steps = self.steps_with_ample_room = self.steps_with_ample_room + 1 if is_ample else 0
+        if steps > STEPS_BETWEEN_READINGS / 2 and steps % STEPS_BETWEEN_READINGS and not is_compiling:
+            return False
         if self.device.type == "cpu" and self.budget.kind == "auto" and self._machine_has_room(peak):
-            return
+            return False
         now = replace(self._read(gradient_bytes), has_run=True)
-        if is_compiling or now.left < min(self.capacity.left, peak):  # garbage is no reason to plan again
+        if is_compiling or now.left < min(self.left, peak):  # garbage is no reason to plan again
             now = replace(self._read(gradient_bytes, collect=True), has_run=True)
-        gain = now.left - self.capacity.left
+        gain = now.left - self.left
         self.steps_with_more_room = self.steps_with_more_room + 1 if gain > TOLERANCE * peak else 0
         if has_lasted := self.steps_with_more_room > self.wait:
             self.wait *= 2
         if has_lasted or is_compiling or gain < -TOLERANCE * peak or not self.capacity.has_run:
-            self.capacity = now
+            self.capacity, self.left = now, now.left
+        return self.capacity is now
 
     def _machine_has_room(self, peak: int) -> bool:
         """Other processes make its free memory vary all the time, which matters only near the step's peak."""
         if time.monotonic() < self.next_reading:
             return True
-        if has_room := min(self._read(0).left, self.capacity.left) > 2 * peak:
+        if has_room := min(self._read(0).left, self.left) > 2 * peak:
             self.next_reading = time.monotonic() + SECONDS_BETWEEN_READINGS
         else:
             give_back_free_pages(self.device)

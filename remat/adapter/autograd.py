@@ -4,6 +4,8 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -11,11 +13,18 @@ import torch
 from torch.autograd.graph import Node, _engine_run_backward
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-LEAF_NODE_NAME = "torch::autograd::AccumulateGrad"  # the name of the node that sets a leaf's `.grad`
+# The type of the node that sets the `.grad` of its `variable`.
+LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 backward_id = torch._C._current_graph_task_id
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 next_sequence_number = torch._C._autograd._get_sequence_nr  # each thread numbers its nodes as it makes them
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+# Whether the running backward will run a node. It raises a RuntimeError if `autograd.grad` takes its gradient.
+will_run = torch._C._will_engine_execute_node
+hooks_of = attrgetter("_post_accumulate_grad_hooks")  # a parameter's, of the kind that run once its `.grad` is set
+# Runs an action as the running backward ends. If the backward fails, the action is dropped.
+at_end_of_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def in_backward() -> bool:
@@ -33,14 +42,9 @@ def in_a_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
-def at_end_of_backward(action: Callable[[], None]) -> None:
-    """If the backward fails, the action is dropped."""
-    torch.autograd.Variable._execution_engine.queue_callback(action)
-
-
 def after_backward(action: Callable[[], None]) -> None:
     """Runs `action` as the running backward ends, after the callbacks in which DDP and FSDP finish communicating."""
-    at_end_of_backward(lambda: at_end_of_backward(action))
+    at_end_of_backward(partial(at_end_of_backward, action))
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -89,24 +93,7 @@ def _nodes_under(roots: Iterable[Any]) -> dict[Node, None]:
 
 def leaf_of(node: Node | None) -> torch.Tensor | None:
     """The tensor whose `.grad` this node sets, if it sets one."""
-    return node.variable if node and node.name() == LEAF_NODE_NAME else None  # type: ignore[attr-defined]
-
-
-def running_node() -> Node | None:
-    return torch._C._current_autograd_node()
-
-
-def sets_grad(node: Node) -> bool | None:
-    """Whether the running backward will run a leaf's node. None if `autograd.grad` takes that gradient instead."""
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:
-        return None
-
-
-def has_hooks(parameter: torch.Tensor) -> bool:
-    """Of the kind that run once its `.grad` is set."""
-    return bool(parameter._post_accumulate_grad_hooks)
+    return node.variable if type(node) is LeafNode else None  # type: ignore[union-attr]
 
 
 def leaves_under(roots: Iterable[Any]) -> list[torch.Tensor]:
@@ -138,10 +125,13 @@ def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
 
 def node_of_call(outputs: Any, backward_marker: object) -> Node | None:
     """The node that runs the backward of a compiled graph, given the outputs of a call."""
-    last = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
-    for node in [*last, *(source for view in last if view for source, _ in view.next_functions[:1])]:
-        if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
-            return node
+    for output in outputs:
+        if isinstance(output, torch.Tensor) and (last := output.grad_fn):
+            if getattr(compiled_backward_of(last), "remat_graph", None) is backward_marker:
+                return last
+            for source, _ in last.next_functions[:1]:  # the output may be a view
+                if getattr(compiled_backward_of(source), "remat_graph", None) is backward_marker:
+                    return source
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo.config
 from torch import fx, nn
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -62,6 +62,11 @@ def errors_unwrapped() -> Iterator[None]:
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.disable(function)
+
+
+def without_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Undoes `untraced`, which takes time in each call, for a function whose caller is untraced itself."""
+    return innermost_fn(function)
 
 
 def is_compiling() -> bool:

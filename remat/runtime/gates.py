@@ -99,30 +99,40 @@ def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) ->
     return call
 
 
-def through_gates(backward: Backward, count: int) -> list[Any]:
-    """The `count` results of a backward's own node: None, if gates will deliver them.
+def through_gates(backward: Backward, call: _Call | None, count: int) -> list[Any]:
+    """The `count` results of a backward's own node: None, if the gates of a `call` will deliver them.
 
     For a second derivative, AOTAutograd has to see the gradients, to raise its error if they are differentiated.
     """
-    node = autograd.running_node()
-    call = next(filter(None, (_call_of(source) for source, _ in (node.next_functions if node else ()))), None)
     if call is None or autograd.in_a_forward():
-        return _Run(backward, torch.device("cpu")).take(range(count), to_the_end=True)
+        return _all_at_once(backward)
+    next(backward)  # up to its first op
     run = call.runs[autograd.backward_id()] = _Run(backward, call.device)
     autograd.at_end_of_backward(run.finish)
     return [None] * count
 
 
-def _call_of(node: Node | None) -> _Call | None:
-    return getattr(node, "remat_call", None)
+def _all_at_once(backward: Backward) -> list[Any]:
+    handed: dict[int, Any] = {}
+    with aot.autocast_off():
+        try:
+            while True:
+                handed |= next(backward)
+        except StopIteration as end:
+            return [handed.get(position, result) for position, result in enumerate(end.value)]
 
 
 def is_gate(node: Node | None) -> bool:
-    return _call_of(node) is not None
+    return hasattr(node, "remat_call")
 
 
-def sources_of(node: Node) -> list[Node | None]:
-    """Where the gradients of a node's inputs go, in their order, looking through gates."""
-    edges = node.next_functions
-    beyond = {source: source.next_functions for source in dict(edges) if source and is_gate(source)}
-    return [beyond[source][number][0] if source in beyond else source for source, number in edges]
+def look_through(node: Node | None) -> tuple[list[Node | None], _Call | None]:
+    """Where the gradients of a node's inputs go, in their order; and whose gates they pass on the way, if any."""
+    sources, call, beyond = [], None, {}
+    for source, number in node.next_functions if node else ():
+        if source and hasattr(source, "remat_call"):
+            if source not in beyond:
+                call, beyond[source] = source.remat_call, source.next_functions
+            source = beyond[source][number][0]
+        sources.append(source)
+    return sources, call

@@ -6,29 +6,35 @@ import threading
 import warnings
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from types import GeneratorType
 from typing import Any
 
+from torch.autograd.graph import Node
+
 from remat.adapter import autograd
+from remat.adapter.aot import Boxed
 from remat.adapter.measurement import Measurement
 from remat.adapter.recorder import Recorder
 from remat.options import Options
-from remat.plan.budget import Budget, Capacity
+from remat.plan.budget import Budget
 from remat.plan.select import footprint_of
 from remat.program import Program, unmet_overrides
 from remat.progress import Progress
 from remat.reporting import latest
 from remat.reporting.messages import gradients_stayed, not_measurable, plan_line, too_large_alone
 from remat.reporting.report import Report
+from remat.runtime import gates
 from remat.step import policy, reports, shapes
 from remat.step.graph import CompiledGraph
+from remat.step.history import FrameHistory
 from remat.step.job import Job, capacity_for_step, has_own_slack, requests_by_call
 from remat.step.observe import ObservedStep, observe_step
-from remat.step.records import Compilation, Decision, Frame, Goal, Phase, Scope, StepRecord, Verdict
+from remat.step.phases import Trigger, advance
+from remat.step.records import Compilation, Decision, Frame, Phase, Scope, Verdict
 
 log = logging.getLogger("remat")
 
@@ -38,48 +44,6 @@ MOST_CALLS = 4096  # far more than a step has; the limit is for forwards that go
 MOST_STEPS = 64  # reviewed ones to remember, enough for a few models at a few sizes; others are reviewed again
 TRIES_TO_MEASURE = 4  # a recorded forward may have no backward, or belong to another kind of step
 WORTH_MEASURING = 1.25  # times a size that has been measured: uncompiled code may grow faster than its inputs
-# Watching a tiny step takes longer than the step. One that has long been far under its budget is watched this seldom.
-WATCHED_EVERY = 32
-
-
-class Trigger(Enum):
-    KEPT = auto()  # a review left the graph's plan as it is
-    REJECTED = auto()  # the policy wants another plan
-    NEW_JOB = auto()  # another model runs it, or the device holds more or less, or its gradients have other fates
-
-
-# A graph starts in the phase that `policy.decide` gives it. In a phase that is not listed, a trigger changes nothing.
-TRANSITIONS = {
-    Trigger.KEPT: {Phase.INITIAL: Phase.SETTLED, Phase.PROVISIONAL: Phase.SETTLED},
-    Trigger.REJECTED: dict.fromkeys(Phase, Phase.STALE),
-    Trigger.NEW_JOB: dict.fromkeys([Phase.INITIAL, Phase.SETTLED, Phase.LOWEST], Phase.PROVISIONAL),
-}
-
-
-def _advance(graph: CompiledGraph, trigger: Trigger) -> None:
-    """The one place where a graph's phase changes."""
-    old = graph.record
-    if (phase := TRANSITIONS[trigger].get(old.phase, old.phase)) is not old.phase:
-        replans = 0 if trigger is Trigger.NEW_JOB else old.replans
-        graph.record = replace(old, phase=phase, previous_phase=old.phase, replans=replans)
-        if phase is Phase.STALE:
-            graph.on_stale()
-
-
-@dataclass
-class FrameHistory:
-    """What a frame's next compilation needs to know of its earlier ones."""
-
-    capacity: Capacity | None = None  # with the slack of its latest plan
-    step: ObservedStep | None = None  # to plan for
-    goal: Goal = Goal.OWN_PEAK
-    bounds: dict[str, int] = field(default_factory=dict)  # of its latest graph, by the source of each symbol
-    compilations: int = 0
-    all_outputs_used: bool = False
-    retained: bool = False  # a backward has kept its saved values
-
-    def step_record(self) -> StepRecord | None:
-        return self.step.record() if self.step else None
 
 
 class Coordinator:
@@ -91,7 +55,7 @@ class Coordinator:
         self.on_graph: Callable[[CompiledGraph], None] = lambda graph: None
         self.on_step: Callable[[ObservedStep], None] = lambda step: None
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
-        self.first_call: Callable[[], object] = lambda: None  # its autograd node, in a forward that awaits its backward
+        self.first_call: weakref.ref[Node] | None = None  # its autograd node, in a forward that awaits its backward
         # Since the last backward: a graph, the id of a parameter that tells models of one class apart, and its sizes.
         self.calls: deque[tuple[CompiledGraph, int, dict[Any, int]]] = deque(maxlen=MOST_CALLS)
         self.has_checked = False  # the device, since the last call; the guards of a frame's other graphs ask as well
@@ -112,7 +76,7 @@ class Coordinator:
         """Gives a graph that is being compiled a plan, and the range of sizes for which that holds."""
         history, frame, budget = self.history(graph.frame), graph.frame, self.options.budget
         audits = graph.record.audits if graph.attempts else {}
-        graph.program, graph.attempts = program, graph.attempts + 1
+        graph.program, graph.attempts, self.job.current = program, graph.attempts + 1, None
         if graph.attempts == 1 and history.step:
             self._step_starts(history.step, is_compiling=True)
         released = self.job.gradients.released_in(frame.key)
@@ -153,6 +117,7 @@ class Coordinator:
     def accept(self, graph: CompiledGraph) -> bool:
         """Whether the graph's compiled code may run. If not, it is to be planned again."""
         history, record, plan = self.frames[graph.frame.key], graph.record, graph.choice.plan
+        self.job.current = None
         footprint, graph.requests = graph.audit(record.choice.variant) or (footprint_of(plan), None)
         if history.capacity and has_own_slack(graph):
             history.capacity = history.capacity.with_slack_for(*requests_by_call([graph]))
@@ -181,15 +146,17 @@ class Coordinator:
     def forward_call(
         self, graph: CompiledGraph, sizes: dict[Any, int], compiled: Callable[..., Any], args: Sequence[Any]
     ) -> Any:
-        graph.raise_error_of_guard()
+        if graph.errors:
+            raise graph.errors.pop()
         graph.latest_sizes = sizes
         self.calls.append((graph, id(args[graph.frame.trained[0]]) if graph.frame.trained else 0, sizes))
         self.has_checked = False
         if autograd.in_backward():  # a checkpoint runs it again
             return compiled(*args)
         graph.served_from = min(graph.served_from, autograd.next_sequence_number())
-        outputs = self._measured_if_new(graph, sizes, compiled, args)
-        if self.first_call() is None and (node := autograd.node_of_call(outputs, graph)):
+        may_measure = sizes or graph.tries_to_measure or self.measurement
+        outputs = self._measured_if_new(graph, sizes, compiled, args) if may_measure else compiled(*args)
+        if not (self.first_call and self.first_call()) and (node := autograd.node_of_call(outputs, graph)):
             self.first_call = weakref.ref(node)
         return outputs
 
@@ -216,40 +183,32 @@ class Coordinator:
             self.measurement = None
         return self.measurement
 
-    @contextmanager
-    def backward_call(self, graph: CompiledGraph) -> Iterator[None]:
-        """For the backward of a graph to run in."""
+    def backward_call(self, graph: CompiledGraph, compiled: Boxed, inputs: list[Any], count: int) -> list[Any]:
+        """Runs in the graph's autograd node, and returns that node's `count` results."""
         if self.backward_id != (running := autograd.backward_id()):
             self.backward_id = running
-            if (step := self.unwatched(graph)) and len(self.calls) == 1 and not autograd.graph_is_retained():
-                step.unchanged += 1
-                self._forget_calls()
-                self._publish(step)
-                yield
-                return
             self._backward_starts(graph)
-        graph.has_run, node, measurement = True, autograd.running_node(), self._measuring()
-        fates = self.job.gradients.call(graph.frame.key, node) if node else nullcontext()
-        with fates, measurement.backward() if measurement else nullcontext():
-            yield
+        graph.has_run, (sources, call) = True, gates.look_through(autograd.running_node())
+        handed = self.job.gradients.call_starts(graph.frame.key, sources)
+        measurement = self.measurement and self._measuring()
 
-    def unwatched(self, graph: CompiledGraph) -> ObservedStep | None:
-        """The step that consists of this graph, if its next run need not be watched, nor hand gradients over early."""
-        step = self.latest_step
-        is_due = not step or step.unchanged < WATCHED_EVERY // 2 or not step.unchanged % WATCHED_EVERY
-        return None if is_due or not step or step.calls != [graph] or self._measuring() else step
+        def run() -> gates.Backward:
+            with measurement.backward() if measurement else nullcontext():
+                yield {}  # the call has begun
+                result = compiled(inputs)
+                result = (yield from result) if isinstance(result, GeneratorType) else result
+            self.job.gradients.call_ends(handed)
+            return result
 
-    def _forget_calls(self) -> None:
-        self.calls.clear()
-        self.first_call = lambda: None
+        return gates.through_gates(run(), call, count)
 
     def _backward_starts(self, graph: CompiledGraph) -> None:
         """Has the step reviewed as its backward ends, unless the same calls have led here before.
 
         By then every rank has done its part in the step's collectives, so a refusal leaves none of them waiting.
         """
-        calls, measurement = list(self.calls), self._measuring()
-        self._forget_calls()
+        calls, measurement, self.first_call = list(self.calls), self.measurement and self._measuring(), None
+        self.calls.clear()
         self.job.gradients.backward_starts()
         if measurement and not measurement.recorder.engine:
             self.warn_once([not_measurable()])
@@ -257,7 +216,7 @@ class Coordinator:
             measurement = None  # this backward is another thread's, or runs inside the recorded one
         if measurement:
             measurement.recorder.after_backward = lambda: None
-        key = (graph, autograd.graph_is_retained(), *(call[:2] for call in calls))
+        key = (graph, autograd.graph_is_retained(), *[call[:2] for call in calls])
         known = self.reviewed.get(key)
         if known and not (known.is_freed() or known.review_again or (measurement and known.wants_measuring)):
             autograd.after_backward(partial(self._review_if_changed, known))
@@ -306,23 +265,19 @@ class Coordinator:
 
     def _step_starts(self, step: ObservedStep, is_compiling: bool = False) -> None:
         """Has a step planned again before its forward, if what the device holds by now calls for that."""
-        if self.unwatched(step.calls[0]) is step and not is_compiling:
-            return
-        if not (self._is_in_a_step() or step.is_freed()) and (is_compiling or not self.has_checked):
+        if (is_compiling or not self.has_checked) and not (self._is_in_a_step() or step.is_freed()):
             self.has_checked = True
             self.job.step_starts(step, is_compiling)
-            self._review_if_changed(step, has_run=False)
+            if not self.job.is_current(step) and self._update(step, has_run=False):
+                self._review(step)
 
     def _is_in_a_step(self) -> bool:
-        return self.first_call() is not None or autograd.in_backward()
+        return bool(self.first_call and self.first_call()) or autograd.in_backward()
 
-    def _review_if_changed(self, step: ObservedStep, has_run: bool = True) -> None:
-        if self._update(step, has_run):
-            step.unchanged = 0
+    def _review_if_changed(self, step: ObservedStep) -> None:
+        if not self.job.is_current(step) and self._update(step):
             self._review(step)
-        if has_run:
-            step.unchanged = step.unchanged + 1 if step.is_negligible else 0
-            self.on_step(step)
+        self.on_step(step)
 
     def _update(self, step: ObservedStep, has_run: bool = True) -> bool:
         """Brings its graphs up to date with their gradients' fates and the device. Returns whether any has changed."""
@@ -336,8 +291,9 @@ class Coordinator:
                 graph.release(released)
                 graph.tries_to_measure, step.wants_measuring, changed = TRIES_TO_MEASURE, True, True
             changed |= graph.record.budget != budget
+        self.job.make_current(step)
         for graph in step.graphs if changed else ():
-            _advance(graph, Trigger.NEW_JOB)
+            advance(graph, Trigger.NEW_JOB)
         for other in self.reviewed.values() if changed else ():
             other.review_again = True
         limit = step.graphs[0].record.budget.bytes
@@ -346,15 +302,16 @@ class Coordinator:
         return changed
 
     def _publish(self, step: ObservedStep) -> None:
-        self.latest_step = step
+        if step is not self.latest_step:
+            self.latest_step = step
+            for graph in step.graphs:
+                graph.on_call = partial(self._step_starts, step)
         step.note_buffered()
-        for graph in step.graphs:
-            graph.on_call = partial(self._step_starts, step)
         latest.publish(lambda: self.report(step.graphs, step))
 
     def _review(self, step: ObservedStep) -> bool:
         """Returns whether the same calls need no review when they come again."""
-        histories = [self.frames[graph.frame.key] for graph in step.graphs]
+        histories, self.job.current = [self.frames[graph.frame.key] for graph in step.graphs], None
         if any(graph.record.phase is Phase.STALE for graph in step.graphs):
             # The forward ran on plans that are being replaced. Their successors still make room for what it took.
             for history in histories:
@@ -367,7 +324,7 @@ class Coordinator:
             graph.record = replace(graph.record, budget=budget, successor=None)
             earlier = self.frames[graph.frame.key].step
             if earlier and earlier.is_freed() and len(earlier.calls) != len(step.calls):
-                _advance(graph, Trigger.NEW_JOB)
+                advance(graph, Trigger.NEW_JOB)
         revision = policy.review(record := step.record(), budget)
         if revision.refuse:
             raise reports.step_refusal(record, step.graphs)
@@ -376,13 +333,13 @@ class Coordinator:
             if stale or not (history.step and policy.keeps_frame(history.step.record(), record, graph.frame.key)):
                 history.step, history.goal, history.capacity = step, revision.goal, budget.capacity
             history.retained |= step.retains
-            _advance(graph, Trigger.REJECTED if stale else Trigger.KEPT)
+            advance(graph, Trigger.REJECTED if stale else Trigger.KEPT)
         return not revision.review_again
 
     def outputs_used(self, graph: CompiledGraph) -> None:
         """A backward has been given a gradient for an output that its plan expected to get none."""
         self.frames[graph.frame.key].all_outputs_used = True
-        _advance(graph, Trigger.REJECTED)  # the backward that takes it has been neither planned nor audited
+        advance(graph, Trigger.REJECTED)  # the backward that takes it has been neither planned nor audited
 
     def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
         return unmet_overrides([graph.program for graph in graphs])

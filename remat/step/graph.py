@@ -28,7 +28,7 @@ class CompiledGraph:
     on_call: Callable[[], None] = lambda: None  # before its guard is read
     audit: Callable[[Variant], tuple[Footprint, Requests] | None] = lambda variant: None  # of its code
     wide_outputs: Sequence[WideOutput] = ()
-    errors: list[BaseException] = field(default_factory=list)  # that `on_call` has raised
+    errors: list[BaseException] = field(default_factory=list)  # that `on_call` has raised, for its next call
     attempts: int = 0  # to plan it; there are none for a graph with no backward
     program: Program = field(init=False)
     decision: Decision = field(init=False)  # of the latest attempt
@@ -82,10 +82,6 @@ class CompiledGraph:
         variant = self.program.lowered[self.choice.variant.number].at(self.sizes)
         found = self.audit(variant)
         return (found[0] if found else replanned_for(variant.graph, self.choice.plan)).peak_bytes
-
-    def raise_error_of_guard(self) -> None:
-        if self.errors:
-            raise self.errors.pop()
 
     def serves(self) -> bool:
         """Its guard. A checkpoint that runs it again in the backward needs the plan that its forward had."""

@@ -27,6 +27,8 @@ class Job:
         self.gradients = GradientHistory(budget.is_for_the_job)
         self.usages: dict[torch.device, DeviceUsage] = {}
         self.optimizers: list[OptimizerRecording] | None = None  # None until they have been looked for
+        self.current: ObservedStep | None = None  # whose graphs were last brought up to date
+        self.peak: int | None = None  # of that step, once it has been asked for
 
     def first_capacity(self, graph: CompiledGraph, in_a_step: bool) -> Capacity | None:
         """Reads the device afresh for a new model. A step that is under way has put its own values there, so it keeps
@@ -48,11 +50,22 @@ class Job:
     def step_starts(self, step: ObservedStep, is_compiling: bool) -> None:
         if self.optimizers and any(recording.has_stepped for recording in self.optimizers):
             self.close()
-        parameters = step.all_parameters
-        self.gradients.step_starts(parameters)
-        if usage := self.usages.get(step.graphs[0].program.torch_device):
-            gradient_bytes = sum(parameter.bytes for parameter in parameters if parameter.has_gradient)
-            usage.step_starts(gradient_bytes, step.peak, is_compiling)
+        gradient_bytes = self.gradients.step_starts(step.all_parameters)
+        if self.usages and (usage := self.usages.get(step.graphs[0].program.torch_device)):
+            if step is not self.current or self.gradients.changed:
+                self.current = self.peak = None
+            if self.peak is None:
+                self.peak = step.peak
+            if usage.step_starts(gradient_bytes, self.peak, is_compiling):
+                self.current = None
+
+    def is_current(self, step: ObservedStep) -> bool:
+        """Whether nothing that its graphs' figures come from has changed. That is so in nearly every step."""
+        return step is self.current and not self.gradients.changed
+
+    def make_current(self, step: ObservedStep) -> None:
+        self.current, self.peak = step, None
+        self.gradients.changed.clear()
 
     def backward_ends(self, step: ObservedStep) -> None:
         """Has the optimizer's next step measured, once, if that could come near the budget."""

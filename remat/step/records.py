@@ -14,7 +14,7 @@ NEGLIGIBLE = 1 / 128  # of the budget: so small a graph fits even if it is each 
 
 
 class Phase(Enum):
-    """Where a compiled graph is in its life. The coordinator's TRANSITIONS lead from one to the next."""
+    """Where a compiled graph is in its life. The TRANSITIONS in `phases.py` lead from one to the next."""
 
     INITIAL = auto()  # not yet reviewed; it was planned by its own peak, as if nothing else shared the budget
     PROVISIONAL = auto()  # not yet reviewed; its plan is a guess, since other graphs may share the budget

@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from remat.adapter import dynamo
-from remat.adapter.autograd import has_hooks, local_bytes, stored_bytes
+from remat.adapter.autograd import hooks_of, local_bytes, stored_bytes
 from remat.adapter.ops import tree_leaves
 from remat.passes.libraries import parameter_positions
 from remat.step.records import Frame, Scope
@@ -32,7 +32,7 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any], callers: list[n
         trained_sizes=sizes,
         trained=tuple(trained),
         with_gradients=with_gradients,
-        with_hooks=frozenset(index for index, value in trained.items() if has_hooks(value)),
+        with_hooks=frozenset(index for index, value in trained.items() if hooks_of(value)),
         gradient_bytes=sum(local_bytes(trained[index]) for index in with_gradients),
     )
 

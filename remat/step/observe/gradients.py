@@ -1,22 +1,25 @@
-"""What becomes of the gradients of the parameters that compiled graphs take."""
+"""What becomes of the gradients of the parameters that compiled graphs take.
+
+This runs for each parameter in each step, so its loops call no Python function unless something has changed.
+"""
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import Node
 
 from remat.adapter import autograd
 from remat.plan.gradients import Fate, is_released
-from remat.runtime.gates import sources_of
 
 # Backwards without a fate, after which a parameter is no longer planned for it. This doubles each time that one lapses,
 # so that a fate which comes and goes does not keep a model compiling.
 FIRST_WAIT = 8
+KEPT, ADDED, STRIDED = Fate.KEPT, Fate.ADDED, torch.strided
 
 
 @dataclass(eq=False)
@@ -42,19 +45,16 @@ class ParameterHistory:
         is_alive = self.gradient is not None and self.gradient() is not None
         return is_alive and (not self.is_shared or Fate.ADDED in self.seen)
 
-    def follow(self, gradient: torch.Tensor | None) -> None:
-        old, new = self.gradient() if self.gradient else None, _storage(gradient)
-        if old is not new:
-            if old is not None and not self.is_shared and self.latest_fate is Fate.KEPT:
-                self.seen.pop(Fate.ADDED, None)  # it was expected for the old gradient's sake
-            self.is_shared = old is not None
-        self.gradient = None if new is None else weakref.ref(new)
+
+# A parameter that a call gives a gradient to, and whether it had one before.
+Handed = tuple[ParameterHistory, torch.Tensor, bool]
 
 
 class GradientHistory:
     def __init__(self, for_the_job: bool) -> None:
         self.for_the_job = for_the_job  # accumulated gradients count against the budget
-        self.backwards = 0
+        self.backwards = self.next_lapse = 0  # no fate lapses before the backward with that number
+        self.changed: list[object] = []  # the storages of those that have new fates or are freed, until it is emptied
         self.by_id: dict[int, ParameterHistory] = {}
         # For each frame and each of its trained parameters, all that have been passed in that place.
         self.by_frame: defaultdict[Hashable, dict[int, set[ParameterHistory]]] = defaultdict(dict)
@@ -68,57 +68,94 @@ class GradientHistory:
         """None unless it is a parameter with a storage."""
         if (known := self.of(leaf)) or not isinstance(leaf, nn.Parameter) or (storage := _storage(leaf)) is None:
             return known
-        self.by_id[id(leaf)] = history = ParameterHistory(weakref.ref(storage), autograd.local_bytes(leaf))
+        history = ParameterHistory(weakref.ref(storage, self.changed.append), autograd.local_bytes(leaf))
+        self.by_id[id(leaf)] = history
         return history
 
     def note(self, history: ParameterHistory, fate: Fate) -> None:
+        if fate not in history.seen:
+            self.changed.append(history.storage)
         history.seen[fate] = self.backwards
+
+    def _forget(self, history: ParameterHistory, fates: Iterable[Fate]) -> None:
+        for fate in history.seen.keys() & fates:
+            del history.seen[fate]
+            self.changed.append(history.storage)
 
     def backward_starts(self) -> None:
         self.backwards += 1
+        if self.backwards < self.next_lapse:
+            return
+        self.next_lapse = self.backwards + FIRST_WAIT
         for history in self.by_id.values():
-            recent = {fate: number for fate, number in history.seen.items() if self.backwards - number <= history.wait}
-            if len(recent) < len(history.seen):
-                history.seen, history.wait = recent, 2 * history.wait
+            if history.seen and self.backwards - min(history.seen.values()) > history.wait:
+                self._forget(history, [f for f, n in history.seen.items() if self.backwards - n > history.wait])
+                history.wait *= 2
+            if history.seen:
+                self.next_lapse = min(self.next_lapse, min(history.seen.values()) + history.wait + 1)
 
-    def _parameters_of(self, frame: Hashable, node: Node) -> Iterator[tuple[Node, torch.Tensor, ParameterHistory]]:
-        leaves = [(source, autograd.leaf_of(source)) for source in sources_of(node)]
-        parameters = [(source, leaf) for source, leaf in leaves if source and isinstance(leaf, nn.Parameter)]
-        for number, (source, parameter) in enumerate(parameters):
-            if history := self.add(parameter):
-                self.by_frame[frame].setdefault(number, set()).add(history)
-                yield source, parameter, history
+    def call_starts(self, frame: Hashable, sources: Sequence[Any]) -> list[Handed]:
+        """The backward of one call, whose gradients go to these autograd nodes."""
+        handed, places, number = [], self.by_frame[frame], -1
+        for source in sources:
+            if type(source) is not autograd.LeafNode:
+                continue
+            parameter = source.variable
+            history = self.by_id.get(id(parameter))
+            if not (history and parameter.layout is STRIDED and parameter.untyped_storage() is history.storage()):
+                if not isinstance(parameter, nn.Parameter):
+                    continue
+                history = self.add(parameter)
+            number += 1
+            if not history:
+                continue
+            if history not in places.get(number, ()):
+                places.setdefault(number, set()).add(history)
+                self.changed.append(history.storage)
+            if history.has_hooks != bool(autograd.hooks_of(parameter)):
+                history.has_hooks = not history.has_hooks
+                self._forget(history, Fate)
+            try:
+                if autograd.will_run(source):
+                    handed.append((history, parameter, parameter.grad is not None))
+            except RuntimeError:  # `autograd.grad` returns it
+                self.note(history, KEPT if parameter.grad is None else Fate.BUFFERED)
+        return handed
 
-    @contextmanager
-    def call(self, frame: Hashable, node: Node) -> Iterator[None]:
-        """For the backward of one call to run in."""
-        handed = []
-        for source, parameter, history in self._parameters_of(frame, node):
-            if history.has_hooks != autograd.has_hooks(parameter):
-                history.has_hooks, history.seen = not history.has_hooks, {}
-            if (sets_grad := autograd.sets_grad(source)) is None:  # `autograd.grad` returns it
-                self.note(history, Fate.KEPT if parameter.grad is None else Fate.BUFFERED)
-            elif sets_grad:
-                handed.append((history, parameter, parameter.grad is not None))
-        yield
-        lingering = {history for history, parameter, _ in handed if parameter.grad is not None}
+    def call_ends(self, handed: list[Handed]) -> None:
+        lingering = {history for history, parameter, _ in handed if history.has_hooks and parameter.grad is not None}
+        autograd.at_end_of_backward(partial(self._backward_ends, handed, lingering))
 
-        def backward_ends() -> None:
-            for history, parameter, had_gradient in handed:
-                is_consumed = history.has_hooks and parameter.grad is None and history not in lingering
-                # A hook that takes away a leftover gradient is no sign of accumulation.
-                is_added = had_gradient and (not is_consumed or Fate.KEPT in history.fates)
-                history.latest_fate = Fate.ADDED if is_added else Fate.CONSUMED if is_consumed else Fate.KEPT
-                self.note(history, history.latest_fate)
-                history.follow(parameter.grad)
+    def _backward_ends(self, handed: list[Handed], lingering: set[ParameterHistory]) -> None:
+        for history, parameter, had_gradient in handed:
+            gradient = parameter.grad
+            is_consumed = history.has_hooks and gradient is None and history not in lingering
+            # A hook that takes away a leftover gradient is no sign of accumulation.
+            is_added = had_gradient and (not is_consumed or KEPT in history.seen)
+            fate = history.latest_fate = ADDED if is_added else Fate.CONSUMED if is_consumed else KEPT
+            known, history.seen[fate] = len(history.seen), self.backwards
+            if len(history.seen) > known:
+                self.changed.append(history.storage)
+            old = history.gradient and history.gradient()
+            new = gradient.untyped_storage() if gradient is not None and gradient.layout is STRIDED else None
+            if old is not new:
+                if old is not None and not history.is_shared and fate is KEPT:
+                    self._forget(history, [ADDED])  # it was expected for the old gradient's sake
+                history.is_shared = old is not None
+                history.gradient = None if new is None else weakref.ref(new)
 
-        autograd.at_end_of_backward(backward_ends)
+    def step_starts(self, parameters: Iterable[ParameterHistory]) -> int:
+        """A gradient that is still there will be added to. That is known before the forward has taken any memory.
 
-    def step_starts(self, parameters: Iterable[ParameterHistory]) -> None:
-        """A gradient that is still there will be added to. That is known before the forward has taken any memory."""
+        Returns the bytes of those gradients.
+        """
+        size = 0
         for history in parameters:
-            if history.has_gradient and self.for_the_job and not history.is_shared:
-                self.note(history, Fate.ADDED)
+            if history.gradient and history.gradient() is not None and history.has_gradient:
+                size += history.bytes
+                if self.for_the_job and not history.is_shared:
+                    self.note(history, ADDED)
+        return size
 
     def is_released(self, history: ParameterHistory) -> bool:
         return is_released(history.fates, self.for_the_job)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch.distributed
@@ -14,11 +15,11 @@ from remat.plan.allot import Stage
 from remat.plan.gradients import Fate
 from remat.plan.graph import Kind
 from remat.plan.measured import Recording, measured
-from remat.runtime.gates import is_gate, sources_of
+from remat.runtime.gates import is_gate, look_through
 from remat.step import shapes
 from remat.step.graph import CompiledGraph
 from remat.step.observe.gradients import GradientHistory, ParameterHistory
-from remat.step.records import NEGLIGIBLE, StepRecord
+from remat.step.records import StepRecord
 
 FSDP_NODE = "RegisterPostBackwardFunctionBackward"
 
@@ -40,7 +41,6 @@ class ObservedStep:
     is_typical: bool = True  # the measured run: not the first of an optimizer in hooks, nor a first micro-batch
     review_again: bool = False
     wants_measuring: bool = False  # it has not been, or took more than was planned in what may be an untypical run
-    unchanged: int = 0  # runs in a row that have changed nothing, while it was far under its budget
 
     def record(self) -> StepRecord:
         """For the policy, with its graphs as they are now."""
@@ -52,14 +52,7 @@ class ObservedStep:
     def peak(self) -> int:
         return self.record().peak
 
-    @property
-    def is_negligible(self) -> bool:
-        """Beside its budget, whatever becomes of its gradients."""
-        graph = self.graphs[0]
-        most = graph.record.footprint.peak_bytes + 2 * graph.frame.parameter_bytes
-        return len(self.calls) == 1 and most <= NEGLIGIBLE * (graph.record.budget.bytes or 0)
-
-    @property
+    @cached_property
     def all_parameters(self) -> list[ParameterHistory]:
         return [parameter for found in self.parameters for parameter in found]
 
@@ -143,7 +136,7 @@ def _leaves_by_stage(
     stage, seen, buffered = 2 * calls, set(), []
     for node in reversed(nodes):
         is_call = autograd.graph_of(node, owner) is not None
-        for source in () if is_gate(node) else sources_of(node):
+        for source in () if is_gate(node) else look_through(node)[0]:
             if (leaf := autograd.leaf_of(source)) is None:
                 continue
             history = gradients.add(leaf) if is_call else gradients.of(leaf)
