@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 from unittest import mock
 
 import transformers
 
 from bench.first_step import in_a_fresh_process
 from remat import cli
+from remat.offline.fake_step import FakeStep
 from remat.program import Program
 
 CONFIG = transformers.LlamaConfig(
@@ -39,17 +41,29 @@ def timed(name: str, *arguments: str) -> None:
     )
 
 
-def planning_seconds(*arguments: str) -> tuple[float, list[str]]:
-    """Of CPU, from the joint graph to the printed answer, with what is left of AOTAutograd's work; and the tiles."""
-    starts, construct = [], Program.__init__
+def planning(*arguments: str) -> str:
+    """In CPU seconds. Between its two stretches, AOTAutograd finishes tracing on a plan that needs no search."""
+    times: list[float] = []
 
-    def noting_the_time(*args: object) -> None:
-        starts.append(time.process_time())
-        construct(*args)
+    def noting(owner: type, name: str) -> Any:
+        method = getattr(owner, name)
 
-    with mock.patch.object(Program, "__init__", noting_the_time), contextlib.redirect_stdout(io.StringIO()) as answer:
+        def noted(*args: object) -> object:
+            times.append(time.process_time())
+            result = method(*args)
+            times.append(time.process_time())
+            return result
+
+        return mock.patch.object(owner, name, noted)
+
+    with noting(FakeStep, "observe"), noting(Program, "__init__"), contextlib.redirect_stdout(io.StringIO()) as answer:
         cli.main(["analyze", *arguments, "--json"])
-    return time.process_time() - starts[0], json.loads(answer.getvalue())["graphs"][0]["tiles"]
+    _, joint, lowered, traced, end = *times, time.process_time()  # a job that does not fit would be traced again
+    tiles = json.loads(answer.getvalue())["graphs"][0]["tiles"]
+    return (
+        f"passes, tilings, lowering, search and report {lowered - joint + end - traced:.1f} s; "
+        f"emitting and the rest of the trace {traced - lowered:.1f} s; {len(tiles)} regions in tiles"
+    )
 
 
 def main() -> None:
@@ -61,9 +75,8 @@ def main() -> None:
         timed("asked again", *traced, "--budget", "22GiB")
         timed("from its graph file", f"{folder}/graphs/graph-0.json", "--optimizer", "adamw-fused", "--budget", "22GiB")
         # Gradients that are kept set the peak, whatever is tiled. An optimizer in the backward frees them.
-        for flags in (["--budget", "min"], ["--budget", "4GiB", "--optimizer-in-backward"]):
-            seconds, tiles = in_a_fresh_process(planning_seconds, *traced, *flags)
-            print(f"planning, {' '.join(flags)}: {seconds:.1f} s of CPU, with {len(tiles)} regions in tiles")
+        for flags in (["--budget", budget, "--optimizer-in-backward"] for budget in ("7GiB", "min")):
+            print(f"planning with {' '.join(flags)}: {in_a_fresh_process(planning, *traced, *flags)}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -14,6 +15,7 @@ from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
 from remat.passes import work
 from remat.passes.autocast import autocast_of
 from remat.passes.clean import must_run, results
+from remat.passes.equal_calls import first_equal_calls, layout_of
 from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
 from remat.passes.module_paths import module_path
@@ -39,7 +41,7 @@ from remat.passes.storages import StorageCopies
 from remat.passes.tangents import tangents_of
 from remat.passes.workspace import Usage, Workspaces
 from remat.plan.devices import Device
-from remat.plan.graph import Fusion, Graph, Kind, Op, Override, Value
+from remat.plan.graph import Fusion, Graph, Kind, Op, Override, Unit, Value
 
 SMALLEST_OFFLOAD = 2**16  # bytes; below this a transfer costs its latency and saves little
 
@@ -57,6 +59,17 @@ class Facts:
     device_type: str  # only tensors on this type of device count against the budget
     offload: bool = False
     early: Mapping[fx.Node, list[fx.Node]] = field(default_factory=dict)  # gradients; see gradients.py
+
+
+class _Cost(NamedTuple):
+    """What is the same for equal calls."""
+
+    fusion: Fusion
+    flops: int
+    unit: Unit
+    arithmetic: int
+    ordered: bool
+    bytes_read: list[int]  # of each input
 
 
 class Lowering:
@@ -78,6 +91,7 @@ class Lowering:
         self.returned = [n for n in results(joint.graph)[: facts.num_fwd_outputs] if isinstance(n, fx.Node)]
         self.gradients = outputs[len(self.returned) :]
         self.tangents = [n for n in joint.graph.find_nodes(op="placeholder") if in_backward(n)]
+        self._first_equal = first_equal_calls(joint.graph)
         ops = list(self._outputs)
         # None stands for autograd's own work: making the tangents, and taking over the gradients.
         self.op_nodes = [*(n for n in ops if not in_backward(n)), None, *filter(in_backward, ops), None]
@@ -100,7 +114,10 @@ class Lowering:
             self.value_nodes.append(node)
 
     def at(self, sizes: Sizes) -> Graph:
-        usages = {node: self.facts.workspaces.usage(node, sizes) for node in self._outputs}
+        first_equal = self._first_equal
+        costs = {node: self._cost(node, sizes) for node in dict.fromkeys(map(first_equal.__getitem__, self._outputs))}
+        usages = {node: self.facts.workspaces.usage(node, sizes) for node in costs}
+        usages = {node: usages[first_equal[node]] for node in self._outputs}
         kinds = {storage_root(node): Kind.GRADIENT for node in self.gradients if in_backward(storage_root(node))}
         kinds |= {storage_root(node): Kind.OUTPUT for node in self.returned}
         untraced = set() if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes)
@@ -118,7 +135,9 @@ class Lowering:
         delivery = self.delivery_bytes(sizes, untraced)
         last = Op("gradients", inputs, (), True, workspace=delivery, ordered=True, reads=(0,) * len(inputs))
         autograd = iter((first, last))
-        ops = (self._op(node, values, sizes, usages[node]) if node else next(autograd) for node in self.op_nodes)
+        ops = (
+            self._op(n, values, sizes, usages[n], costs[first_equal[n]]) if n else next(autograd) for n in self.op_nodes
+        )
         return Graph(values, tuple(ops))
 
     def allocation(self, size: int, device: torch.device) -> int:
@@ -172,11 +191,26 @@ class Lowering:
         generated = self.facts.workspaces.inductor and not work.calls_a_library(call)
         return sizes.elements(tensor) * tensor.itemsize if generated else sizes.storage_bytes(tensor)
 
-    def _op(self, node: fx.Node, values: tuple[Value, ...], sizes: Sizes, usage: Usage) -> Op:
-        facts, outputs = self.facts, tuple(self._outputs[node])
-        written = written_arguments(node)
-        reads = self._bytes_read([other for other in node.all_input_nodes if other not in written], node, values, sizes)
-        fusion = work.fusion(node) if facts.workspaces.inductor else Fusion.OPAQUE
+    def _cost(self, node: fx.Node, sizes: Sizes) -> _Cost:
+        workspaces = self.facts.workspaces
+        read = [sizes.elements(val(n)) * val(n).itemsize if is_tensor(n) else 0 for n in node.all_input_nodes]
+        if op_name(node.target) in work.GATHERS:
+            read = [min(size, sizes.span_bytes(val(node))) for size in read]
+        return _Cost(
+            work.fusion(node) if workspaces.inductor else Fusion.OPAQUE,
+            work.flops(node, sizes),
+            work.unit(node),
+            work.arithmetic(node, sizes),
+            must_run(node) or is_collective(node) or is_unknown(node, workspaces.pure),
+            read,
+        )
+
+    def _op(self, node: fx.Node, values: tuple[Value, ...], sizes: Sizes, usage: Usage, cost: _Cost) -> Op:
+        facts, outputs, fusion = self.facts, tuple(self._outputs[node]), cost.fusion
+        written, reads = written_arguments(node), dict[int, int]()
+        for source, size in zip(node.all_input_nodes, cost.bytes_read):
+            for value in () if source in written else self._reads[source]:
+                reads[value] = min(reads.get(value, 0) + size, values[value].bytes)
         tensors = tensors_of(node)
         unread = 0
         if fusion is Fusion.OPAQUE and not is_tensor(node):
@@ -190,33 +224,20 @@ class Lowering:
             backward=in_backward(node),
             workspace=facts.device.allocation(usage.workspace + max(unread, 0)),
             ban=ban,
-            ordered=must_run(node) or is_collective(node) or is_unknown(node, facts.workspaces.pure),
+            ordered=cost.ordered,
             mutates=tuple(self.value_of[storage_root(target)] for target in written),
             state_bytes=state_bytes(tensors[0].device) if is_random(node) and not ban and tensors else 0,
             fusion=fusion,
             overwrites=self._overwritable(node, fusion, sizes),
-            flops=work.flops(node, sizes),
-            unit=work.unit(node),
-            arithmetic=work.arithmetic(node, sizes),
+            flops=cost.flops,
+            unit=cost.unit,
+            arithmetic=cost.arithmetic,
             reads=tuple(reads.values()),
             target=kernel_name(node) if is_triton_kernel(node) else op_name(node.target),
             module=module_path(node),
             source=source_line(node),
             autocast=str(autocast_of(node)),
         )
-
-    def _bytes_read(
-        self, inputs: list[fx.Node], op: fx.Node, values: tuple[Value, ...], sizes: Sizes
-    ) -> dict[int, int]:
-        reads: dict[int, int] = {}
-        is_a_gather = op_name(op.target) in work.GATHERS
-        for node in inputs:
-            size = sizes.elements(val(node)) * val(node).itemsize if is_tensor(node) else 0
-            if is_a_gather:
-                size = min(size, sizes.span_bytes(val(op)))
-            for value in self._reads[node]:
-                reads[value] = min(reads.get(value, 0) + size, values[value].bytes)
-        return reads
 
     def scales_in_place(self, node: fx.Node) -> bool:
         """Inductor writes over a saved value by itself."""
@@ -240,12 +261,12 @@ class Lowering:
             return tuple({self.value_of[root]: None for root in own})
         if fusion is not Fusion.INLINE or not work.is_elementwise(node):
             return ()
-        result = val(node)
+        result, layout = val(node), layout_of(val(node))
         aligned: dict[int, bool] = {}
         for source in filter(is_tensor, node.all_input_nodes):
             root, tensor = storage_root(source), val(source)
             if root in self.value_of:
-                same = root.op != "placeholder" and _same_layout(tensor, result)
+                same = root.op != "placeholder" and layout_of(tensor) == layout
                 same = same and (root is source or sizes.span_bytes(val(root)) == sizes.span_bytes(result))
                 same = same and not work.scatters(root) and not source.meta.get(OTHER_LAYOUT)
                 aligned[self.value_of[root]] = same and aligned.get(self.value_of[root], True)
@@ -280,15 +301,6 @@ class Lowering:
 def is_held(tangent: fx.Node) -> bool:
     """Whether it is live throughout the backward, as the gradient of a loss is: the caller holds that."""
     return val(tangent).ndim == 0 or not aot.TANGENTS_ARE_FREED
-
-
-def _same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Symbolic sizes are compared as text, which adds no guard."""
-
-    def layout(tensor: torch.Tensor) -> list[object]:
-        return [tensor.dtype, *(size if type(size) is int else str(size) for size in (*tensor.shape, *tensor.stride()))]
-
-    return layout(first) == layout(second)
 
 
 def _strides(tensor: torch.Tensor, sizes: Sizes) -> list[int] | None:

@@ -48,7 +48,7 @@ def tensor_of(node: fx.Node) -> torch.Tensor | None:
 
 def shape_of(node: fx.Node) -> Shape:
     tensor = tensor_of(node)
-    return () if tensor is None else tuple(as_size(size) for size in tensor.shape)
+    return () if tensor is None else tuple([size if type(size) is int else as_size(size) for size in tensor.shape])
 
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:
@@ -82,6 +82,7 @@ class Symbols:
 
     def __init__(self, graph: fx.Graph, size_of: Callable[[int | torch.SymInt], int]) -> None:
         self._size_of = size_of
+        self._elements: dict[fx.Node, int] = {}
         self.inputs: dict[sympy.Expr, fx.Node] = {}
         for node in graph.find_nodes(op="placeholder"):
             if isinstance(node.meta.get("val"), torch.SymInt):
@@ -112,8 +113,10 @@ class Symbols:
         return int(size.xreplace({symbol: sympy.Integer(self._size_of(value)) for symbol, value in known.items()}))
 
     def elements(self, node: fx.Node) -> int:
-        tensor = tensor_of(node)
-        return 0 if tensor is None else math.prod(self._size_of(size) for size in tensor.shape)
+        if node not in self._elements:
+            tensor = tensor_of(node)
+            self._elements[node] = 0 if tensor is None else math.prod(map(self._size_of, tensor.shape))
+        return self._elements[node]
 
     def bytes(self, node: fx.Node) -> int:
         tensor = tensor_of(node)

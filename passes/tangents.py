@@ -76,7 +76,7 @@ def without_tangents(
         zeros.meta = {"val": examples[position].expand(traced.shape)}
         node.meta = node.meta | {"val": examples[position]}
         trace_views_again(zeros)
-    return fx.GraphModule(backward, graph), examples
+    return aot.module_of(backward, graph), examples
 
 
 def zero_makers(backward: fx.GraphModule) -> dict[int, Callable[[list[Any]], torch.Tensor]]:

@@ -51,7 +51,6 @@ class LoweredGraph:
     loops: Mapping[str, TiledLoop] = field(default_factory=dict)  # by the names of their ops
     finest: "LoweredGraph | None" = None  # of those that share its `fused`, if that is another
     _variants: dict[Sizes, Variant] = field(default_factory=dict)
-    _releasing: dict[tuple[Variant, frozenset[int]], Variant] = field(default_factory=dict)
 
     @property
     def lowering(self) -> Lowering:
@@ -59,23 +58,17 @@ class LoweredGraph:
 
     def _kept(self, sizes: Sizes) -> Variant:
         if sizes not in self._variants:
-            finest = self.finest._kept(sizes).graph if self.finest else None
+            finest = self.finest._kept(sizes) if self.finest else None
             self._variants[sizes] = Variant(self.fused.at(sizes, self.loops), self.tiles, self.number, finest)
         return self._variants[sizes]
 
     def at(self, sizes: Sizes, released: frozenset[int] = frozenset(), plan: Plan | None = None) -> Variant:
         """With the gradients of the arguments at the `released` positions released, as far as `plan` allows."""
-        kept = self._kept(sizes)
-        if plan:
-            return self._released(kept, released, plan)
-        if (kept, released) not in self._releasing:
-            self._releasing[kept, released] = self._released(kept, released)
-        return self._releasing[kept, released]
+        return self._kept(sizes).releasing(self._values_of(released), plan)
 
-    def _released(self, kept: Variant, released: frozenset[int], plan: Plan | None = None) -> Variant:
-        inputs = self.lowering.joint.graph.find_nodes(op="placeholder")
-        parameters = {self.lowering.value_of[node] for node in inputs if aot.input_position(node) in released}
-        return kept.releasing(parameters, plan)
+    def _values_of(self, positions: frozenset[int]) -> frozenset[int]:
+        inputs = self.lowering.joint.graph.find_nodes(op="placeholder") if positions else ()
+        return frozenset(self.lowering.value_of[node] for node in inputs if aot.input_position(node) in positions)
 
     def positions_of(self, gradients: Container[int]) -> list[int]:
         """Among the backward's results, of these values."""

@@ -62,6 +62,7 @@ class Growth:
         self.graph, self.seed, self.rows, self._narrow_elements = graph, seed, rows, narrow_elements
         self.ops: dict[fx.Node, TiledOp] = {}
         self.wide: set[fx.Node] = set()
+        self._remade: dict[fx.Node, bool] = {}
         self.shorter_axes: list[Rows] = []  # to try instead, if a reshape split this one
 
     def region(self) -> Region | Obstacle | None:
@@ -173,10 +174,13 @@ class Growth:
 
     def _is_remade(self, node: fx.Node) -> bool:
         """A broadcast of narrow values stays outside, so that its readers may cut it in different ways."""
-        if node.target in FROM_NOTHING:
-            return True
-        wide = filter(self._is_large, operands_of(node))
-        return is_pointwise(node) and self.graph.may_remake(node) and all(map(self._is_remade, wide))
+        if node not in self._remade:
+            self._remade[node] = node.target in FROM_NOTHING or (
+                self.graph.may_remake(node)
+                and is_pointwise(node)
+                and all(map(self._is_remade, filter(self._is_large, operands_of(node))))
+            )
+        return self._remade[node]
 
     def _is_large(self, node: fx.Node) -> bool:
         """Several results count as large too: only the `getitem`s that follow them can leave a region."""

@@ -11,7 +11,7 @@ from remat.offline.loop import Loop, Parameter
 from remat.plan.allot import Stage
 from remat.plan.devices import Device
 from remat.plan.gradients import Fate, is_released
-from remat.plan.graph import Graph, Plan
+from remat.plan.graph import Plan
 from remat.plan.memory import replanned_for
 from remat.plan.select import Candidates, Choice, Variant, are_alike
 from remat.reporting.model import GraphReport, variant_notes
@@ -44,8 +44,7 @@ class PlainGraph:
     def __init__(self, name: str, device: Device, tiling: Callable[[int], Tiling | None]) -> None:
         """`tiling` gives None past the last."""
         self.name, self.device, self.tiling = name, device, cache(tiling)
-        self._releasing = cache(self._variant_releasing)  # loops that free the same gradients share their searches
-        self._finest = cache(self._finest_alike)
+        self._kept = cache(self._with_its_finest)
 
     def released(self, tiling: Tiling, fates: Fates) -> frozenset[int]:
         """The inputs whose gradients are."""
@@ -55,22 +54,18 @@ class PlainGraph:
         """All of them, and those that say what keeps the peak from going lower."""
         raise NotImplementedError
 
-    def _variant_releasing(self, number: int, released: frozenset[int], plan: Plan | None = None) -> Variant:
-        tiling = self.tiling(number)
-        assert tiling
-        return replace(tiling.kept, finest=self._finest(number)).releasing(released, plan)
-
-    def _finest_alike(self, number: int) -> Graph | None:
+    def _with_its_finest(self, number: int) -> Variant:
         tiling, finer = self.tiling(number), self.tiling(number + 1) if number else None
-        if tiling and finer and are_alike(tiling.kept.graph, finer.kept.graph):
-            return self._finest(number + 1) or finer.kept.graph
-        return None
+        assert tiling
+        if finer and are_alike(tiling.kept.graph, finer.kept.graph):
+            return replace(tiling.kept, finest=self._kept(number + 1).finest or self._kept(number + 1))
+        return tiling.kept
 
     def tilings(self) -> list[Tiling]:
         return list(filter(None, takewhile(bool, map(self.tiling, count()))))
 
     def _variant(self, fates: Fates, number: int) -> Variant | None:
-        return self._releasing(number, self.released(tiling, fates)) if (tiling := self.tiling(number)) else None
+        return self._kept(number).releasing(self.released(tiling, fates)) if (tiling := self.tiling(number)) else None
 
     def candidates(self, fates: Fates) -> Candidates:
         return Candidates(partial(self._variant, fates))
@@ -79,7 +74,7 @@ class PlainGraph:
         """The same schedule of the same tiling, with the figures that it has with these fates."""
         tiling = self.tiling(number)
         assert tiling
-        variant = self._variant_releasing(number, self.released(tiling, fates), plan)
+        variant = self._kept(number).releasing(self.released(tiling, fates), plan)
         return Choice(variant, replanned_for(variant.graph, plan))
 
     def report(self, choice: Choice, fates: Fates, peak: int, budget: int | None, calls: int) -> GraphReport:

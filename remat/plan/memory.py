@@ -1,5 +1,6 @@
 """The memory simulator that the search runs on: one pass of array operations over a schedule."""
 
+import copy
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
@@ -49,13 +50,25 @@ class Timeline:
         born = np.bincount(self.birth, self.bytes, length)
         self.after = np.cumsum(born - np.bincount(self.death, self.bytes, length))  # live once each task has ended
         self.overwritten_bytes = self._overwritten(tasks.input_overwritten[entries][live])
-        self.memory = born + tasks.workspace[schedule] * self.active - self.overwritten_bytes
-        self.memory[1:] += self.after[:-1]
+        self._values_bytes = born - self.overwritten_bytes
+        self._values_bytes[1:] += self.after[:-1]
+        self._add_costs()
+
+    def _add_costs(self) -> None:
+        tasks, schedule = self.tasks, self.schedule
+        self.memory = self._values_bytes + tasks.workspace[schedule] * self.active
         self.peak = int(self.memory.max())
         task_seconds = tasks.seconds[schedule] * self.active
         self.seconds = float(task_seconds.sum())
         self.extra_seconds = float(task_seconds[tasks.is_repeat[schedule]].sum())
         self.rerun_seconds = float(task_seconds[tasks.is_rerun[schedule]].sum())
+
+    def with_costs_of(self, tasks: Tasks) -> "Timeline":
+        """For a graph that differs only in its ops' times and workspaces."""
+        other = copy.copy(self)
+        other.tasks = tasks
+        other._add_costs()
+        return other
 
     def _active_tasks(self, times: np.ndarray, instances: np.ndarray) -> np.ndarray:
         required = ~self.tasks.optional[self.schedule]

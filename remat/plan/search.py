@@ -64,14 +64,14 @@ def default_effort(graph: Graph) -> Effort:
 class Frontier:
     """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward.
 
-    The schedules are those of `searched`, if that is given: a graph that differs only in its ops' times and workspaces.
+    The schedules are those of `like`, if that is given. Its graph differs only in its ops' times and workspaces.
     """
 
     def __init__(
-        self, graph: Graph, gap_bytes: int = 0, *, effort: Effort | None = None, searched: Graph | None = None
+        self, graph: Graph, gap_bytes: int = 0, *, effort: Effort | None = None, like: "Frontier | None" = None
     ) -> None:
         self.graph, self._gap_bytes, self._effort = graph, gap_bytes, effort or default_effort(graph)
-        self._searched = searched or graph
+        self._like = like
 
     @cached_property
     def _tasks(self) -> Tasks:
@@ -112,12 +112,18 @@ class Frontier:
         return [overlapped(timeline).plan() for timeline in self._timelines]
 
     @cached_property
-    def _timelines(self) -> list[Timeline]:
+    def _searched(self) -> list[Timeline]:
+        if self._like:
+            return [timeline.with_costs_of(self._tasks) for timeline in self._like._searched]
         # Evictions assume that a value dies at its last read. So the search frees saved values even for a retained
         # graph, whose frontier is what the same schedules take when nothing is freed.
-        schedules = search(replace(self._searched, retained=False), self._gap_bytes, self._effort)
-        found, kept = (Timeline(self._tasks, schedule) for schedule in schedules), [self._fastest]
-        for timeline in sorted(found, key=lambda timeline: (timeline.seconds, timeline.peak)):
+        schedules = search(replace(self.graph, retained=False), self._gap_bytes, self._effort)
+        return [Timeline(self._tasks, schedule) for schedule in schedules]
+
+    @cached_property
+    def _timelines(self) -> list[Timeline]:
+        kept = [self._fastest]
+        for timeline in sorted(self._searched, key=lambda timeline: (timeline.seconds, timeline.peak)):
             if timeline.peak < kept[-1].peak and not timeline.breaks_an_override:
                 kept.append(timeline)
         return kept

@@ -1,6 +1,6 @@
 """Picks plans for a budget: for one graph, or for all the graphs of a step. Live runs and graph files both use this."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -29,30 +29,38 @@ class Variant:
     tiles: tuple[str, ...] = ()  # what is tiled, in words
     number: int = 0  # 0 is untiled, and each later one has smaller tiles or more regions
     # The same graph in its smallest tiles, if it is not that itself. One search, of that graph, serves for all.
-    finest: Graph | None = None
+    finest: "Variant | None" = None
 
     @cached_property
     def frontier(self) -> Frontier:
-        return Frontier(self.graph, searched=self.finest)
+        return Frontier(self.graph, like=self.finest.frontier if self.finest else None)
 
     @cached_property
     def frontier_in_step(self) -> Frontier:
         """Plans that hold little between the forward and the backward, which is when a step's other graphs run."""
-        gap = (Frontier(self.finest) if self.finest else self.frontier).baseline.peak_bytes
-        return Frontier(self.graph, gap, searched=self.finest)
+        gap = (self.finest or self).frontier.baseline.peak_bytes
+        return Frontier(self.graph, gap, like=self.finest.frontier_in_step if self.finest else None)
 
     @cached_property
     def bound(self) -> Bound:
         return Bound(self.graph)
 
-    def releasing(self, parameters: Container[int], plan: Plan | None = None) -> "Variant":
+    def releasing(self, parameters: frozenset[int], plan: Plan | None = None) -> "Variant":
         """With the gradients of these inputs released, as far as `plan` allows."""
+        if not plan and parameters in self._releasing:
+            return self._releasing[parameters]
         if (graph := releasing(self.graph, parameters, plan)) is self.graph:
             return self
-        return replace(self, graph=graph, finest=self.finest and releasing(self.finest, parameters, plan))
+        variant = replace(self, graph=graph, finest=self.finest and self.finest.releasing(parameters, plan))
+        return variant if plan else self._releasing.setdefault(parameters, variant)
+
+    @cached_property
+    def _releasing(self) -> dict[frozenset[int], "Variant"]:
+        """Those that are made once, so that their searches are too."""
+        return {}
 
     def has_the_graphs_of(self, other: "Variant") -> bool:
-        return (self.graph, self.finest) == (other.graph, other.finest)
+        return self.graph == other.graph and (self.finest or self).graph == (other.finest or other).graph
 
     def bytes_of(self, kind: Kind) -> int:
         return sum(value.bytes for value in self.graph.values if value.kind is kind)

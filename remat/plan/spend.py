@@ -65,12 +65,19 @@ def _affordable(timeline: Timeline, limit: int) -> list[int]:
         return gained[time] / (1 + sum(sizes[i] * max(time - deaths[i], 0) ** RANGE_EXPONENT for i in earlier[time]))
 
     memory, removed = timeline.memory.copy(), []
+    full = 0  # the time that last had too little room. Most repeats are refused for the same one
     for time in sorted(earlier, key=worth, reverse=True):
         ranges = [(sizes[instance], deaths[instance]) for instance in earlier[time] if deaths[instance] < time]
-        size, start = sum(size for size, _ in ranges), min((start for _, start in ranges), default=time)
+        size, start = 0, time
+        for each, death in ranges:
+            size, start = size + each, min(start, death)
+        if start < full < time and memory[full] + size > limit:
+            continue
+        highest = start + 1 + int(memory[start + 1 : time].argmax()) if start + 1 < time else None
+        if (memory[highest] if highest else 0) + size > limit:
+            full = highest or full
         # A value that stays live cannot be overwritten by what was its last reader.
-        at_start = memory[start] + timeline.overwritten_bytes[start]
-        if max(at_start, memory[start + 1 : time].max(initial=0) + size) <= limit:
+        elif memory[start] + timeline.overwritten_bytes[start] <= limit:
             removed.append(time)
             for size, start in ranges:
                 memory[start] += timeline.overwritten_bytes[start]
