@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -16,7 +15,7 @@ from remat.passes.legality import Legality
 from remat.passes.lowering import Facts, Lowering
 from remat.passes.nodes import LOOP_WORKSPACE, REPEATS, val
 from remat.passes.sizes import Sizes
-from remat.passes.tiling.tiles import STORED, Template
+from remat.passes.tiling.tiles import STORED, Template, Tile
 from remat.plan.check import check
 from remat.plan.cost import work_of
 from remat.plan.fuse import choose_kernels, fuse, unfused
@@ -72,16 +71,16 @@ class _PlannedBody:
 class TiledLoop:
     def __init__(self, template: Template, layout: TileLoop, count: int, around: Facts) -> None:
         self._template, self._layout, self._facts = template, replace(layout, count=count), around
+        self._planned: dict[Tile, _PlannedBody] = {}
         self._costs: dict[tuple[Sizes, int | None], _Cost] = {}
 
-    @cached_property
-    def _bodies(self) -> Mapping[Position, _PlannedBody]:
-        tiles, on_cpu = self._template.tiles(self._layout.count), self._facts.device.type == "cpu"
-        planned = {
-            tile: _PlannedBody(self._template.written(tile, on_cpu), self._facts)
-            for tile in dict.fromkeys(tiles.values())
-        }
-        return {position: planned[tile] for position, tile in tiles.items()}
+    def _bodies(self, divides: bool = False) -> Mapping[Position, _PlannedBody]:
+        """Each takes long to trace at symbolic sizes, and most numbers of tiles are only costed."""
+        tiles, on_cpu = self._template.tiles(self._layout.count, divides), self._facts.device.type == "cpu"
+        for tile in tiles.values():
+            if tile not in self._planned:
+                self._planned[tile] = _PlannedBody(self._template.written(tile, on_cpu), self._facts)
+        return {position: self._planned[tile] for position, tile in tiles.items()}
 
     def costed(self, op: Op, sizes: Sizes) -> Op:
         """The loop's op, or the one that stands for what it computes again, with the work and the memory of that."""
@@ -94,8 +93,10 @@ class TiledLoop:
         return replace(op, flops=repeated.flops, body=repeated.works, target=repeated.heaviest)
 
     def _cost(self, sizes: Sizes) -> _Cost:
-        runs = Counter(self._bodies[p] for p in positions_of(sizes(self._template.length), self._layout.count))
-        planned = {body: body.at(sizes) for body in dict.fromkeys(self._bodies.values())}
+        length, count = sizes(self._template.length), self._layout.count
+        bodies = self._bodies(divides=length % count == 0)
+        runs = Counter(bodies[position] for position in positions_of(length, count))
+        planned = {body: body.at(sizes) for body in dict.fromkeys(bodies.values())}
 
         def kernels(repeated: bool) -> _Kernels:
             found = [
@@ -119,9 +120,10 @@ class TiledLoop:
 
     def registered(self, sizes: Sizes, compile_: Callable[[fx.GraphModule], CompiledBody]) -> tuple[str, int]:
         """Its key, and the most that its compiled bodies take."""
-        compiled = {body: compile_(body.emitted(sizes)) for body in dict.fromkeys(self._bodies.values())}
-        code = repr([(position, compiled[body].code) for position, body in self._bodies.items()])
-        key = self._layout.registered({position: compiled[body].run for position, body in self._bodies.items()}, code)
+        bodies = self._bodies()
+        compiled = {body: compile_(body.emitted(sizes)) for body in dict.fromkeys(bodies.values())}
+        code = repr([(position, compiled[body].code) for position, body in bodies.items()])
+        key = self._layout.registered({position: compiled[body].run for position, body in bodies.items()}, code)
         return key, max(body.peak_bytes for body in compiled.values())
 
 

@@ -71,9 +71,10 @@ class Template:
         is_same = str(list(map(_layout, examples))) == str(list(map(_layout, self.examples)))
         return self if is_same else Template(self.body, examples, self.symbols, self.stored)
 
-    def tiles(self, count: int) -> dict[Position, Tile]:
+    def tiles(self, count: int, divides: bool = False) -> dict[Position, Tile]:
+        """Where `count` `divides` the length, all are as long as the longest, so fewer of them differ."""
         positions = positions_of(self.length, count) if isinstance(self.length, int) else EVERY_POSITION
-        return {position: self._tile_at(position, count) for position in dict.fromkeys(positions)}
+        return {p: self._tile_at(p._replace(is_long=p.is_long or divides), count) for p in dict.fromkeys(positions)}
 
     def _tile_at(self, position: Position, count: int) -> Tile:
         """The first tile is the longest, whether or not there is a remainder."""
