@@ -84,19 +84,28 @@ class Bound:
         tolerance = CLOSE_ENOUGH * self._baseline.seconds
         return self._baseline.seconds + max((m.added_seconds(budget, tolerance) for m in self._moments), default=0)
 
+    def hardest_cut(self, budget: int) -> tuple[int, set[int]] | None:
+        """The op that sets the bound for a budget, and the values to keep in memory while it runs, if any fit."""
+        tolerance = CLOSE_ENOUGH * self._baseline.seconds
+        moment = max(self._moments, key=lambda moment: moment.added_seconds(budget, tolerance), default=None)
+        if moment is None or (saved := moment.fastest_within(budget)) is None:
+            return None
+        return moment.index, set(np.flatnonzero(saved).tolist())
+
 
 class _Choice(NamedTuple):
     """What a cut leaves in memory, and the seconds of what it makes again."""
 
     bytes: float
     seconds: float
+    saved: np.ndarray | None = None  # for each value
 
 
 class _Moment:
     """The time at which one op runs, in any order that a plan may give the backward."""
 
     def __init__(self, graph: Graph, index: int, forward: set[int]) -> None:
-        op, values = graph.ops[index], graph.values
+        self.index, op, values = index, graph.ops[index], graph.values
         if op.backward:
             done = (forward | _with_ancestors(graph, [index])) - {index}
             later = _reached([index], lambda n: (user for v in graph.ops[n].outputs for user in graph.users[v]))
@@ -126,8 +135,13 @@ class _Moment:
             cost, saved, rerun = self._network.cut(np.minimum(price * self._sizes, self._loads), self._reruns)
             loaded = saved & (self._loads < price * self._sizes)
             seconds = self._reruns[rerun].sum() + self._loads[loaded].sum()
-            self._cuts[price] = cost, _Choice(self._sizes[saved & ~loaded].sum(), seconds)
+            self._cuts[price] = cost, _Choice(self._sizes[saved & ~loaded].sum(), seconds, saved & ~loaded)
         return self._cuts[price]
+
+    def fastest_within(self, budget: int) -> np.ndarray | None:
+        """What the best of the cuts so far saves."""
+        fitting = [choice for _, choice in self._cuts.values() if self._fixed_bytes + choice.bytes <= budget]
+        return min(fitting, key=lambda choice: choice.seconds).saved if fitting else None
 
     def added_seconds(self, budget: int, tolerance: float) -> float:
         """The bound is concave in the price, so each new price is where the lines of the two nearest cuts meet."""

@@ -2,6 +2,7 @@
 
 A *descent* starts from the fastest schedule and lowers a limit on the peak a little at a time, editing the schedule
 to fit each limit. Minimum cuts give it *seeds*: other schedules, to go on from where they are faster than its own.
+Where its plans are far from the lower bound, a second descent starts from the cuts that give the bound.
 
 The frontier does not depend on the budget, which only picks from it. So a larger budget never gets a slower plan, and
 a budget above a feasible one is never refused.
@@ -14,7 +15,7 @@ from itertools import islice
 
 import numpy as np
 
-from remat.plan.bound import least_peak
+from remat.plan.bound import Bound, least_peak
 from remat.plan.evict import evict, forced_evictions
 from remat.plan.graph import Graph, Plan
 from remat.plan.memory import Timeline
@@ -33,6 +34,8 @@ MOST_ROUNDS = 12  # of evictions for one limit; rounds can undo each other, so t
 RETRY_DIVISOR = 8
 SEARCHES_CACHED = 16  # a graph that is compiled again, as most are once their step is known, is the same to the search
 FEWEST_OPS_STORED = 200  # a smaller graph is searched too fast to be worth a file
+NEAR_THE_BOUND = 1.1  # times the seconds that it says a plan must add
+MARGIN_FROM_THE_BOUND = 0.4  # a cut relieves one op alone, so the descent from it looks at many others
 LEAST_GAIN = 1e-9  # a smaller share of a schedule's seconds is rounding, on which exchanges could go round for ever
 
 
@@ -46,10 +49,11 @@ class Effort:
     forced_evictions: int = 3  # tried when a descent is stuck, each with a whole fit of its own
     exchanges: bool = False  # these take a fit for every recomputed value, at every limit
     seeds: bool = True
+    bounds: int = 0  # limits at which its plans are compared with the lower bound; that about doubles its time
 
 
 LARGE_GRAPH_EFFORT = Effort(stride=0.03)
-MEDIUM_GRAPH_EFFORT = Effort(stride=0.015)
+MEDIUM_GRAPH_EFFORT = Effort(stride=0.015, bounds=8)
 SMALL_GRAPH_EFFORT = Effort(stride=0.015, margins=(0.15, 0.0, 0.4), forced_evictions=12, exchanges=True)
 # Every edit simulates the whole schedule again, so only a smaller graph can afford more of them.
 SMALL_GRAPH_OPS, MEDIUM_GRAPH_OPS = 60, 600
@@ -150,17 +154,36 @@ class _Search:
         forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
         self._most_rerun_seconds = max(MOST_RECOMPUTATION * forward_seconds, self._start.rerun_seconds)
 
-    def run(self) -> Iterator[Timeline]:
-        cuts = seeds_from_cuts(self._start.tasks) if self._effort.seeds else ()
-        seeds = [seed for seed in cuts if seed.rerun_seconds <= self._most_rerun_seconds]
-        yield from seeds
+    def run(self) -> list[Timeline]:
+        offered = seeds_from_cuts(self._start.tasks) if self._effort.seeds else ()
+        seeds = [seed for seed in offered if seed.rerun_seconds <= self._most_rerun_seconds]
+        found = list(seeds)
         for margin in self._effort.margins:
-            yield from self._descend(seeds, margin)
+            found += self._descend(self._start, seeds, margin)
+        if not self._gap_bytes and (cuts := list(self._seeds_from_the_bound(found))):  # the bound knows of no gap
+            found += [*cuts, *self._descend(max(cuts, key=lambda seed: seed.peak), cuts, MARGIN_FROM_THE_BOUND)]
         self._start.tasks.simulated.clear()
+        return found
 
-    def _descend(self, seeds: list[Timeline], margin: float) -> Iterator[Timeline]:
+    def _seeds_from_the_bound(self, found: list[Timeline]) -> Iterator[Timeline]:
+        """The bound's own cuts, at the limits where all that has been found is far from it."""
+        start, lowest = self._start, min((timeline.peak for timeline in found), default=0)
+        if not self._effort.bounds or not 0 < lowest < start.peak:
+            return
+        bound = Bound(start.tasks.graph)
+        for step in range(self._effort.bounds - 1, -1, -1):
+            limit = lowest + int(lowest * ((start.peak / lowest) ** (step / self._effort.bounds) - 1))
+            added = min(timeline.seconds for timeline in found if timeline.peak <= limit) - start.seconds
+            if added > NEAR_THE_BOUND * (bound.seconds(limit) - start.seconds) and (cut := bound.hardest_cut(limit)):
+                index, saved = cut
+                schedule = start.tasks.just_in_time(saved, from_op=index)
+                seed = self._fit(Timeline(start.tasks, schedule), limit, MARGIN_FROM_THE_BOUND)
+                if seed.rerun_seconds <= self._most_rerun_seconds:
+                    yield seed
+
+    def _descend(self, current: Timeline, seeds: list[Timeline], margin: float) -> Iterator[Timeline]:
         """Ever lower schedules. Each is an edit of the one before, or of a seed if that does better."""
-        current, missed = self._start, False
+        missed = False
         while True:
             drop = (current.peak - self._gap_bytes) * self._effort.stride / (RETRY_DIVISOR if missed else 1)
             limit = current.peak - max(1, int(drop))
@@ -172,7 +195,7 @@ class _Search:
             best = min(reached, key=lambda timeline: (max(timeline.peak, limit), timeline.seconds))
             if best.peak < current.peak:
                 current = self._exchange(best, limit, margin) if self._effort.exchanges else best
-                yield from (best, current)
+                yield from dict.fromkeys((best, current))
             if missed and best.peak > limit:
                 return
             missed = best.peak > limit

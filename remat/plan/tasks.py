@@ -184,11 +184,15 @@ class Tasks:
             self.least_seconds[value] = min(tasks[task].seconds for task in self.repeats_for(value))
         self.least_seconds[[t.outputs[0] for t in tasks if t.movable and len(t.outputs) == 1]] = 0
 
-    def just_in_time(self, saved: set[int]) -> np.ndarray:
-        """The schedule that saves `saved`, and restores all else once, just before the backward first reads it."""
+    def just_in_time(self, saved: set[int], from_op: int = 0) -> np.ndarray:
+        """The schedule that saves `saved`, and restores all else once, just before the backward first reads it.
+
+        If `from_op` is in the backward, what is read until then is saved until then too.
+        """
         schedule = [*self.forward, self.backward_start]
-        present = (saved - self.overridden) | self.backward_offloads
-        for task in self.backward:
+        kept = (saved - self.overridden) | self.backward_offloads
+        present = kept if from_op < self.graph.boundary else set(range(len(self.bytes))) - self.overridden | kept
+        for index, task in enumerate(self.backward, self.graph.boundary):
             missing, wanted = set(), list(self.all[task].inputs)
             while wanted:
                 value = wanted.pop()
@@ -197,6 +201,7 @@ class Tasks:
                     present.update(self.all[repeats[0]].outputs)
                     wanted += self.all[repeats[0]].inputs
             schedule += [*sorted(missing), task]
+            present = kept if index == from_op else present
         return np.array(schedule)
 
     def schedule_without_repeats(self) -> np.ndarray:

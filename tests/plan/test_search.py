@@ -15,6 +15,7 @@ from remat.plan.search import (
     LARGE_GRAPH_EFFORT,
     MEDIUM_GRAPH_EFFORT,
     SMALL_GRAPH_EFFORT,
+    Effort,
     Frontier,
     default_effort,
     search,
@@ -126,6 +127,16 @@ def test_every_plan_of_an_awkward_graph_passes_the_checker(seed, depth, gap):
     graph = awkward_graph(random.Random(seed), depth)
     for plan in Frontier(graph, gap).plans():
         assert max(check(graph, plan).memory) == plan.peak_bytes
+
+
+@pytest.mark.parametrize("seed", [11, 12, 13])
+def test_the_bounds_cuts_give_faster_plans_and_no_slower_one(seed):
+    graph = awkward_graph(random.Random(seed), 5 + seed)
+    plain, seeded = (Frontier(graph, effort=Effort(stride=0.03, bounds=bounds)) for bounds in (0, 8))
+    gains = [plan.seconds - seeded.within(plan.peak_bytes).seconds for plan in plain.plans()]
+    assert min(gains) >= 0 and max(gains) > 1e-9
+    for plan in seeded.plans():
+        check(graph, plan)
 
 
 def test_a_graph_that_is_compiled_again_is_not_searched_again():
