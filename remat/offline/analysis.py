@@ -1,5 +1,6 @@
 """`remat.analyze`: the backend's plan for a model, with none of its tensors allocated."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -26,6 +27,7 @@ from remat.reporting.report import Report
 from remat.reporting.summary import within_budget
 
 MOST_TRACES = 2  # to keep beside the answer's own; that of a large model takes hundreds of MiB
+NODES_PER_COLLECTION = 5000  # traced; torch's graphs are cyclic, so only a full collection frees a dropped trace
 
 
 def analyze(
@@ -78,6 +80,7 @@ class Analyzer:
         self.target, self.progress = target, progress
         self.traces: dict[str, Trace] = {}  # from the least recently used on
         self.pinned: dict[str, Trace] = {}
+        self.nodes_since_collection = 0
 
     def trace(self, request: Request) -> Trace:
         key = request.graphs_key()
@@ -103,7 +106,12 @@ class Analyzer:
         label = self.target.label(request.batch, request.seq)
         self.progress(", with ".join([f"Tracing {label}", *(way for way, is_on in ways.items() if is_on)]))
         inputs = self.target.inputs_for(request.batch, request.seq)
-        return traced(self.target.model, inputs, request, comparison.partition if comparison else None)
+        if self.nodes_since_collection >= NODES_PER_COLLECTION:
+            self.nodes_since_collection = 0
+            gc.collect()
+        trace = traced(self.target.model, inputs, request, comparison.partition if comparison else None)
+        self.nodes_since_collection += sum(len(graph.program.joint.graph.nodes) for graph in trace.compiled)
+        return trace
 
     def plan(self, request: Request) -> Planning:
         trace = self.trace(request)
