@@ -229,17 +229,26 @@ class InductorCompiler(Compiler):
 
     def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any], donated: Sequence[int] = ()) -> Boxed:
         from remat.adapter import allocations
+        from remat.outlined import compile_outlined
 
         def registered(loop: TiledLoop) -> tuple[str, int]:
             if loop not in self.loops:
                 self.loops[loop] = loop.registered(self.graph.sizes, partial(self._lower_body, lower))
             return self.loops[loop]
 
+        def lower_function(function: fx.GraphModule, examples: Sequence[Any], donated: Sequence[int]) -> Boxed:
+            return lower(function, examples, self._prepare(function, donated), donated, is_inner=True)
+
         bind_loops(module, registered)
-        config = self._prepare(module, donated, self._segments(module) if self.handover else ())
-        if any(action is Action.STORE for action, _ in self.graph.choice.plan.schedule):
-            config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
-        compiled = lower(module, examples, config, donated)
+        segments = self._segments(module) if self.handover else ()
+        compiled: Boxed | None = None
+        if self.barriers and not self._uses_cuda_graphs:
+            compiled = compile_outlined(module, examples, donated, segments, lower_function)
+        if compiled is None:
+            config = self._prepare(module, donated, segments)
+            if any(action is Action.STORE for action, _ in self.graph.choice.plan.schedule):
+                config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
+            compiled = lower(module, examples, config, donated)
         self.traces.append(allocations.recorded_trace(compiled))
         return compiled
 

@@ -17,7 +17,7 @@ from torch._inductor.codegen import wrapper as lines
 
 from remat.adapter.ops import op_name, tree_leaves
 from remat.adapter.yielding import YieldLine
-from remat.plan.audit import Event, Trace
+from remat.plan.audit import Event, Trace, handed_over, handing_over
 
 MARK = "# remat allocations: "
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
@@ -44,9 +44,8 @@ def recorded_trace(compiled: object) -> Trace | None:
     return Trace(inputs, [Event(*event) for event in events], outputs)
 
 
-def _gradient(position: int) -> str:
-    """Stands for autograd's reference to a gradient that has been yielded."""
-    return f"gradient {position}"
+def record_of(trace: Trace) -> str:
+    return MARK + json.dumps((trace.inputs, trace.events, trace.outputs))
 
 
 class Recorder:
@@ -90,8 +89,8 @@ class Recorder:
             if function is self.main:
                 outputs = [self._real_name(output.maybe_get_name()) for output in self.graph.graph_outputs]
                 handed = {event.name for event in events if event.kind == "hand over"}
-                outputs = [_gradient(n) if _gradient(n) in handed else name for n, name in enumerate(outputs)]
-                function.writeline(MARK + json.dumps((list(self.graph.graph_input_names), events, outputs)))
+                outputs = [handed_over(n) if handed_over(n) in handed else name for n, name in enumerate(outputs)]
+                function.writeline(record_of(Trace(list(self.graph.graph_input_names), events, outputs)))
             else:
                 self.partitions[function] = events + self._frees_on_return(function.partition_signatures, events)
 
@@ -124,9 +123,8 @@ class Recorder:
         if isinstance(line, lines.FreeLine | lines.FreeIfNotReusedLine) and not getattr(line, "is_reused", False):
             return [Event("free", line.node.get_name())]
         if isinstance(line, YieldLine):
-            names = {_gradient(n): self._real_name(self.graph.graph_outputs[n].get_name()) for n in line.expressions}
-            events = [Event("alias", gradient, 0, [name]) for gradient, name in names.items()]
-            return [*events, *(Event("free", name) for name in line.variables), *(Event("hand over", g) for g in names)]
+            names = {n: self._real_name(self.graph.graph_outputs[n].get_name()) for n in line.expressions}
+            return handing_over(names, line.variables)
         if type(line).__name__ == "ReinterpretLine":
             return [Event("alias", line.reused_as.get_name(), 0, [line.node.get_name()])]
         return []

@@ -1,9 +1,12 @@
 """Compiling with Inductor under remat's partitioner."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch._inductor
@@ -12,8 +15,12 @@ from torch import fx
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.utils import set_tracing_context_output_strides
+from torch.fx.experimental.symbolic_shapes import SymExprPrinter
 
 from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, donating, tracing_for_remat
+from remat.adapter.symbols import expression
+from remat.adapter.tracing import faking
 from remat.errors import OptionError
 
 
@@ -87,10 +94,61 @@ def uses_cuda_graphs(config: dict[str, Any]) -> bool:
     return bool(config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
 
 
+def visible_outputs(module: fx.GraphModule) -> Sequence[int]:
+    """The positions of the outputs whose strides have to be the traced ones."""
+    return module.graph.output_node().meta.get("user_visible_output_idxs", ())  # type: ignore[no-any-return]
+
+
+def with_output_strides(compiled: Any, traced: list[Any]) -> list[Any]:
+    """Fake tensors like the `traced` outputs of a graph, with the strides that its compiled code gives them."""
+
+    def laid_out(tensor: Any, strides: tuple[str, ...] | None) -> Any:
+        if strides in (None, _strides_of(tensor)):
+            return tensor
+        with faking(tensor):
+            return tensor.new_empty_strided(
+                tensor.shape, list(map(tensor.fake_mode.shape_env.deserialize_symexpr, strides))
+            )
+
+    return list(map(laid_out, traced, compiled.output_strides))
+
+
+def report_output_strides(outputs: list[Any], examples: Sequence[Any]) -> None:
+    """Tells AOTAutograd, as Inductor would, so that it compiles the backward for the strides of the saved values."""
+    strides = [_strides_of(output) if isinstance(output, torch.Tensor) else None for output in outputs]
+    set_tracing_context_output_strides(examples, SimpleNamespace(output_strides=strides))  # type: ignore[arg-type]
+
+
+def _strides_of(tensor: torch.Tensor) -> tuple[str, ...]:
+    return tuple(str(s) if isinstance(s, int) else SymExprPrinter().doprint(expression(s)) for s in tensor.stride())
+
+
+_waits: ContextVar[list[Callable[[], None]] | None] = ContextVar("waits", default=None)
+
+
+@contextmanager
+def kernels_built_in_the_background() -> Iterator[None]:
+    """Inductor's workers build the kernels of one graph while the next is lowered. None of them may run inside."""
+    token = _waits.set(waits := [])
+    try:
+        yield
+    finally:
+        _waits.reset(token)
+        for wait in waits:
+            wait()
+
+
+def wait_for_kernels(workers: Any, scope: dict[str, Any]) -> None:
+    """Generated code calls this as it is loaded."""
+    if (waits := _waits.get()) is None:
+        workers.wait(scope)
+    else:
+        waits.append(partial(workers.wait, scope))
+
+
 def keep_traced_strides(forward: fx.GraphModule, positions: list[int]) -> None:
     """Fixes the strides of these outputs. Near a convolution, Inductor would return a channels-last copy."""
-    meta = forward.graph.output_node().meta
-    meta["user_visible_output_idxs"] = sorted({*meta.get("user_visible_output_idxs", ()), *positions})
+    forward.graph.output_node().meta["user_visible_output_idxs"] = sorted({*visible_outputs(forward), *positions})
 
 
 def compile_with(
@@ -125,7 +183,9 @@ def compile_with(
                 # AOTAutograd collects the strides of its own graph's outputs, so an inner graph's must go elsewhere.
                 TracingContext.report_output_strides() if is_inner else nullcontext(),
             ):
-                return torch.no_grad()(compile_fx_inner)(graph, examples, **({} if is_inner else kwargs))
+                # Only a backward may write over its inputs.
+                own = {"is_backward": bool(donated)} if is_inner else kwargs
+                return torch.no_grad()(compile_fx_inner)(graph, examples, **own)
 
         compile_ = inference if kwargs.get("is_inference") else backward if kwargs.get("is_backward") else forward
         return compile_(graph, examples, lower)

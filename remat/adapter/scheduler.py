@@ -98,7 +98,13 @@ class _Hook(InConfig, _SchedulerPass):
             if self.segments:
                 yield_gradients(V.graph, self.segments)
             Recorder(V.graph, self.sizing).install()
+            _let_remat_wait_for_kernels(V.graph.wrapper_code.prefix._lines)
         return self.users_pass(nodes) if self.users_pass else nodes
+
+
+def _let_remat_wait_for_kernels(lines: list[Any]) -> None:
+    ours = "from remat.adapter.inductor import wait_for_kernels; wait_for_kernels(async_compile, globals())"
+    lines[:] = [ours if line == "async_compile.wait(globals())" else line for line in lines]
 
 
 def _protect_what_nested_regions_return() -> None:

@@ -1,12 +1,13 @@
 """Symbolic sizes: their values at this call, their bounds, and guards on them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._sympy.printers import PythonPrinter
 
 from remat.adapter.ops import tree_leaves
 
@@ -73,6 +74,12 @@ def _is_constrained(shape_env: Any, source: str) -> bool:
 
 def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, Symbolic) else size
+
+
+def python_code(size: Any, names: Mapping[sympy.Symbol, str]) -> str:
+    """That computes a size from variables with these names. It may use `math` and `torch`."""
+    variables = {symbol: sympy.Symbol(name, **symbol.assumptions0) for symbol, name in names.items()}
+    return str(PythonPrinter().doprint(sympy.sympify(expression(size)).xreplace(variables)))
 
 
 def guard_at_most(values: Iterable[Any], bounds: dict[sympy.Expr, int]) -> None:

@@ -1,7 +1,7 @@
 """The peak of compiled code, from its own allocations and frees."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -93,6 +93,24 @@ def unshared_outputs(forward: Trace) -> set[int]:
     outputs = [heap.storages(name) for name in forward.outputs]
     sharers = Counter(storage for storages in outputs for storage in storages)
     return {position for position, storages in enumerate(outputs) if [sharers[storage] for storage in storages] == [1]}
+
+
+def storages_of_outputs(trace: Trace) -> list[set[int]]:
+    """The storages of the inputs are numbered by their positions, and those that it allocates after them."""
+    heap = _Heap()
+    heap.play([*(Event("allocate", name) for name in trace.inputs), *trace.events])
+    return [heap.storages(name) for name in trace.outputs]
+
+
+def handed_over(position: int) -> str:
+    """Stands for autograd's reference to a gradient that has been yielded."""
+    return f"gradient {position}"
+
+
+def handing_over(gradients: Mapping[int, str | None], variables: Iterable[str]) -> list[Event]:
+    """Of gradients by their positions, after which the code drops the `variables` that refer to them."""
+    aliases = [Event("alias", handed_over(position), 0, [name]) for position, name in gradients.items()]
+    return [*aliases, *(Event("free", name) for name in variables), *(Event("hand over", a.name) for a in aliases)]
 
 
 class _Heap:
