@@ -63,6 +63,8 @@ class Function:
         )
 
     def _copy(self, node: fx.Node, group: int | None) -> fx.Node:
+        args: Any
+        kwargs: Any
         if op_name(node.target) == LOOKUP_SEED and node.args[0] not in self._copies:
             args, kwargs = (self._seed(*node.args), 0), {}
         else:
@@ -124,7 +126,7 @@ def size_operand(size: Any, symbols: dict[Any, fx.Node]) -> Operand:
 
 def outline(module: fx.GraphModule, segments: Sequence[Segment]) -> Outline | None:
     """None if the graph is to be compiled whole."""
-    inputs, returned = module.graph.find_nodes(op="placeholder"), results(module.graph)
+    inputs, returned = module.graph.find_nodes(op="placeholder"), list[Any](results(module.graph))
     sizes = {expression(val(node)): node for node in inputs if isinstance(val(node), torch.SymInt)}
     symbols = {size: node for size, node in sizes.items() if size.is_Symbol}
     if not _can_be_cut(module.graph, symbols) or not (groups := _fusion_groups(module.graph)):
@@ -182,7 +184,7 @@ def _fusion_groups(graph: fx.Graph) -> list[list[fx.Node]]:
             number = node.meta.get(FUSION_GROUP, -1)
         groups[-1].append(node)
         group_of[node] = groups[-1]
-    for node in dict.fromkeys(filter(is_tensor, results(graph))) if groups else ():
+    for node in dict.fromkeys(list[Any](filter(is_tensor, results(graph)))) if groups else ():
         if node.op != "placeholder" and not computes(node):
             group_of.get(storage_root(node), groups[-1]).append(node)
     return groups

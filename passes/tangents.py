@@ -4,13 +4,14 @@ A *tangent* is the gradient of one of the forward's outputs, and so an input of 
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
 from torch import fx
 
 from remat.adapter import aot
+from remat.passes.clean import results
 from remat.passes.editing import trace_views_again
 from remat.passes.nodes import is_tensor, val, viewed
 from remat.passes.sizes import Sizes
@@ -57,9 +58,9 @@ def _same_layout(first: object, second: torch.Tensor) -> bool:
 
 
 def without_tangents(
-    backward: fx.GraphModule, examples: Sequence[Any], names: set[str]
+    backward: fx.GraphModule, examples: Sequence[Any], names: Set[str]
 ) -> tuple[fx.GraphModule, list[Any]]:
-    """A backward that takes a scalar zero instead of each named tangent."""
+    """A copy of a backward that takes a scalar zero instead of each named tangent."""
     graph = copy.deepcopy(backward.graph)
     placeholders = graph.find_nodes(op="placeholder")
     symbols = {str(val(node)): node for node in placeholders if isinstance(val(node), torch.SymInt)}
@@ -77,6 +78,15 @@ def without_tangents(
         node.meta = node.meta | {"val": examples[position]}
         trace_views_again(zeros)
     return aot.module_of(backward, graph), examples
+
+
+def signature_of(backward: fx.GraphModule) -> fx.GraphModule:
+    """A graph with the same inputs, and None for each output."""
+    graph, output = fx.Graph(), backward.graph.output_node()
+    for node in backward.graph.find_nodes(op="placeholder"):
+        graph.node_copy(node)
+    graph.output([None] * len(results(backward.graph))).meta = dict(output.meta)
+    return aot.module_of({}, graph)
 
 
 def zero_makers(backward: fx.GraphModule) -> dict[int, Callable[[list[Any]], torch.Tensor]]:

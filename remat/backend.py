@@ -14,7 +14,7 @@ from remat.adapter.ops import is_fake
 from remat.adapter.recorder import close_recorder, not_recorded
 from remat.adapter.symbols import expression, guard_at_most
 from remat.capture import capturing
-from remat.compilers import Compiler, InductorCompiler
+from remat.compilers import Compiler
 from remat.options import parse_options
 from remat.passes.autocast import stamp
 from remat.passes.clean import results
@@ -40,8 +40,11 @@ def compile_graph(
 ) -> Callable[..., Any]:
     with dynamo.errors_unwrapped():
         coordinator = coordinator_for({"mode": mode, **(options or {})})
-        compiler = InductorCompiler if coordinator.options.compiler == "inductor" else Compiler
-        return compile_under(coordinator, module, inputs, compiler)
+        if coordinator.options.compiler != "inductor":
+            return compile_under(coordinator, module, inputs, Compiler)
+        from remat.graph_cache import CachingCompiler  # which imports Inductor
+
+        return compile_under(coordinator, module, inputs, CachingCompiler)
 
 
 def coordinator_for(options: Mapping[str, Any]) -> Coordinator:
@@ -137,7 +140,9 @@ def _partition_fn(
         hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
     )
 
-    def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **__: Any) -> Any:
+    def partition(
+        joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, only_plan: bool = False, **__: Any
+    ) -> Any:
         if aot.is_nested_region(joint):
             inner = replace(
                 setting, is_parameter=lambda node: True, spare_tangents=False, why_at_the_end="it is a region"
@@ -146,7 +151,7 @@ def _partition_fn(
         coordinator.progress.phase = "planning"
         coordinator.plan(graph, Program(joint, num_fwd_outputs, setting))
         coordinator.progress.phase = "compiling"
-        return graph.program.emit(graph.choice, compiler.barriers)
+        return None if only_plan else graph.program.emit(graph.choice, compiler.barriers)
 
     return partition
 

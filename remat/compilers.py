@@ -1,9 +1,9 @@
 """The two ways to run a plan: op by op, and through Inductor."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import fx
@@ -21,7 +21,7 @@ from remat.passes.lowering import is_held
 from remat.passes.nodes import storage_root, val
 from remat.passes.overlapping_views import copy_overlapping_targets
 from remat.passes.rng import mark_draws
-from remat.passes.tangents import tangents_of, without_tangents, zero_makers
+from remat.passes.tangents import signature_of, tangents_of, without_tangents, zero_makers
 from remat.passes.tiling.loops import CompiledBody, TiledLoop, bind_loops
 from remat.passes.yielding import yield_gradients
 from remat.plan.audit import Footprint, Handover, Requests, audit, audit_forward, unshared_outputs
@@ -31,6 +31,7 @@ from remat.plan.graph import Action
 from remat.plan.select import Variant
 from remat.program import Setting
 from remat.runtime import gates
+from remat.runtime.loops import LOOPS, TileLoop
 from remat.runtime.tangents import either_backward
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
@@ -106,10 +107,9 @@ class Compiler:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
         def backward(graph: fx.GraphModule) -> Boxed:
             examples = [val(node) for node in graph.graph.find_nodes(op="placeholder")]
-            return self._backward(graph, examples, op_by_op)
+            return self._backward(graph, lambda absent: op_by_op(without_tangents(graph, examples, absent)[0]))
 
-        def op_by_op(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-            graph = aot.module_of(graph, copy.deepcopy(graph.graph))  # compiled autograd traces the original
+        def op_by_op(graph: fx.GraphModule) -> Boxed:
             return aot.op_by_op(graph, yield_gradients(graph, self._segments(graph)))
 
         def inference(graph: fx.GraphModule) -> Boxed:
@@ -136,22 +136,15 @@ class Compiler:
         """What the compiled code takes, where that can differ from the plan. `variant` says what is released."""
         return None
 
-    def _backward(
-        self,
-        module: fx.GraphModule,
-        examples: Sequence[Any],
-        compile_: Callable[[fx.GraphModule, Sequence[Any]], Boxed],
-    ) -> Boxed:
+    def _backward(self, module: fx.GraphModule, compile_: Callable[[Set[str]], Boxed]) -> Boxed:
+        """`compile_` leaves out the tangents that it is given. Of `module`, only the inputs and outputs are read."""
         graph, coordinator = self.graph, self.coordinator
-        if absent := graph.program.absent_tangents:
-            complete = cache(lambda: compile_(module, examples))
-            lean = compile_(*without_tangents(module, examples, absent))
+        compiled = compile_(absent := graph.program.absent_tangents)
+        if absent:
             inputs = enumerate(module.graph.find_nodes(op="placeholder"))
             unused = {index: val(node) for index, node in inputs if node.name in absent}
             on_used = partial(coordinator.outputs_used, graph)
-            compiled = either_backward(lean, complete, unused, zero_makers(module), on_used)
-        else:
-            compiled = compile_(module, examples)
+            compiled = either_backward(compiled, cache(lambda: compile_(set())), unused, zero_makers(module), on_used)
 
         count = len(results(module.graph))
 
@@ -167,6 +160,18 @@ def _must_not_be_copied(output: object) -> bool:
     return isinstance(output, fx.Node) and (output.op == "placeholder" or op_name(output.target) == "remat.wait_store")
 
 
+class Code(NamedTuple):
+    """What Inductor made of a plan."""
+
+    forward: Boxed
+    backward: Boxed  # the usual one
+    loops: dict[str, TileLoop]
+    segments: list[list[int]]
+    donatable: list[bool]
+    signature: fx.GraphModule  # the backward without its ops
+    examples: Sequence[Any]  # of its inputs
+
+
 class InductorCompiler(Compiler):
     inductor = True
 
@@ -175,8 +180,11 @@ class InductorCompiler(Compiler):
 
         super().__init__(graph, coordinator)
         self.config = inductor.config_of(coordinator.options.mode, coordinator.options.inductor)
+        self.for_an_entry: Callable[[Boxed, bool], Boxed] | None = None
+        self.compiled: list[Boxed] = []  # the forward, and each backward
         self.traces: list[Any] = []
         self.handover: Handover | None = None
+        self.backward_inputs: tuple[fx.GraphModule, Sequence[Any]]  # a graph of them alone, and examples
         self.loops: dict[TiledLoop, tuple[str, int]] = {}  # that have been compiled, with their keys and peaks
         self.donatable: list[bool] = []  # for each of the forward's outputs
 
@@ -196,8 +204,8 @@ class InductorCompiler(Compiler):
             return self._lower(lower, graph, examples)
 
         def backward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
-            self.handover = self._handover(graph)
-            return self._backward(graph, examples, partial(self._lower_backward, lower))
+            self.backward_inputs = signature_of(graph), examples
+            return self._any_backward(lower, lambda: graph)
 
         def inference(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
             def compile_plan(compiler: InductorCompiler, planned: fx.GraphModule) -> tuple[Boxed, Footprint | None]:
@@ -213,19 +221,53 @@ class InductorCompiler(Compiler):
         # Inductor rewrites the graph that it is given, and there may be another attempt.
         attempt = copy.copy(module)
         attempt.graph = copy.deepcopy(module.graph)
-        return inductor.compile_with(attempt, inputs, self.config, partition, forward, backward, inference)
+        return inductor.compile_with(
+            attempt, inputs, self.config, partition, forward, backward, inference, self.for_an_entry
+        )
 
-    def _lower_backward(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+    def code(self) -> Code:
+        loops = {key: LOOPS[key] for key, _ in self.loops.values()}
+        forward, backward = self.compiled[:2]
+        return Code(forward, backward, loops, self.graph.program.segments, self.donatable, *self.backward_inputs)
+
+    def resume(self, code: Code) -> tuple[Boxed, Boxed, Callable[[], fx.GraphModule]]:
+        """Takes the place of `compile`. Returns the forward, the backward, and what writes the backward's graph."""
+        from remat.adapter import allocations, inductor
+
+        LOOPS.update(code.loops)
+        program, choice, barriers = self.graph.program, self.graph.choice, self.barriers
+        program.segments, self.donatable = code.segments, code.donatable
+        self.backward_inputs = code.signature, code.examples
+        self.traces = [allocations.recorded_trace(compiled) for compiled in (code.forward, code.backward)]
+
+        def emitted() -> fx.GraphModule:
+            backward = program.emit(choice, barriers)[1]
+            inductor.keep_traced_strides(backward, inductor.visible_outputs(code.signature))
+            return backward
+
+        lower = inductor.lowering(self.config, is_backward=True)
+        return code.forward, self._any_backward(lower, emitted, code.backward), emitted
+
+    def _any_backward(self, lower: Any, module: Callable[[], fx.GraphModule], usual: Boxed | None = None) -> Boxed:
         """The usual backward writes over saved values. The first to retain its graph compiles one that does not."""
-        assert self.handover
-        unshared = unshared_outputs(self.traces[0]) if self.traces[0] else set()
-        donated = [index for index, saved in self.handover.saved.items() if saved in unshared and self.donatable[saved]]
-        if not donated or self.handover.retained:
-            return self._lower(lower, module, examples)
-        untouched = aot.module_of(module, copy.deepcopy(module.graph))
-        retaining = cache(lambda: self._lower(lower, untouched, examples))
-        usual = self._lower(lower, module, examples, donated)
-        return lambda inputs: (retaining() if autograd.graph_is_retained() else usual)(inputs)
+        (signature, examples), expected = self.backward_inputs, self.graph.program.absent_tangents
+        self.handover = handover = self._handover(signature)
+        unshared = unshared_outputs(self.traces[0]) if self.traces[0] and not handover.retained else set()
+        donated = [index for index, saved in handover.saved.items() if saved in unshared and self.donatable[saved]]
+
+        def compile_(absent: Set[str]) -> Boxed:
+            def lowered(donated: Sequence[int]) -> Boxed:
+                return self._lower(lower, *without_tangents(module(), examples, absent), donated)
+
+            donating = usual if usual and absent == expected else lowered(donated)
+            retaining = cache(partial(lowered, ()))
+            return (
+                (lambda inputs: (retaining() if autograd.graph_is_retained() else donating)(inputs))
+                if donated
+                else donating
+            )
+
+        return self._backward(signature, compile_)
 
     def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any], donated: Sequence[int] = ()) -> Boxed:
         from remat.adapter import allocations
@@ -249,6 +291,7 @@ class InductorCompiler(Compiler):
             if any(action is Action.STORE for action, _ in self.graph.choice.plan.schedule):
                 config["graph_partition"] = False  # a transfer must not be captured, nor run beside a graph's replay
             compiled = lower(module, examples, config, donated)
+        self.compiled.append(compiled)
         self.traces.append(allocations.recorded_trace(compiled))
         return compiled
 

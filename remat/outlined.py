@@ -31,7 +31,7 @@ def compile_outlined(
     """None if the graph is to be compiled whole."""
     if not (found := outline(module, segments)):
         return None
-    inputs, returned = module.graph.find_nodes(op="placeholder"), results(module.graph)
+    inputs, returned = module.graph.find_nodes(op="placeholder"), list[Any](results(module.graph))
     visible = {returned[position] for position in inductor.visible_outputs(module)}
     linker = Linker([node.name for node in inputs], donated, [f.call for f in found.functions], found.results)
     laid_out = dict(zip(inputs, examples))  # a function's results may have other strides than were traced

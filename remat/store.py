@@ -26,17 +26,28 @@ class Store:
     def result(
         self, kind: str, question: str, work: Callable[[], T], dump: Callable[[T], bytes], load: Callable[[bytes], T]
     ) -> T:
-        """`work` runs only if no result is kept. `load` raises `ValueError` for what `dump` could not have written."""
-        key = hashlib.sha256(f"{kind} {self.version} {question}".encode(errors="backslashreplace")).hexdigest().encode()
-        path = self.directory / f"{kind}-{key.decode()}.gz"
+        """`work` runs only if no result is kept."""
+        if (result := self.read(kind, question, load)) is None:
+            self.write(kind, question, dump(result := work()))
+        return result
+
+    def read(self, kind: str, question: str, load: Callable[[bytes], T]) -> T | None:
+        """`load` raises `ValueError` for what could not have been written."""
+        key, path = self._place(kind, question)
         # A file starts with its key, so a foreign one is noticed. gzip's checksum notices a damaged one.
         with suppress(OSError, EOFError, zlib.error, ValueError), gzip.open(path) as file:
             if file.read(len(key)) == key and len(content := file.read(LARGEST_ENTRY)) < LARGEST_ENTRY:
                 return load(content)
-        result = work()
+        return None
+
+    def write(self, kind: str, question: str, content: bytes) -> None:
+        key, path = self._place(kind, question)
         try:
-            write_atomically(path, gzip.compress(key + dump(result), compresslevel=1))
+            write_atomically(path, gzip.compress(key + content, compresslevel=1))
         except RematError as error:
             reason = str(error).rpartition(": ")[2]  # without the file's name, so that it is shown once
             warnings.warn(f"The {kind} cannot be kept in {self.directory} for later runs: {reason}", stacklevel=1)
-        return result
+
+    def _place(self, kind: str, question: str) -> tuple[bytes, Path]:
+        key = hashlib.sha256(f"{kind} {self.version} {question}".encode(errors="backslashreplace")).hexdigest()
+        return key.encode(), self.directory / f"{kind.replace(' ', '-')}-{key}.gz"

@@ -129,7 +129,7 @@ _waits: ContextVar[list[Callable[[], None]] | None] = ContextVar("waits", defaul
 @contextmanager
 def kernels_built_in_the_background() -> Iterator[None]:
     """Inductor's workers build the kernels of one graph while the next is lowered. None of them may run inside."""
-    token = _waits.set(waits := [])
+    token = _waits.set(waits := list[Callable[[], None]]())
     try:
         yield
     finally:
@@ -146,9 +146,35 @@ def wait_for_kernels(workers: Any, scope: dict[str, Any]) -> None:
         waits.append(partial(workers.wait, scope))
 
 
-def keep_traced_strides(forward: fx.GraphModule, positions: list[int]) -> None:
+def keep_traced_strides(forward: fx.GraphModule, positions: Sequence[int]) -> None:
     """Fixes the strides of these outputs. Near a convolution, Inductor would return a channels-last copy."""
     forward.graph.output_node().meta["user_visible_output_idxs"] = sorted({*visible_outputs(forward), *positions})
+
+
+def lowering(config: dict[str, Any], **kwargs: Any) -> Lower:
+    """For the compilation that is under way. `kwargs` are Inductor's, of the graph that AOTAutograd asked for."""
+    contexts = TracingContext.try_get(), CompileContext.try_get()
+
+    def lower(
+        graph: fx.GraphModule,
+        examples: Sequence[Any],
+        changes: dict[str, Any],
+        donated: Sequence[int] = (),
+        is_inner: bool = False,
+    ) -> Boxed:
+        with (
+            tracing(contexts[0]),
+            compile_context(contexts[1]),
+            torch._inductor.config.patch(config | changes | ({"triton.cudagraphs": False} if is_inner else {})),
+            donating(donated),
+            autocast_off(),
+            # AOTAutograd collects the strides of its own graph's outputs, so an inner graph's must go elsewhere.
+            TracingContext.report_output_strides() if is_inner else nullcontext(),
+        ):
+            own = {"is_backward": bool(donated)} if is_inner else kwargs  # only a backward may write over its inputs
+            return torch.no_grad()(compile_fx_inner)(graph, examples, **own)
+
+    return lower
 
 
 def compile_with(
@@ -159,38 +185,17 @@ def compile_with(
     forward: CompilePass,
     backward: CompilePass,
     inference: CompilePass,
+    for_an_entry: Callable[[Boxed, bool], Boxed] | None = None,
 ) -> Callable[..., Any]:
+    """With `for_an_entry`, AOTAutograd makes an entry of its cache for the result."""
+
     def compile_one(graph: fx.GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
         allow_retained_graph()
-        contexts = TracingContext.try_get(), CompileContext.try_get()
-
-        def lower(
-            graph: fx.GraphModule,
-            examples: Sequence[Any],
-            changes: dict[str, Any],
-            donated: Sequence[int] = (),
-            is_inner: bool = False,
-        ) -> Boxed:
-            settings = torch._inductor.config.patch(
-                config | changes | ({"triton.cudagraphs": False} if is_inner else {})
-            )
-            with (
-                tracing(contexts[0]),
-                compile_context(contexts[1]),
-                settings,
-                donating(donated),
-                autocast_off(),
-                # AOTAutograd collects the strides of its own graph's outputs, so an inner graph's must go elsewhere.
-                TracingContext.report_output_strides() if is_inner else nullcontext(),
-            ):
-                # Only a backward may write over its inputs.
-                own = {"is_backward": bool(donated)} if is_inner else kwargs
-                return torch.no_grad()(compile_fx_inner)(graph, examples, **own)
-
         compile_ = inference if kwargs.get("is_inference") else backward if kwargs.get("is_backward") else forward
-        return compile_(graph, examples, lower)
+        compiled = compile_(graph, examples, lowering(config, **kwargs))
+        return for_an_entry(compiled, compile_ is not inference) if for_an_entry else compiled
 
-    return _compile_fx(module, inputs, config, partition, compile_one)
+    return _compile_fx(module, inputs, config, partition, compile_one, bool(for_an_entry))
 
 
 def trace_with(
@@ -216,10 +221,11 @@ def _compile_fx(
     config: dict[str, Any],
     partition: PartitionFn,
     compile_one: Callable[..., Any],
+    with_an_entry: bool = False,
 ) -> Callable[..., Any]:
     partitioner = _Partitioner(partition)
     try:
-        with tracing_for_remat():
+        with tracing_for_remat(with_an_entry):
             patches = config | {"custom_partitioner_fn": partitioner}
             return compile_fx(module, inputs, inner_compile=compile_one, config_patches=patches)  # type: ignore
     finally:

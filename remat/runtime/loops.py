@@ -51,7 +51,7 @@ class TileLoop:
     def registered(self, bodies: Mapping[Position, Any], code: str) -> str:
         """The key by which a graph calls it. Equal code has an equal key in any process, so such a graph is cached."""
         key = hashlib.sha256(f"{self} {code}".encode()).hexdigest()[:32]
-        _loops[key] = replace(self, bodies=bodies)
+        LOOPS[key] = replace(self, bodies=bodies)
         return key
 
     def allocate(self, shapes: Sequence[Any]) -> list[torch.Tensor]:
@@ -90,13 +90,13 @@ def _tile(position: Position, start: int, end: int, tensor: torch.Tensor, cut: C
 
 
 # Never emptied, since an autograd graph can outlive all that compiled it. It holds code, and no tensor.
-_loops: dict[str, TileLoop] = {}
+LOOPS: dict[str, TileLoop] = {}
 
 _library = torch.library.Library("remat", "FRAGMENT")
 _library.define(
     "loop(str key, Tensor[] inputs, SymInt[] symbols, SymInt length, SymInt[] shapes) -> Tensor[]",
     tags=[torch.Tag.needs_exact_strides],
 )
-_library.impl("loop", lambda key, *arguments: _loops[key].run(*arguments), "CompositeExplicitAutograd")
-torch.library.register_fake("remat::loop", lambda key, *arguments: _loops[key].allocate(arguments[-1]), lib=_library)
+_library.impl("loop", lambda key, *arguments: LOOPS[key].run(*arguments), "CompositeExplicitAutograd")
+torch.library.register_fake("remat::loop", lambda key, *arguments: LOOPS[key].allocate(arguments[-1]), lib=_library)
 LOOP = torch.ops.remat.loop.default

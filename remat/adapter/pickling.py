@@ -1,0 +1,126 @@
+"""Pickles traced graphs with their fake values, and Inductor's code by its key in Inductor's own cache.
+
+torch's own pickler of graphs takes nearly as long to read one back as tracing does.
+"""
+
+import io
+import pickle
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.aot_autograd_result import FxGraphCacheLoadable
+from torch._functorch._aot_autograd.autograd_cache import FXGraphCacheMiss
+from torch._guards import TracingContext
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.utils import BoxedBool
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import _disable_current_modes
+
+from remat.adapter.aot import module_of
+from remat.adapter.symbols import Symbolic
+
+# Of a node's meta, what only debugging tools read. It is most of the bytes, and may refer to any object.
+LEFT_OUT = frozenset(["from_node", "source_fn_stack", "fwd_source_fn_stack", "tensor_meta", "torch_fn"])
+MODULE_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
+
+
+def dumps(value: object) -> bytes:
+    """Raises `PicklingError` for what could not be read back."""
+    file = io.BytesIO()
+    try:
+        with _disable_current_modes():
+            _Pickler(file).dump(value)
+    except (TypeError, AttributeError) as error:  # how pickle refuses most objects
+        raise pickle.PicklingError(error) from error
+    return file.getvalue()
+
+
+def loads(content: bytes) -> Any:
+    """Into the compilation that is under way. Raises `ValueError` if something that it refers to is gone."""
+    try:
+        with _disable_current_modes():
+            return _Unpickler(io.BytesIO(content)).load()
+    except (pickle.UnpicklingError, EOFError, AttributeError, ImportError, FXGraphCacheMiss) as error:
+        raise ValueError(repr(error)) from error
+
+
+class _Position(int):
+    """Stands for a node in the arguments of another."""
+
+
+def _record(node: fx.Node, positions: dict[fx.Node, _Position]) -> tuple[Any, ...]:
+    meta = {key: value for key, value in node.meta.items() if key not in LEFT_OUT}
+    for key in filter(meta.get, MODULE_STACKS):  # a module's class may be local to a function
+        meta[key] = {name: (source, None) for name, (source, _) in meta[key].items()}
+    return node.op, node.target, node.name, *fx.map_arg((node.args, node.kwargs), positions.__getitem__), meta
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FakeTensor):
+            if value.layout is not torch.strided or value.is_nested or value.is_conj() or value.is_neg():
+                raise pickle.PicklingError("it has a tensor that is not plain")
+            storage, layout = value.untyped_storage(), (value.storage_offset(), tuple(value.shape), value.stride())
+            return _Unpickler.tensor, (storage._cdata, storage.nbytes(), value.dtype, value.device, layout)
+        if isinstance(value, Symbolic):
+            if free_unbacked_symbols(value):
+                raise pickle.PicklingError("it has a size that depends on data")
+            return _Unpickler.number, (type(value), value.node._expr, value.node.pytype, value.node.hint)
+        if isinstance(value, OpOverload | OpOverloadPacket):
+            return _Unpickler.op, (str(value),)
+        if isinstance(value, HigherOrderOperator):
+            return _Unpickler.op, (f"higher_order.{value.name()}",)
+        if isinstance(value, fx.GraphModule):
+            positions = {node: _Position(index) for index, node in enumerate(value.graph.nodes)}
+            attributes = {node.target: getattr(value, node.target) for node in value.graph.find_nodes(op="get_attr")}
+            return _Unpickler.module, ([_record(node, positions) for node in positions], attributes)
+        if isinstance(value, CompiledFxGraph):
+            if not value._fx_graph_cache_key:
+                raise pickle.PicklingError("Inductor does not keep its code")
+            return _Unpickler.code, (value._fx_graph_cache_key, value.guards_expr)
+        if isinstance(value, fx.Node | torch.Generator):
+            raise pickle.PicklingError(f"it refers to a {type(value).__name__}")
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fake_mode: Any = TracingContext.get().fake_mode
+        self.storages: dict[int, Any] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_own = module == __name__ and name.startswith("_Unpickler.")
+        return getattr(self, name.partition(".")[2]) if is_own else super().find_class(module, name)
+
+    def tensor(self, storage: int, size: Any, dtype: torch.dtype, device: torch.device, layout: Any) -> FakeTensor:
+        if storage not in self.storages:
+            self.storages[storage] = torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage()
+        meta = torch.empty(0, dtype=dtype, device="meta").set_(self.storages[storage], *layout)
+        return FakeTensor(self.fake_mode, meta, device)
+
+    def number(self, kind: type, expr: Any, pytype: type, hint: Any) -> Any:
+        shape_env = self.fake_mode.shape_env
+        if not expr.free_symbols <= shape_env.backed_var_to_val.keys():
+            raise ValueError("it has a symbol that this compilation lacks")
+        return kind(SymNode(expr, shape_env, pytype, hint))
+
+    def op(self, name: str) -> Any:
+        return reduce(getattr, name.split("."), torch.ops)
+
+    def module(self, records: list[tuple[Any, ...]], attributes: dict[str, Any]) -> fx.GraphModule:
+        graph, nodes = fx.Graph(), list[fx.Node]()
+        for op, target, name, *arguments, meta in records:
+            args, kwargs = fx.node.map_aggregate(tuple(arguments), lambda a: nodes[a] if type(a) is _Position else a)
+            nodes.append(graph.create_node(op, target, args, kwargs, name))
+            nodes[-1].meta = meta
+        return module_of(attributes, graph)
+
+    def code(self, key: str, guards: str | None) -> CompiledFxGraph:
+        loadable = FxGraphCacheLoadable((key, []), guards)
+        return loadable.post_compile(loadable.load([]), {"cudagraphs": BoxedBool(False), "is_backward": False})

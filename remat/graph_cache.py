@@ -1,0 +1,96 @@
+"""Spares a restart the tracing and the compiling of a graph, and not the choice of its plan.
+
+The joint graph is kept under the key of Dynamo's graph. It is planned afresh, for the budget, the device and the step
+as they are now. The code is kept under the key of that plan, and is audited as new code is.
+"""
+
+import logging
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from remat.adapter import aot, aot_cache, caches, pickling
+from remat.adapter.aot import PartitionFn
+from remat.compilers import Code, InductorCompiler
+from remat.passes.module_paths import module_path
+from remat.store import Store
+
+log = logging.getLogger("remat")
+
+
+class _Joint(NamedTuple):
+    module: fx.GraphModule
+    num_fwd_outputs: int
+
+
+class CachingCompiler(InductorCompiler):
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
+        if not (store := caches.store()) or not (key := self._key(module, inputs)):
+            return super().compile(module, inputs, partition)
+        entries, attempts = _Entries(store, key, inputs, self.graph.frame.name), self.graph.attempts
+        if joint := entries.read("joint graph", ""):
+            with aot_cache.as_when_partitioning(self.config):
+                partition(joint.module, (), num_fwd_outputs=joint.num_fwd_outputs, only_plan=True)
+            if found := entries.read("code", self._plan_key()):
+                log.debug("%s comes from the cache", self.graph.frame.name)
+                return aot_cache.compiled_from(found[0], inputs, *self.resume(found[1]))
+            self.graph.attempts, self.coordinator.progress.phase = attempts, "tracing"
+
+        def keep_then_partition(traced: fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
+            if not joint and not aot.is_nested_region(traced):
+                entries.write("joint graph", "", lambda: _Joint(traced, num_fwd_outputs))
+            return partition(traced, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+
+        self.for_an_entry = aot_cache.for_an_entry
+        compiled = super().compile(module, inputs, keep_then_partition)
+        if self.graph.attempts and entries.can_write:
+            entries.write("code", self._plan_key(), lambda: (aot_cache.entry_of(compiled), self.code()))
+        return compiled
+
+    def _key(self, module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
+        if not (torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)):
+            return None
+        try:
+            if self._uses_cuda_graphs:
+                raise aot_cache.NotCacheable("it runs as a CUDA graph")
+            key = aot_cache.key_of(module, inputs, self.config)
+        except aot_cache.NotCacheable as reason:
+            log.debug("%s is not kept for a restart: %s", self.graph.frame.name, reason)
+            return None
+        # Reports name these, and `keep` and `recompute` match them.
+        graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+        nodes = (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
+        return repr((key, [(module_path(node), node.stack_trace, node.meta.get("custom")) for node in nodes]))
+
+    def _plan_key(self) -> str:
+        (variant, plan), program = self.graph.choice, self.graph.program
+        setting = sorted(program.absent_tangents), program.why_at_the_end, program.workspaces.key, self.barriers
+        return repr((variant.graph, variant.tiles, plan, self.graph.sizes.key, setting, self.coordinator.options))
+
+
+class _Entries:
+    """Of one graph of Dynamo's. Each comes with the guards that had been added by the time it was made."""
+
+    def __init__(self, store: Store, key: str, inputs: Sequence[Any], name: str) -> None:
+        self.store, self.key, self.inputs, self.name = store, key, inputs, name
+        self.can_write = True
+
+    def read(self, kind: str, question: str) -> Any:
+        guards, value = self.store.read(kind, self.key + question, pickle.loads) or (None, None)
+        try:
+            return value and aot_cache.assume(guards, self.inputs) and pickling.loads(value)
+        except ValueError as reason:
+            log.debug("The kept %s of %s is of no use: %s", kind, self.name, reason)
+            return None
+
+    def write(self, kind: str, question: str, value: Callable[[], _Joint | tuple[Any, Code]]) -> None:
+        try:
+            content = pickle.dumps((aot_cache.guards_on(self.inputs), pickling.dumps(value())))
+        except pickle.PicklingError as reason:
+            self.can_write = False
+            log.debug("%s is not kept for a restart: %s", self.name, reason)
+        else:
+            self.store.write(kind, self.key + question, content)
