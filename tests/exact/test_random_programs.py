@@ -1,6 +1,7 @@
 """Random programs at random budgets give the results of their joint graph run as it is, within the budget.
 
-On a GPU, Inductor draws its own random numbers, so the reference there is its code with nothing recomputed.
+On a GPU, Inductor draws its own random numbers, so the reference there is its code with nothing recomputed. Under
+Inductor, every other program is cut into functions at random, and each is run a second time, from the cache.
 
 REMAT_SEED is the first seed, REMAT_EXAMPLES how many follow, and REMAT_COMPILER the compiler. Each test takes a batch
 of seeds, so `pytest -n` shares out a long run.
@@ -10,6 +11,7 @@ import copy
 import os
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -20,13 +22,15 @@ import remat
 from remat.adapter import aot, dynamo
 from remat.adapter.ops import op_name
 from remat.backend import compile_under
-from remat.compilers import Compiler, InductorCompiler
+from remat.compilers import Compiler
+from remat.graph_cache import CachingCompiler
 from remat.options import Budget, parse_options
 from remat.passes.nodes import producer, val
 from remat.plan.graph import Action
 from remat.step.coordinator import Coordinator
 from tests.exact.checks import assert_close, assert_identical, default_dtype, ignore_overruled
 from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, random_program
+from tests.support import cut_at_random
 
 SEEDS_IN_A_BATCH = 50
 FEWEST_THAT_RECOMPUTE = 4  # seeds in a row, of which one is sure to
@@ -63,13 +67,13 @@ class BackendWithReference:
     def __call__(self, module, inputs):
         joints = []
 
-        class Recording(InductorCompiler if self.coordinator.options.compiler == "inductor" else Compiler):
+        class Recording(CachingCompiler if self.coordinator.options.compiler == "inductor" else Compiler):
             def compile(self, module, inputs, partition):
                 def recording(joint, *args, **kwargs):
                     joints.append(fx.GraphModule(joint, copy.deepcopy(joint.graph)))
-                    forward, backward = partition(joint, *args, **kwargs)
-                    check_recomputed_nodes(backward)
-                    return forward, backward
+                    if modules := partition(joint, *args, **kwargs):
+                        check_recomputed_nodes(modules[1])
+                    return modules
 
                 return super().compile(module, inputs, recording)
 
@@ -210,7 +214,9 @@ def test_random_programs_are_exact_and_within_their_budgets(device, compiler, se
     for seed in seeds:
         program = random_program(seed, device)
         try:
-            variant, plan = check_program(program, compiler, "host" if device == "cuda" else tmp_path).choice
+            with cut_at_random(seed) if seed % 2 else nullcontext():
+                for _ in range(2 if compiler == "inductor" else 1):
+                    variant, plan = check_program(program, compiler, "host" if device == "cuda" else tmp_path).choice
         except Exception:  # a long run should report every seed that fails
             failures.append(f"seed {seed}: {program}\n{program.source}\n{traceback.format_exc(limit=-3)}")
             continue
