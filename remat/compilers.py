@@ -180,7 +180,7 @@ class InductorCompiler(Compiler):
 
         super().__init__(graph, coordinator)
         self.config = inductor.config_of(coordinator.options.mode, coordinator.options.inductor)
-        self.for_an_entry: Callable[[Boxed, bool], Boxed] | None = None
+        self.with_an_entry = False  # of AOTAutograd's cache
         self.compiled: list[Boxed] = []  # the forward, and each backward
         self.traces: list[Any] = []
         self.handover: Handover | None = None
@@ -222,7 +222,7 @@ class InductorCompiler(Compiler):
         attempt = copy.copy(module)
         attempt.graph = copy.deepcopy(module.graph)
         return inductor.compile_with(
-            attempt, inputs, self.config, partition, forward, backward, inference, self.for_an_entry
+            attempt, inputs, self.config, partition, forward, backward, inference, self.with_an_entry
         )
 
     def code(self) -> Code:

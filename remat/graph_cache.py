@@ -44,7 +44,7 @@ class CachingCompiler(InductorCompiler):
                 entries.write("joint graph", "", lambda: _Joint(traced, num_fwd_outputs))
             return partition(traced, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
 
-        self.for_an_entry = aot_cache.for_an_entry
+        self.with_an_entry = True
         compiled = super().compile(module, inputs, keep_then_partition)
         if self.graph.attempts and entries.can_write:
             entries.write("code", self._plan_key(), lambda: (aot_cache.entry_of(compiled), self.code()))

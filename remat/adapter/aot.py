@@ -115,9 +115,9 @@ def split(
 
 
 @contextmanager
-def tracing_for_remat(with_an_entry: bool = False) -> Iterator[None]:
+def tracing_for_remat() -> Iterator[None]:
     with torch._functorch.config.patch(
-        enable_autograd_cache=with_an_entry,  # a hit would skip the partitioner, so none is saved; see aot_cache.py
+        enable_autograd_cache=False,  # a hit would skip the partitioner, and with it the report and the budget
         enable_remote_autograd_cache=False,
         backward_pass_autocast="off",  # as in eager, where the backward of an fp32 island is fp32
         force_non_lazy_backward_lowering=True,  # the budget is checked before the first step runs

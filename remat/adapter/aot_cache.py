@@ -5,6 +5,7 @@ could not depend on the device or the step.
 """
 
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,15 +20,26 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.autograd_cache import (
     AOTAutogradCache,
     BypassAOTAutogradCache,
+    check_cacheable,
     should_use_local_autograd_cache,
 )
 from torch._guards import TracingContext
 from torch._inductor import compile_fx
 from torch._inductor.virtualized import V
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from remat.adapter.aot import Boxed, autocast_off, boxed, tracing_for_remat
 from remat.adapter.dynamo import untraced
 from remat.adapter.ops import is_fake
+
+TORCHS_OWN = {"aten", "prims", "inductor", "profiler", "_c10d_functional", "_c10d_functional_autograd"}  # namespaces
+# torch does not know that these depend only on their arguments and on what the key has.
+CACHEABLE = (
+    "torch.amp.autocast_mode._enter_autocast",
+    "torch.amp.autocast_mode._exit_autocast",
+    "remat.passes.libraries._dequantize_and_multiply",
+)
 
 
 class NotCacheable(Exception):
@@ -42,17 +54,36 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
         raise NotCacheable("AOTAutograd's cache is off")
     if [*module.parameters(), *module.buffers()] or hasattr(module, "saved_tensors_hooks_pack_0"):
         raise NotCacheable("it has parameters or hooks of its own")
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+    versions = sorted(map(_version, _packages(parts, inputs)))
     try:
-        with tracing_for_remat(), torch._inductor.config.patch(config):
+        with tracing_for_remat(), torch._inductor.config.patch(config), making_entries():
+            for part in parts[1:]:  # torch checks only the outermost
+                check_cacheable(part)
             key, _ = compile_fx.autograd_cache_key(module, inputs, ignore_shape_env=False)  # type: ignore[no-untyped-call]
     except Exception as error:  # as torch does: a key can fail in many ways
         raise NotCacheable(error) from error
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
     attention += cuda.cudnn_sdp_enabled(), torch._C._get_sdp_priority_order()  # type: ignore[assignment]
-    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, versions
+    casts = [torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
     ranges = [(size.node.hint, _shape_env().bound_sympy(size.node.expr)) for size in _sizes(inputs)]
-    return repr((key, attention, libraries, ranges, _sharing(inputs)))
+    return repr((key, attention, libraries, casts, ranges, _sharing(inputs)))
+
+
+def _packages(parts: list[fx.GraphModule], inputs: Sequence[Any]) -> set[str]:
+    """Those whose code tracing runs, though it is not in the graph: a custom op's backward, and a subclass's ops."""
+    ops = (node.target for part in parts for node in part.graph.nodes)
+    names = {str(op).partition(".")[0] for op in ops if isinstance(op, OpOverload | OpOverloadPacket)}
+    names |= {type(t).__module__.partition(".")[0] for t in inputs if is_traceable_wrapper_subclass(t)}
+    return names - TORCHS_OWN
+
+
+def _version(package: str) -> tuple[str, str]:
+    if not (version := getattr(sys.modules.get(package), "__version__", None)):
+        raise NotCacheable(f"nothing would tell of an edit to the code of {package}")
+    return package, str(version)
 
 
 def _sharing(inputs: Sequence[Any]) -> list[object]:
@@ -98,6 +129,16 @@ def as_when_partitioning(config: dict[str, Any]) -> Iterator[None]:
         enable_python_dispatcher(),
         autocast_off(),
         torch.no_grad(),
+    ):
+        yield
+
+
+@contextmanager
+def making_entries() -> Iterator[None]:
+    marked = torch._inductor.config.unsafe_marked_cacheable_functions | dict.fromkeys(CACHEABLE, "")
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=True, autograd_cache_allow_custom_autograd_functions=True),
+        torch._inductor.config.patch(unsafe_marked_cacheable_functions=marked),
     ):
         yield
 

@@ -18,6 +18,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.utils import set_tracing_context_output_strides
 from torch.fx.experimental.symbolic_shapes import SymExprPrinter
 
+from remat.adapter import aot_cache
 from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, donating, tracing_for_remat
 from remat.adapter.symbols import expression
 from remat.adapter.tracing import faking
@@ -185,17 +186,17 @@ def compile_with(
     forward: CompilePass,
     backward: CompilePass,
     inference: CompilePass,
-    for_an_entry: Callable[[Boxed, bool], Boxed] | None = None,
+    with_an_entry: bool = False,
 ) -> Callable[..., Any]:
-    """With `for_an_entry`, AOTAutograd makes an entry of its cache for the result."""
+    """`with_an_entry`, AOTAutograd makes an entry of its cache for the result, and does not save it."""
 
     def compile_one(graph: fx.GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
         allow_retained_graph()
         compile_ = inference if kwargs.get("is_inference") else backward if kwargs.get("is_backward") else forward
         compiled = compile_(graph, examples, lowering(config, **kwargs))
-        return for_an_entry(compiled, compile_ is not inference) if for_an_entry else compiled
+        return aot_cache.for_an_entry(compiled, compile_ is not inference) if with_an_entry else compiled
 
-    return _compile_fx(module, inputs, config, partition, compile_one, bool(for_an_entry))
+    return _compile_fx(module, inputs, config, partition, compile_one, with_an_entry)
 
 
 def trace_with(
@@ -225,7 +226,7 @@ def _compile_fx(
 ) -> Callable[..., Any]:
     partitioner = _Partitioner(partition)
     try:
-        with tracing_for_remat(with_an_entry):
+        with tracing_for_remat(), aot_cache.making_entries() if with_an_entry else nullcontext():
             patches = config | {"custom_partitioner_fn": partitioner}
             return compile_fx(module, inputs, inner_compile=compile_one, config_patches=patches)  # type: ignore
     finally:

@@ -62,8 +62,7 @@ class _Tracer(Compiler):
             return self._stand_in(graph, self.inputs.append) if self.graph.attempts else aot.op_by_op(graph)
 
         def backward(graph: fx.GraphModule) -> Boxed:
-            examples = [val(node) for node in graph.graph.find_nodes(op="placeholder")]
-            return self._backward(graph, examples, lambda graph, _: self._stand_in(graph, self._let_go))
+            return self._backward(graph, lambda _: self._stand_in(graph, self._let_go))
 
         if self.inductor:
             return inductor.trace_with(module, inputs, self.config, shown, forward, backward)

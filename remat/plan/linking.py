@@ -32,7 +32,7 @@ class Linker:
         self._inputs, self._calls, self._results = inputs, calls, results
         self._last_read: dict[str | None, float] = {a.tensor: n for n, c in enumerate(calls) for a in c.arguments}
         self._last_read |= dict.fromkeys([None, *(result.tensor for result in results)], math.inf)
-        self._storages: dict[str | None, set[Hashable]] = {name: {name} for name in inputs} | {None: set()}
+        self._storages: dict[str | None, set[Hashable]] = {None: set(), **{name: {name} for name in inputs}}
         self._callers = {name for position, name in enumerate(inputs) if position not in donated}  # its storages
         self._references: Counter[Hashable] = Counter(inputs)
         self._last_use: dict[Hashable, int] = {}  # of each storage
@@ -106,7 +106,7 @@ class Linker:
         for position, found in enumerate(storages):
             leaves_with |= {s: max(leaves_with.get(s, 0), own.get(position, math.inf)) for s in found}
         latest = {n: max(map(leaves_with.__getitem__, storages[n]), default=math.inf) for n in own}
-        yields, due = defaultdict(list), 0
+        yields, due = defaultdict[int, list[int]](list), 0
         for index, (positions, parameters) in enumerate(segments):
             read = [*(s for position in positions for s in storages[position]), *(self._inputs[n] for n in parameters)]
             due = max([due, *(self._last_use.get(storage, 0) for storage in read)])
