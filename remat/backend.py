@@ -125,31 +125,32 @@ def _partition_fn(
     parameters: set[int],
     unbacked: Mapping[Any, dynamo.UnbackedInput],
 ) -> aot.PartitionFn:
-    step = coordinator.history(graph.frame).step
-    setting = Setting(
-        coordinator.options,
-        compiler.inductor,
-        is_parameter=lambda node: aot.input_position(node) in parameters,
-        replay=compiler.replay,
-        spare_tangents=not coordinator.history(graph.frame).all_outputs_used,
-        retained=coordinator.history(graph.frame).retained,
-        whole_step=len(step.calls) == 1 if step else graph.frame.scope is Scope.WHOLE,
-        why_at_the_end=compiler.why_at_the_end,
-        run_ops=compiler.run_ops,
-        device=compiler.device,
-        hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
-    )
+    def setting() -> Setting:
+        history = coordinator.history(graph.frame)
+        return Setting(
+            coordinator.options,
+            compiler.inductor,
+            is_parameter=lambda node: aot.input_position(node) in parameters,
+            replay=compiler.replay,
+            spare_tangents=not history.all_outputs_used,
+            retained=history.retained,
+            whole_step=history.scope(graph.frame.scope) is Scope.WHOLE,
+            why_at_the_end=compiler.why_at_the_end,
+            run_ops=compiler.run_ops,
+            device=compiler.device,
+            hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
+        )
 
     def partition(
         joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, only_plan: bool = False, **__: Any
     ) -> Any:
         if aot.is_nested_region(joint):
             inner = replace(
-                setting, is_parameter=lambda node: True, spare_tangents=False, why_at_the_end="it is a region"
+                setting(), is_parameter=lambda node: True, spare_tangents=False, why_at_the_end="it is a region"
             )
             return partition_region(joint, num_fwd_outputs, inner)
         coordinator.progress.phase = "planning"
-        coordinator.plan(graph, Program(joint, num_fwd_outputs, setting))
+        coordinator.plan(graph, Program(joint, num_fwd_outputs, setting()))
         coordinator.progress.phase = "compiling"
         return None if only_plan else graph.program.emit(graph.choice, compiler.barriers)
 

@@ -1,12 +1,18 @@
 """Spares a restart the tracing and the compiling of a graph, and not the choice of its plan.
 
 The joint graph is kept under the key of Dynamo's graph. It is planned afresh, for the budget, the device and the step
-as they are now. The code is kept under the key of that plan, and is audited as new code is.
+as they are now. The code is kept under the key of that plan, and is audited as new code is. If the job had
+to compile the graph again once its step was known, the plan that it came to is kept too, for a restart to begin with.
 """
 
+import hashlib
 import logging
+import os
 import pickle
+import sys
+import traceback
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +22,12 @@ from remat.adapter import aot, aot_cache, caches, pickling
 from remat.adapter.aot import PartitionFn
 from remat.compilers import Code, InductorCompiler
 from remat.passes.module_paths import module_path
+from remat.step.records import LastRun
 from remat.store import Store
 
 log = logging.getLogger("remat")
+
+MOST_BACKWARDS = 128  # for which a restart passes over faster plans; enough to accumulate a first batch
 
 
 class _Joint(NamedTuple):
@@ -31,10 +40,13 @@ class CachingCompiler(InductorCompiler):
         if not (store := caches.store()) or not (key := self._key(module, inputs)):
             return super().compile(module, inputs, partition)
         entries, attempts = _Entries(store, key, inputs, self.graph.frame.name), self.graph.attempts
+        self._recall_last_run(store, key)
         if joint := entries.read("joint graph", ""):
             with aot_cache.as_when_partitioning(self.config):
                 partition(joint.module, (), num_fwd_outputs=joint.num_fwd_outputs, only_plan=True)
-            if found := entries.read("code", self._plan_key()):
+            last_run = self.graph.decision.last_run
+            if found := entries.read("code", code := last_run.code if last_run else self._plan_key()):
+                self._keep_for_next_run(store, key, code)
                 log.debug("%s comes from the cache", self.graph.frame.name)
                 return aot_cache.compiled_from(found[0], inputs, *self.resume(found[1]))
             self.graph.attempts, self.coordinator.progress.phase = attempts, "tracing"
@@ -47,8 +59,33 @@ class CachingCompiler(InductorCompiler):
         self.with_an_entry = True
         compiled = super().compile(module, inputs, keep_then_partition)
         if self.graph.attempts and entries.can_write:
-            entries.write("code", self._plan_key(), lambda: (aot_cache.entry_of(compiled), self.code()))
+            entries.write("code", code := self._plan_key(), lambda: (aot_cache.entry_of(compiled), self.code()))
+            self._keep_for_next_run(store, key, code)
         return compiled
+
+    def _recall_last_run(self, store: Store, key: str) -> None:
+        """It is put back once a review has kept it, so a plan that runs out of memory does so only once."""
+        history, frame = self.coordinator.history(self.graph.frame), self.graph.frame
+        if not (history.first_keys or history.step):
+            history.first_keys = (
+                key,
+                repr((self.coordinator.options, frame.resident_bytes, frame.trained_sizes, _job())),
+            )
+            if last_run := store.read("last run", repr(history.first_keys), pickle.loads):
+                store.remove("last run", repr(history.first_keys))
+                history.start_from(last_run)
+
+    def _keep_for_next_run(self, store: Store, key: str, code: str) -> None:
+        graph, gradients = self.graph, self.coordinator.job.gradients
+        history, last_run = self.coordinator.history(graph.frame), graph.decision.last_run
+        if not (keys := history.first_keys) or keys[0] != key or not (history.step or last_run):
+            return
+        (variant, plan), sizes, setting = graph.choice, graph.record.range, graph.program.setting
+        ops = tuple(op.name for op in variant.graph.ops)
+        learned = setting.whole_step, not setting.spare_tangents, setting.retained
+        backwards = last_run.backwards if last_run else min(gradients.backwards + 1, MOST_BACKWARDS)
+        this_run = LastRun(variant.number, ops, plan, sizes.sizes, sizes.bounds, *learned, backwards, code)
+        graph.on_kept = cache(lambda: store.write("last run", repr(keys), pickle.dumps(this_run)))
 
     def _key(self, module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
         if not (torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)):
@@ -63,12 +100,22 @@ class CachingCompiler(InductorCompiler):
         # Reports name these, and `keep` and `recompute` match them.
         graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
         nodes = (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
-        return repr((key, [(module_path(node), node.stack_trace, node.meta.get("custom")) for node in nodes]))
+        return _digest((key, [(module_path(node), node.stack_trace, node.meta.get("custom")) for node in nodes]))
 
     def _plan_key(self) -> str:
         (variant, plan), program = self.graph.choice, self.graph.program
         setting = sorted(program.absent_tangents), program.why_at_the_end, program.workspaces.key, self.barriers
-        return repr((variant.graph, variant.tiles, plan, self.graph.sizes.key, setting, self.coordinator.options))
+        return _digest((variant.graph, variant.tiles, plan, self.graph.sizes.key, setting, self.coordinator.options))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()
+
+
+def _job() -> object:
+    """What tells a restart from another job that runs the same graph: the command, and the lines that led here."""
+    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(None)]
+    return sys.argv, os.environ.get("RANK"), os.environ.get("WORLD_SIZE"), lines
 
 
 class _Entries:

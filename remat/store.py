@@ -48,6 +48,10 @@ class Store:
             reason = str(error).rpartition(": ")[2]  # without the file's name, so that it is shown once
             warnings.warn(f"The {kind} cannot be kept in {self.directory} for later runs: {reason}", stacklevel=1)
 
+    def remove(self, kind: str, question: str) -> None:
+        with suppress(OSError):  # `write` warns of a directory that cannot be changed
+            self._place(kind, question)[1].unlink()
+
     def _place(self, kind: str, question: str) -> tuple[bytes, Path]:
         key = hashlib.sha256(f"{kind} {self.version} {question}".encode(errors="backslashreplace")).hexdigest()
         return key.encode(), self.directory / f"{kind.replace(' ', '-')}-{key}.gz"

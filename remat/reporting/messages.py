@@ -142,6 +142,13 @@ def slack_advice(capacity: Capacity) -> str:
     return f"PYTORCH_ALLOC_CONF=expandable_segments:True would cut the allocator's slack by {size_text(gain)}."
 
 
+def last_runs_plan_missed(budget: int, peak: int) -> str:
+    return (
+        f"The first step took {size_text(peak)}, over the budget of {size_text(budget)}. It ran on the plans that this "
+        "job had when it last ran, and the step has changed since. The next is planned afresh."
+    )
+
+
 def refusal(
     budget: int,
     lowest: int,
@@ -151,17 +158,15 @@ def refusal(
     advice: Iterable[str] = (),
 ) -> BudgetError:
     """`capacity` is what the budget was derived from, if it was."""
-    device = ""
-    if capacity:
-        total = size_text(capacity.total_for(lowest), round_up=True).replace(" ", "")
-        device = f'\n{capacity_note(capacity)} The lowest peak needs a device of "{total} total".'
     enough = size_text(lowest, round_up=True)
+    cure = f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.'
+    if capacity:  # a larger budget would only run out of memory
+        total = size_text(capacity.total_for(lowest), round_up=True).replace(" ", "")
+        cure = f'{capacity_note(capacity)} The lowest peak needs a device of "{total} total".'
+        cure += "\nFree memory on the device, or use a smaller batch."
     return BudgetError(
         f"no plan fits a budget of {size_text(budget)}. "
         f"The lowest peak is {enough} ({size_text(baseline)} with nothing recomputed).\n"
-        f"Live at that peak: {_listed(live)}\n"
-        + "".join(f"{line}\n" for line in advice)
-        + f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.'
-        + device,
+        f"Live at that peak: {_listed(live)}\n" + "".join(f"{line}\n" for line in advice) + cure,
         lowest,
     )

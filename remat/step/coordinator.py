@@ -83,8 +83,7 @@ class Coordinator:
         program.released = graph.positions(released)
         if released is None and budget.is_for_the_job:
             program.released = frame.with_gradients
-        if step := history.step_record():
-            frame = replace(frame, scope=Scope.WHOLE if len(step.calls) == 1 else Scope.PART)
+        step, frame = history.step_record(), replace(frame, scope=history.scope(frame.scope))
         capacity = history.capacity or self.job.first_capacity(graph, self._is_in_a_step())
         if capacity and graph.attempts == 1 and not (step and frame.scope is Scope.PART):
             capacity = replace(capacity, gpu_slack=0)  # the slack belongs to a plan, and this graph's is new
@@ -101,9 +100,12 @@ class Coordinator:
         if hoped and (budget.kind == "min" or policy.needs_a_guess(decide(new, budget.on(capacity)))):
             program.released |= hoped
             new, decide = compilation(), policy.guess
+        last_run = None if step or hoped or graph.attempts > 1 or history.compilations else history.last_run
         # A plan can invalidate what it was made from: it may leave room to measure workspaces, or need more slack.
         while True:
-            graph.decision = decide(new, budget.on(capacity))
+            found = last_run and shapes.as_in(last_run, program)
+            resumed = policy.resume(new, budget.on(capacity), last_run, *found) if last_run and found else None
+            graph.decision = resumed or decide(new, budget.on(capacity))
             graph.record, history.capacity, graph.requests = graph.decision.record, capacity, None
             peak = graph.choice.plan.peak_bytes
             if program.measure_within(peak):
@@ -259,6 +261,8 @@ class Coordinator:
         step.wants_measuring = not is_measured or (is_new and ((peak or 0) > limit or not step.is_typical))
         if is_new and step.wants_measuring:
             step.graphs[0].tries_to_measure = TRIES_TO_MEASURE
+        if is_new and any(graph.decision.last_run for graph in step.graphs):
+            self.warn_once(reports.step_has_changed(record, peak))
         self.job.backward_ends(step)
         self.on_step(step)
         self.warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
@@ -328,6 +332,10 @@ class Coordinator:
         revision = policy.review(record := step.record(), budget)
         if revision.refuse:
             raise reports.step_refusal(record, step.graphs)
+        # The last run came to these plans only later, as when its optimizer had made its state. Until then, they stay.
+        backwards = max(graph.decision.last_run.backwards if graph.decision.last_run else 0 for graph in step.graphs)
+        if revision.is_only_better and self.job.gradients.backwards < backwards:
+            return False
         for number, graph in enumerate(step.graphs):
             history, stale = self.history(graph.frame), number in revision.stale
             if stale or not (history.step and policy.keeps_frame(history.step.record(), record, graph.frame.key)):

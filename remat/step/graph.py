@@ -25,6 +25,7 @@ class CompiledGraph:
 
     frame: Frame
     on_stale: Callable[[], None] = lambda: None
+    on_kept: Callable[[], None] = lambda: None  # by a review
     on_call: Callable[[], None] = lambda: None  # before its guard is read
     audit: Callable[[Variant], tuple[Footprint, Requests] | None] = lambda variant: None  # of its code
     wide_outputs: Sequence[WideOutput] = ()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from remat.plan.budget import Capacity
 from remat.step.observe import ObservedStep
-from remat.step.records import Goal, StepRecord
+from remat.step.records import Goal, LastRun, Scope, StepRecord
 
 
 @dataclass
@@ -18,6 +18,17 @@ class FrameHistory:
     compilations: int = 0
     all_outputs_used: bool = False
     retained: bool = False  # a backward has kept its saved values
+    last_run: LastRun | None = None  # for its first graph to start from
+    first_keys: tuple[str, str] | None = None  # in the cache: of that graph, and of the job that called it
+
+    def start_from(self, last_run: LastRun) -> None:
+        self.last_run, self.all_outputs_used, self.retained = last_run, last_run.all_outputs_used, last_run.retained
+
+    def scope(self, guess: Scope) -> Scope:
+        if not (self.step or self.last_run):
+            return guess
+        is_whole = len(self.step.calls) == 1 if self.step else self.last_run and self.last_run.is_whole_step
+        return Scope.WHOLE if is_whole else Scope.PART
 
     def step_record(self) -> StepRecord | None:
         return self.step.record() if self.step else None

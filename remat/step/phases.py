@@ -24,6 +24,8 @@ TRANSITIONS = {
 def advance(graph: CompiledGraph, trigger: Trigger) -> None:
     """The one place where a graph's phase changes."""
     old = graph.record
+    if trigger is Trigger.KEPT:
+        graph.on_kept()
     if (phase := TRANSITIONS[trigger].get(old.phase, old.phase)) is not old.phase:
         replans = 0 if trigger is Trigger.NEW_JOB else old.replans
         graph.record = replace(old, phase=phase, previous_phase=old.phase, replans=replans)

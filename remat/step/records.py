@@ -8,6 +8,7 @@ from typing import Any
 from remat.plan.allot import NOTHING, Cost, Stage, step_peak
 from remat.plan.audit import Footprint
 from remat.plan.budget import Budget
+from remat.plan.graph import Plan
 from remat.plan.select import Audits, Candidates, Choice, expected_footprint
 
 NEGLIGIBLE = 1 / 128  # of the budget: so small a graph fits even if it is each block of a very deep model
@@ -133,6 +134,22 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
+class LastRun:
+    """What a graph had come to, by being compiled again for its step, when the same job last ran."""
+
+    variant: int
+    ops: tuple[str, ...]  # the names of that variant's
+    plan: Plan
+    sizes: Mapping[Any, int]
+    bounds: Mapping[Any, int]
+    is_whole_step: bool
+    all_outputs_used: bool
+    retained: bool
+    backwards: int  # that it took to get there
+    code: str  # the key of the plan's code
+
+
+@dataclass(frozen=True)
 class Decision:
     """The policy's plan for a graph that is being compiled."""
 
@@ -140,6 +157,7 @@ class Decision:
     fits: bool = True  # if not, no plan did, and this is the lowest
     limit: int | None = None  # the most that the graph's own peak could be, where that is known
     may_refuse: bool = True
+    last_run: LastRun | None = None  # if the plan is taken from that
 
 
 class Verdict(Enum):
@@ -159,3 +177,4 @@ class Revision:
     stale: frozenset[int] = frozenset()  # the graphs to compile again; the others keep their plans
     refuse: bool = False
     review_again: bool = False  # the next time that the same calls are made
+    is_only_better: bool = False  # the stale graphs' plans would do

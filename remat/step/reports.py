@@ -10,6 +10,7 @@ from remat.plan.allot import uncompiled_bytes
 from remat.plan.gradients import Fate
 from remat.reporting.messages import (
     capacity_note,
+    last_runs_plan_missed,
     mostly_uncompiled,
     optimizer_peaks,
     over_the_budget,
@@ -123,6 +124,13 @@ def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> 
     if not is_confirmed or step.planned_peak > budget or any(graph.phase is Phase.STALE for graph in step.graphs):
         return []  # it is about to be measured again, refused or planned again
     return [over_the_budget(budget, measured, step.peak, _live(step), is_most)]
+
+
+def step_has_changed(step: StepRecord, measured: int | None) -> list[str]:
+    """A warning, if a first step on the last run's plans was over the budget, and others are on their way."""
+    budget, peak = step.graphs[0].budget.bytes, measured or step.peak
+    is_replanned = any(graph.phase is Phase.STALE for graph in step.graphs)
+    return [last_runs_plan_missed(budget, peak)] if budget is not None and peak > budget and is_replanned else []
 
 
 def optimizer_is_the_peak(step: ObservedStep, gradient_bytes: int, found: OptimizerStep) -> list[str]:

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from remat.passes.ranges import Bounds, Ranges
+from remat.passes.sizes import Sizes
+from remat.plan.select import Choice
 from remat.program import Program
-from remat.step.records import Compilation, Frame, SizeRange
+from remat.step.records import Compilation, Frame, LastRun, SizeRange
 
 WIDE_FACTORS = (64, 16, 4, 2, 1.5)  # times the call's sizes; few and far apart, since each is a new lowering
 
@@ -29,6 +31,17 @@ def compilation_of(frame: Frame, program: Program, earlier: Mapping[str, int], c
     )
     return Compilation(
         frame, _range(program, {}), _ranges(program, wide), _ranges(program, tight), _range(program, doubled)
+    )
+
+
+def as_in(last_run: LastRun, program: Program) -> tuple[SizeRange, Choice] | None:
+    """Its range and its plan, with the figures that the plan has now. None if the plan is of another graph."""
+    candidates = program.candidates(sizes := Sizes(dict(last_run.sizes)))
+    variant = candidates.variant(last_run.variant)
+    if not variant or tuple(op.name for op in variant.graph.ops) != last_run.ops:
+        return None
+    return SizeRange(candidates, sizes.values, last_run.bounds), program.replanned(
+        Choice(variant, last_run.plan), sizes
     )
 
 

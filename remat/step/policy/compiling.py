@@ -13,6 +13,7 @@ from remat.step.records import (
     Decision,
     Goal,
     GraphRecord,
+    LastRun,
     Phase,
     Scope,
     SizeRange,
@@ -36,6 +37,13 @@ def decide(new: Compilation, budget: Budget, step: StepRecord | None = None, goa
     # What measuring finds only warns, so a step's one graph that cannot make room for it goes by its own peak.
     decision = _by_own_peak(replace(new, audits=graph.audits), budget)
     return replace(decision, record=replace(decision.record, replans=graph.replans))
+
+
+def resume(new: Compilation, budget: Budget, last_run: LastRun, sizes: SizeRange, choice: Choice) -> Decision | None:
+    """The last run's plan, if it still fits by itself. It is a guess, since the rest of the step may have changed."""
+    graph = GraphRecord(new.frame, sizes, choice, budget.of(sizes.candidates.baseline.peak_bytes), Phase.PROVISIONAL)
+    is_share_of_more = budget.is_relative and not last_run.is_whole_step
+    return Decision(graph, last_run=last_run) if is_share_of_more or not _is_over(graph) else None
 
 
 def needs_a_guess(decision: Decision) -> bool:
