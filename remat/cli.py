@@ -15,7 +15,7 @@ OBJECTS_PER_COLLECTION = 100_000
 EPILOG = """examples:
   remat analyze train.py:make --budget 20GiB --device h100 --autocast bf16 --html plan.html
   remat analyze hf:openai-community/gpt2 --batch 8 --seq 1024 --budget 4GiB --max-batch
-  remat analyze hf:examples/llama-8b.json --device rtx4090 --lora 16 --quantize nf4 --lazy-outputs --max-seq
+  remat analyze hf:path/to/config.json --device rtx4090 --lora 16 --quantize nf4 --lazy-outputs --max-seq
   remat analyze train.py:make --device a100 --optimizer adamw-fused --accumulate
   remat analyze graphs/graph-0.json --budget 40% --json
 

@@ -82,7 +82,7 @@ class CachingCompiler(InductorCompiler):
             return
         (variant, plan), sizes, setting = graph.choice, graph.record.range, graph.program.setting
         ops = tuple(op.name for op in variant.graph.ops)
-        learned = setting.whole_step, not setting.spare_tangents, setting.retained
+        learned = graph.record.budget.baseline_peak, setting.whole_step, not setting.spare_tangents, setting.retained
         backwards = last_run.backwards if last_run else min(gradients.backwards + 1, MOST_BACKWARDS)
         this_run = LastRun(variant.number, ops, plan, sizes.sizes, sizes.bounds, *learned, backwards, code)
         graph.on_kept = cache(lambda: store.write("last run", repr(keys), pickle.dumps(this_run)))

@@ -142,6 +142,7 @@ class LastRun:
     plan: Plan
     sizes: Mapping[Any, int]
     bounds: Mapping[Any, int]
+    baseline_peak: int  # of its step
     is_whole_step: bool
     all_outputs_used: bool
     retained: bool

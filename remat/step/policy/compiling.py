@@ -41,9 +41,8 @@ def decide(new: Compilation, budget: Budget, step: StepRecord | None = None, goa
 
 def resume(new: Compilation, budget: Budget, last_run: LastRun, sizes: SizeRange, choice: Choice) -> Decision | None:
     """The last run's plan, if it still fits by itself. It is a guess, since the rest of the step may have changed."""
-    graph = GraphRecord(new.frame, sizes, choice, budget.of(sizes.candidates.baseline.peak_bytes), Phase.PROVISIONAL)
-    is_share_of_more = budget.is_relative and not last_run.is_whole_step
-    return Decision(graph, last_run=last_run) if is_share_of_more or not _is_over(graph) else None
+    graph = GraphRecord(new.frame, sizes, choice, budget.of(last_run.baseline_peak), Phase.PROVISIONAL)
+    return None if _is_over(graph) else Decision(graph, last_run=last_run)
 
 
 def needs_a_guess(decision: Decision) -> bool:
