@@ -14,7 +14,7 @@ from torch import fx
 
 from remat.adapter import aot, rng
 from remat.adapter.ops import is_higher_order, op_name
-from remat.adapter.symbols import expression, python_code, symbols_of
+from remat.adapter.symbols import expression, python_code, simplified, symbols_of
 from remat.adapter.tracing import faking
 from remat.passes.clean import results
 from remat.passes.emit import COMPUTED_ONCE, FUSION_GROUP, STORED
@@ -90,7 +90,7 @@ class Function:
     def _size(self, size: Any) -> Any:
         if isinstance(size, int) or not expression(size).free_symbols:
             return int(expression(size))
-        return self._input(size_operand(size, self._symbols), size)
+        return self._input(size_operand(size, self._symbols), simplified(size))
 
     def _seed(self, seeds: Any, index: Any) -> fx.Node:
         """Each random op has its own index into one tensor of seeds, which would make all layers differ."""
