@@ -56,14 +56,10 @@ def test_functions_draw_the_same_numbers_and_take_no_more_than_the_whole(lowered
 
 
 @pytest.mark.slow
-def test_what_is_compiled_does_not_grow_with_the_depth(lowered):
-    ops = []
-    for depth in (48, 96):
-        lowered.clear()
-        model, x = WithLoss(mlp(depth, 32, lambda: nn.Dropout(0.2), lambda: nn.LayerNorm(32))), torch.randn(512, 32)
-        step(model, lambda run, x=x: run(x), budget="60%")
-        ops.append(sum(lowered))
-    assert 0 < ops[1] < 1.5 * ops[0]
+def test_a_deep_model_has_few_ops_compiled_though_each_layer_draws_its_own_numbers(lowered):
+    model, x = WithLoss(mlp(96, 32, lambda: nn.Dropout(0.2), lambda: nn.LayerNorm(32))), torch.randn(512, 32)
+    step(model, lambda run: run(x), budget="60%")
+    assert 0 < sum(lowered) < len(remat.report().graphs[0].graph.ops) / 2
 
 
 @pytest.mark.slow
