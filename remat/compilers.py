@@ -241,7 +241,7 @@ class InductorCompiler(Compiler):
         self.traces = [allocations.recorded_trace(compiled) for compiled in (code.forward, code.backward)]
 
         def emitted() -> fx.GraphModule:
-            backward = program.emit(choice, barriers)[1]
+            backward, program.segments = program.emit(choice, barriers)[1], code.segments
             inductor.keep_traced_strides(backward, inductor.visible_outputs(code.signature))
             return backward
 

@@ -45,8 +45,9 @@ class CachingCompiler(InductorCompiler):
             with aot_cache.as_when_partitioning(self.config):
                 partition(joint.module, (), num_fwd_outputs=joint.num_fwd_outputs, only_plan=True)
             last_run = self.graph.decision.last_run
-            if found := entries.read("code", code := last_run.code if last_run else self._plan_key()):
-                self._keep_for_next_run(store, key, code)
+            plan_key = last_run.plan_key if last_run else self._plan_key()
+            if found := entries.read("code", self._code_key(plan_key)):
+                self._keep_for_next_run(store, key, plan_key)
                 log.debug("%s comes from the cache", self.graph.frame.name)
                 return aot_cache.compiled_from(found[0], inputs, *self.resume(found[1]))
             self.graph.attempts, self.coordinator.progress.phase = attempts, "tracing"
@@ -59,8 +60,9 @@ class CachingCompiler(InductorCompiler):
         self.with_an_entry = True
         compiled = super().compile(module, inputs, keep_then_partition)
         if self.graph.attempts and entries.can_write:
-            entries.write("code", code := self._plan_key(), lambda: (aot_cache.entry_of(compiled), self.code()))
-            self._keep_for_next_run(store, key, code)
+            plan_key = self._plan_key()
+            entries.write("code", self._code_key(plan_key), lambda: (aot_cache.entry_of(compiled), self.code()))
+            self._keep_for_next_run(store, key, plan_key)
         return compiled
 
     def _recall_last_run(self, store: Store, key: str) -> None:
@@ -75,7 +77,7 @@ class CachingCompiler(InductorCompiler):
                 store.remove("last run", repr(history.first_keys))
                 history.start_from(last_run)
 
-    def _keep_for_next_run(self, store: Store, key: str, code: str) -> None:
+    def _keep_for_next_run(self, store: Store, key: str, plan_key: str) -> None:
         graph, gradients = self.graph, self.coordinator.job.gradients
         history, last_run = self.coordinator.history(graph.frame), graph.decision.last_run
         if not (keys := history.first_keys) or keys[0] != key or not (history.step or last_run):
@@ -84,7 +86,7 @@ class CachingCompiler(InductorCompiler):
         ops = tuple(op.name for op in variant.graph.ops)
         learned = graph.record.budget.baseline_peak, setting.whole_step, not setting.spare_tangents, setting.retained
         backwards = last_run.backwards if last_run else min(gradients.backwards + 1, MOST_BACKWARDS)
-        this_run = LastRun(variant.number, ops, plan, sizes.sizes, sizes.bounds, *learned, backwards, code)
+        this_run = LastRun(variant.number, ops, plan, sizes.sizes, sizes.bounds, *learned, backwards, plan_key)
         graph.on_kept = cache(lambda: store.write("last run", repr(keys), pickle.dumps(this_run)))
 
     def _key(self, module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
@@ -103,9 +105,13 @@ class CachingCompiler(InductorCompiler):
         return _digest((key, [(module_path(node), node.stack_trace, node.meta.get("custom")) for node in nodes]))
 
     def _plan_key(self) -> str:
-        (variant, plan), program = self.graph.choice, self.graph.program
-        setting = sorted(program.absent_tangents), program.why_at_the_end, program.workspaces.key, self.barriers
-        return _digest((variant.graph, variant.tiles, plan, self.graph.sizes.key, setting, self.coordinator.options))
+        variant, plan = self.graph.choice
+        return _digest((variant.graph, variant.tiles, plan, self.graph.sizes.key, self.barriers))
+
+    def _code_key(self, plan_key: str) -> str:
+        program = self.graph.program
+        facts = sorted(program.absent_tangents), program.why_at_the_end, program.workspaces.key, program.device
+        return repr((plan_key, facts, self.coordinator.options))
 
 
 def _digest(value: object) -> str:

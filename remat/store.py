@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import TypeVar
 
 from remat.errors import RematError
@@ -35,7 +36,7 @@ class Store:
         """`load` raises `ValueError` for what could not have been written."""
         key, path = self._place(kind, question)
         # A file starts with its key, so a foreign one is noticed. gzip's checksum notices a damaged one.
-        with suppress(OSError, EOFError, zlib.error, ValueError), gzip.open(path) as file:
+        with suppress(OSError, EOFError, zlib.error, ValueError, UnpicklingError), gzip.open(path) as file:
             if file.read(len(key)) == key and len(content := file.read(LARGEST_ENTRY)) < LARGEST_ENTRY:
                 return load(content)
         return None

@@ -105,6 +105,27 @@ def test_an_edit_to_the_backward_of_a_custom_op_takes_effect():
         assert x.grad == expected
 
 
+@pytest.mark.slow
+def test_a_custom_function_under_autocast_is_kept_until_its_backward_is_edited(traced):
+    def gradient(factor):
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x.sin()
+
+            @staticmethod
+            def backward(ctx, tangent):
+                return tangent * factor
+
+        torch.compiler.reset()
+        x = torch.zeros((), requires_grad=True)
+        compiled(torch.autocast("cpu")(lambda x: Scaled.apply(x)), "inductor", dynamic=False)(x).backward()
+        return x.grad.item()
+
+    assert [gradient(2), gradient(2), gradient(3)] == [2, 2, 3]
+    assert len(traced) == 2
+
+
 def test_nothing_is_kept_if_torchs_cache_is_off(entries):
     with torch._functorch.config.patch(enable_autograd_cache=False):
         restarted(*job())

@@ -73,8 +73,8 @@ class _Pickler(pickle.Pickler):
             return _Unpickler.number, (type(value), value.node._expr, value.node.pytype, value.node.hint)
         if isinstance(value, OpOverload | OpOverloadPacket):
             return _Unpickler.op, (str(value),)
-        if isinstance(value, HigherOrderOperator):
-            return _Unpickler.op, (f"higher_order.{value.name()}",)
+        if isinstance(value, HigherOrderOperator):  # its arguments may be keys to tables that tracing has filled
+            raise pickle.PicklingError(f"it calls {value.name()}")
         if isinstance(value, fx.GraphModule):
             positions = {node: _Position(index) for index, node in enumerate(value.graph.nodes)}
             attributes = {node.target: getattr(value, node.target) for node in value.graph.find_nodes(op="get_attr")}

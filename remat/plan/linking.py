@@ -57,9 +57,9 @@ class Linker:
         number = len(self._lines)
         arguments, outputs = self._calls[number]
         dying = list({a.tensor: None for a in arguments if a.tensor and self._last_read[a.tensor] == number})
-        lines = [f"args = [{', '.join(argument.code for argument in arguments)}]"]
+        lines = [f"remat_args = [{', '.join(argument.code for argument in arguments)}]"]
         lines += [f"del {', '.join(dying)}"] if dying else []
-        self._lines.append([*lines, f"[{', '.join(outputs)}] = functions[{function}](args)"])
+        self._lines.append([*lines, f"[{', '.join(outputs)}] = remat_functions[{function}](remat_args)"])
         self._events.append(_inlined(trace, f"{number}.", self._calls[number], dying))
         self._follow_storages(number, trace)
         self._references.subtract(storage for tensor in dying for storage in self._storages[tensor])
@@ -87,12 +87,13 @@ class Linker:
             tensors = {position: codes[position] for position in positions}
             variables = list(dict.fromkeys(tensors.values()))
             handed = ", ".join(f"{position}: {tensor}" for position, tensor in tensors.items())
-            self._lines[number] += [f"handed = {{{handed}}}", f"del {', '.join(variables)}", "yield handed"]
+            self._lines[number] += [f"remat_handed = {{{handed}}}", f"del {', '.join(variables)}", "yield remat_handed"]
             self._events[number] += handing_over(tensors, variables)
             for position in positions:
                 codes[position], names[position] = "None", handed_over(position)
-        lines = [f"[{', '.join(self._inputs)}] = args", "args.clear()", *(line for c in self._lines for line in c)]
-        source = "\n    ".join(["def call(args):", *lines, f"return ({''.join(f'{code}, ' for code in codes)})"])
+        lines = ["def call(remat_args):", f"[{', '.join(self._inputs)}] = remat_args", "remat_args.clear()"]
+        lines += [line for call in self._lines for line in call]
+        source = "\n    ".join([*lines, f"return ({''.join(f'{code}, ' for code in codes)})"])
         return source, Trace(self._inputs, [event for events in self._events for event in events], names)
 
     def _yields(self, segments: Sequence[Segment]) -> dict[int, list[int]]:

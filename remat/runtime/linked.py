@@ -11,9 +11,9 @@ from remat.adapter.aot import Boxed, boxed
 
 class Linked:
     def __init__(self, source_code: str, functions: Sequence[Boxed]) -> None:
-        """`source_code` defines `call`. It may use `functions`, and `math` and `torch` for sizes."""
+        """`source_code` defines `call`. It may use `remat_functions`, and `math` and `torch` for sizes."""
         self.source_code, self.functions = source_code, functions
-        scope: dict[str, Any] = {"functions": functions, "math": math, "torch": torch}
+        scope: dict[str, Any] = {"remat_functions": functions, "math": math, "torch": torch}
         exec(compile(source_code, "<remat's calls of compiled functions>", "exec"), scope)
         self._call = scope["call"]
         boxed(self)

@@ -147,7 +147,7 @@ class LastRun:
     all_outputs_used: bool
     retained: bool
     backwards: int  # that it took to get there
-    code: str  # the key of the plan's code
+    plan_key: str  # under which its code is kept
 
 
 @dataclass(frozen=True)

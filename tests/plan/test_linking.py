@@ -84,7 +84,7 @@ def test_a_chain_holds_two_values_at_a_time_and_gives_each_function_the_last_ref
         assert not alive
         return [Value()]
 
-    exec(source, scope := {"functions": [function]})
+    exec(source, scope := {"remat_functions": [function]})
     assert len(scope["call"]([Value()])) == 1
     assert audit_forward(trace).peak_bytes == 200
 
@@ -95,7 +95,7 @@ def test_a_gradient_leaves_after_the_last_read_of_its_parameter_under_any_name()
     for trace in (VIEW, NEW, NEW, NEW):
         linker.add(0, trace)
     source, _ = linker.finish([Segment((0,), (0,))])
-    exec(source, scope := {"functions": [lambda _: [order.append("call")]]})
+    exec(source, scope := {"remat_functions": [lambda _: [order.append("call")]]})
     for handed in scope["call"]([None, None]):
         order.append(list(handed))
     assert order == ["call", "call", "call", [0], "call"]
