@@ -15,6 +15,7 @@ from remat.adapter.recorder import close_recorder, not_recorded
 from remat.adapter.symbols import expression, guard_at_most
 from remat.capture import capturing
 from remat.compilers import Compiler
+from remat.garbage import collecting_seldom
 from remat.options import parse_options
 from remat.passes.autocast import stamp
 from remat.passes.clean import results
@@ -84,7 +85,7 @@ def compile_under(
     )
     count = len(results(module.graph))
     lazy = leave_out(module, graph.wide_outputs) if coordinator.options.lazy_outputs else []
-    with coordinator.progress.compiling(graph.frame.name):
+    with coordinator.progress.compiling(graph.frame.name), collecting_seldom():
         compiled = _compile(coordinator, graph, module, inputs, make_compiler)
     return with_lazy_outputs(compiled, lazy, count, partial(_latest_backward, coordinator)) if lazy else compiled
 

@@ -1,7 +1,6 @@
 """The `remat` command. It imports what it needs only once its flags are parsed, so that `--help` is instant."""
 
 import argparse
-import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +8,9 @@ from contextlib import contextmanager, redirect_stdout, suppress
 
 from remat import __version__
 from remat.errors import RematError
+from remat.garbage import collecting_seldom
 
 FITS, DOES_NOT_FIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-OBJECTS_PER_COLLECTION = 100_000
 EPILOG = """examples:
   remat analyze train.py:make --budget 20GiB --device h100 --autocast bf16 --html plan.html
   remat analyze hf:openai-community/gpt2 --batch 8 --seq 1024 --budget 4GiB --max-batch
@@ -25,7 +24,7 @@ The exit status is 0 if the step fits, 1 if it does not, and 2 for bad input."""
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        with _collecting_seldom():
+        with collecting_seldom():
             return _analyze(args)
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -37,17 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         unexpected = f"{type(error).__name__}: {error}. Run with --traceback to see where."
         print(f"remat: error: {plain(str(error) if isinstance(error, RematError) else unexpected)}", file=sys.stderr)
         return BAD_INPUT
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """A large model's graphs are millions of objects that stay alive, which Python would scan again and again."""
-    usual = gc.get_threshold()
-    gc.set_threshold(OBJECTS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def _analyze(args: argparse.Namespace) -> int:
