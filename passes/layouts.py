@@ -1,14 +1,19 @@
 """Writes into the graph the copies that Inductor makes to run convolutions channels last, so that the plan has them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import convolutions_run_channels_last, fake_mode_of
+from remat.adapter.ops import convolutions_run_channels_last, fake_mode_of, written_arguments
 from remat.passes import work
+from remat.passes.clean import results
 from remat.passes.nodes import BACKWARD, in_backward, is_tensor, storage_root, val, viewed
+from remat.passes.storages import addresses_storage
 
 OTHER_LAYOUT = "remat_other_layout"  # in the meta of an image that may not be channels last, so can't be reused
+CHANNELS_LAST = "remat_channels_last"  # in the meta of such a copy
 CONVOLUTION = torch.ops.aten.convolution.default
 CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
 
@@ -18,7 +23,7 @@ def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
     convolutions = [
         node for node in joint.graph.find_nodes(op="call_function", target=CONVOLUTION) if val(node).ndim == 4
     ]
-    if not convolutions or not convolutions_run_channels_last(joint):
+    if not convolutions or not convolutions_run_channels_last(joint) or any(map(addresses_storage, joint.graph.nodes)):
         return set()
     read_by_backward = set()
     for convolution in convolutions:
@@ -31,6 +36,22 @@ def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
     return read_by_backward
 
 
+def restore_layouts(forward: fx.GraphModule, positions: Sequence[int]) -> None:
+    """Of the outputs at these positions. Inductor traces again, and would take what follows a copy for channels last."""
+    graph, outputs = forward.graph, results(forward.graph)
+    if not any(node.meta.get(CHANNELS_LAST) for node in graph.nodes):
+        return
+    roots = (storage_root(node) for node in map(outputs.__getitem__, positions) if isinstance(node, fx.Node))
+    for root in dict.fromkeys(roots):
+        if root.op == "call_function" and is_tensor(root) and val(root).ndim > 1 and not written_arguments(root):
+            users, order = list(root.users), val(root).dim_order()
+            with graph.inserting_after(root):
+                restored = graph.call_function(torch.ops.remat.in_order.default, (root, list(order)))
+            restored.meta = dict(root.meta)
+            for user in users:
+                user.replace_input_with(root, restored)
+
+
 def _needs_copy(node: fx.Node) -> bool:
     is_input = storage_root(node).op == "placeholder" and not aot.is_backward_input(storage_root(node))
     return is_input and not val(node).is_contiguous(memory_format=torch.channels_last)
@@ -41,7 +62,7 @@ def _copy_for(source: fx.Node, readers: list[fx.Node]) -> None:
     with graph.inserting_before(first), fake_mode_of(graph):
         copied = graph.call_function(torch.ops.aten.clone.default, (source,), {"memory_format": torch.channels_last})
         copied.meta = first.meta | {"val": val(source).clone(memory_format=torch.channels_last)}
-    copied.meta[BACKWARD] = in_backward(first)
+    copied.meta |= {BACKWARD: in_backward(first), CHANNELS_LAST: True}
     for reader in readers:
         reader.replace_input_with(source, copied)
 

@@ -20,6 +20,7 @@ from remat.passes.clean import results
 from remat.passes.emit import COMPUTED_ONCE, FUSION_GROUP, STORED
 from remat.passes.nodes import computes, is_collective, is_tensor, namespace, storage_root, val
 from remat.passes.rng import STRIDES_MATTER
+from remat.passes.storages import addresses_storage
 from remat.passes.work import CONVOLUTIONS
 from remat.plan.gradients import Segment
 from remat.plan.linking import Call, Operand
@@ -157,12 +158,13 @@ def _result(node: Any, symbols: dict[Any, fx.Node]) -> Operand:
 
 def _can_be_cut(graph: fx.Graph, symbols: dict[Any, fx.Node]) -> bool:
     """Not if Inductor has to see two ops together: a transfer or a collective and its wait, a kernel that writes in
-    place and the op that made its tensor, or a size that depends on data and its uses.
+    place or a view by strides and the op that made its tensor, or a size that depends on data and its uses.
     """
     for node in graph.nodes:
         replays = node.target in (rng.run_and_save_rng_state, rng.run_with_rng_state)
         is_asynchronous = is_collective(node) or op_name(node.target) in TRANSFERS or namespace(node) == "streams"
-        if is_asynchronous or (is_higher_order(node.target) and not replays) or node.meta.get("unbacked_bindings"):
+        is_opaque = is_higher_order(node.target) and not replays
+        if is_asynchronous or is_opaque or addresses_storage(node) or node.meta.get("unbacked_bindings"):
             return False
     passed = [*graph.find_nodes(op="placeholder"), *(node for node in results(graph) if node is not None)]
     are_plain = all(
@@ -202,8 +204,7 @@ def _functions(
     return functions[::-1], dying[::-1]
 
 
-def module_of(function: Function, whole: fx.GraphModule, visible: set[fx.Node]) -> fx.GraphModule:
-    """The outputs that are `visible` to the user keep their traced strides."""
-    positions = [position for position, node in enumerate(function.outputs) if node in visible]
-    function.graph.output_node().meta["user_visible_output_idxs"] = positions
+def module_of(function: Function, whole: fx.GraphModule) -> fx.GraphModule:
+    """Its outputs keep their traced layouts, since Inductor would take a later function's from its inputs'."""
+    function.graph.output_node().meta["user_visible_output_idxs"] = list(range(len(function.outputs)))
     return aot.module_of(whole, function.graph)

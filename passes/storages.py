@@ -46,6 +46,11 @@ def _copies_storage(node: fx.Node) -> bool:
     )
 
 
+def addresses_storage(node: fx.Node) -> bool:
+    """Whether its result depends on how a tensor lies in memory."""
+    return namespace(node) in ("aten", "prims") and any(word in op_name(node.target) for word in ADDRESSING)
+
+
 def _addressed(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose storage, or a duplicate of it, may be read outside their own elements."""
     addressed: set[fx.Node] = set()
@@ -54,8 +59,6 @@ def _addressed(graph: fx.Graph) -> set[fx.Node]:
             continue
         if namespace(node) not in ("aten", "prims") and not is_getitem(node):
             addressed.update(node.all_input_nodes)
-        elif any(word in op_name(node.target) for word in ADDRESSING) or (
-            node in addressed and (viewed(node) or node.target in COPYING)
-        ):
+        elif addresses_storage(node) or (node in addressed and (viewed(node) or node.target in COPYING)):
             addressed.update(node.all_input_nodes[:1])
     return addressed

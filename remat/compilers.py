@@ -16,6 +16,7 @@ from remat.inference import compile_within_budget
 from remat.passes.clean import results
 from remat.passes.donation import may_be_donated
 from remat.passes.gradients import gradients_of
+from remat.passes.layouts import restore_layouts
 from remat.passes.legality import Replay
 from remat.passes.lowering import is_held
 from remat.passes.nodes import storage_root, val
@@ -270,7 +271,7 @@ class InductorCompiler(Compiler):
         return self._backward(signature, compile_)
 
     def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any], donated: Sequence[int] = ()) -> Boxed:
-        from remat.adapter import allocations
+        from remat.adapter import allocations, inductor
         from remat.outlined import compile_outlined
 
         def registered(loop: TiledLoop) -> tuple[str, int]:
@@ -282,6 +283,8 @@ class InductorCompiler(Compiler):
             return lower(function, examples, self._prepare(function, donated), donated, is_inner=True)
 
         bind_loops(module, registered)
+        if not self.handover:
+            restore_layouts(module, inductor.visible_outputs(module))
         segments = self._segments(module) if self.handover else ()
         compiled: Boxed | None = None
         if self.barriers and not self._uses_cuda_graphs:

@@ -75,16 +75,18 @@ class CachingCompiler(InductorCompiler):
             )
             if last_run := store.read("last run", repr(history.first_keys), pickle.loads):
                 store.remove("last run", repr(history.first_keys))
-                history.start_from(last_run)
+                history.last_run = last_run
 
     def _keep_for_next_run(self, store: Store, key: str, plan_key: str) -> None:
         graph, gradients = self.graph, self.coordinator.job.gradients
         history, last_run = self.coordinator.history(graph.frame), graph.decision.last_run
         if not (keys := history.first_keys) or keys[0] != key or not (history.step or last_run):
             return
+        if history.retained or history.all_outputs_used:  # no later run would find out that these no longer hold
+            return
         (variant, plan), sizes, setting = graph.choice, graph.record.range, graph.program.setting
         ops = tuple(op.name for op in variant.graph.ops)
-        learned = graph.record.budget.baseline_peak, setting.whole_step, not setting.spare_tangents, setting.retained
+        learned = graph.record.budget.baseline_peak, setting.whole_step
         backwards = last_run.backwards if last_run else min(gradients.backwards + 1, MOST_BACKWARDS)
         this_run = LastRun(variant.number, ops, plan, sizes.sizes, sizes.bounds, *learned, backwards, plan_key)
         graph.on_kept = cache(lambda: store.write("last run", repr(keys), pickle.dumps(this_run)))

@@ -32,18 +32,17 @@ def compile_outlined(
     if not (found := outline(module, segments)):
         return None
     inputs, returned = module.graph.find_nodes(op="placeholder"), list[Any](results(module.graph))
-    visible = {returned[position] for position in inductor.visible_outputs(module)}
     linker = Linker([node.name for node in inputs], donated, [f.call for f in found.functions], found.results)
-    laid_out = dict(zip(inputs, examples))  # a function's results may have other strides than were traced
+    laid_out = dict(zip(inputs, examples))  # a result that was traced with gaps may come without them
     known: dict[Hashable, tuple[int, Trace]] = {}
     compiled: list[Boxed] = []
     with inductor.kernels_built_in_the_background():
         for function in found.functions:
             traced = map(val, function.graph.find_nodes(op="placeholder"))
             arguments = [laid_out[node] if node else like for (_, node), like in zip(function.arguments, traced)]
-            outputs, overwritable = tuple(node in visible for node in function.outputs), linker.donated()
-            if (key := (function.signature, *map(layout_of, arguments), overwritable, outputs)) not in known:
-                compiled.append(lower(module_of(function, module, visible), arguments, overwritable))
+            overwritable = linker.donated()
+            if (key := (function.signature, *map(layout_of, arguments), overwritable)) not in known:
+                compiled.append(lower(module_of(function, module), arguments, overwritable))
                 trace = allocations.recorded_trace(compiled[-1])
                 assert trace, "a function has at least one op"
                 known[key] = len(compiled) - 1, trace

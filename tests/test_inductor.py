@@ -159,3 +159,21 @@ def test_a_draw_is_sized_when_tracing_later_finds_its_symbol_equal_to_another():
     function(x, y).backward()
     x.grad = y.grad = None
     assert remat.measure(lambda: function(x, y).backward()).peak_bytes <= remat.report().budget_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tail",
+    [lambda y: y, torch.relu, lambda y: y.relu().flatten(2).mT, lambda y: y.relu().as_strided((36, 16), (16, 1)) * 2],
+    ids=["itself", "elementwise", "view", "as_strided"],
+)
+def test_what_follows_a_convolution_has_eagers_values_and_strides(tail):
+    weight, x = torch.randn(8, 8, 3, 3, requires_grad=True), torch.randn(2, 8, 6, 6)
+
+    def function(x):
+        return tail(nn.functional.conv2d(x, weight, padding=1))
+
+    found, expected = compiled(function, "inductor", budget="min")(x), function(x)
+    assert found.stride() == expected.stride()
+    gradients = [torch.autograd.grad(output.sin().sum(), weight)[0] for output in (found, expected)]
+    torch.testing.assert_close([found, gradients[0]], [expected, gradients[1]], rtol=1e-3, atol=1e-3)

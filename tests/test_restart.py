@@ -126,6 +126,20 @@ def test_a_custom_function_under_autocast_is_kept_until_its_backward_is_edited(t
     assert len(traced) == 2
 
 
+@pytest.mark.slow
+def test_an_edit_to_a_pass_before_tracing_takes_effect():
+    def result(op):
+        def rewrite(graph):
+            for node in graph.find_nodes(op="call_function", target=torch.sin):
+                node.target = op
+
+        torch.compiler.reset()
+        with torch._inductor.config.patch(pre_grad_custom_pass=rewrite):
+            return compiled(lambda x: torch.sin(x), "inductor")(torch.zeros((), requires_grad=True)).item()
+
+    assert [result(torch.cos), result(torch.sin)] == [1, 0]
+
+
 def test_nothing_is_kept_if_torchs_cache_is_off(entries):
     with torch._functorch.config.patch(enable_autograd_cache=False):
         restarted(*job())

@@ -24,7 +24,7 @@ from torch._functorch._aot_autograd.autograd_cache import (
     should_use_local_autograd_cache,
 )
 from torch._guards import TracingContext
-from torch._inductor import compile_fx
+from torch._inductor import codecache, compile_fx
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -54,10 +54,14 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
         raise NotCacheable("AOTAutograd's cache is off")
     if [*module.parameters(), *module.buffers()] or hasattr(module, "saved_tensors_hooks_pack_0"):
         raise NotCacheable("it has parameters or hooks of its own")
+    if any(hasattr(value, "device_mesh") for value in inputs):
+        raise NotCacheable("it has a DTensor, whose ops depend on the rank")
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     versions = sorted(map(_version, _packages(parts, inputs)))
     try:
         with tracing_for_remat(), torch._inductor.config.patch(config), making_entries():
+            if codecache.resolve_pre_grad_pass_timing() == "early":
+                raise NotCacheable("a pass may rewrite it first")
             for part in parts[1:]:  # torch checks only the outermost
                 check_cacheable(part)
             key, _ = compile_fx.autograd_cache_key(module, inputs, ignore_shape_env=False)  # type: ignore[no-untyped-call]

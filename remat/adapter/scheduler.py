@@ -18,9 +18,16 @@ from remat.adapter.inductor import InConfig
 from remat.adapter.yielding import yield_gradients
 from remat.plan.gradients import Segment
 
+
+def _copy_in_order(value: torch.Tensor, order: list[int]) -> torch.Tensor:
+    return torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device).copy_(value)
+
+
 _library = torch.library.Library("remat", "FRAGMENT")
 _library.define("barrier() -> ()")
 _library.define("hold(Tensor(a) value, str layout) -> Tensor(a)")
+_library.define("in_order(Tensor value, int[] order) -> Tensor")
+_library.impl("in_order", _copy_in_order, "CompositeExplicitAutograd")
 _library.impl("barrier", lambda: None, "CompositeExplicitAutograd")
 _library.impl("hold", lambda value, layout: torch.ops.aten.alias(value), "CompositeExplicitAutograd")
 barrier = torch.fx.node.has_side_effect(torch.ops.remat.barrier.default)
@@ -58,6 +65,13 @@ def _lower_hold(value: Any, layout: str) -> Any:
     if layout == "own" and ir.is_storage_and_layout(value):
         ir.as_storage_and_layout(value, freeze=True)
     return value
+
+
+@register_lowering(torch.ops.remat.in_order.default, type_promotion_kind=None)
+def _lower_in_order(value: Any, order: list[int]) -> Any:
+    """Lays a value's dimensions out in this order, the outermost first. That takes a copy only if they are fixed."""
+    ranks = [len(order) - 1 - order.index(dim) for dim in range(len(order))]
+    return ir.ExternKernel.require_stride_order(value, ranks)
 
 
 def _is_lazy_view(value: Any) -> bool:

@@ -334,7 +334,7 @@ class Coordinator:
             raise reports.step_refusal(record, step.graphs)
         # The last run came to these plans only later, as when its optimizer had made its state. Until then, they stay.
         backwards = max(graph.decision.last_run.backwards if graph.decision.last_run else 0 for graph in step.graphs)
-        if revision.is_only_better and self.job.gradients.backwards < backwards:
+        if revision.is_only_faster and self.job.gradients.backwards < backwards:
             return False
         for number, graph in enumerate(step.graphs):
             history, stale = self.history(graph.frame), number in revision.stale

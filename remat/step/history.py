@@ -21,9 +21,6 @@ class FrameHistory:
     last_run: LastRun | None = None  # for its first graph to start from
     first_keys: tuple[str, str] | None = None  # in the cache: of that graph, and of the job that called it
 
-    def start_from(self, last_run: LastRun) -> None:
-        self.last_run, self.all_outputs_used, self.retained = last_run, last_run.all_outputs_used, last_run.retained
-
     def scope(self, guess: Scope) -> Scope:
         if not (self.step or self.last_run):
             return guess

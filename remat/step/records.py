@@ -144,8 +144,6 @@ class LastRun:
     bounds: Mapping[Any, int]
     baseline_peak: int  # of its step
     is_whole_step: bool
-    all_outputs_used: bool
-    retained: bool
     backwards: int  # that it took to get there
     plan_key: str  # under which its code is kept
 
@@ -178,4 +176,4 @@ class Revision:
     stale: frozenset[int] = frozenset()  # the graphs to compile again; the others keep their plans
     refuse: bool = False
     review_again: bool = False  # the next time that the same calls are made
-    is_only_better: bool = False  # the stale graphs' plans would do
+    is_only_faster: bool = False  # the stale graphs' plans fit too

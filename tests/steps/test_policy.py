@@ -24,6 +24,7 @@ def plan(name, rows=1):
 @dataclass(frozen=True)
 class WrittenFrontier:
     rows: int
+    least_peak = 0
 
     def plans(self):
         return [plan(name, self.rows) for name in PLANS]

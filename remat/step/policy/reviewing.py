@@ -72,15 +72,20 @@ def _a_guess_can_be_bettered(step: StepRecord, budget: Budget) -> Revision | Non
     is_shared = goal is Goal.STEP_PEAK and (budget.bytes is None or (budget.is_relative and len(step.calls) > 1))
     if not any(graph.phase in (NOT_REVIEWED if is_shared else (Phase.PROVISIONAL,)) for graph in step.graphs):
         return None
+    is_only_faster = budget.bytes is not None
     if goal is Goal.OWN_PEAK:
-        return Revision(goal, frozenset({0}), is_only_better=True) if _has_better_plan(step.graphs[0], budget) else None
+        return (
+            Revision(goal, frozenset({0}), is_only_faster=is_only_faster)
+            if _has_better_plan(step.graphs[0], budget)
+            else None
+        )
     selection = candidates.lowest() if budget.bytes is None else candidates.within(budget.bytes)
     if selection is None:
         return None
     better = selection.seconds < step.seconds * WORTH_RECOMPILING
     if budget.bytes is None:
         better = selection.peak < step.peak * WORTH_RECOMPILING or (better and selection.peak <= step.peak)
-    return Revision(goal, _changed(step, selection), is_only_better=True) if better else None
+    return Revision(goal, _changed(step, selection), is_only_faster=is_only_faster) if better else None
 
 
 # In order of precedence. A new reason to plan again goes here, and what it needs to know goes in StepRecord.
