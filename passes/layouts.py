@@ -37,7 +37,7 @@ def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
 
 
 def restore_layouts(forward: fx.GraphModule, positions: Sequence[int]) -> None:
-    """Of the outputs at these positions. Inductor traces again, and would take what follows a copy for channels last."""
+    """Of the outputs at these positions. Inductor traces again, and finds all after a copy channels last."""
     graph, outputs = forward.graph, results(forward.graph)
     if not any(node.meta.get(CHANNELS_LAST) for node in graph.nodes):
         return

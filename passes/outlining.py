@@ -18,6 +18,7 @@ from remat.adapter.symbols import expression, python_code, simplified, symbols_o
 from remat.adapter.tracing import faking
 from remat.passes.clean import results
 from remat.passes.emit import COMPUTED_ONCE, FUSION_GROUP, STORED
+from remat.passes.equal_calls import layout_of
 from remat.passes.nodes import computes, is_collective, is_tensor, namespace, storage_root, val
 from remat.passes.rng import STRIDES_MATTER
 from remat.passes.storages import addresses_storage
@@ -57,7 +58,7 @@ class Function:
     def signature(self) -> Hashable:
         """Equal for functions that can share their code, if their arguments are laid out alike."""
         return tuple(
-            layout_of(val(node))
+            described(val(node))
             if node.op == "placeholder"
             else (node.target, repr((node.args, node.kwargs)), *map(node.meta.get, MARKS))
             for node in self.graph.nodes
@@ -114,11 +115,11 @@ class Outline(NamedTuple):
     results: list[Operand]
 
 
-def layout_of(value: Any) -> Hashable:
+def described(value: Any) -> Hashable:
+    """All that compiled code assumes of an argument."""
     if not isinstance(value, torch.Tensor):
         return expression(value)
-    sizes = (*value.shape, *value.stride(), value.storage_offset())
-    return value.dtype, value.device, value.is_conj(), value.is_neg(), *map(expression, sizes)
+    return layout_of(value), expression(value.storage_offset()), value.device, value.is_conj(), value.is_neg()
 
 
 def size_operand(size: Any, symbols: dict[Any, fx.Node]) -> Operand:

@@ -10,7 +10,7 @@ from remat.adapter import allocations, inductor
 from remat.adapter.aot import Boxed
 from remat.passes.clean import results
 from remat.passes.nodes import val
-from remat.passes.outlining import layout_of, module_of, outline
+from remat.passes.outlining import described, module_of, outline
 from remat.plan.audit import Trace
 from remat.plan.gradients import Segment
 from remat.plan.linking import Linker
@@ -41,7 +41,7 @@ def compile_outlined(
             traced = map(val, function.graph.find_nodes(op="placeholder"))
             arguments = [laid_out[node] if node else like for (_, node), like in zip(function.arguments, traced)]
             overwritable = linker.donated()
-            if (key := (function.signature, *map(layout_of, arguments), overwritable)) not in known:
+            if (key := (function.signature, *map(described, arguments), overwritable)) not in known:
                 compiled.append(lower(module_of(function, module), arguments, overwritable))
                 trace = allocations.recorded_trace(compiled[-1])
                 assert trace, "a function has at least one op"
