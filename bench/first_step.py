@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from typing import TypeVar
 from unittest import mock
@@ -17,7 +18,7 @@ from bench.workloads import Workload, causal_lm
 from remat.passes import outlining
 
 Result = TypeVar("Result")
-WARM_ROUNDS, ROUNDS = 3, 15
+WARM_ROUNDS, ROUNDS = 5, 15
 CONTENDERS = {"stock Inductor": (methods.inductor, {}), "remat": (methods.remat_model, {"budget": "50%"})}
 
 
@@ -28,8 +29,11 @@ def _llama(layers: int) -> Workload:
 def _two_steps_seconds(name: str, layers: int) -> float:
     torch.set_num_threads(1)
     method, options = CONTENDERS[name]
-    trial = Trial.of(_llama(layers), method, **options)
-    return trial.time_step() + trial.time_step()
+    workload, start = _llama(layers), time.perf_counter()  # from here, since one imports Inductor before its first step
+    trial = Trial(workload, method(workload, **options))
+    trial.time_step()
+    trial.time_step()
+    return time.perf_counter() - start
 
 
 def _steps(layers: int) -> str:

@@ -5,6 +5,7 @@ torch's own pickler of graphs takes nearly as long to read one back as tracing d
 
 import io
 import pickle
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
@@ -53,11 +54,15 @@ class _Position(int):
     """Stands for a node in the arguments of another."""
 
 
-def _record(node: fx.Node, positions: dict[fx.Node, _Position]) -> tuple[Any, ...]:
-    meta = {key: value for key, value in node.meta.items() if key not in LEFT_OUT}
-    for key in filter(meta.get, MODULE_STACKS):  # a module's class may be local to a function
-        meta[key] = {name: (source, None) for name, (source, _) in meta[key].items()}
-    return node.op, node.target, node.name, *fx.map_arg((node.args, node.kwargs), positions.__getitem__), meta
+def _records(graph: fx.Graph) -> Iterator[tuple[Any, ...]]:
+    positions = {node: _Position(index) for index, node in enumerate(graph.nodes)}
+    stacks: dict[object, object] = {}  # equal ones are read back once
+    for node in graph.nodes:
+        meta = {key: value for key, value in node.meta.items() if key not in LEFT_OUT}
+        for key in filter(meta.get, MODULE_STACKS):  # a module's class may be local to a function
+            stack = tuple((name, (source, None)) for name, (source, _) in meta[key].items())
+            meta[key] = stacks.setdefault(stack, dict(stack))
+        yield node.op, node.target, node.name, *fx.map_arg((node.args, node.kwargs), positions.__getitem__), meta
 
 
 class _Pickler(pickle.Pickler):
@@ -76,9 +81,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, HigherOrderOperator):  # its arguments may be keys to tables that tracing has filled
             raise pickle.PicklingError(f"it calls {value.name()}")
         if isinstance(value, fx.GraphModule):
-            positions = {node: _Position(index) for index, node in enumerate(value.graph.nodes)}
             attributes = {node.target: getattr(value, node.target) for node in value.graph.find_nodes(op="get_attr")}
-            return _Unpickler.module, ([_record(node, positions) for node in positions], attributes)
+            return _Unpickler.module, (list(_records(value.graph)), attributes)
         if isinstance(value, CompiledFxGraph):
             if not value._fx_graph_cache_key:
                 raise pickle.PicklingError("Inductor does not keep its code")
