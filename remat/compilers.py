@@ -261,12 +261,10 @@ class InductorCompiler(Compiler):
                 return self._lower(lower, *without_tangents(module(), examples, absent), donated)
 
             donating = usual if usual and absent == expected else lowered(donated)
+            if not donated:
+                return donating
             retaining = cache(partial(lowered, ()))
-            return (
-                (lambda inputs: (retaining() if autograd.graph_is_retained() else donating)(inputs))
-                if donated
-                else donating
-            )
+            return lambda inputs: (retaining() if autograd.graph_is_retained() else donating)(inputs)
 
         return self._backward(signature, compile_)
 

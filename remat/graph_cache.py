@@ -1,8 +1,8 @@
 """Spares a restart the tracing and the compiling of a graph, and not the choice of its plan.
 
 The joint graph is kept under the key of Dynamo's graph. It is planned afresh, for the budget, the device and the step
-as they are now. The code is kept under the key of that plan, and is audited as new code is. If the job had
-to compile the graph again once its step was known, the plan that it came to is kept too, for a restart to begin with.
+as they are now. The code is kept under the key of that plan, and is audited as new code is. If the job had to
+compile the graph again once its step was known, the plan that it came to is kept too, for a restart to begin with.
 """
 
 import hashlib
@@ -69,10 +69,8 @@ class CachingCompiler(InductorCompiler):
         """It is put back once a review has kept it, so a plan that runs out of memory does so only once."""
         history, frame = self.coordinator.history(self.graph.frame), self.graph.frame
         if not (history.first_keys or history.step):
-            history.first_keys = (
-                key,
-                repr((self.coordinator.options, frame.resident_bytes, frame.trained_sizes, _job())),
-            )
+            model = frame.resident_bytes, frame.trained_sizes
+            history.first_keys = key, _digest((self.coordinator.options, model, _job()))
             if last_run := store.read("last run", repr(history.first_keys), pickle.loads):
                 store.remove("last run", repr(history.first_keys))
                 history.last_run = last_run

@@ -3,6 +3,7 @@ import logging
 import re
 import subprocess
 import sys
+import uuid
 from unittest import mock
 
 import pytest
@@ -37,6 +38,15 @@ def fresh_compiler():
 
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_graphs(monkeypatch):
+    """No test restarts from another's graphs or plans, which may have been made with parts of remat replaced."""
+    from remat import graph_cache
+
+    digest, test = graph_cache._digest, uuid.uuid4()
+    monkeypatch.setattr(graph_cache, "_digest", lambda value: digest((test, value)))
 
 
 @pytest.hookimpl(wrapper=True)

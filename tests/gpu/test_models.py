@@ -1,7 +1,11 @@
 """Real architectures under Inductor."""
 
+import logging
+
+import peft
 import pytest
 import torch
+import transformers
 
 import remat
 from tests import emulator
@@ -78,3 +82,32 @@ def test_resnet_is_offloaded_without_a_race():
         run = compiled(lambda: model(**inputs).loss, "inductor", budget="60%", offload="host", keep="*")
         assert peak_of(lambda: run().backward()) <= remat.report().budget_bytes
     assert "offloaded" in str(remat.report())
+
+
+def test_a_deep_model_at_real_widths_is_outlined_keeps_its_budget_and_restarts_from_the_cache(caplog):
+    caplog.set_level(logging.DEBUG, "remat")
+    config = transformers.LlamaConfig(
+        vocab_size=32001, hidden_size=2048, intermediate_size=5504, num_hidden_layers=12, use_cache=False
+    )
+    peaks, budget = [], 2**30
+    with emulator.allocating_only():
+        with torch.device("cuda"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.05))
+        ids = torch.zeros(2, 2048, dtype=torch.long, device="cuda")
+        for _ in range(2):
+            torch.compiler.reset()
+            run = compiled(lambda: model(input_ids=ids, labels=ids).loss, "inductor", budget=budget)
+
+            def step(run=run):
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = run()
+                loss.backward()
+                model.zero_grad()
+
+            step()
+            peaks.append(peak_of(step))
+            assert recomputed_ops() and peaks[-1] <= remat.report().peak_bytes <= budget
+    print(*caplog.messages, peaks, sep="\n")
+    assert peaks[0] == pytest.approx(peaks[1], rel=0.01)
+    assert "functions take the place of one graph" in caplog.text and "comes from the cache" in caplog.text
