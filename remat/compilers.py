@@ -199,9 +199,10 @@ class InductorCompiler(Compiler):
         from remat.adapter import inductor, scheduler
 
         def forward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
-            outputs = results(graph.graph)
+            outputs, seen_by_the_user = results(graph.graph), inductor.visible_outputs(graph)
             inductor.keep_traced_strides(graph, [index for index, n in enumerate(outputs) if _must_not_be_copied(n)])
             self.donatable = list(map(may_be_donated, outputs))
+            restore_layouts(graph, seen_by_the_user)
             return self._lower(lower, graph, examples)
 
         def backward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
@@ -210,6 +211,7 @@ class InductorCompiler(Compiler):
 
         def inference(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
             def compile_plan(compiler: InductorCompiler, planned: fx.GraphModule) -> tuple[Boxed, Footprint | None]:
+                restore_layouts(planned, inductor.visible_outputs(planned))
                 compiled = compiler._lower(lower, planned, examples)
                 return compiled, compiler.traces[0] and audit_forward(compiler.traces[0])
 
@@ -269,7 +271,7 @@ class InductorCompiler(Compiler):
         return self._backward(signature, compile_)
 
     def _lower(self, lower: Any, module: fx.GraphModule, examples: Sequence[Any], donated: Sequence[int] = ()) -> Boxed:
-        from remat.adapter import allocations, inductor
+        from remat.adapter import allocations
         from remat.outlined import compile_outlined
 
         def registered(loop: TiledLoop) -> tuple[str, int]:
@@ -281,8 +283,6 @@ class InductorCompiler(Compiler):
             return lower(function, examples, self._prepare(function, donated), donated, is_inner=True)
 
         bind_loops(module, registered)
-        if not self.handover:
-            restore_layouts(module, inductor.visible_outputs(module))
         segments = self._segments(module) if self.handover else ()
         compiled: Boxed | None = None
         if self.barriers and not self._uses_cuda_graphs:
