@@ -116,7 +116,7 @@ def test_a_tied_table_has_one_gradient_and_its_peak_is_planned(compiler):
     torch.testing.assert_close(weight.grad, gradient(padded, weight, ids))
 
 
-@pytest.mark.parametrize("function", [scaled_by_frequency, two_lookups])
+@pytest.mark.parametrize("function", [pytest.param(scaled_by_frequency, marks=pytest.mark.slow), two_lookups])
 def test_inductors_decomposition_keeps_its_options_at_any_size(function):
     weight, fast = table(), compiled(function, "inductor", dynamic=True)
     for ids in (tokens(2, 8), tokens(3, 11)):

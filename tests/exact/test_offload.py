@@ -63,6 +63,7 @@ def test_offloaded_values_give_the_same_gradients(block, compiler, tmp_path):
     assert_same(found, step(recomputing_nothing(run, compiler), x, model), compiler)
 
 
+@pytest.mark.slow
 def test_a_mask_that_inductor_makes_early_is_offloaded_in_the_forward(tmp_path):
     blocks = (part for _ in range(4) for part in (nn.Linear(256, 256), nn.ReLU(), nn.Dropout(0.1)))
     model, x = WithLoss(nn.Sequential(*blocks, nn.MaxPool1d(2))), torch.randn(512, 256)

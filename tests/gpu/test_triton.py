@@ -71,7 +71,7 @@ def test_a_kernel_with_atomics_is_saved_unless_it_is_named(pure):
     assert ("triton._add_rows" in recomputed_ops()) == bool(pure) == ("atomics" not in str(remat.report()))
 
 
-@both_compilers
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_with_a_kernel_in_every_layer_the_budget_holds_and_the_floor_is_near_atens(compiler):
     model, x = Tower(6, 512), torch.zeros(8192, 512, device="cuda")
     floors = []
