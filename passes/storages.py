@@ -14,7 +14,7 @@ from remat.runtime.writes import COMPACT
 
 COPYING = {*COMPACT, torch.ops.aten.as_strided_scatter.default}
 # These reach, or tell of, what lies in a storage outside the tensor that they are given.
-ADDRESSING = ("as_strided", "storage_offset", "resize", "set")
+ADDRESSING = ("as_strided", "storage_offset", "sym_storage_offset", "resize", "set")  # how their names start
 
 
 class StorageCopies:
@@ -48,7 +48,8 @@ def _copies_storage(node: fx.Node) -> bool:
 
 def addresses_storage(node: fx.Node) -> bool:
     """Whether its result depends on how a tensor lies in memory."""
-    return namespace(node) in ("aten", "prims") and any(word in op_name(node.target) for word in ADDRESSING)
+    library, _, name = op_name(node.target).partition(".")
+    return library in ("aten", "prims") and name.lstrip("_").startswith(ADDRESSING)
 
 
 def _addressed(graph: fx.Graph) -> set[fx.Node]:

@@ -12,6 +12,7 @@ from bench.workloads import WORKLOADS
 from remat.adapter import inductor
 from remat.passes import barriers
 from remat.passes.lowering import Lowering
+from remat.passes.storages import addresses_storage
 from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
 
@@ -159,6 +160,12 @@ def test_a_draw_is_sized_when_tracing_later_finds_its_symbol_equal_to_another():
     function(x, y).backward()
     x.grad = y.grad = None
     assert remat.measure(lambda: function(x, y).backward()).peak_bytes <= remat.report().budget_bytes
+
+
+def test_only_ops_that_go_by_strides_keep_a_convolutions_operands_from_being_copied():
+    graph, prims, aten = torch.fx.Graph(), torch.ops.prims, torch.ops.aten
+    ops = [aten.as_strided, aten.as_strided_scatter, aten.resize, prims._low_memory_max_pool_with_offsets, aten.view]
+    assert [addresses_storage(graph.call_function(op.default)) for op in ops] == [True, True, True, False, False]
 
 
 @pytest.mark.slow
