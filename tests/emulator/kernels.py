@@ -99,10 +99,10 @@ def _compute(op, name, device, given, args, kwargs):
     if "_attention" in name:
         return attention.run(name, device, tree_map(on_host, given))
     args, on_cpu = tree_map(on_host, (args, kwargs))
-    unsized = [a.name for a in op._schema.arguments if a.is_out and not _tensors(kwargs[a.name])[0].numel()]
-    on_cpu |= {argument: torch.empty(0, dtype=kwargs[argument].dtype) for argument in unsized}
     if name in PRODUCTS or (any(word in name for word in UNLIKE_THE_CPU) and not op._schema.is_mutable):
         return _in_single_precision(op, name, args, on_cpu)
+    unsized = [a.name for a in op._schema.arguments if a.is_out and not _tensors(kwargs[a.name])[0].numel()]
+    on_cpu |= {argument: torch.empty(0, dtype=kwargs[argument].dtype) for argument in unsized}
     draws = torch.Tag.nondeterministic_seeded in op.tags
     # A scalar that was wrapped as a tensor arrives as a number, which only the op's overload for scalars may take.
     has_number = any(

@@ -25,7 +25,8 @@ from tests.emulator.kernels import on_host
 MOST_BLOCK_ELEMENTS = 2**18
 AS_IN_NUMPY = "exp exp2 expm1 log log2 log1p sqrt sin cos tanh floor ceil trunc isnan isinf signbit fmod"
 LIBDEVICE = {name: getattr(np, name) for name in AS_IN_NUMPY.split()}
-LIBDEVICE |= {"erf": scipy.special.erf, "pow": np.power, "nearbyint": np.rint, "rsqrt": lambda x: 1 / np.sqrt(x)}
+LIBDEVICE |= {"atan2": np.arctan2, "erf": scipy.special.erf, "pow": np.power}
+LIBDEVICE |= {"nearbyint": np.rint, "rsqrt": lambda x: 1 / np.sqrt(x)}
 
 captured = Counter()  # the calls that Inductor would have given to a CUDA graph, by pass
 _interpreted = cache(interpreter.InterpretedFunction)

@@ -179,6 +179,8 @@ def attention_with_dropout(compile_):
 @case("pytorch#96136")
 def batch_norm_over_two_steps(compile_):
     model, x = tower(lambda: nn.BatchNorm1d(WIDTH)), batch()
+    for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
+        linear.bias = None  # the norm would cancel it, and leave a gradient that is all rounding
     run = compile_(model)
     backpropagate(run(x))
     return [*backpropagate(run(x), x, model), *model.buffers()]
