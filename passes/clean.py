@@ -54,7 +54,7 @@ def _assign_passes(graph: fx.Graph, num_fwd_outputs: int) -> None:
             backward_only.add(node)
     roots = [node for node in results(graph)[:num_fwd_outputs] if isinstance(node, fx.Node)]
     for node in graph.nodes:
-        unread_effect = has_effect(node) and not node.users and not aot.traced_in_backward(node)
+        unread_effect = not node.users and has_effect(node) and not aot.traced_in_backward(node)
         if node not in backward_only and (aot.traced_in_forward(node) or aot.must_be_in_forward(node) or unread_effect):
             roots.append(node)
     forward = with_ancestors(roots) | {node for node in graph.find_nodes(op="placeholder") if node not in backward_only}
@@ -85,13 +85,13 @@ def _merge_repeats(graph: fx.Graph) -> None:
         if written_arguments(node):
             seen.clear()
         mergeable = namespace(node) in ("aten", "prims") and "empty" not in op_name(node.target)
-        if not (mergeable or is_getitem(node)) or has_effect(node) or "unbacked_bindings" in node.meta:
+        if not (mergeable or is_getitem(node)) or "unbacked_bindings" in node.meta:
             continue
         # Two results that the caller receives must not come to share a storage.
         if storage_root(node) in returned or any(is_getitem(user) and user in returned for user in node.users):
             continue
         marks = [node.meta.get(key) for key in ("recompute", "ac_graph_id", aot.UNCHECKED)]
         key = (node.target, repr(node.args), repr(node.kwargs), in_backward(node), *marks)
-        if (first := seen.setdefault(key, node)) is not node:
+        if (first := seen.setdefault(key, node)) is not node and not has_effect(node):
             node.replace_all_uses_with(first)
             graph.erase_node(node)

@@ -30,6 +30,7 @@ HOISTED = "remat_hoisted"  # in the meta of an op of the backward that tiling ru
 SCALES = "remat_scales"  # in the meta of the product of such an op's result and the real tangent
 UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled
 SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
+RESHAPE, UNSAFE_VIEW = torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default
 NAMES_CACHED = 4096  # meant to cover one large model's modules, while bounding what a long process keeps
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
 
@@ -89,12 +90,12 @@ def viewed(node: fx.Node) -> fx.Node | None:
     """The node whose storage this one shares, if it is a view."""
     if node.op != "call_function" or not node.args or not isinstance(base := node.args[0], fx.Node):
         return None
-    if is_getitem(node):
+    if (target := node.target) is operator.getitem:
         return base if viewed(base) else None
-    if node.target is torch.ops.aten.reshape.default:
+    if target is RESHAPE:
         return base if same_storage(val(node), val(base)) else None
-    is_view = returns_view(node.target) and namespace(node) in ("aten", "prims")
-    return base if is_view or node.target is torch.ops.aten._unsafe_view.default else None
+    is_view = returns_view(target) and target.namespace in ("aten", "prims")  # type: ignore[union-attr]
+    return base if is_view or target is UNSAFE_VIEW else None
 
 
 def storage_root(node: fx.Node) -> fx.Node:

@@ -121,8 +121,8 @@ class _Unpickler(pickle.Unpickler):
         graph, nodes = fx.Graph(), list[fx.Node]()
         for op, target, name, *arguments, meta in records:
             args, kwargs = fx.node.map_aggregate(tuple(arguments), lambda a: nodes[a] if type(a) is _Position else a)
-            nodes.append(graph.create_node(op, target, args, kwargs, name))
-            nodes[-1].meta = meta
+            nodes.append(node := graph.create_node(op, target, name=name))  # which is slow to check arguments
+            node.args, node.kwargs, node.meta = args, kwargs, meta
         return module_of(attributes, graph)
 
     def code(self, key: str, guards: str | None) -> CompiledFxGraph:
