@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -54,6 +55,14 @@ class Workspaces:
         self.affordable = ALWAYS_AFFORDABLE if run_ops else None
         self.smallest_deferred = math.inf
         self.out_of_memory: set[str] = set()  # the ops that were affordable, and yet did not fit
+        self._measurements: dict[tuple[Call, torch.device], Usage | None] = {}
+
+    def are_unchanged(self) -> bool:
+        """Measures its ops again: it may come from another machine, or a run with other threads or less memory."""
+        with suppress(MemoryError):
+            found = {key: _measured(*key, torch.get_num_threads()) for key in self._measurements}
+            return found == self._measurements and not self.out_of_memory
+        return False
 
     @property
     def key(self) -> str:
@@ -131,11 +140,13 @@ class Workspaces:
             return Scratch(shape, stride, value.dtype, value.device, contents, value.is_conj(), value.is_neg())
 
         call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
+        key = call, tensors_involved(node)[0].device
         try:
-            return _measured(call, tensors_involved(node)[0].device, torch.get_num_threads())
+            self._measurements[key] = _measured(*key, torch.get_num_threads())
         except MemoryError:
             self.out_of_memory.add(op_name(node.target))
             return None
+        return self._measurements[key]
 
 
 def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:

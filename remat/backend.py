@@ -31,7 +31,6 @@ from remat.stack import with_stack_space
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.observe import has_own_checkpointing, observe_frame
-from remat.step.records import Scope
 
 _coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
 
@@ -106,7 +105,7 @@ def _compile(
     unbacked, parameters = dynamo.unbacked_inputs(module), parameter_positions(module, inputs)
     while True:
         compiler, coordinator.progress.phase = make_compiler(graph, coordinator), "tracing"
-        partition = _partition_fn(coordinator, graph, compiler, parameters, unbacked)
+        partition = _partition_fn(coordinator, graph, compiler, partial(compiler.setting, parameters, unbacked))
         compiled = with_stack_space(compiler.compile, module, inputs, partition)
         if not graph.attempts:
             _warn_near_the_limit(graph, coordinator)
@@ -120,31 +119,9 @@ def _compile(
 
 
 def _partition_fn(
-    coordinator: Coordinator,
-    graph: CompiledGraph,
-    compiler: Compiler,
-    parameters: set[int],
-    unbacked: Mapping[Any, dynamo.UnbackedInput],
+    coordinator: Coordinator, graph: CompiledGraph, compiler: Compiler, setting: Callable[[], Setting]
 ) -> aot.PartitionFn:
-    def setting() -> Setting:
-        history = coordinator.history(graph.frame)
-        return Setting(
-            coordinator.options,
-            compiler.inductor,
-            is_parameter=lambda node: aot.input_position(node) in parameters,
-            replay=compiler.replay,
-            spare_tangents=not history.all_outputs_used,
-            retained=history.retained,
-            whole_step=history.scope(graph.frame.scope) is Scope.WHOLE,
-            why_at_the_end=compiler.why_at_the_end,
-            run_ops=compiler.run_ops,
-            device=compiler.device,
-            hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
-        )
-
-    def partition(
-        joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, only_plan: bool = False, **__: Any
-    ) -> Any:
+    def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **__: Any) -> Any:
         if aot.is_nested_region(joint):
             inner = replace(
                 setting(), is_parameter=lambda node: True, spare_tangents=False, why_at_the_end="it is a region"
@@ -153,7 +130,7 @@ def _partition_fn(
         coordinator.progress.phase = "planning"
         coordinator.plan(graph, Program(joint, num_fwd_outputs, setting()))
         coordinator.progress.phase = "compiling"
-        return None if only_plan else graph.program.emit(graph.choice, compiler.barriers)
+        return graph.program.emit(graph.choice, compiler.barriers)
 
     return partition
 

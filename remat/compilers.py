@@ -1,7 +1,7 @@
 """The two ways to run a plan: op by op, and through Inductor."""
 
 import copy
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -36,6 +36,7 @@ from remat.runtime.loops import LOOPS, TileLoop
 from remat.runtime.tangents import either_backward
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
+from remat.step.records import Scope
 
 # With a limit this far above the fastest plan's peak, Inductor is left to itself. If its own order of kernels does take
 # more, the audit finds that, and the next attempt has barriers.
@@ -52,6 +53,23 @@ class Compiler:
     def __init__(self, graph: CompiledGraph, coordinator: Coordinator) -> None:
         self.graph, self.coordinator = graph, coordinator
         self.config: dict[str, Any] = {}  # Inductor's
+
+    def setting(self, parameters: Set[int], unbacked: Mapping[Any, dynamo.UnbackedInput]) -> Setting:
+        """`parameters` are positions among the inputs of Dynamo's graph."""
+        history = self.coordinator.history(self.graph.frame)
+        return Setting(
+            self.coordinator.options,
+            self.inductor,
+            is_parameter=lambda node: aot.input_position(node) in parameters,
+            replay=self.replay,
+            spare_tangents=not history.all_outputs_used,
+            retained=history.retained,
+            whole_step=history.scope(self.graph.frame.scope) is Scope.WHOLE,
+            why_at_the_end=self.why_at_the_end,
+            run_ops=self.run_ops,
+            device=self.device,
+            hidden_sizes={symbol: dimension.size for symbol, dimension in unbacked.items()},
+        )
 
     @property
     def _uses_cuda_graphs(self) -> bool:

@@ -1,8 +1,9 @@
-"""Spares a restart the tracing and the compiling of a graph, and not the choice of its plan.
+"""Spares a restart the tracing, the passes and the compiling of a graph, and not the choice of its plan.
 
-The joint graph is kept under the key of Dynamo's graph. It is planned afresh, for the budget, the device and the step
-as they are now. The code is kept under the key of that plan, and is audited as new code is. If the job had to
-compile the graph again once its step was known, the plan that it came to is kept too, for a restart to begin with.
+The joint graph is kept, with what the passes made of it, under the key of Dynamo's graph. Its plan is chosen afresh,
+for the device and the step as they are now. The code is kept under the key of that plan, and is audited as new code
+is. If the job had to compile the graph again once its step was known, the plan that it came to is kept too, for a
+restart to begin with.
 """
 
 import hashlib
@@ -13,15 +14,17 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
-from remat.adapter import aot, aot_cache, caches, pickling
+from remat.adapter import aot_cache, caches, dynamo, pickling
 from remat.adapter.aot import PartitionFn
 from remat.compilers import Code, InductorCompiler
+from remat.passes.libraries import parameter_positions
 from remat.passes.module_paths import module_path
+from remat.program import Program, Setting
 from remat.step.records import LastRun
 from remat.store import Store
 
@@ -30,40 +33,35 @@ log = logging.getLogger("remat")
 MOST_BACKWARDS = 128  # for which a restart passes over faster plans; enough to accumulate a first batch
 
 
-class _Joint(NamedTuple):
-    module: fx.GraphModule
-    num_fwd_outputs: int
-
-
 class CachingCompiler(InductorCompiler):
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
         if not (store := caches.store()) or not (key := self._key(module, inputs)):
             return super().compile(module, inputs, partition)
         entries, attempts = _Entries(store, key, inputs, self.graph.frame.name), self.graph.attempts
         self._recall_last_run(store, key)
-        if joint := entries.read("joint graph", ""):
-            with aot_cache.as_when_partitioning(self.config):
-                partition(joint.module, (), num_fwd_outputs=joint.num_fwd_outputs, only_plan=True)
+        parameters = parameter_positions(module, inputs)
+        setting = self.setting(parameters, dynamo.unbacked_inputs(module))
+        program_key = repr((setting, sorted(parameters)))
+        if (program := entries.read("program", program_key)) and self._plan(program, setting):
             last_run = self.graph.decision.last_run
             plan_key = last_run.plan_key if last_run else self._plan_key()
             if found := entries.read("code", self._code_key(plan_key)):
                 self._keep_for_next_run(store, key, plan_key)
                 log.debug("%s comes from the cache", self.graph.frame.name)
                 return aot_cache.compiled_from(found[0], inputs, *self.resume(found[1]))
-            self.graph.attempts, self.coordinator.progress.phase = attempts, "tracing"
-
-        def keep_then_partition(traced: fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
-            if not joint and not aot.is_nested_region(traced):
-                entries.write("joint graph", "", lambda: _Joint(traced, num_fwd_outputs))
-            return partition(traced, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
-
-        self.with_an_entry = True
-        compiled = super().compile(module, inputs, keep_then_partition)
-        if self.graph.attempts and entries.can_write:
+        self.graph.attempts, self.coordinator.progress.phase, self.with_an_entry = attempts, "tracing", True
+        compiled = super().compile(module, inputs, partition)
+        if self.graph.attempts and entries.write("program", program_key, lambda: self.graph.program):
             plan_key = self._plan_key()
             entries.write("code", self._code_key(plan_key), lambda: (aot_cache.entry_of(compiled), self.code()))
             self._keep_for_next_run(store, key, plan_key)
         return compiled
+
+    def _plan(self, program: Program, setting: Setting) -> bool:
+        with aot_cache.as_when_partitioning(self.config):
+            if is_of_use := program.resume(setting):
+                self.coordinator.plan(self.graph, program)
+        return is_of_use
 
     def _recall_last_run(self, store: Store, key: str) -> None:
         """It is put back once a review has kept it, so a plan that runs out of memory does so only once."""
@@ -129,7 +127,6 @@ class _Entries:
 
     def __init__(self, store: Store, key: str, inputs: Sequence[Any], name: str) -> None:
         self.store, self.key, self.inputs, self.name = store, key, inputs, name
-        self.can_write = True
 
     def read(self, kind: str, question: str) -> Any:
         guards, value = self.store.read(kind, self.key + question, pickle.loads) or (None, None)
@@ -139,11 +136,12 @@ class _Entries:
             log.debug("The kept %s of %s is of no use: %s", kind, self.name, reason)
             return None
 
-    def write(self, kind: str, question: str, value: Callable[[], _Joint | tuple[Any, Code]]) -> None:
+    def write(self, kind: str, question: str, value: Callable[[], Program | tuple[Any, Code]]) -> bool:
+        """Returns whether it is of a kind that can be kept."""
         try:
             content = pickle.dumps((aot_cache.guards_on(self.inputs), pickling.dumps(value())))
         except pickle.PicklingError as reason:
-            self.can_write = False
             log.debug("%s is not kept for a restart: %s", self.name, reason)
-        else:
-            self.store.write(kind, self.key + question, content)
+            return False
+        self.store.write(kind, self.key + question, content)
+        return True

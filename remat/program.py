@@ -60,8 +60,8 @@ class Setting:
 
     options: Options
     inductor: bool
-    is_parameter: Callable[[fx.Node], bool]
-    replay: Callable[[torch.device], Replay] = lambda device: Replay()
+    is_parameter: Callable[[fx.Node], bool] = field(repr=False)
+    replay: Callable[[torch.device], Replay] = field(default=lambda device: Replay(), repr=False)
     spare_tangents: bool = False  # plan as if outputs beside a loss, such as logits, get no gradient
     retained: bool = False  # plan for a backward that frees no saved value
     whole_step: bool = False  # nothing runs between its forward and its backward
@@ -96,8 +96,7 @@ class Program:
         )
         self.device = setting.device or profile_of(self.torch_device)
         self.offload_to = str(setting.options.offload or "")
-        if self.offload_to and setting.run_ops:
-            check_destination(self.offload_to, self.torch_device.type)
+        self._check_destination()
         self.symbols = [
             replace(symbol, hint=setting.hidden_sizes.get(symbol.expr, symbol.hint)) if symbol.upper is None else symbol
             for symbol in symbols_of(values)
@@ -116,6 +115,19 @@ class Program:
         self.untiled = LoweredGraph(self._fused(joint, self._legality, self.overrides.of))
         self._tilings: Tilings | None = None  # until a budget calls for tiles
         self.lowered = [self.untiled]  # by the numbers of their variants; tilings are added as they are asked for
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"setting": None}  # its functions belong to one compilation
+
+    def resume(self, setting: Setting) -> bool:
+        """For one from the cache, which was made in an equal setting. Returns whether it holds on this machine."""
+        self.setting = setting
+        self._check_destination()
+        return self.device == (setting.device or profile_of(self.torch_device)) and self.workspaces.are_unchanged()
+
+    def _check_destination(self) -> None:
+        if self.offload_to and self.setting.run_ops:
+            check_destination(self.offload_to, self.torch_device.type)
 
     @property
     def sizes_change(self) -> bool:
@@ -151,18 +163,17 @@ class Program:
         )
         return FusedGraph(joint, facts, self.setting.retained, self.offload_to == HOST)
 
+    def _is_frozen(self, node: fx.Node) -> bool:
+        return bool(matching(node, self.setting.options.keep))
+
+    def _restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
+        return (self._legality, self.overrides) if joint is self.joint else self._find_restrictions(joint)
+
     def _scheme_of(self, number: int) -> Scheme | None:
         """That a tiled variant belongs to; None past the last."""
-
-        def frozen(node: fx.Node) -> bool:
-            return bool(matching(node, self.setting.options.keep))
-
-        def restrictions(joint: fx.GraphModule) -> tuple[Legality, Overrides]:
-            return (self._legality, self.overrides) if joint is self.joint else self._find_restrictions(joint)
-
         if self.setting.options.tile and not self._tilings:
             count, whole_step = self.num_fwd_outputs, self.setting.whole_step
-            self._tilings = Tilings(self.joint, count, self.hints, frozen, restrictions, whole_step)
+            self._tilings = Tilings(self.joint, count, self.hints, self._is_frozen, self._restrictions, whole_step)
         schemes = self._tilings.schemes if self._tilings else ()
         return next(islice((scheme for scheme in schemes for _ in scheme.counts), number - 1, None), None)
 

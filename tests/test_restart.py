@@ -13,6 +13,7 @@ import remat
 from bench.workloads import causal_lm
 from remat.adapter import caches, inductor
 from remat.adapter.profiling import graphs_compiled
+from remat.passes import workspace
 from tests.exact.checks import assert_close, assert_identical
 from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
@@ -67,6 +68,27 @@ def test_a_kept_graph_is_planned_for_the_budget_that_it_has_now(traced):
     assert len(traced) == 3  # once for each plan
 
 
+@pytest.mark.slow
+def test_a_restart_on_a_machine_whose_ops_take_more_memory_plans_for_that(traced, monkeypatch):
+    measured = workspace._measured
+    restarted(*job(), budget="min")
+    before = remat.report().peak_bytes
+    monkeypatch.setattr(workspace, "_measured", lambda *args: measured(*args)._replace(workspace=2**16))
+    restarted(*job(), budget="min")
+    assert len(traced) == 2 and remat.report().graphs[0].plan.peak_bytes > before
+
+
+@pytest.mark.slow
+def test_a_restart_checks_where_it_offloads_to(tmp_path):
+    restarted(*job(), offload=tmp_path / "values")
+    (tmp_path / "values").rmdir()
+    (tmp_path / "values").touch()
+    torch.compiler.reset()
+    model, x = job()
+    with pytest.raises(remat.RematError, match="cannot offload 1 bytes"):
+        compiled(model, "inductor", budget="60%", offload=tmp_path / "values")(x)
+
+
 def flipped(content):
     middle = len(content) // 2
     return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
@@ -74,8 +96,8 @@ def flipped(content):
 
 def test_a_damaged_or_foreign_entry_is_ignored_and_replaced(entries, traced):
     expected = restarted(*job())
-    code, joint = sorted(entries.iterdir())
-    for path, damage in [(code, flipped), (joint, lambda content: content[:-9]), (code, lambda _: joint.read_bytes())]:
+    code, graph = sorted(entries.iterdir())
+    for path, damage in [(code, flipped), (graph, lambda content: content[:-9]), (code, lambda _: graph.read_bytes())]:
         path.write_bytes(damage(path.read_bytes()))
         traced.clear()
         assert_identical([restarted(*job()), restarted(*job())], [expected, expected])

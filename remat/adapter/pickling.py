@@ -6,7 +6,7 @@ torch's own pickler of graphs takes nearly as long to read one back as tracing d
 import io
 import pickle
 from collections.abc import Iterator
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ def dumps(value: object) -> bytes:
     try:
         with _disable_current_modes():
             _Pickler(file).dump(value)
-    except (TypeError, AttributeError) as error:  # how pickle refuses most objects
+    except (TypeError, AttributeError, RecursionError) as error:  # how pickle refuses most objects
         raise pickle.PicklingError(error) from error
     return file.getvalue()
 
@@ -54,18 +54,22 @@ class _Position(int):
     """Stands for a node in the arguments of another."""
 
 
-def _records(graph: fx.Graph) -> Iterator[tuple[Any, ...]]:
-    positions = {node: _Position(index) for index, node in enumerate(graph.nodes)}
+def _records(positions: dict[fx.Node, _Position]) -> Iterator[tuple[Any, ...]]:
     stacks: dict[object, object] = {}  # equal ones are read back once
-    for node in graph.nodes:
+    for node in positions:
         meta = {key: value for key, value in node.meta.items() if key not in LEFT_OUT}
         for key in filter(meta.get, MODULE_STACKS):  # a module's class may be local to a function
             stack = tuple((name, (source, None)) for name, (source, _) in meta[key].items())
             meta[key] = stacks.setdefault(stack, dict(stack))
-        yield node.op, node.target, node.name, *fx.map_arg((node.args, node.kwargs), positions.__getitem__), meta
+        arguments = fx.map_arg((node.args, node.kwargs), positions.__getitem__)
+        yield node.op, node.target, node.name, *arguments, meta, [int(positions[user]) for user in node.users]
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.positions = cache(lambda graph: {node: _Position(index) for index, node in enumerate(graph.nodes)})
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FakeTensor):
             if value.layout is not torch.strided or value.is_nested or value.is_conj() or value.is_neg():
@@ -82,7 +86,11 @@ class _Pickler(pickle.Pickler):
             raise pickle.PicklingError(f"it calls {value.name()}")
         if isinstance(value, fx.GraphModule):
             attributes = {node.target: getattr(value, node.target) for node in value.graph.find_nodes(op="get_attr")}
-            return _Unpickler.module, (list(_records(value.graph)), attributes)
+            return _Unpickler.module, (attributes, value.graph)
+        if isinstance(value, fx.Graph):
+            return _Unpickler.graph, (list(_records(self.positions(value))),)
+        if isinstance(value, fx.Node) and value in self.positions(value.graph):
+            return _Unpickler.node, (value.graph, int(self.positions(value.graph)[value]))
         if isinstance(value, CompiledFxGraph):
             if not value._fx_graph_cache_key:
                 raise pickle.PicklingError("Inductor does not keep its code")
@@ -97,6 +105,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self.fake_mode: Any = TracingContext.get().fake_mode
         self.storages: dict[int, Any] = {}
+        self.nodes: dict[fx.Graph, list[fx.Node]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         is_own = module == __name__ and name.startswith("_Unpickler.")
@@ -117,13 +126,21 @@ class _Unpickler(pickle.Unpickler):
     def op(self, name: str) -> Any:
         return reduce(getattr, name.split("."), torch.ops)
 
-    def module(self, records: list[tuple[Any, ...]], attributes: dict[str, Any]) -> fx.GraphModule:
-        graph, nodes = fx.Graph(), list[fx.Node]()
-        for op, target, name, *arguments, meta in records:
+    def module(self, attributes: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+        return module_of(attributes, graph)
+
+    def graph(self, records: list[tuple[Any, ...]]) -> fx.Graph:
+        nodes = self.nodes[graph := fx.Graph()] = []
+        for op, target, name, *arguments, meta, _ in records:
             args, kwargs = fx.node.map_aggregate(tuple(arguments), lambda a: nodes[a] if type(a) is _Position else a)
             nodes.append(node := graph.create_node(op, target, name=name))  # which is slow to check arguments
             node.args, node.kwargs, node.meta = args, kwargs, meta
-        return module_of(attributes, graph)
+        for node, (*_, users) in zip(nodes, records):  # edits change their order, and passes follow it
+            node.users = dict.fromkeys(map(nodes.__getitem__, users))
+        return graph
+
+    def node(self, graph: fx.Graph, position: int) -> fx.Node:
+        return self.nodes[graph][position]
 
     def code(self, key: str, guards: str | None) -> CompiledFxGraph:
         loadable = FxGraphCacheLoadable((key, []), guards)

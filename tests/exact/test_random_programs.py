@@ -38,6 +38,7 @@ MOST_REFUSALS = 3  # each names the lowest peak known so far: of the plan, of it
 CHOICES = ("aten.argmax", "aten.max", "aten.sort", "aten.topk")
 # The reference runs op by op, so Inductor must draw its numbers and round its casts. Scalar C++ compiles faster.
 LIKE_EAGER = {"fallback_random": True, "emulate_precision_casts": True, "cpp.simdlen": 1}
+JOINTS = {}  # of the program under test, by Dynamo's graph: a restart traces none
 
 
 class AtTightness(Coordinator):
@@ -65,21 +66,22 @@ class BackendWithReference:
         self.coordinator, self.as_reference, self.rows = coordinator, False, 0
 
     def __call__(self, module, inputs):
-        joints = []
+        key = module.print_readable(print_output=False, include_stride=True)
 
         class Recording(CachingCompiler if self.coordinator.options.compiler == "inductor" else Compiler):
             def compile(self, module, inputs, partition):
                 def recording(joint, *args, **kwargs):
-                    joints.append(fx.GraphModule(joint, copy.deepcopy(joint.graph)))
-                    if modules := partition(joint, *args, **kwargs):
-                        check_recomputed_nodes(modules[1])
-                    return modules
+                    JOINTS[key] = fx.GraphModule(joint, copy.deepcopy(joint.graph))
+                    forward, backward = partition(joint, *args, **kwargs)
+                    check_recomputed_nodes(backward)
+                    return forward, backward
 
                 return super().compile(module, inputs, recording)
 
         with dynamo.errors_unwrapped():
             planned = compile_under(self.coordinator, module, inputs, Recording)
-        return lambda *args: run_joint(joints[-1], args, self.rows) if self.as_reference else planned(*args)
+        joint = JOINTS[key]
+        return lambda *args: run_joint(joint, args, self.rows) if self.as_reference else planned(*args)
 
 
 def check_recomputed_nodes(backward):
@@ -213,6 +215,7 @@ def test_random_programs_are_exact_and_within_their_budgets(device, compiler, se
     counts, failures = Counter(), []
     for seed in seeds:
         program = random_program(seed, device)
+        JOINTS.clear()
         try:
             with cut_at_random(seed) if seed % 2 else nullcontext():
                 for _ in range(2 if compiler == "inductor" else 1):
