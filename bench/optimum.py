@@ -17,7 +17,6 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
-from remat.plan.bound import Bound
 from remat.plan.graph import Graph, Kind, Op, Value
 from remat.plan.search import LARGE_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, MOST_RECOMPUTATION, SMALL_GRAPH_EFFORT, Frontier
 
@@ -134,7 +133,7 @@ def bound_over_optimum(seed: int) -> tuple[float, float]:
         if frontier.lowest.peak_bytes < frontier.baseline.peak_bytes:
             break
     budget, once = rng.randrange(frontier.lowest.peak_bytes, frontier.baseline.peak_bytes), frontier.baseline.seconds
-    return Bound(graph).seconds(budget) - once, optimal_seconds(graph, budget) - once
+    return Frontier(graph).bound.seconds(budget) - once, optimal_seconds(graph, budget) - once
 
 
 def _report_bounds(seeds: range) -> None:

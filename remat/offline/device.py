@@ -1,9 +1,9 @@
 """The device that an analysis is for, and what it has to hold beside the step."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 from remat.errors import OptionError
@@ -88,8 +88,12 @@ class Occupancy:
         requests = {key: requests_of(variant.graph, plan) for key, (variant, plan) in choices.items()}
         return capacity.with_slack_for([requests[id(choice)] for choice in calls])
 
-    def peak_in_hooks(self, graph: Graph, plan: Plan) -> int:
+    @cached_property
+    def peak_in_hooks(self) -> Callable[[Choice], int]:
         """The most that a graph's backward holds while a hook updates one parameter, with the hook's temporaries."""
+        return cache(lambda choice: self._peak_in_hooks(choice.variant.graph, choice.plan))
+
+    def _peak_in_hooks(self, graph: Graph, plan: Plan) -> int:
         playback = check(graph, plan)
         segments_of(graph, plan, playback, within_peak=True)  # which has small gradients wait for each other
         largest = max((parameter.bytes for parameter in self.trained), default=0)
@@ -110,8 +114,7 @@ class Occupancy:
         if self.loop is not Loop.IN_BACKWARD:
             return list(stages)
         excess: dict[int | None, float] = {
-            number: self.peak_in_hooks(variant.graph, plan) - plan.backward_peak_bytes
-            for number, (variant, plan) in choices.items()
+            number: self.peak_in_hooks(choice) - choice.plan.backward_peak_bytes for number, choice in choices.items()
         }
         backward = (max(stage.fixed.backward_peak_bytes, excess.get(stage.graph, 0)) for stage in stages)
         return [replace(s, fixed=s.fixed._replace(backward_peak_bytes=size)) for s, size in zip(stages, backward)]
@@ -122,7 +125,7 @@ class Occupancy:
             temporaries = self.optimizer.temporary_bytes([parameter.bytes for parameter in self.trained], self.device)
             update = self.trained_bytes + temporaries if self.optimizer is not Optimizer.NONE else 0
         else:  # the peak of several calls has the hooks in it
-            update = self.peak_in_hooks(calls[0].variant.graph, calls[0].plan) if len(calls) == 1 else peak
+            update = self.peak_in_hooks(calls[0]) if len(calls) == 1 else peak
         values = (value for variant, _ in calls for value in variant.graph.values)
         kept = sum(value.bytes for value in values if value.kind is Kind.GRADIENT and not value.released)
         return DeviceMemory(

@@ -56,8 +56,8 @@ def _required(graph: Graph) -> set[int]:
 
 
 class Bound:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, tasks = graph, Tasks(graph)
+    def __init__(self, tasks: Tasks) -> None:
+        self._graph, self._least_peak = tasks.graph, least_peak(tasks.graph)
         self._baseline = Timeline(tasks, tasks.schedule_without_repeats())
 
     @cached_property
@@ -79,7 +79,7 @@ class Bound:
         """That any plan within the budget takes at least. Infinite if there is surely none."""
         if budget >= self._baseline.peak:
             return self._baseline.seconds
-        if budget < least_peak(self._graph):
+        if budget < self._least_peak:
             return math.inf
         tolerance = CLOSE_ENOUGH * self._baseline.seconds
         return self._baseline.seconds + max((m.added_seconds(budget, tolerance) for m in self._moments), default=0)

@@ -124,16 +124,17 @@ class Timeline:
 
     def plan(self) -> Plan:
         tasks, backward_start = self.tasks, self.backward_start
-        schedule = tuple(tasks.instructions(self.schedule[self.active][1:].tolist()))
+        run = self.schedule[self.active][1:]
+        reruns = map(tasks.all.__getitem__, run[tasks.is_rerun[run]].tolist())
         held = int(self.after[backward_start - 1])
         return Plan(
-            schedule=schedule,
+            schedule=tuple(tasks.instructions(run.tolist())),
             forward_peak_bytes=int(self.memory[:backward_start].max()),
             held_bytes=held,
             backward_peak_bytes=int(self.memory[backward_start + 1 :].max(initial=held)),
             seconds=self.seconds,
             extra_seconds=self.extra_seconds,
-            extra_flops=sum(tasks.graph.ops[index].flops for action, index in schedule if action is Action.RERUN),
+            extra_flops=sum(tasks.graph.ops[task.instruction.subject].flops for task in reruns),
         )
 
 

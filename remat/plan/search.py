@@ -113,7 +113,16 @@ class Frontier:
 
     def plans(self) -> list[Plan]:
         """Each lower and no faster than the one before."""
+        return self._plans
+
+    @cached_property
+    def _plans(self) -> list[Plan]:
         return [overlapped(timeline).plan() for timeline in self._timelines]
+
+    @cached_property
+    def bound(self) -> Bound:
+        """It knows of no gap."""
+        return Bound(Tasks(self.graph) if self._gap_bytes else self._tasks)
 
     @cached_property
     def _searched(self) -> list[Timeline]:
@@ -170,7 +179,7 @@ class _Search:
         start, lowest = self._start, min((timeline.peak for timeline in found), default=0)
         if not self._effort.bounds or not 0 < lowest < start.peak:
             return
-        bound = Bound(start.tasks.graph)
+        bound = Bound(start.tasks)
         for step in range(self._effort.bounds - 1, -1, -1):
             limit = lowest + int(lowest * ((start.peak / lowest) ** (step / self._effort.bounds) - 1))
             added = min(timeline.seconds for timeline in found if timeline.peak <= limit) - start.seconds

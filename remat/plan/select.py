@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from remat.plan.allot import Allotment, Cost, Stage, most_frugal, step_peak
 from remat.plan.audit import Footprint
-from remat.plan.bound import Bound
 from remat.plan.gradients import releasing
 from remat.plan.graph import Graph, Kind, Op, Plan
 from remat.plan.search import Frontier
@@ -40,10 +39,6 @@ class Variant:
         """Plans that hold little between the forward and the backward, which is when a step's other graphs run."""
         gap = (self.finest or self).frontier.baseline.peak_bytes
         return Frontier(self.graph, gap, like=self.finest.frontier_in_step if self.finest else None)
-
-    @cached_property
-    def bound(self) -> Bound:
-        return Bound(self.graph)
 
     def releasing(self, parameters: frozenset[int], plan: Plan | None = None) -> "Variant":
         """With the gradients of these inputs released, as far as `plan` allows."""

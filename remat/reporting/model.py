@@ -13,7 +13,8 @@ from remat.units import size_text
 
 
 def flops_run(graph: Graph, plan: Plan) -> int:
-    return sum(graph.ops[index].flops for action, index in plan.schedule if action in (Action.RUN, Action.RERUN))
+    ops, runs = graph.ops, (Action.RUN, Action.RERUN)
+    return sum(ops[index].flops for action, index in plan.schedule if action in runs)
 
 
 def variant_notes(variant: Variant) -> list[str]:
@@ -71,7 +72,7 @@ class GraphReport:
         least = math.inf
         for variant in self.variants():
             if variant.frontier.baseline.seconds < least:
-                least = min(least, variant.bound.seconds(budget))
+                least = min(least, variant.frontier.bound.seconds(budget))
         return least
 
     def least_extra_seconds(self, budget: int) -> float:

@@ -4,26 +4,27 @@ import random
 import pytest
 
 from bench.optimum import bound_over_optimum
-from remat.plan.bound import Bound, least_peak
+from remat.plan.bound import least_peak
 from remat.plan.search import LARGE_GRAPH_EFFORT, Frontier
 from tests.plan.graphs import awkward_graph, chain
 
 
 def test_each_result_that_does_not_fit_costs_its_op_again():
-    bound = Bound(chain(6))  # as the second gradient is made, from the first: both, and five results of 4 bytes
+    bound = Frontier(chain(6)).bound  # as the second gradient is made from the first: both, and five 4-byte results
     assert [bound.seconds(budget) - 12 for budget in (28, 24, 20)] == pytest.approx([0, 1, 2], abs=0.01)
 
 
 def test_no_plan_fits_below_one_op_and_its_inputs():
     assert least_peak(chain(4)) == 12
-    assert Bound(chain(4)).seconds(11) == math.inf
+    assert Frontier(chain(4)).bound.seconds(11) == math.inf
 
 
 def test_no_plan_of_an_awkward_graph_beats_the_bound():
     raised = 0
     for seed in range(60):
         graph = awkward_graph(random.Random(seed), 8)
-        bound, frontier = Bound(graph), Frontier(graph, effort=LARGE_GRAPH_EFFORT)
+        frontier = Frontier(graph, effort=LARGE_GRAPH_EFFORT)
+        bound = frontier.bound
         for plan in frontier.plans():
             assert least_peak(graph) <= plan.peak_bytes
             assert bound.seconds(plan.peak_bytes) <= plan.seconds + 1e-9
