@@ -43,9 +43,10 @@ def dumps(value: object) -> bytes:
 
 def loads(content: bytes) -> Any:
     """Into the compilation that is under way. Raises `ValueError` if something that it refers to is gone."""
+    unpickler = _Unpickler(io.BytesIO(content))
     try:
-        with _disable_current_modes():
-            return _Unpickler(io.BytesIO(content)).load()
+        with _disable_current_modes(), unpickler.fake_mode.shape_env.suppress_guards():  # such as on a tile's length
+            return unpickler.load()
     except (pickle.UnpicklingError, EOFError, AttributeError, ImportError, FXGraphCacheMiss) as error:
         raise ValueError(repr(error)) from error
 
