@@ -164,7 +164,9 @@ def test_a_llama_of_a_billion_parameters_runs_on_its_lowest_total(dtype, micro_b
         **sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True, use_cache=False
     )
     with card(), torch.device("cuda"):
-        model, ids = transformers.LlamaForCausalLM(config).to(dtype), torch.zeros(4, 4096, dtype=torch.long)
+        # Casting it would leave holes, which the optimizer's state fills in only one of the two jobs.
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        ids = torch.zeros(4, 4096, dtype=torch.long)
 
     def loss(run):
         with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.float32):
