@@ -6,10 +6,11 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import convolutions_run_channels_last, fake_mode_of, written_arguments
+from remat.adapter.ops import convolutions_run_channels_last, fake_mode_of, named_arguments, written_arguments
 from remat.passes import work
 from remat.passes.clean import results
 from remat.passes.nodes import BACKWARD, in_backward, is_tensor, storage_root, val, viewed
+from remat.passes.shapes import memory_order, product, shape_of
 from remat.passes.storages import addresses_storage
 
 OTHER_LAYOUT = "remat_other_layout"  # in the meta of an image that may not be channels last, so can't be reused
@@ -23,7 +24,10 @@ def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
     convolutions = [
         node for node in joint.graph.find_nodes(op="call_function", target=CONVOLUTION) if val(node).ndim == 4
     ]
-    if not convolutions or not convolutions_run_channels_last(joint) or any(map(addresses_storage, joint.graph.nodes)):
+    if not convolutions or not convolutions_run_channels_last(joint):
+        return set()
+    _write_reshapes_as_views(joint.graph)
+    if any(map(addresses_storage, joint.graph.nodes)):  # it would read other elements in another layout
         return set()
     read_by_backward = set()
     for convolution in convolutions:
@@ -50,6 +54,26 @@ def restore_layouts(forward: fx.GraphModule, positions: Sequence[int]) -> None:
             restored.meta = dict(root.meta)
             for user in users:
                 user.replace_input_with(root, restored)
+
+
+def _write_reshapes_as_views(graph: fx.Graph) -> None:
+    """Where `as_strided` only reshapes, as in a group norm's decomposition. A view is the same in any layout."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        source, has_offset = node.all_input_nodes[0], named_arguments(node)["storage_offset"] is not None
+        is_as_large = product(shape_of(source)) == product(shape_of(node))
+        if is_as_large and not has_offset and _is_contiguous(source) and _is_contiguous(node):
+            with graph.inserting_before(node):
+                view = graph.call_function(torch.ops.aten.view.default, node.args[:2])
+            view.meta = {key: value for key, value in node.meta.items() if key != "eager_input_vals"}
+            node.replace_all_uses_with(view)
+            graph.erase_node(node)
+
+
+def _is_contiguous(node: fx.Node) -> bool:
+    """Without a guard on its sizes."""
+    order = memory_order(val(node))
+    dims = [dim for dim in order or () if shape_of(node)[dim] != 1]
+    return order is not None and dims == sorted(dims)
 
 
 def _needs_copy(node: fx.Node) -> bool:

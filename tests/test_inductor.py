@@ -168,11 +168,27 @@ def test_only_ops_that_go_by_strides_keep_a_convolutions_operands_from_being_cop
     assert [addresses_storage(graph.call_function(op.default)) for op in ops] == [True, True, True, False, False]
 
 
+def test_the_copies_for_a_convolution_are_planned_beside_a_group_norm():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8))
+    graph = remat.analyze(model, torch.randn(2, 8, 6, 6), budget="100%").graphs[0].graph
+    assert [graph.values[op.outputs[0]].shape for op in graph.ops if op.target == "aten.clone"] == [
+        (2, 8, 6, 6),
+        (8, 8, 3, 3),
+    ]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "tail",
-    [lambda y: y, torch.relu, lambda y: y.relu().flatten(2).mT, lambda y: y.relu().as_strided((36, 16), (16, 1)) * 2],
-    ids=["itself", "elementwise", "view", "as_strided"],
+    [
+        lambda y: y,
+        torch.relu,
+        lambda y: y.relu().flatten(2).mT,
+        lambda y: y.relu().as_strided((36, 16), (16, 1)) * 2,
+        lambda y: y.relu().as_strided((36, 16), (1, 36)) * 2,
+        lambda y: nn.functional.group_norm(y, 2, torch.arange(8.0), torch.ones(8)),
+    ],
+    ids=["itself", "elementwise", "view", "as_strided as a reshape", "as_strided", "group norm"],
 )
 def test_what_follows_a_convolution_has_eagers_values_and_strides(tail):
     weight, x = torch.randn(8, 8, 3, 3, requires_grad=True), torch.randn(2, 8, 6, 6)
