@@ -65,9 +65,8 @@ def test_importing_remat_and_its_backend_leaves_transformers_alone():
 @pytest.mark.parametrize("job", ["sft", "dpo", "grpo", pytest.param("qlora", marks=pytest.mark.slow)])
 def test_a_trl_job_trains_and_evaluates_as_it_does_uncompiled_and_below_checkpointing(job, tmp_path):
     trainers, figures = [], [{}, {}]
-    size = replace(SMALL, width=64)  # or the layer holds under 1% of the head's memory, too little to compile again for
     for callbacks, found in zip([[], [callback()]], figures):
-        trainers.append(trainer_for(job, size, tmp_path, callbacks, max_steps=3, **EVALUATING))
+        trainers.append(trainer_for(job, SMALL, tmp_path, callbacks, max_steps=3, **EVALUATING))
         measure_last_step(trainers[-1], found)
         trainers[-1].train()
     checkpointed, ours = trainers

@@ -9,6 +9,7 @@ from remat.step.policy.sharing import candidates_of
 from remat.step.records import NEGLIGIBLE, Goal, GraphRecord, Phase, Revision, StepRecord
 
 WORTH_RECOMPILING = 0.99  # of the step's predicted time or its peak: the cost model cannot tell a smaller gain
+WORTH_IT_AT_MIN = 0.999  # of its peak, which is all that "min" asks about
 MOST_REPLANS = 2  # of one frame, so that plans which keep missing end in the lowest plans, and not in a loop
 NOT_REVIEWED = (Phase.INITIAL, Phase.PROVISIONAL)
 
@@ -84,7 +85,7 @@ def _a_guess_can_be_bettered(step: StepRecord, budget: Budget) -> Revision | Non
         return None
     better = selection.seconds < step.seconds * WORTH_RECOMPILING
     if budget.bytes is None:
-        better = selection.peak < step.peak * WORTH_RECOMPILING or (better and selection.peak <= step.peak)
+        better = selection.peak < step.peak * WORTH_IT_AT_MIN or (better and selection.peak <= step.peak)
     return Revision(goal, _changed(step, selection), is_only_faster=is_only_faster) if better else None
 
 
@@ -100,7 +101,7 @@ REASONS = (
 def _has_better_plan(graph: GraphRecord, budget: Budget) -> bool:
     plan, candidates = graph.choice.plan, graph.range.candidates
     if budget.bytes is None:
-        return candidates.lowest().plan.peak_bytes < plan.peak_bytes * WORTH_RECOMPILING
+        return candidates.lowest().plan.peak_bytes < plan.peak_bytes * WORTH_IT_AT_MIN
     fastest = Part(candidates, graph.audits).within(budget.bytes)
     return fastest is not None and fastest.plan.seconds < plan.seconds * WORTH_RECOMPILING
 
