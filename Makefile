@@ -6,7 +6,7 @@ VENV ?= .venv-$(TORCH)
 TRITON_2.13.0 := triton==3.7.1
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint venv
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
@@ -25,7 +25,11 @@ lint: $(VENV)/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+venv: $(VENV)/ready
+
+# pip would compile on one core. Some packages have files for a newer Python, so compiling may fail.
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH) $(TRITON_$(TORCH)) --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch==$(TORCH) $(TRITON_$(TORCH)) --editable ".[dev]"
+	$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 	touch $@

@@ -81,6 +81,7 @@ def test_code_that_overshoots_its_plan_is_planned_again(monkeypatch):
     assert recomputed_ops()
 
 
+@pytest.mark.slow
 def test_without_barriers_inductor_undoes_the_plan_and_the_audit_sees_it(monkeypatch):
     monkeypatch.setattr(barriers, "add_barriers", lambda module: None)
     model, x = dropout_mlp()

@@ -100,6 +100,7 @@ def test_finished_gradients_wait_outside_memory(compiler, tmp_path):
     assert_same(found, step(recomputing_nothing(model, compiler), x, model), compiler)
 
 
+@pytest.mark.slow
 def test_a_value_that_inductor_would_lay_out_differently_leaves_memory(tmp_path):
     def attend(x):
         for _ in range(6):

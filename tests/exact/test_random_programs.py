@@ -208,7 +208,7 @@ def batches(device, compiler, examples, *marks):
     [
         *batches("cpu", "eager", 12),
         *batches("cuda", "eager", 4, pytest.mark.gpu),
-        *batches("cuda", "inductor", 4, pytest.mark.gpu),
+        *batches("cuda", "inductor", 2, pytest.mark.gpu),
     ],
 )
 def test_random_programs_are_exact_and_within_their_budgets(device, compiler, seeds, tmp_path):

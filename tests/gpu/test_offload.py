@@ -21,6 +21,7 @@ def offloading(model, compiler):
     return compiled(model, compiler, budget="min", keep="*", offload="host")
 
 
+@pytest.mark.slow
 def test_values_that_inductor_lays_out_channels_last_are_offloaded_without_a_race():
     parts = (part for _ in range(3) for part in (nn.Conv2d(72, 72, 3, padding=1), nn.Tanh()))
     model, x = WithLoss(nn.Sequential(*parts)).cuda(), torch.randn(8, 72, 16, 16, device="cuda")

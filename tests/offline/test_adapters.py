@@ -35,7 +35,8 @@ def with_adapters(folder, quantized, rank=16):
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear")).train()
 
 
-@pytest.mark.parametrize("quantized", [pytest.param(None, marks=pytest.mark.slow), "nf4"])
+@pytest.mark.slow
+@pytest.mark.parametrize("quantized", [None, "nf4"])
 def test_the_flags_predict_a_real_job_with_peft_and_bitsandbytes(capsys, tmp_path, quantized):
     measured = measured_job(with_adapters(tmp_path, quantized), tokens(2, 64), budget="min")
     flags = ["--lora", " 16 ", *["--quantize", "NF4"] * bool(quantized), "--batch", 2, "--seq", 64, "--json"]

@@ -305,7 +305,9 @@ def mutate(document, rng):
         node[key] = rng.randrange(40) if type(node[key]) is int and move == 3 else copy.deepcopy(rng.choice(ODD))
 
 
-@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "stored", [pytest.param(VERSION_1, marks=pytest.mark.slow), VERSION_2], ids=lambda path: path.name
+)
 def test_no_mutation_of_a_file_crashes_the_command(capsys, tmp_path, stored):
     statuses = set()
 

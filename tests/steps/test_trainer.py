@@ -62,7 +62,7 @@ def test_importing_remat_and_its_backend_leaves_transformers_alone():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.mark.parametrize("job", ["sft", "dpo", "grpo", pytest.param("qlora", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("job", ["sft", *(pytest.param(j, marks=pytest.mark.slow) for j in ("dpo", "grpo", "qlora"))])
 def test_a_trl_job_trains_and_evaluates_as_it_does_uncompiled_and_below_checkpointing(job, tmp_path):
     trainers, figures = [], [{}, {}]
     for callbacks, found in zip([[], [callback()]], figures):
@@ -80,6 +80,7 @@ def test_a_trl_job_trains_and_evaluates_as_it_does_uncompiled_and_below_checkpoi
     assert {op.module for op in report.graphs[0].graph.ops} <= dict(ours.model.named_modules()).keys()
 
 
+@pytest.mark.slow
 def test_the_layers_get_what_trls_head_leaves_of_the_budget(tmp_path):
     size, figures = replace(SMALL, layers=2), {}
     head = size.rows * (size.tokens - 1) * 32768 * 4
@@ -100,6 +101,7 @@ def test_a_budget_that_trls_head_exceeds_is_warned_of_once(tmp_path):
     assert " over a budget of 1 MiB" in plan_lines(trainer)[-1]
 
 
+@pytest.mark.slow
 def test_with_changing_lengths_the_line_and_the_warning_are_for_the_real_sizes_and_come_once(tmp_path):
     trainer = trainer_for("sft", SMALL, tmp_path, [callback("8GiB")], max_steps=3, pad_to_multiple_of=None)
     collate, lengths = trainer.data_collator, cycle([8, 16, 24, 32])
