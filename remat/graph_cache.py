@@ -58,6 +58,7 @@ class CachingCompiler(InductorCompiler):
         return compiled
 
     def _plan(self, program: Program, setting: Setting) -> bool:
+        self.coordinator.progress.phase = "planning"
         with aot_cache.as_when_partitioning(self.config):
             if is_of_use := program.resume(setting):
                 self.coordinator.plan(self.graph, program)
