@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.tracing import empty_graph_like, faking
-from remat.passes.nodes import BACKWARD, tensors_of, val, viewed
+from remat.passes.nodes import BACKWARD, RESHAPE, tensors_of, val, viewed
 
 # A new node takes its module, source line and autocast state from the original that it is made for.
 ORIGIN_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
@@ -37,7 +36,7 @@ def insert(origin: fx.Node, before: fx.Node, backward: bool, op: Any, *args: Any
 def trace_views_again(node: fx.Node) -> None:
     """For a node whose storage or strides have changed."""
     for user in node.users:
-        if viewed(user) is node or user.target is torch.ops.aten.reshape.default:
+        if viewed(user) is node or user.target is RESHAPE:
             with faking(tensors_of(node)[0]):
                 user.meta["val"] = evaluate(user)
             trace_views_again(user)

@@ -90,12 +90,12 @@ def viewed(node: fx.Node) -> fx.Node | None:
     """The node whose storage this one shares, if it is a view."""
     if node.op != "call_function" or not node.args or not isinstance(base := node.args[0], fx.Node):
         return None
-    if (target := node.target) is operator.getitem:
+    if is_getitem(node):
         return base if viewed(base) else None
-    if target is RESHAPE:
+    if node.target is RESHAPE:
         return base if same_storage(val(node), val(base)) else None
-    is_view = returns_view(target) and target.namespace in ("aten", "prims")  # type: ignore[union-attr]
-    return base if is_view or target is UNSAFE_VIEW else None
+    is_view = returns_view(node.target) and namespace(node) in ("aten", "prims")
+    return base if is_view or node.target is UNSAFE_VIEW else None
 
 
 def storage_root(node: fx.Node) -> fx.Node:

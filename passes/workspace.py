@@ -60,8 +60,8 @@ class Workspaces:
     def are_unchanged(self) -> bool:
         """Measures its ops again: it may come from another machine, or a run with other threads or less memory."""
         with suppress(MemoryError):
-            found = {key: _measured(*key, torch.get_num_threads()) for key in self._measurements}
-            return found == self._measurements and not self.out_of_memory
+            same = (_measured(*key, torch.get_num_threads()) == usage for key, usage in self._measurements.items())
+            return not self.out_of_memory and all(same)
         return False
 
     @property

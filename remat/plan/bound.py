@@ -59,6 +59,7 @@ class Bound:
     def __init__(self, tasks: Tasks) -> None:
         self._graph, self._least_peak = tasks.graph, least_peak(tasks.graph)
         self._baseline = Timeline(tasks, tasks.schedule_without_repeats())
+        self._tolerance = CLOSE_ENOUGH * self._baseline.seconds
 
     @cached_property
     def _moments(self) -> list["_Moment"]:
@@ -81,13 +82,12 @@ class Bound:
             return self._baseline.seconds
         if budget < self._least_peak:
             return math.inf
-        tolerance = CLOSE_ENOUGH * self._baseline.seconds
-        return self._baseline.seconds + max((m.added_seconds(budget, tolerance) for m in self._moments), default=0)
+        added = (moment.added_seconds(budget, self._tolerance) for moment in self._moments)
+        return self._baseline.seconds + max(added, default=0)
 
     def hardest_cut(self, budget: int) -> tuple[int, set[int]] | None:
         """The op that sets the bound for a budget, and the values to keep in memory while it runs, if any fit."""
-        tolerance = CLOSE_ENOUGH * self._baseline.seconds
-        moment = max(self._moments, key=lambda moment: moment.added_seconds(budget, tolerance), default=None)
+        moment = max(self._moments, key=lambda moment: moment.added_seconds(budget, self._tolerance), default=None)
         if moment is None or (saved := moment.fastest_within(budget)) is None:
             return None
         return moment.index, set(np.flatnonzero(saved).tolist())
