@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import accumulation, budgets, compare, job, lowest, offline, offload, results, steps, trainers
+from bench import accumulation, budgets, compare, job, lowest, offline, offload, results, smollm, steps, trainers
 
 MEASURING_COMMANDS = {
     "compare": compare,
@@ -18,6 +18,7 @@ MEASURING_COMMANDS = {
     "lowest": lowest,
     "steps": steps,
     "trainers": trainers,
+    "smollm": smollm,
     "offline": offline,
     "offload": offload,
 }

@@ -44,6 +44,8 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "compilations": ("compilations", str),
     "first_step_seconds": ("first\nstep, s", "{:.1f}".format),
     "step_seconds": ("step, s", "{:.3f}".format),
+    "cpu_seconds": ("CPU time, s", "{:.1f}".format),
+    "cpu_time_vs_peer": ("CPU time /\npeer's", "{:.2f}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "time_vs_inductor": ("time /\ninductor's", _ratio),
     "time_vs_peer": ("time /\npeer's", _ratio),
@@ -65,7 +67,7 @@ def recording(name: str, rows: list[Row]) -> Iterator[Row]:
         progress.print_exception(max_frames=6)
         row["error"] = f"{type(error).__name__}: {error}".splitlines()[0]
     else:
-        if row["peak_bytes"] > row.get("budget_bytes", row["peak_bytes"]):
+        if "budget_bytes" in row and row["peak_bytes"] > row["budget_bytes"]:
             row["error"] = "over the budget"
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import argument_names, named_arguments, op_name
+from remat.passes.clean import with_ancestors
 from remat.passes.editing import insert
 from remat.passes.nodes import in_backward, is_getitem, is_tensor, storage_root, val
 from remat.passes.positions import SAME_VALUES, Affine, Positions
@@ -80,6 +81,19 @@ def simplify_masks(graph: fx.Graph) -> None:
         for node in filter(None, (call, backward)):
             _set(node, _mask_name(node), biases[key] if terms.of_keys else None)
             _set(node, "is_causal", terms.causal)
+
+
+def masks_made_from(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
+    """Return the values by which these inputs alone become attention's mask, such as its form in floats.
+
+    If every block of a model is given one mask, no block should hold a copy of its own.
+    """
+    found = set[fx.Node]()
+    for mask in filter(None, (mask_of(node) for node in graph.nodes if inputs and node.target in BACKWARDS)):
+        made = {node for node in with_ancestors([mask]) if is_tensor(node) and not in_backward(node)}
+        if {node for node in made if node.op == "placeholder"} <= inputs:
+            found |= {node for node in made if node.op == "call_function" and storage_root(node) is node}
+    return found
 
 
 def _has_gradient(backward: fx.Node) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from remat.errors import BudgetError, RematError
 
 if TYPE_CHECKING:
+    from remat.blocks.model import compile
     from remat.latest_report import report
     from remat.measuring import measure
     from remat.offline.analysis import analyze
@@ -14,12 +15,13 @@ if TYPE_CHECKING:
     from remat.verifying import verify
 
 __version__ = "0.1.0"
-__all__ = ["BudgetError", "RematError", "Report", "analyze", "measure", "partitioner", "report", "verify"]
+__all__ = ["BudgetError", "RematError", "Report", "analyze", "compile", "measure", "partitioner", "report", "verify"]
 
 # These load on first use, so that `remat --help` need not import torch.
 _HOMES = {
     "Report": "remat.reporting.report",
     "analyze": "remat.offline.analysis",
+    "compile": "remat.blocks.model",
     "measure": "remat.measuring",
     "partitioner": "remat.partition",
     "report": "remat.latest_report",

@@ -30,7 +30,8 @@ from remat.runtime.lazy_outputs import with_lazy_outputs
 from remat.stack import with_stack_space
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
-from remat.step.observe import has_own_checkpointing, observe_frame
+from remat.step.model_call import current_call
+from remat.step.observe import compiled_model, has_own_checkpointing, observe_frame
 
 _coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
 
@@ -73,15 +74,14 @@ def compile_under(
 ) -> Callable[..., Any]:
     stamp(module)
     split_4bit_products(module)
-    callers = dynamo.calling_modules()
-    if (model := dynamo.compiled_model(callers)) is not None:
+    callers, call = dynamo.calling_modules(), current_call.get()
+    if (model := compiled_model(callers, call)) is not None:
         owner = dynamo.frame_module()
         name_modules(module, model, callers if owner is None else [*callers, owner])
     if has_own_checkpointing(callers):
         coordinator.warn_once([own_checkpointing()])
-    graph = CompiledGraph(
-        observe_frame(module, inputs, callers), dynamo.retirement(), wide_outputs=wide_outputs(module)
-    )
+    frame, strategy = observe_frame(module, inputs, callers, call), call.strategy if call else None
+    graph = CompiledGraph(frame, dynamo.retirement(), wide_outputs=wide_outputs(module), strategy=strategy)
     count = len(results(module.graph))
     lazy = leave_out(module, graph.wide_outputs) if coordinator.options.lazy_outputs else []
     with coordinator.progress.compiling(graph.frame.name), collecting_seldom():

@@ -61,6 +61,7 @@ class Compiler:
             self.coordinator.options,
             self.inductor,
             is_parameter=lambda node: aot.input_position(node) in parameters,
+            shared_inputs=tuple(sorted(self.graph.frame.shared_inputs)),
             replay=self.replay,
             spare_tangents=not history.all_outputs_used,
             retained=history.retained,

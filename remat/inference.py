@@ -45,13 +45,16 @@ def compile_within_budget(
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
     device = next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu"))
     budget = _budget(coordinator, device)
+    rest = graph.frame.rest_of_step
+    if graph.strategy and rest and not budget.is_relative and rest.later_bytes / 2 > (budget.bytes or 0):
+        graph.strategy.give_up_blocks()  # Half of what an uncompiled loss takes is for its backward.
     if _guard_if_it_fits(module.graph, Ranges(symbols_of(values), tensors, {}), budget):
         return None
     forward, _ = copy_of(module)
     for node in forward.graph.nodes:
         node.meta |= pass_meta(backward=False)  # tracing marks no pass here, or the wrong one for a write
     graph.program = program = Program(forward, len(results(module.graph)), setting)
-    frame, audits = replace(graph.frame, scope=Scope.WHOLE), dict[Plan, Footprint]()
+    frame, audits = replace(graph.frame, scope=Scope.WHOLE, rest_of_step=None), dict[Plan, Footprint]()
     while True:
         new = replace(shapes.compilation_of(frame, program, {}, coarse=True), attempt=graph.attempts + 1, audits=audits)
         graph.decision = policy.decide(new, budget)

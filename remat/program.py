@@ -17,7 +17,7 @@ from remat.hardware import profile_of, unknown_card
 from remat.lowered import FusedGraph, LoweredGraph
 from remat.options import Options
 from remat.passes import work
-from remat.passes.attention import simplify_masks
+from remat.passes.attention import masks_made_from, simplify_masks
 from remat.passes.clean import clean, remove_dead_nodes
 from remat.passes.counts import count_limits
 from remat.passes.default_dtype import pin_default_dtype
@@ -62,6 +62,7 @@ class Setting:
     inductor: bool
     is_parameter: Callable[[fx.Node], bool] = field(repr=False)
     replay: Callable[[torch.device], Replay] = field(default=lambda device: Replay(), repr=False)
+    shared_inputs: tuple[int, ...] = ()  # the positions of arguments that many calls get, and that none should copy
     spare_tangents: bool = False  # plan as if outputs beside a loss, such as logits, get no gradient
     retained: bool = False  # plan for a backward that frees no saved value
     whole_step: bool = False  # nothing runs between its forward and its backward
@@ -142,10 +143,14 @@ class Program:
 
     def _find_restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
         setting, inputs = self.setting, joint.graph.find_nodes(op="placeholder")
-        readable = {node for node in inputs if setting.is_parameter(node) or node.name in self.copied_inputs}
+        shared = {node for node in inputs if aot.input_position(node) in setting.shared_inputs}
+        readable = shared | {node for node in inputs if setting.is_parameter(node) or node.name in self.copied_inputs}
         legality = find_legality(joint, self.num_fwd_outputs, readable, self.pure, setting.replay(self.torch_device))
         keep, recompute = setting.options.keep, setting.options.recompute
-        return legality, find_overrides(joint.graph, keep, recompute, bool(self.offload_to), legality)
+        overrides = find_overrides(joint.graph, keep, recompute, bool(self.offload_to), legality)
+        masks = filter(legality.may_recompute, masks_made_from(joint.graph, shared))
+        overrides.of = dict.fromkeys(masks, Override.RECOMPUTE) | overrides.of
+        return legality, overrides
 
     def _fused(self, joint: fx.GraphModule, legality: Legality, overrides: dict[fx.Node, Override]) -> FusedGraph:
         facts = Facts(

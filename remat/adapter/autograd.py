@@ -74,12 +74,12 @@ def running_backward() -> list[Node]:
         frame: FrameType | None = stack
         while frame and frame.f_code is not _engine_run_backward.__code__:
             frame = frame.f_back
-        if frame and running in (nodes := _nodes_under(frame.f_locals["t_outputs"])):
+        if frame and running in (nodes := nodes_under(frame.f_locals["t_outputs"])):
             return sorted(nodes, key=lambda node: node._sequence_nr())
     return []
 
 
-def _nodes_under(roots: Iterable[Any]) -> dict[Node, None]:
+def nodes_under(roots: Iterable[Any]) -> dict[Node, None]:
     """An ordered set. A root is a tensor or a gradient edge."""
     edges = (torch.autograd.graph.get_gradient_edge(root) if isinstance(root, torch.Tensor) else root for root in roots)
     pending: list[Node | None] = [edge.node for edge in edges]
@@ -98,7 +98,7 @@ def leaf_of(node: Node | None) -> torch.Tensor | None:
 
 def leaves_under(roots: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors that a backward from `roots` would give a `.grad`."""
-    return [leaf for leaf in map(leaf_of, _nodes_under(roots)) if leaf is not None]
+    return [leaf for leaf in map(leaf_of, nodes_under(roots)) if leaf is not None]
 
 
 def compiled_backward_of(node: Node | None) -> Any:

@@ -2,19 +2,21 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from traceback import FrameSummary
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo.config
 from torch import fx, nn
-from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
-from torch._dynamo.exc import ShortenTraceback
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, skip_code
+from torch._dynamo.exc import ShortenTraceback, TorchDynamoException
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_compilation_metrics
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._guards import CompileContext, Guard, Source, TracingContext
 
 from remat import errors
@@ -25,6 +27,8 @@ RESUMED = "torch_dynamo_resume_in"  # starts the name of the function that Dynam
 # A cache entry counts towards the recompile limit only if the frame's locals hold the live objects in its
 # `id_matched_objs`. No local has this name, so a weak reference to any live object under it stops the entry counting.
 RETIRED = "<no local>"
+_HAS_OWN_MARK = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")  # It has from torch 2.13 on.
+DYNAMIC_DIMENSIONS = "_dynamo_propagated_dynamic_indices" if _HAS_OWN_MARK else "_dynamo_weak_dynamic_indices"
 
 
 class _Unwrapped(ShortenTraceback):
@@ -62,6 +66,11 @@ def errors_unwrapped() -> Iterator[None]:
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.disable(function)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo then still traces the function into a caller's graph, but compiles no graph that starts in it."""
+    skip_code(function.__code__)
 
 
 def without_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,7 +157,62 @@ def compilations_left() -> int:
 
 def allowing_compilations(count: int) -> AbstractContextManager[Any]:
     """Inside, Dynamo compiles each frame at least this many times before it runs new inputs eagerly."""
-    return torch._dynamo.config.patch(recompile_limit=max(count, torch._dynamo.config.recompile_limit))
+    config = torch._dynamo.config
+    return config.patch(
+        recompile_limit=max(count, config.recompile_limit),
+        accumulated_recompile_limit=max(2 * count, config.accumulated_recompile_limit),
+    )
+
+
+def without_cuts_at_buckets() -> AbstractContextManager[Any]:
+    """Inside, Dynamo does not cut a graph where DDP's buckets of gradients end."""
+    return torch._dynamo.config.patch(optimize_ddp=False)
+
+
+class GraphBreak(Exception):
+    """Dynamo cannot make one graph of a function. None of the function has run."""
+
+    def __init__(self, error: TorchDynamoException) -> None:
+        super().__init__()
+        self.stack: list[FrameSummary] = list(getattr(error, "real_stack", None) or ())
+        self.reason = str(error).strip().partition("\n\n")[0]
+
+
+def call_as_one_graph(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Raise `GraphBreak` where Dynamo would break the graph of a compiled function, or run it eagerly.
+
+    `fullgraph=True` would also have Dynamo trace `.item()` and `nonzero`, whose sizes a plan can only guess.
+    """
+    try:
+        with torch._dynamo.error_on_graph_break(True):
+            return compiled(*args, **kwargs)
+    except ShortenTraceback:  # The backend has failed, and not the tracing.
+        raise
+    except TorchDynamoException as error:
+        found = GraphBreak(error)
+    raise found
+
+
+@contextmanager
+def sizes_may_change(tensors: Iterable[torch.Tensor], sizes: Container[int]) -> Iterator[None]:
+    """Inside, Dynamo gives a symbol to each dimension of these tensors that has one of these sizes.
+
+    This is the mark that AOTAutograd leaves on a graph's outputs. Dynamo guards on that of `maybe_mark_dynamic`, so it
+    would compile again whenever a length happened to equal another dimension.
+    """
+    plain = (tensor for tensor in tensors if not tensor.is_nested and not isinstance(tensor, nn.Parameter))
+    earlier = {tensor: vars(tensor).get(DYNAMIC_DIMENSIONS) for tensor in plain}
+    for tensor, marked in earlier.items():
+        vars(tensor)[DYNAMIC_DIMENSIONS] = {
+            *(marked or ()),
+            *(n for n, size in enumerate(tensor.shape) if size in sizes),
+        }
+    try:
+        yield
+    finally:
+        for tensor, marked in earlier.items():
+            vars(tensor).pop(DYNAMIC_DIMENSIONS, None)
+            vars(tensor).update({DYNAMIC_DIMENSIONS: marked} if marked else {})
 
 
 class UnbackedInput(NamedTuple):

@@ -11,6 +11,7 @@ from remat.units import size_text
 MOST_LISTED = 4  # parts of a peak, so that they fit on a line
 WORTH_TELLING = 0.01  # of the device; a smaller gain is not worth a change to the user's set-up
 COMPILE_MORE = "Compile the whole model with its loss, and see TORCH_LOGS=graph_breaks for code that Dynamo skips."
+SMALLER_BATCH = "Use a smaller batch or a larger budget."
 
 
 def plan_line(graph: GraphReport) -> str:
@@ -26,14 +27,14 @@ def plan_figures(peak: int, budget: int | None, baseline: int, extra_flops: floa
     )
 
 
-def mostly_uncompiled(held: float) -> str:
+def mostly_uncompiled(held: float, cure: str) -> str:
     return (
         f"Most of this step's memory, about {size_text(held)}, is held by code that remat did not compile, "
-        f"where it cannot be fitted to the budget. {COMPILE_MORE}"
+        f"where it cannot be fitted to the budget. {cure}"
     )
 
 
-def over_the_budget(budget: int, measured: int | None, peak: int, live: Counter[str], mostly: bool) -> str:
+def over_the_budget(budget: int, measured: int | None, peak: int, live: Counter[str], mostly: bool, cure: str) -> str:
     """`peak` is for the largest sizes that the plans serve. `mostly` says that uncompiled code holds the most."""
     found = f"may take {size_text(peak)}"
     if measured is not None:
@@ -41,8 +42,24 @@ def over_the_budget(budget: int, measured: int | None, peak: int, live: Counter[
     return (
         f"No plan keeps this step within the budget of {size_text(budget)}. It {found}, with up to {_listed(live)} "
         + ("Most of this step's memory is out of remat's reach. " if mostly else "")
-        + COMPILE_MORE
+        + cure
     )
+
+
+def blocks_over_the_budget(budget: int, peak: int) -> str:
+    return (
+        f"A step took {size_text(peak)}, over the budget of {size_text(budget)}, with the model's blocks compiled one "
+        "by one. From the next step on, the model is compiled whole."
+    )
+
+
+def dynamos_reason(obstacle: tuple[str, str]) -> str:
+    return f"Dynamo could not compile {obstacle[0]}. Its reason:\n{obstacle[1]}"
+
+
+def checkpointed_instead(obstacle: tuple[str, str], is_checkpointed: bool) -> str:
+    fate = "is checkpointed" if is_checkpointed else "runs as it is, since a checkpoint might change its arguments"
+    return f"Each {obstacle[0]} {fate}. Dynamo could not compile it: {obstacle[1].splitlines()[0]}"
 
 
 def no_backward_over_the_budget(graph: GraphReport) -> str:
@@ -82,16 +99,19 @@ def nothing_planned(obstacle: tuple[str, str] | None) -> str:
         "gradients enabled. If you have:"
     )
     if obstacle:
-        return f"{start} Dynamo could not compile {obstacle[0]}. Its reason:\n{obstacle[1]}"
+        return f"{start} {dynamos_reason(obstacle)}"
     return (
         f"{start} model.compile() compiles nothing for torch's own containers, such as nn.Sequential; use "
-        "torch.compile(model, backend='remat') and call what it returns."
+        "remat.compile(model), or torch.compile(model, backend='remat') and call what it returns."
     )
 
 
-def nothing_compiled(obstacle: tuple[str, str] | None) -> str:
-    why = f"Dynamo could not compile {obstacle[0]}: {obstacle[1]}" if obstacle else "The trainer never called it."
-    return f"No part of the model reached remat, so it trains with no budget and no checkpointing. {why}"
+def nothing_compiled(of_a_block: tuple[str, str] | None, of_the_model: tuple[str, str] | None) -> str:
+    """The arguments are Dynamo's obstacles. A block that has one is checkpointed."""
+    how = "no budget, and with its blocks checkpointed" if of_a_block else "no budget and no checkpointing"
+    obstacle = of_a_block or of_the_model
+    why = dynamos_reason(obstacle) if obstacle else "Its blocks were never called, or torch.compile is turned off."
+    return f"No part of the model reached remat, so it trains with {how}. {why}"
 
 
 def own_checkpointing() -> str:

@@ -13,6 +13,7 @@ from functools import partial
 from types import GeneratorType
 from typing import Any
 
+import torch
 from torch.autograd.graph import Node
 
 from remat.adapter import autograd
@@ -32,9 +33,10 @@ from remat.step import policy, reports, shapes
 from remat.step.graph import CompiledGraph
 from remat.step.history import FrameHistory
 from remat.step.job import Job, capacity_for_step, has_own_slack, requests_by_call
+from remat.step.model_call import Strategy, current_call
 from remat.step.observe import ObservedStep, observe_step
 from remat.step.phases import Trigger, advance
-from remat.step.records import Compilation, Decision, Frame, Phase, Scope, Verdict
+from remat.step.records import Compilation, Decision, Frame, Goal, Phase, Scope, Verdict
 
 log = logging.getLogger("remat")
 
@@ -64,6 +66,7 @@ class Coordinator:
         self.measurement: Measurement | None = None
         self.reviewed: dict[Hashable, ObservedStep] = {}
         self.latest_step: ObservedStep | None = None
+        self.highest_peak = 0  # of the steps that have been measured
         self.warned: set[str] = set()
 
     def history(self, frame: Frame) -> FrameHistory:
@@ -110,6 +113,9 @@ class Coordinator:
             peak = graph.choice.plan.peak_bytes
             if program.measure_within(peak):
                 continue
+            # A share is of the whole step, so only a step that has run can show that it is out of reach.
+            if graph.strategy and not graph.decision.fits and (step or not budget.is_relative):
+                graph.strategy.give_up_blocks()
             if not (
                 capacity and has_own_slack(graph) and (lower := capacity.lowered_for(peak, *requests_by_call([graph])))
             ):
@@ -151,6 +157,8 @@ class Coordinator:
         if graph.errors:
             raise graph.errors.pop()
         graph.latest_sizes = sizes
+        if call := current_call.get():
+            call.compiled_calls += 1
         self.calls.append((graph, id(args[graph.frame.trained[0]]) if graph.frame.trained else 0, sizes))
         self.has_checked = False
         if autograd.in_backward():  # a checkpoint runs it again
@@ -167,6 +175,7 @@ class Coordinator:
     ) -> Any:
         if self.options.budget.is_relative and any(size > graph.record.range.sizes[s] for s, size in sizes.items()):
             return compiled(*args)  # a share of these sizes' peak is not the budget in bytes that it was planned for
+        graph.largest_sizes = {s: max(size, graph.largest_sizes.get(s, 0)) for s, size in sizes.items()}
         if any(size > WORTH_MEASURING * graph.measured_sizes.get(symbol, 0) for symbol, size in sizes.items()):
             graph.measured_sizes = {s: max(size, graph.measured_sizes.get(s, 0)) for s, size in sizes.items()}
             graph.tries_to_measure = TRIES_TO_MEASURE
@@ -251,6 +260,7 @@ class Coordinator:
         if len(self.reviewed) > MOST_STEPS:
             del self.reviewed[next(iter(self.reviewed))]
         self._publish(step)
+        by_blocks = step.strategies_by_blocks
         step.review_again = not self._review(step)
         record, peak = step.record(), step.measured_peak and max(step.measured_peak - step.accumulated_bytes, 0)
         # A first run also allocates what later ones reuse, so an excess counts only when it is seen again.
@@ -263,9 +273,19 @@ class Coordinator:
             step.graphs[0].tries_to_measure = TRIES_TO_MEASURE
         if is_new and any(graph.decision.last_run for graph in step.graphs):
             self.warn_once(reports.step_has_changed(record, peak))
+        if step.measured_peak and step.measured_peak > self.highest_peak:
+            self.highest_peak = step.measured_peak
         self.job.backward_ends(step)
         self.on_step(step)
-        self.warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(record, peak, is_confirmed))
+        if by_blocks != step.strategies_by_blocks:
+            return self.warn_once(reports.blocks_missed(record, peak))
+        self.warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(step, peak, is_confirmed))
+
+    def model_call_starts(self, strategy: Strategy) -> None:
+        """Read the device before a model has run any code, while it can still be compiled whole for this step."""
+        step = self.latest_step
+        if step and not strategy.is_whole and step.graphs[0].strategy is strategy and torch.is_grad_enabled():
+            self._step_starts(step)
 
     def _step_starts(self, step: ObservedStep, is_compiling: bool = False) -> None:
         """Has a step planned again before its forward, if what the device holds by now calls for that."""
@@ -330,6 +350,10 @@ class Coordinator:
             if earlier and earlier.is_freed() and len(earlier.calls) != len(step.calls):
                 advance(graph, Trigger.NEW_JOB)
         revision = policy.review(record := step.record(), budget)
+        if revision.goal is Goal.LOWEST_PEAK and (strategies := step.strategies_by_blocks):
+            for strategy in strategies:
+                strategy.give_up_blocks()
+            return False
         if revision.refuse:
             raise reports.step_refusal(record, step.graphs)
         # The last run came to these plans only later, as when its optimizer had made its state. Until then, they stay.

@@ -16,6 +16,7 @@ from remat.plan.measured import Call
 from remat.plan.memory import replanned_for
 from remat.plan.select import Choice, Variant, footprint_of
 from remat.program import Program
+from remat.step.model_call import Strategy
 from remat.step.records import Decision, Frame, GraphRecord, Phase, Scope
 
 
@@ -29,6 +30,7 @@ class CompiledGraph:
     on_call: Callable[[], None] = lambda: None  # before its guard is read
     audit: Callable[[Variant], tuple[Footprint, Requests] | None] = lambda variant: None  # of its code
     wide_outputs: Sequence[WideOutput] = ()
+    strategy: Strategy | None = None  # of its model, under `remat.compile`
     errors: list[BaseException] = field(default_factory=list)  # that `on_call` has raised, for its next call
     attempts: int = 0  # to plan it; there are none for a graph with no backward
     program: Program = field(init=False)
@@ -38,6 +40,7 @@ class CompiledGraph:
     latest_sizes: dict[object, int] = field(default_factory=dict)  # of its symbols, at its latest call
     has_run: bool = False  # a backward too
     measured_sizes: dict[object, int] = field(default_factory=dict)  # the largest that a measurement was asked for
+    largest_sizes: dict[object, int] = field(default_factory=dict)  # that it has been called with
     tries_to_measure: int = 0  # that are left: a call of it starts to record a step
     # The autograd sequence numbers of its first call, and of the first call that it turned away for being stale.
     served_from: float = math.inf

@@ -41,6 +41,22 @@ class Goal(Enum):
 
 
 @dataclass(frozen=True)
+class RestOfStep:
+    """Estimates what a step takes around a graph, before any step has run. Only `remat.compile` knows enough."""
+
+    calls: int  # of the graph, from this one on
+    held_bytes: int  # by the forward so far
+    later_bytes: int  # that uncompiled code takes after the last of those calls, as for a head with its loss
+    gradient_bytes: int  # of the model's other parameters
+
+    def peak(self, plan: Plan) -> int:
+        """The step peaks as the forward ends, in the backward of the graph's last call, or in that of its first."""
+        earlier = self.held_bytes + (self.calls - 1) * plan.held_bytes
+        first_backward = self.held_bytes + self.gradient_bytes + plan.backward_peak_bytes if self.calls > 1 else 0
+        return max(earlier + plan.held_bytes + self.later_bytes, earlier + plan.peak_bytes, first_backward)
+
+
+@dataclass(frozen=True)
 class Frame:
     """The piece of a model that Dynamo has handed over. It becomes a new graph each time that it is compiled."""
 
@@ -57,6 +73,8 @@ class Frame:
     with_gradients: frozenset[int] = frozenset()
     with_hooks: frozenset[int] = frozenset()
     gradient_bytes: int = 0
+    shared_inputs: frozenset[int] = frozenset()  # the positions of the arguments that every block of a stack gets
+    rest_of_step: RestOfStep | None = None
 
 
 @dataclass(frozen=True)

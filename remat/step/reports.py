@@ -9,7 +9,11 @@ from remat.passes.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
 from remat.plan.gradients import Fate
 from remat.reporting.messages import (
+    COMPILE_MORE,
+    SMALLER_BATCH,
+    blocks_over_the_budget,
     capacity_note,
+    dynamos_reason,
     last_runs_plan_missed,
     mostly_uncompiled,
     optimizer_peaks,
@@ -80,6 +84,7 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
     graphs = tuple(graph_report(graph, calls[number], graph.called_sizes) for number, graph in enumerate(compiled))
     budget = compiled[0].record.budget
     notes = [note for note in unmet if not any(note in graph.notes for graph in graphs)]
+    notes += compiled[0].strategy.notes if compiled[0].strategy else []
     notes += [capacity_note(budget.capacity)] if budget.capacity else []
     if observed and not observed.measurements:
         notes.append("No step has been measured, so the peak leaves out the code that remat did not compile.")
@@ -101,29 +106,42 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
     return replace(report, peak_bytes=peak, notes=(*report.notes, note))
 
 
-def step_line(observed: ObservedStep) -> str:
-    """With its uncompiled code, at the sizes of the measured step if there is one."""
+def step_line(observed: ObservedStep, highest_peak: int) -> tuple[int, str]:
+    """Return the job's highest peak so far, with its uncompiled code, and a line that gives it with the latest plan."""
     step, accumulated = observed.record(), observed.accumulated_bytes
     graphs = [graph_report(graph, observed.calls.count(graph)) for graph in observed.graphs]
     extra_flops = sum(g.extra_flops * g.calls for g in graphs) / (sum(g.flops * g.calls for g in graphs) or 1)
     budget, baseline = step.graphs[0].budget.bytes, policy.candidates_of(step).baseline_peak()
     peak, baseline = step.peak + accumulated, baseline + accumulated
-    if step.headroom and observed.measured_peak:  # its plans are made for larger sizes
-        peak, baseline = observed.measured_peak, baseline * observed.measured_peak // peak
-    return plan_figures(peak, budget and budget + accumulated, baseline, extra_flops)
+    if step.headroom and observed.measured_peak:  # Its plans are made for larger sizes than it has had.
+        # A step is measured again only once a size has grown by a quarter, and until then it is taken to grow with it.
+        growths = [size / g.measured_sizes.get(s, size) for g in observed.graphs for s, size in g.largest_sizes.items()]
+        found = min(round(observed.measured_peak * max([1, *growths])), peak)
+        peak, baseline = found, baseline * found // peak
+    highest = max(peak, highest_peak)
+    return highest, plan_figures(highest, budget and budget + accumulated, baseline * highest // peak, extra_flops)
 
 
-def out_of_reach(step: StepRecord, measured: int | None, is_confirmed: bool) -> list[str]:
+def out_of_reach(observed: ObservedStep, measured: int | None, is_confirmed: bool) -> list[str]:
     """Warnings of memory that no plan can do anything about."""
+    step, strategy = observed.record(), observed.graphs[0].strategy
+    # `remat.compile` has compiled all that it can, so only an obstacle of Dynamo's leaves the user anything to cure.
+    cure = strategy.obstacle and dynamos_reason(strategy.obstacle) if strategy else COMPILE_MORE
     budget, held = step.graphs[0].budget.bytes, uncompiled_bytes(step.stages)
     held_now = held / min(step.headroom.values(), default=1)  # `held` is for the largest sizes that the plans serve
     is_most = held > policy.candidates_of(step).baseline_peak() / 2 and held_now > WORTH_A_WARNING
     peak = step.peak if measured is None or step.headroom else min(measured, step.peak)
     if budget is None or peak <= budget + FEW_SCALARS:
-        return [mostly_uncompiled(held_now)] if is_most else []
+        return [mostly_uncompiled(held_now, cure)] if is_most and cure else []
     if not is_confirmed or step.planned_peak > budget or any(graph.phase is Phase.STALE for graph in step.graphs):
         return []  # it is about to be measured again, refused or planned again
-    return [over_the_budget(budget, measured, step.peak, _live(step), is_most)]
+    return [over_the_budget(budget, measured, step.peak, _live(step), is_most, cure or SMALLER_BATCH)]
+
+
+def blocks_missed(step: StepRecord, measured: int | None) -> list[str]:
+    """Return a warning if a step was over the budget, once its model is to be compiled whole for the next."""
+    budget, peak = step.graphs[0].budget.bytes, measured or step.peak
+    return [blocks_over_the_budget(budget, peak)] if budget is not None and peak > budget else []
 
 
 def step_has_changed(step: StepRecord, measured: int | None) -> list[str]:

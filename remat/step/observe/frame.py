@@ -8,13 +8,18 @@ import torch
 from torch import fx, nn
 
 from remat.adapter import dynamo
-from remat.adapter.autograd import hooks_of, local_bytes, stored_bytes
+from remat.adapter.autograd import hooks_of, local_bytes, nodes_under, saved_tensors, stored_bytes
 from remat.adapter.ops import tree_leaves
 from remat.passes.libraries import parameter_positions
-from remat.step.records import Frame, Scope
+from remat.step.model_call import ModelCall
+from remat.step.records import Frame, RestOfStep, Scope
+
+LOGITS_UNDER_A_LOSS = 4  # An uncompiled loss holds the logits, their softmax, and the gradient of each.
 
 
-def observe_frame(module: fx.GraphModule, inputs: Sequence[Any], callers: list[nn.Module]) -> Frame:
+def observe_frame(
+    module: fx.GraphModule, inputs: Sequence[Any], callers: list[nn.Module], call: ModelCall | None = None
+) -> Frame:
     """`callers` are the modules whose forward is under way, the outermost first."""
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     parameters = [inputs[position] for position in sorted(parameter_positions(module, inputs))]
@@ -22,10 +27,12 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any], callers: list[n
     trained = {index: value for index, value in enumerate(inputs) if _is_parameter(value) and value.requires_grad}
     with_gradients = frozenset(index for index, value in trained.items() if value.grad is not None)
     sizes = _trained_sizes(in_model) or _trained_sizes(parameters)
+    by_blocks = call if call and not call.strategy.is_whole else None
+    shared = {id(tensor) for tensor in call.shared_inputs} if call else set()
     return Frame(
         _key(module, inputs),
         _name(callers),
-        _scope(module, tensors, callers),
+        Scope.PART if by_blocks else _scope(module, tensors, callers, compiled_model(callers, call)),
         resident_bytes=max(sum(map(stored_bytes, tensors)), sum(map(stored_bytes, in_model))),
         parameter_bytes=sum(map(stored_bytes, parameters)),
         trained_bytes=sum(elements * itemsize for elements, itemsize in sizes),
@@ -34,7 +41,39 @@ def observe_frame(module: fx.GraphModule, inputs: Sequence[Any], callers: list[n
         with_gradients=with_gradients,
         with_hooks=frozenset(index for index, value in trained.items() if hooks_of(value)),
         gradient_bytes=sum(local_bytes(trained[index]) for index in with_gradients),
+        shared_inputs=frozenset(index for index, value in enumerate(inputs) if id(value) in shared),
+        rest_of_step=by_blocks and _rest_of_step(module, tensors, by_blocks),
     )
+
+
+def compiled_model(callers: list[nn.Module], call: ModelCall | None) -> nn.Module | None:
+    return call.model if call else dynamo.compiled_model(callers)
+
+
+def _rest_of_step(module: fx.GraphModule, tensors: list[torch.Tensor], call: ModelCall) -> RestOfStep:
+    later = 0
+    if not call.is_head_compiled:
+        later = LOGITS_UNDER_A_LOSS * call.logits_bytes
+    elif any(local_bytes(output) >= call.logits_bytes for output in _outputs(module)) and not _returns_a_loss(module):
+        later = (LOGITS_UNDER_A_LOSS - 1) * call.logits_bytes
+    # A weight that two modules share is counted twice, since autograd holds one of its gradients while the other is
+    # made. One with a hook is left out, since that may free its gradient.
+    parameters = (p for _, p in call.model.named_parameters(remove_duplicate=False) if not hooks_of(p))
+    gradients = max(_trained_bytes(parameters) - _trained_bytes(tensors), 0) if torch.is_grad_enabled() else 0
+    return RestOfStep(call.calls_left, _saved_bytes(tensors, call.model), later, gradients)
+
+
+def _saved_bytes(tensors: list[torch.Tensor], model: nn.Module) -> int:
+    """Return the bytes that autograd holds for the backward of all that led to these tensors."""
+
+    def storages(found: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
+        plain = (t for t in found if type(t) in (torch.Tensor, nn.Parameter) and t.layout is torch.strided)
+        return {tensor.untyped_storage() for tensor in plain}
+
+    nodes = nodes_under(tensor for tensor in tensors if tensor.grad_fn)
+    saved = storages(tensor for node in nodes for tensor in saved_tensors(node))
+    activations = storages(tensor for tensor in tensors if tensor.grad_fn)
+    return sum(s.nbytes() for s in (saved | activations) - storages([*model.parameters(), *model.buffers()]))
 
 
 def _trained_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -45,14 +84,16 @@ def _trained_sizes(tensors: Iterable[torch.Tensor]) -> tuple[tuple[int, int], ..
     return tuple((size // t.itemsize, t.itemsize) for t in tensors if (size := _trained_bytes([t])))
 
 
-def _scope(module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module]) -> Scope:
+def _scope(
+    module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module], model: nn.Module | None
+) -> Scope:
     """A guess."""
     arguments = [tensor for tensor in tensors if not _is_parameter(tensor)]
     if dynamo.is_fragment(module) or any(tensor.grad_fn for tensor in arguments):
         return Scope.PART
     if _returns_a_loss(module):
         return Scope.WHOLE
-    if (model := dynamo.compiled_model(callers)) is not None and model in callers[:-1]:
+    if model is not None and model in callers[:-1]:
         # The compiled model's own forward goes on around it. With most of the parameters, it is no block of many.
         return Scope.UNKNOWN if 2 * _trained_bytes(tensors) > _trained_bytes(model.parameters()) else Scope.PART
     if callers and (in_model := _trained_bytes(callers[0].parameters())) > _trained_bytes(tensors):

@@ -18,6 +18,7 @@ from remat.plan.measured import Recording, measured
 from remat.runtime.gates import is_gate, look_through
 from remat.step import shapes
 from remat.step.graph import CompiledGraph
+from remat.step.model_call import Strategy
 from remat.step.observe.gradients import GradientHistory, ParameterHistory
 from remat.step.records import StepRecord
 
@@ -60,6 +61,11 @@ class ObservedStep:
     def accumulated_bytes(self) -> int:
         """Of the gradients that are there before a micro-batch, if the budget counts them."""
         return self.gradients.accumulated_bytes(self.all_parameters)
+
+    @property
+    def strategies_by_blocks(self) -> set[Strategy]:
+        """These belong to those of its models that could still be compiled whole."""
+        return {graph.strategy for graph in self.graphs if graph.strategy and not graph.strategy.is_whole}
 
     def note_buffered(self) -> None:
         for parameter in self.buffered:

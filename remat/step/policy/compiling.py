@@ -15,6 +15,7 @@ from remat.step.records import (
     GraphRecord,
     LastRun,
     Phase,
+    RestOfStep,
     Scope,
     SizeRange,
     StepRecord,
@@ -99,8 +100,10 @@ def _by_own_peak(new: Compilation, budget: Budget) -> Decision:
     # A wide range spares later compilations. It is taken if it costs nothing: the fastest plan fits all of it.
     limit = (budget.bytes or 0) * (1 if new.frame.scope is Scope.WHOLE else NEGLIGIBLE)
     if new.attempt == 1 and new.exact.candidates.fastest().plan.peak_bytes <= limit:
+        rest = new.frame.rest_of_step
         for wide in new.wide:
-            if (fastest := wide.candidates.fastest()).plan.peak_bytes <= limit:
+            fastest = wide.candidates.fastest()
+            if fastest.plan.peak_bytes <= limit and not (rest and rest.peak(fastest.plan) > (budget.bytes or 0)):
                 return Decision(GraphRecord(new.frame, wide, fastest, budget, Phase.INITIAL), limit=budget.bytes)
     for tight in new.tight:
         if (decision := _within_range(new, budget, tight)).fits:
@@ -117,7 +120,9 @@ def _within_range(new: Compilation, budget: Budget, sizes: SizeRange) -> Decisio
         negligible = sizes.candidates.fastest().plan.peak_bytes <= NEGLIGIBLE * (budget.bytes or 0)
         provisional = frugal = scope is not Scope.WHOLE and not negligible
     choice: Choice | None = None
-    if new.attempt <= MOST_ATTEMPTS:
+    if new.attempt <= MOST_ATTEMPTS and (rest := new.frame.rest_of_step) and not budget.is_relative:
+        choice = _first_that_leaves_room(part, rest, budget.bytes or 0, frugal)
+    elif new.attempt <= MOST_ATTEMPTS:
         choice = part.most_frugal(budget.bytes) if frugal else None
         choice = choice or (None if budget.bytes is None else part.within(budget.bytes))
     fits = choice is not None
@@ -126,6 +131,14 @@ def _within_range(new: Compilation, budget: Budget, sizes: SizeRange) -> Decisio
     phase = Phase.PROVISIONAL if provisional else Phase.INITIAL
     graph = GraphRecord(new.frame, sizes, choice or sizes.candidates.lowest(), budget, phase, new.audits)
     return Decision(graph, fits, None if scope is Scope.PART and budget.is_relative else budget.bytes)
+
+
+def _first_that_leaves_room(part: Part, rest: RestOfStep, budget: int, frugal: bool) -> Choice | None:
+    """Return a plan with which the whole first step is expected to fit. Tiles are searched only if they are needed."""
+    for search in (Search.UNTILED, Search.TILED) if frugal else Search:
+        if (choice := part.most_frugal(budget, search)) and rest.peak(choice.plan) + part.overshoot <= budget:
+            return choice
+    return None
 
 
 def _guard_share(new: Compilation, decision: Decision) -> Decision:

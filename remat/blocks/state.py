@@ -1,0 +1,47 @@
+"""What a forward may change beside its results, so that running it a second time can leave no trace of the first."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+CONTAINERS = (list, dict, set)
+LARGEST_COUNTER = 2**20  # A buffer of integers with more bytes than this is a packed weight or a mask.
+
+
+class ModuleState:
+    """Holds the attributes and the buffers of a module and its children, and the generators of Python and NumPy."""
+
+    def __init__(self, module: nn.Module, with_torchs_generators: bool = False) -> None:
+        attributes = [vars(child) for child in module.modules()]
+        containers: list[Any] = [value for found in attributes for value in found.values() if type(value) in CONTAINERS]
+        self._contents = [(container, container.copy()) for container in (*attributes, *containers)]
+        plain = (b for b in module.buffers() if type(b) is torch.Tensor and b.layout is torch.strided and not b.is_meta)
+        self._buffers = [(b, b.detach().clone()) for b in plain if b.is_floating_point() or b.nbytes <= LARGEST_COUNTER]
+        self._generators = random.getstate(), np.random.get_state()
+        devices = {"cpu", *(p.device for p in module.parameters() if p.is_cuda)} if with_torchs_generators else ()
+        self._torchs = [(generator, generator.get_state()) for generator in map(_default_generator, devices)]
+
+    def drop_unchanged_buffers(self) -> None:
+        """Their values tell, since batch norm and `.data` write to a buffer without giving it a new version."""
+        self._buffers = [(buffer, copy) for buffer, copy in self._buffers if not torch.equal(buffer, copy)]
+
+    def restore(self) -> None:
+        for container, contents in self._contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for buffer, copy in self._buffers:
+            if buffer.shape == copy.shape:
+                buffer.data.copy_(copy)
+            else:
+                buffer.data = copy.clone()
+        random.setstate(self._generators[0])
+        np.random.set_state(self._generators[1])
+        for generator, state in self._torchs:
+            generator.set_state(state)
+
+
+def _default_generator(device: torch.device | str) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if isinstance(device, torch.device) else torch.default_generator

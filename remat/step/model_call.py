@@ -1,0 +1,45 @@
+"""What `remat.compile` and the backend tell each other. With `torch.compile` alone, a graph knows none of this."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from remat.errors import RematError
+
+
+@dataclass(eq=False)
+class Strategy:
+    """Says how one model is compiled. Its graphs keep this, so it must not refer to the model."""
+
+    is_whole: bool  # The model is compiled as one graph, as far as Dynamo can, and not block by block.
+    may_restart: bool = False  # The forward that is under way can be dropped and started again.
+    obstacle: tuple[str, str] | None = None  # This is code that Dynamo left uncompiled, and its reason.
+    notes: dict[str, None] = field(default_factory=dict)  # The report shows these, in order.
+
+    def give_up_blocks(self) -> None:
+        """Have the model compiled whole, because its blocks cannot meet the budget."""
+        if not self.is_whole:
+            self.is_whole = True
+            self.notes["Its blocks cannot meet the budget one by one, so the model is compiled whole."] = None
+            if self.may_restart:
+                raise RematError("the forward starts again")
+
+
+@dataclass(eq=False)
+class ModelCall:
+    """One call of a model that `remat.compile` has compiled."""
+
+    model: nn.Module
+    strategy: Strategy
+    compiled_calls: int = 0
+    # The rest describes the graph that is about to be called, in case Dynamo compiles it.
+    calls_left: int = 1  # A block's graph is also called by the later blocks of its kind.
+    shared_inputs: Sequence[torch.Tensor] = ()  # Every block gets these, such as the mask.
+    logits_bytes: int = 0  # The head makes this much.
+    is_head_compiled: bool = True
+
+
+current_call: ContextVar[ModelCall | None] = ContextVar("current_call", default=None)
