@@ -113,7 +113,13 @@ class _Hook(InConfig, _SchedulerPass):
                 yield_gradients(V.graph, self.segments)
             Recorder(V.graph, self.sizing).install()
             _let_remat_wait_for_kernels(V.graph.wrapper_code.prefix._lines)
+        _let_remat_build_kernels(V.graph.wrapper_code.header._lines)
         return self.users_pass(nodes) if self.users_pass else nodes
+
+
+def _let_remat_build_kernels(lines: list[Any]) -> None:
+    ours = "from remat.adapter.cpp_kernels import KernelBuilder; async_compile = KernelBuilder()"
+    lines[:] = [ours if line == "async_compile = AsyncCompile()" else line for line in lines]
 
 
 def _let_remat_wait_for_kernels(lines: list[Any]) -> None:

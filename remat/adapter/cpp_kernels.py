@@ -1,0 +1,120 @@
+"""Builds Inductor's C++ kernels several to a library.
+
+Inductor runs the C++ compiler once for each kernel, and most of each run goes to loading torch's headers. For one
+block of a Llama that is half of the wait.
+"""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+from torch._inductor.codecache import CodeCacheFuture
+
+from remat.adapter import caches
+
+# A kernel of any other form, such as a template's, may declare things that would clash with another kernel's.
+PLAIN_KERNEL = re.compile(r'\s*(#include <\S+>)\s*extern "C"\s+(void\s+kernel\((?:(?!#include|#define).)*)', re.DOTALL)
+SIZE = "const int64_t"
+
+
+class _Library(NamedTuple):
+    """Its one function takes the number of a kernel, and as many pointers and sizes as any of its kernels does."""
+
+    source: str
+    pointers: int
+    sizes: int
+
+
+@dataclass(eq=False)
+class _Kernel:
+    types: list[str]  # of its arguments, which are pointers and then sizes
+    header: str
+    definition: str
+    place: tuple[_Library, int] | None = None
+
+    @property
+    def sizes(self) -> int:
+        return self.types.count(SIZE)
+
+    @property
+    def pointers(self) -> int:
+        return len(self.types) - self.sizes
+
+    @property
+    def key(self) -> str:
+        return repr((self.types, self.header, self.definition))
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.kernels: list[_Kernel] = []  # that have no library yet, from any module that is being loaded
+
+
+_unplaced = _ThisThread()
+
+
+class KernelBuilder(AsyncCompile):
+    """Takes the place of Inductor's own in generated code, which defines its kernels and then calls `wait`."""
+
+    def cpp_pybinding(self, argtypes: list[str], source_code: str) -> Any:
+        pointers = sum(name.endswith("*") for name in argtypes)
+        if not (pointers and (match := PLAIN_KERNEL.fullmatch(source_code))) or set(argtypes[pointers:]) - {SIZE}:
+            return super().cpp_pybinding(argtypes, source_code)
+        _unplaced.kernels.append(kernel := _Kernel(argtypes, *match.groups()))
+        return kernel
+
+    def wait(self, scope: dict[str, Any]) -> None:
+        kernels = {name: value for name, value in scope.items() if isinstance(value, _Kernel)}
+        waiting, _unplaced.kernels = [*_unplaced.kernels, *kernels.values()], []
+        _place([kernel for kernel in waiting if not kernel.place])
+        entries = {}
+        for library in {kernel.place[0] for kernel in waiting if kernel.place}:
+            types = [SIZE, *["void*"] * library.pointers, *[SIZE] * library.sizes]
+            entries[library] = super().cpp_pybinding(types, library.source)
+        for name, kernel in kernels.items():
+            assert kernel.place
+            entry = entries[kernel.place[0]]
+            scope[name] = _caller(
+                entry.result() if isinstance(entry, CodeCacheFuture) else entry, kernel, *kernel.place
+            )
+        super().wait(scope)
+
+
+def _place(kernels: list[_Kernel]) -> None:
+    """Give each kernel the library that it was built in before, or else a new one. Each worker gets one to build."""
+    store, distinct = caches.store(), {kernel.key: kernel for kernel in kernels}
+    for key, kernel in distinct.items():
+        if store and (found := store.read("kernel", key, json.loads)):
+            kernel.place = _Library(*found[0]), found[1]
+    new = [kernel for kernel in distinct.values() if not kernel.place]
+    for batch in filter(None, (new[first :: get_compile_threads()] for first in range(get_compile_threads()))):
+        library = _library_of(batch)
+        for number, kernel in enumerate(batch):
+            kernel.place = library, number
+            if store:
+                store.write("kernel", kernel.key, json.dumps(kernel.place).encode())
+    for kernel in kernels:
+        kernel.place = distinct[kernel.key].place
+
+
+def _library_of(kernels: Sequence[_Kernel]) -> _Library:
+    pointers, sizes = max(kernel.pointers for kernel in kernels), max(kernel.sizes for kernel in kernels)
+    lines, cases = list(dict.fromkeys(kernel.header for kernel in kernels)), []
+    for number, kernel in enumerate(kernels):
+        lines += [f"namespace k{number} {{", f"static __attribute__((noinline)) {kernel.definition}", "}"]
+        names = [*(f"p{n}" for n in range(pointers - kernel.pointers, pointers)), *(f"s{n}" for n in range(sizes))]
+        arguments = ", ".join(f"({kind}){name}" for kind, name in zip(kernel.types, names))
+        cases.append(f"case {number}: return k{number}::kernel({arguments});")
+    parameters = ["int64_t number", *(f"void* p{n}" for n in range(pointers)), *(f"int64_t s{n}" for n in range(sizes))]
+    lines += [f'extern "C" void kernel({", ".join(parameters)}) {{', "switch (number) {", *cases, "}}"]
+    return _Library("\n".join(lines) + "\n", pointers, sizes)
+
+
+def _caller(entry: Callable[..., None], kernel: _Kernel, library: _Library, number: int) -> Callable[..., None]:
+    """Fill in the arguments that this kernel lacks: pointers with its first tensor, and sizes with 0."""
+    pointers, sizes = library.pointers - kernel.pointers, (0,) * (library.sizes - kernel.sizes)
+    return lambda *arguments: entry(number, *arguments[:1] * pointers, *arguments, *sizes)
