@@ -19,11 +19,20 @@ EPILOG = """examples:
   remat analyze graphs/graph-0.json --budget 40% --json
 
 The exit status is 0 if the step fits, 1 if it does not, and 2 for bad input."""
+RUN_EPILOG = """examples:
+  remat run -- trl sft --config job.yaml
+  remat run --budget "24GiB total" -- torchrun --nproc-per-node 2 train.py
+
+The exit status is the command's, or 2 for a bad option."""
+LAZY_OUTPUTS = "compute a wide output, such as logits, only if it is read"
+BUDGETS = "20GiB, 6e9, 40%%, min, auto or '24GiB total'"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        if args.command == "run":
+            return _run(args)
         with collecting_seldom():
             return _analyze(args)
     except KeyboardInterrupt:
@@ -36,6 +45,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         unexpected = f"{type(error).__name__}: {error}. Run with --traceback to see where."
         print(f"remat: error: {plain(str(error) if isinstance(error, RematError) else unexpected)}", file=sys.stderr)
         return BAD_INPUT
+
+
+def _run(args: argparse.Namespace) -> int:
+    from remat.launch import run
+    from remat.options import Options
+
+    if not (command := args.words[args.words[:1] == ["--"] :]):
+        raise RematError("there is no command to run. Give one after --, as in: remat run -- python train.py")
+    given = {name: value for name, value in vars(args).items() if name in Options.model_fields and value is not None}
+    return run(command, given | ({"tile": False} if args.no_tile else {}))
 
 
 def _analyze(args: argparse.Namespace) -> int:
@@ -90,17 +109,31 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("remat", description="Fit a training step into a memory budget.", **layout)  # type: ignore[arg-type]
     parser.add_argument("--version", action="version", version=f"remat {__version__}")
     purpose = "show the plan, the peak and the trade-off, with no GPU"
-    analyze = parser.add_subparsers(required=True, dest="command").add_parser("analyze", help=purpose, **layout)  # type: ignore[arg-type]
+    commands = parser.add_subparsers(required=True, dest="command")
+    analyze = commands.add_parser("analyze", help=purpose, **layout)  # type: ignore[arg-type]
     analyze.add_argument("target", help="file.py:function, package.module:function, hf:name, a graph file or a folder")
     _add_step_flags(analyze.add_argument_group("the step").add_argument)
     _add_loop_flags(analyze.add_argument_group("the training loop").add_argument)
     _add_output_flags(analyze.add_argument_group("the answer").add_argument)
-    _add_backend_flags(analyze.add_argument_group("the backend's other options").add_argument)
+    _add_backend_flags(add := analyze.add_argument_group("the backend's other options").add_argument)
+    add("--lazy-outputs", action="store_true", help=LAZY_OUTPUTS)
+    purpose = "run a command, with remat added to each Trainer that it makes"
+    _add_run_flags(commands.add_parser("run", help=purpose, **layout | {"epilog": RUN_EPILOG}).add_argument)  # type: ignore[arg-type]
     return parser
 
 
+def _add_run_flags(add: Callable[..., object]) -> None:
+    add("--budget", help=f"{BUDGETS} (default: auto)")
+    _add_backend_flags(add)
+    add("--lazy-outputs", action=argparse.BooleanOptionalAction, help=f"{LAZY_OUTPUTS} (default: on)")
+    add("--mode", help="Inductor's mode, such as max-autotune")
+    add("--no-progress", dest="progress", action="store_false", default=None, help="show nothing while compiling")
+    add("--traceback", action="store_true", help="show the traceback of an error in the options")
+    add("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+
+
 def _add_step_flags(add: Callable[..., object]) -> None:
-    add("--budget", help="20GiB, 6e9, 40%%, min, auto or '24GiB total' (default: auto, or a graph file's own)")
+    add("--budget", help=f"{BUDGETS} (default: auto, or a graph file's own)")
     add("--device", help="a profile, such as h100, a100 or rtx4090; fitting then includes the optimizer (default: cpu)")
     add("--autocast", metavar="DTYPE", help="bf16 or fp16")
     add("--batch", type=_count, metavar="N", help="the inputs' first dimension (default: their own, or 1 for hf:)")
@@ -136,6 +169,5 @@ def _add_backend_flags(add: Callable[..., object]) -> None:
     add("--recompute", action="append", metavar="PATTERN", help="always recompute these, where that is safe")
     add("--pure", action="append", metavar="OP", help="a custom op that is safe to run again")
     add("--no-tile", action="store_true", help="never run a region in tiles")
-    add("--lazy-outputs", action="store_true", help="compute a wide output, such as logits, only if it is read")
     add("--offload", metavar="PLACE", help="host (or cpu), or a directory")
     add("--capture", metavar="DIRECTORY", help="write the traced graphs there, to analyse again in seconds")

@@ -149,7 +149,7 @@ class Compiler:
             return compile_(compiler, forward)
 
         setting = Setting(self.coordinator.options, self.inductor, is_parameter=lambda node: False, replay=self.replay)
-        graph = CompiledGraph(self.graph.frame, wide_outputs=self.graph.wide_outputs)
+        graph = CompiledGraph(self.graph.frame, wide_outputs=self.graph.wide_outputs, strategy=self.graph.strategy)
         return compile_within_budget(module, graph, self.coordinator, setting, compile_plan)
 
     def audit(self, variant: Variant) -> tuple[Footprint, Requests] | None:

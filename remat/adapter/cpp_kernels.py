@@ -64,7 +64,7 @@ class KernelBuilder(AsyncCompile):
         pointers = sum(name.endswith("*") for name in argtypes)
         if not (pointers and (match := PLAIN_KERNEL.fullmatch(source_code))) or set(argtypes[pointers:]) - {SIZE}:
             return super().cpp_pybinding(argtypes, source_code)
-        _unplaced.kernels.append(kernel := _Kernel(argtypes, *match.groups()))
+        _unplaced.kernels.append(kernel := _Kernel(argtypes, match[1], match[2]))
         return kernel
 
     def wait(self, scope: dict[str, Any]) -> None:

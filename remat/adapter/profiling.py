@@ -10,6 +10,7 @@ from torch._C._profiler import _EventType
 from torch.autograd.profiler import profile
 
 _PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")
+_COMPILING = ("_compile.compile_inner (dynamo_timed)", "entire_frame_compile (dynamo_timed)")  # Its ops are fake.
 
 
 class Allocation(NamedTuple):
@@ -41,13 +42,15 @@ def outermost_calls(profiler: profile, names: Container[str]) -> Iterator[OpCall
     """The calls of the named ops that reached a kernel, without those that such a call made itself."""
     threads = defaultdict(list)
     for event in _results(profiler).events():
-        if event.name() in names or event.name() in _PYTHON_DISPATCH:
+        if event.name() in names or event.name() in (*_PYTHON_DISPATCH, *_COMPILING):
             threads[event.start_thread_id()].append(event)
     for events in threads.values():
         events.sort(key=lambda event: (event.start_ns(), -event.end_ns()))
         busy_until_ns = 0
         for event, following in zip_longest(events, events[1:]):
-            if event.name() in names and event.start_ns() >= busy_until_ns and not _intercepts(following, event):
+            if event.name() in _COMPILING:
+                busy_until_ns = max(busy_until_ns, event.end_ns())
+            elif event.name() in names and event.start_ns() >= busy_until_ns and not _intercepts(following, event):
                 busy_until_ns = event.end_ns()
                 yield OpCall(event.name(), _shapes_and_values(event))
 

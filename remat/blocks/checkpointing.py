@@ -43,13 +43,12 @@ def checkpointed(block: nn.Module, arguments: Arguments) -> Any:
     if (hidden := arguments.hidden_state) is None or not torch.is_grad_enabled() or not arguments.are_plain:
         return own_forward(block, *arguments.args, **arguments.kwargs)
     before, untouched = ModuleState(block), hidden.detach().clone()
-    versions, is_first = list(map(version_of, arguments.tensors)), True
-    given = [arguments.args, arguments.kwargs]
-    inputs = arguments.detached()
+    versions, inputs = list(map(version_of, arguments.tensors)), arguments.detached()
+    first = [arguments]  # The first run empties this, since the checkpoint holds `run` until the backward.
 
     def run(_: torch.Tensor) -> Any:
-        if is_first:
-            return own_forward(block, *given[0], **given[1])
+        if first:
+            return own_forward(block, *first[0].args, **first.pop().kwargs)
         if list(map(version_of, inputs.tensors)) != versions:
             raise RematError(f"an input of {type(block).__name__}, which is checkpointed, was changed in place.")
         after, again = ModuleState(block), inputs.detached(clone_hidden_state=writes_to_input)
@@ -64,7 +63,5 @@ def checkpointed(block: nn.Module, arguments: Arguments) -> Any:
     if writes_to_input := version_of(hidden) != versions[0]:
         inputs = inputs.with_hidden_state(untouched.requires_grad_(inputs.tensors[0].requires_grad))
         versions[0] = version_of(untouched)
-    is_first = False
-    given.clear()
     before.drop_unchanged_buffers()
     return result

@@ -34,7 +34,7 @@ def call_without_default_cache(run: Callable[[Arguments], Any], module: nn.Modul
     is_default = getattr(getattr(module, "config", None), "use_cache", False) is True and torch.is_grad_enabled()
     if not is_default or arguments.kwargs.get("use_cache") is not None or arguments.have_a_cache:
         return run(arguments)
-    if "use_cache" not in _parameters(type(module))[1 + len(arguments.args) :]:
+    if "use_cache" not in _parameters(type(module).forward)[1 + len(arguments.args) :]:
         return run(arguments)
     result = run(Arguments(arguments.args, arguments.kwargs | {"use_cache": False}))
     fields = getattr(result, "__dataclass_fields__", ())
@@ -44,5 +44,5 @@ def call_without_default_cache(run: Callable[[Arguments], Any], module: nn.Modul
 
 
 @cache
-def _parameters(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)

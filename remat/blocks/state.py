@@ -21,8 +21,8 @@ class ModuleState:
         plain = (b for b in module.buffers() if type(b) is torch.Tensor and b.layout is torch.strided and not b.is_meta)
         self._buffers = [(b, b.detach().clone()) for b in plain if b.is_floating_point() or b.nbytes <= LARGEST_COUNTER]
         self._generators = random.getstate(), np.random.get_state()
-        devices = {"cpu", *(p.device for p in module.parameters() if p.is_cuda)} if with_torchs_generators else ()
-        self._torchs = [(generator, generator.get_state()) for generator in map(_default_generator, devices)]
+        generators = _default_generators(module) if with_torchs_generators else ()
+        self._torchs = [(generator, generator.get_state()) for generator in generators]
 
     def drop_unchanged_buffers(self) -> None:
         """Their values tell, since batch norm and `.data` write to a buffer without giving it a new version."""
@@ -43,5 +43,6 @@ class ModuleState:
             generator.set_state(state)
 
 
-def _default_generator(device: torch.device | str) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if isinstance(device, torch.device) else torch.default_generator
+def _default_generators(module: nn.Module) -> list[torch.Generator]:
+    gpus = {parameter.get_device() for parameter in module.parameters() if parameter.is_cuda}
+    return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]

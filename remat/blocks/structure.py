@@ -39,7 +39,7 @@ def structure_of(model: nn.Module) -> Structure:
     while not has_loop(top) and len(holders := list(filter(holds_blocks, _members(top)))) == 1:
         (child,) = holders
         is_wrapped = len(list(child.parameters())) == len(list(top.parameters())) and not has_loop(child)
-        if not (is_wrapped or head in child.modules()):
+        if not (is_wrapped or head in set(child.modules())):
             break
         top = child
     backbones = [m for m in top.modules() if m is not top and not isinstance(m, LISTS) and holds_blocks(m)]

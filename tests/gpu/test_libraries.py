@@ -41,7 +41,6 @@ def test_ligers_rotation_is_recomputed_though_it_writes_in_place(compiler):
     assert "triton._triton_rope" in recomputed_ops()
 
 
-@pytest.mark.filterwarnings("ignore:Most of this step's memory")
 def test_sft_keeps_its_losses_below_checkpointing(tmp_path):
     from bench.trainers import losses_of, measure_last_step
     from bench.trl_jobs import SMALL, trainer_for

@@ -11,12 +11,12 @@ SETUPS = ["ddp", "uneven ddp", "fsdp2", "tensor parallel"]
 ROOT = Path(__file__).parents[2]
 
 
-def on_two_ranks(folder, compiler, names):
+def on_two_ranks(folder, compiler, names, module="tests.steps.ranks"):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    command = [sys.executable, *torchrun, "-m", "tests.steps.ranks", folder, compiler, *names]
+    command = [sys.executable, *torchrun, "-m", module, folder, compiler, *names]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr[-6000:]

@@ -124,7 +124,6 @@ def test_a_small_mixtral_trains_under_a_budget(experts, budget):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.filterwarnings("ignore:Most of this step's memory")
 @pytest.mark.parametrize("model", [["--model", "distilbert/distilgpt2"], slow([])], ids=["distilgpt2", "default"])
 def test_a_pretrained_model_learns_through_trl_with_lora(model, tmp_path):
     short = ["--steps", "6", "--batch", "2", "--budget", "min", "--compiler", "eager", "--output", str(tmp_path)]

@@ -1,6 +1,7 @@
 """RematCallback, with Trainer and with TRL's trainers, against the same runs without it."""
 
 import copy
+import re
 import subprocess
 import sys
 import warnings
@@ -19,11 +20,10 @@ from bench.trl_jobs import SMALL, llama, trainer_for
 from remat.adapter.profiling import graphs_compiled
 from remat.plan.graph import Action
 from remat.trainer import RematCallback
-from remat.units import size_text
 from tests.exact.checks import instructions_of
 from tests.support import recomputed_ops
 
-pytestmark = pytest.mark.filterwarnings("ignore:Most of this step's memory", "error:.*own gradient checkpointing")
+pytestmark = pytest.mark.filterwarnings("error:Most of this step's memory", "error:.*own gradient checkpointing")
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 
 
@@ -101,17 +101,19 @@ def test_a_budget_that_trls_head_exceeds_is_warned_of_once(tmp_path):
     assert " over a budget of 1 MiB" in plan_lines(trainer)[-1]
 
 
-@pytest.mark.slow
-def test_with_changing_lengths_the_line_and_the_warning_are_for_the_real_sizes_and_come_once(tmp_path):
-    trainer = trainer_for("sft", SMALL, tmp_path, [callback("8GiB")], max_steps=3, pad_to_multiple_of=None)
-    collate, lengths = trainer.data_collator, cycle([8, 16, 24, 32])
+def test_with_changing_lengths_a_block_compiles_once_and_the_line_has_the_highest_peak(tmp_path):
+    size, before = replace(SMALL, layers=3), graphs_compiled()
+    trainer = trainer_for("sft", size, tmp_path, [callback("64GiB")], max_steps=4, pad_to_multiple_of=None)
+    collate, lengths = trainer.data_collator, cycle([16, 28, 32, 8])
     trainer.data_collator = lambda rows: {
         k: v[:, :n].clone() for n in [next(lengths)] for k, v in collate(rows).items()
     }
-    with pytest.warns(UserWarning, match="Most of this step's memory") as caught:
-        trainer.train()
-    assert sum("Most of this" in str(warning.message) for warning in caught) == 1
-    assert plan_lines(trainer)[-1].startswith(f"peak {size_text(remat.report().measured_peak_bytes)} in a budget of 8")
+    trainer.train()
+    assert graphs_compiled() - before == 1
+    ids = torch.randint(2, size.vocabulary, (size.rows, 32))
+    highest = remat.measure(lambda: trainer.model(input_ids=ids, labels=ids, fused_lm_head=True).loss.backward())
+    logged = re.fullmatch(r"peak (\S+) MiB in a budget of 64 GiB .*", plan_lines(trainer)[-1])
+    assert float(logged[1]) * 2**20 == pytest.approx(highest.peak_bytes, rel=0.02)
 
 
 def test_a_run_resumes_from_its_checkpoint_which_loads_without_remat(tmp_path, capsys):
@@ -166,8 +168,7 @@ def test_dynamos_limit_is_raised_only_while_the_model_runs(tmp_path):
 
 def test_a_model_that_never_reaches_remat_is_warned_of(tmp_path):
     trainer = plain_trainer(tmp_path, [callback()])
-    trainer.model.forward = torch.compiler.disable(trainer.model.forward)
-    with pytest.warns(UserWarning, match="no budget and no checkpointing") as caught:
+    with pytest.warns(UserWarning, match="no budget and no check") as caught, torch.compiler.set_stance("force_eager"):
         trainer.train()
     assert sum("no budget" in str(warning.message) for warning in caught) == 1
 

@@ -42,7 +42,7 @@ def observe_frame(
         with_hooks=frozenset(index for index, value in trained.items() if hooks_of(value)),
         gradient_bytes=sum(local_bytes(trained[index]) for index in with_gradients),
         shared_inputs=frozenset(index for index, value in enumerate(inputs) if id(value) in shared),
-        rest_of_step=by_blocks and _rest_of_step(module, tensors, by_blocks),
+        rest_of_step=_rest_of_step(module, tensors, by_blocks) if by_blocks else None,
     )
 
 
