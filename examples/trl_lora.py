@@ -66,7 +66,7 @@ def train(args: argparse.Namespace, output: str, callbacks: list[RematCallback])
 def main(argv: list[str] | None = None) -> SFTTrainer:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--budget", help="remat's, such as auto or 1GiB (default: 1.5 times checkpointing's peak)")
+    parser.add_argument("--budget", help="remat's, such as auto or 1GiB (default: 1.25 times checkpointing's peak)")
     parser.add_argument("--compiler", default="inductor")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch", type=int, default=8)
@@ -77,7 +77,7 @@ def main(argv: list[str] | None = None) -> SFTTrainer:
 
     with tempfile.TemporaryDirectory() as output:
         checkpointed = train(args, output, [])
-    callback = RematCallback(budget=args.budget or int(1.5 * checkpointed.peak_bytes), compiler=args.compiler)
+    callback = RematCallback(budget=args.budget or int(1.25 * checkpointed.peak_bytes), compiler=args.compiler)
     ours = train(args, args.output, [callback])  # The callback is all that remat needs.
 
     print(f"\n{'':15}{'peak':>12}{'a step':>10}{'first step':>12}{'last loss':>11}")

@@ -7,7 +7,7 @@ from accelerate.state import AcceleratorState
 from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from remat.adapter.fsdp_hooks import keeps_gathered
+from remat.adapter.sharded import keeps_gathered
 from remat.backend import coordinator_for
 from remat.blocks.model import compile as compile_model
 from remat.blocks.structure import structure_of

@@ -24,7 +24,7 @@ from transformers.trainer import Trainer
 
 def run(*words, cwd=None, **variables):
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
-    return subprocess.run([*REMAT, *words], cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+    return subprocess.run([*REMAT, *words], cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def test_a_child_process_gives_its_trainer_the_options_and_keeps_its_own_sitecustomize(tmp_path):
@@ -83,6 +83,14 @@ report_to: none
 """
 
 
+# A rank on gloo can hang as it frees a trainer whose process group has been destroyed, so this leaves the group alone.
+SCRIPT = """
+import runpy, transformers
+transformers.Trainer.end = lambda self: None
+runpy.run_module("trl.scripts.sft", run_name="__main__")
+"""
+
+
 def two_ranks(launcher):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -102,7 +110,8 @@ def test_a_job_in_yaml_trains_with_remat(launcher, tmp_path):
         "".join(json.dumps({"text": f"w2 w{n} w4"}) + "\n" for n in range(3, 19))
     )
     (tmp_path / "job.yaml").write_text(JOB)
-    command = ["trl", "sft"] if launcher == "trl" else [*two_ranks(launcher), "-m", "trl.scripts.sft"]
+    (tmp_path / "sft.py").write_text(SCRIPT)
+    command = ["trl", "sft"] if launcher == "trl" else [*two_ranks(launcher), "sft.py"]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     flags = ["--budget", "1GiB", "--compiler", "eager"]

@@ -51,9 +51,17 @@ def unshard_in(
     return [_group(state, state._modules[0] not in inner, memo, whole) for state in states], fill
 
 
+def parameter_groups(state: Any) -> list[Any]:
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+
+
+def reshards_after_forward(state: Any, is_root: bool) -> bool:
+    stays = is_root and state._auto_reshard_after_forward
+    return not stays and any(group.post_forward_mesh_info is not None for group in parameter_groups(state))
+
+
 def _group(state: Any, is_root: bool, memo: dict[int, Any], whole: Callable[..., torch.Tensor]) -> FsdpGroup:
-    groups = getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
-    policy, parameters = state._mp_policy, []
+    groups, policy, parameters = parameter_groups(state), state._mp_policy, []
     for found in (found for group in groups for found in group.fsdp_params):
         if found.is_dtensor or found.offload_to_cpu:
             beside = "tensor parallelism" if found.is_dtensor else "CPUOffloadPolicy"
@@ -63,11 +71,10 @@ def _group(state: Any, is_root: bool, memo: dict[int, Any], whole: Callable[...,
         gathered = nn.Parameter(whole(shard.shape, dtype), shard.requires_grad)
         memo[id(shard)] = memo[id(getattr(place.module, place.param_name))] = gathered  # which may be gathered now
         parameters.append((gathered, shard.dtype, found.fsdp_placement.dim))
-    stays = is_root and state._auto_reshard_after_forward
     return FsdpGroup(
         [memo[id(module)] for module in state._modules],
         parameters,
-        not stays and any(group.post_forward_mesh_info is not None for group in groups),
+        reshards_after_forward(state, is_root),
         max((getattr(group.mesh_info, "shard_mesh_size", 1) for group in groups), default=1),
         policy.reduce_dtype,
         policy.param_dtype if policy.cast_forward_inputs else None,

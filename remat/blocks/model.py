@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from remat.adapter import dynamo, fsdp_hooks, modules
+from remat.adapter import dynamo, modules, sharded
 from remat.adapter.lazy_tensor import version_of
 from remat.backend import compile_graph, coordinator_for
 from remat.blocks import checkpointing, forwards
@@ -138,7 +138,7 @@ class CompiledModel(forwards.Runner):
         if self.strategy.is_whole or elements <= self.most_elements:
             return None
         self.most_elements = elements if torch.is_grad_enabled() else self.most_elements
-        if arguments.have_a_cache or fsdp_hooks.communicates_in_its_forward(self.model):
+        if arguments.have_a_cache or sharded.communicates_in_its_forward(self.model):
             return None
         return ModuleState(self.model, with_torchs_generators=True)
 
@@ -188,7 +188,7 @@ class CompiledModel(forwards.Runner):
         if module is not self.structure.top or self.structure.top_has_loop:
             return own_forward(module, *arguments.args, **arguments.kwargs)
         with ExitStack() as until_the_end:
-            head = until_the_end.enter_context(fsdp_hooks.HeadHooks(self.structure.head))
+            head = until_the_end.enter_context(sharded.HeadHooks(self.structure.head))
 
             def after_backbone(result: Any) -> Any:
                 outputs = Arguments((result := head.run_before(result),), {})

@@ -20,6 +20,7 @@ from remat.adapter import autograd
 from remat.adapter.aot import Boxed
 from remat.adapter.measurement import Measurement
 from remat.adapter.recorder import Recorder
+from remat.adapter.sharded import gathered_for_the_step
 from remat.options import Options
 from remat.plan.budget import Budget
 from remat.plan.select import footprint_of
@@ -93,10 +94,12 @@ class Coordinator:
         if frame.scope is Scope.WHOLE and not budget.is_relative:
             program.measure_within(budget.on(capacity).bytes or 0)  # now, to spare a second search
         coarse = frame.scope is Scope.PART or history.compilations >= FINE_RANGES
+        # `remat.compile` gives a length a symbol before it has changed. Until it does, a range would waste room.
+        is_steady = graph.strategy and (not history.compilations or history.sizes == {*program.hints.values.values()})
 
         def compilation() -> Compilation:
             new = shapes.compilation_of(frame, program, history.bounds, coarse)
-            return replace(new, attempt=graph.attempts, audits=audits)
+            return replace(new, tight=new.tight[-1:] if is_steady else new.tight, attempt=graph.attempts, audits=audits)
 
         decide: Callable[[Compilation, Budget], Decision] = partial(policy.decide, step=step, goal=history.goal)
         new, hoped = compilation(), frame.with_hooks if released is None else None
@@ -175,6 +178,7 @@ class Coordinator:
     ) -> Any:
         if self.options.budget.is_relative and any(size > graph.record.range.sizes[s] for s, size in sizes.items()):
             return compiled(*args)  # a share of these sizes' peak is not the budget in bytes that it was planned for
+        self.frames[graph.frame.key].sizes.update(sizes.values())
         graph.largest_sizes = {s: max(size, graph.largest_sizes.get(s, 0)) for s, size in sizes.items()}
         if any(size > WORTH_MEASURING * graph.measured_sizes.get(symbol, 0) for symbol, size in sizes.items()):
             graph.measured_sizes = {s: max(size, graph.measured_sizes.get(s, 0)) for s, size in sizes.items()}
@@ -185,6 +189,8 @@ class Coordinator:
         if graph.tries_to_measure and not self._measuring() and self.recorder_type.can_start():
             graph.tries_to_measure -= 1
             self.measurement = Measurement(self.recorder_type(graph.program.torch_device.type))
+            for storage in gathered_for_the_step(call.model) if (call := current_call.get()) else ():
+                self.measurement.earlier[weakref.ref(storage)] = storage.nbytes(), True
         if (running := self._measuring()) and running.recorder.thread == threading.get_ident():
             return running.forward(graph, graph.call(running.recorder), compiled, args)
         return compiled(*args)

@@ -15,6 +15,7 @@ class FrameHistory:
     step: ObservedStep | None = None  # to plan for
     goal: Goal = Goal.OWN_PEAK
     bounds: dict[str, int] = field(default_factory=dict)  # of its latest graph, by the source of each symbol
+    sizes: set[int] = field(default_factory=set)  # that its symbols have had
     compilations: int = 0
     all_outputs_used: bool = False
     retained: bool = False  # a backward has kept its saved values

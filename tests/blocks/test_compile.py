@@ -52,6 +52,14 @@ def test_blocks_and_a_tiled_head_hold_a_tight_budget_from_the_first_step(compile
     assert peak(model, batch) <= budget and calls()["Block"] == 6 and recomputed_ops()
 
 
+def test_a_length_that_never_changes_is_planned_for_as_it_is():
+    model, batch = LanguageModel(), tokens(132)
+    train_beside_its_copy(model, [batch] * 2, budget=ROOMY)
+    budget = int(1.02 * peak(model, batch))
+    train_beside_its_copy(model, [batch] * 2, budget=budget)
+    assert peak(model, batch) <= budget and calls()["Block"] == 6 and remat.report().extra_flops == 0
+
+
 @pytest.mark.parametrize("options", [{"budget": "min"}, {"budget": ROOMY, "offload": "folder"}], ids=["min", "offload"])
 def test_options_that_ask_for_the_last_byte_take_the_whole_graph(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -10,6 +10,7 @@ import torch
 import transformers
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 
 import remat
@@ -37,6 +38,8 @@ def shard_on_a_cpu():
         initialize(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin:
             self.fsdp_plugin = fsdp_plugin
+            if isinstance(fsdp_plugin.cpu_offload, CPUOffloadPolicy):
+                fsdp_plugin.cpu_offload.pin_memory = False  # Pinning needs a GPU.
             self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = with_fsdp

@@ -1,4 +1,4 @@
-"""Moves FSDP2's hooks away from a model's head, where they would break the graph between the head and its loss."""
+"""What `remat.compile` needs of a sharded model as it runs: which weights are gathered, and the hooks on its head."""
 
 import sys
 from collections import OrderedDict
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from remat.adapter.fsdp import HOOKS, PACKAGE, is_distributed
+from remat.adapter.fsdp import HOOKS, PACKAGE, is_distributed, parameter_groups, reshards_after_forward
 
 
 def communicates_in_its_forward(model: nn.Module) -> bool:
@@ -24,12 +24,16 @@ def communicates_in_its_forward(model: nn.Module) -> bool:
 
 def keeps_gathered(model: nn.Module, head: nn.Module | None) -> bool:
     """Return whether FSDP2 shards the model, and leaves its head's weights whole from the forward to the backward."""
-    if not (state := _state_of(head) or _state_of(model)):
-        return False
-    if state is _state_of(model) and state._auto_reshard_after_forward:
-        return True
-    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-    return all(group.post_forward_mesh_info is None for group in groups)
+    state = _state_of(head) or _state_of(model)
+    return bool(state) and not reshards_after_forward(state, is_root=state is _state_of(model))
+
+
+def gathered_for_the_step(model: nn.Module) -> list[torch.UntypedStorage]:
+    """Return the weights that FSDP2 has gathered so far in this forward, and will hold until the backward."""
+    states = {state for state in map(_state_of, model.modules()) if state}
+    staying = (state for state in states if not reshards_after_forward(state, is_root=state is _state_of(model)))
+    groups = (group for state in staying for group in parameter_groups(state) if group.is_unsharded)
+    return [whole.untyped_storage() for g in groups for found in g.fsdp_params for whole in found.all_gather_outputs]
 
 
 def _state_of(module: nn.Module | None) -> Any:
@@ -42,9 +46,10 @@ def _cast(tree: Any, dtype: torch.dtype | None) -> Any:
 
 
 class HeadHooks:
-    """Gathers the head's weights as the backbone returns, and ends the head's forward once the loss is known.
+    """Moves FSDP2's hooks away from a head, where they would break the graph between the head and its loss.
 
-    In between, the head has only the casts of FSDP's policy, which Dynamo can trace. It does nothing for other heads.
+    It gathers the head's weights as the backbone returns, and ends the head's forward once the loss is known. In
+    between, the head has only the casts of FSDP's policy, which Dynamo can trace. It does nothing for other heads.
     """
 
     def __init__(self, head: nn.Module | None) -> None:
