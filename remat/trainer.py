@@ -18,8 +18,6 @@ from remat.step.reports import step_line
 
 __all__ = ["RematCallback"]
 
-SHARDING = (DistributedType.FSDP, DistributedType.DEEPSPEED)  # These may free the weights that a lazy output needs.
-
 
 class RematCallback(TrainerCallback):
     """Compiles the trainer's model with `remat.compile`, in place of the model's own checkpointing.
@@ -70,7 +68,7 @@ class RematCallback(TrainerCallback):
                 "with several GPUs in one process, Trainer uses DataParallel, which cannot run a compiled model. "
                 "Start it with torchrun or accelerate launch, or choose one GPU with CUDA_VISIBLE_DEVICES."
             )
-        is_sharded = AcceleratorState().distributed_type in SHARDING
+        is_sharded = AcceleratorState().distributed_type is DistributedType.FSDP
         self._options = {"lazy_outputs": not is_sharded or keeps_gathered(model, structure_of(model).head)}
         self._options |= self._given
         compile_model(model, **self._options)

@@ -10,14 +10,27 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from remat.adapter.fsdp import HOOKS, PACKAGE, is_distributed, parameter_groups, reshards_after_forward
+from remat.errors import RematError
+
+
+def refuse_unsupported_sharding(model: nn.Module) -> None:
+    """Under these, Dynamo traces no block. The job would wait for compilations and save nothing."""
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        raise RematError(
+            "DeepSpeed's ZeRO stage 3 gathers weights in a hook on every layer, which Dynamo cannot trace. "
+            "Use stage 1 or 2, or shard the model with FSDP2."
+        )
+    if any(vars(module).get("_fsdp_use_orig_params") is False for module in model.modules()):
+        raise RematError(
+            "Dynamo cannot trace a model under FSDP1 unless use_orig_params is true. Set it, or use FSDP2."
+        )
 
 
 def communicates_in_its_forward(model: nn.Module) -> bool:
     """Return whether the model is sharded in any way, or has a batch norm that spans the ranks."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    is_sharded = any(is_distributed(p) or hasattr(p, "ds_id") for p in model.parameters())  # DeepSpeed gives that id.
-    return is_sharded or any(
+    return any(map(is_distributed, model.parameters())) or any(
         isinstance(m, nn.SyncBatchNorm) or _state_of(m) or hasattr(m, "_fsdp_wrapped_module") for m in model.modules()
     )
 

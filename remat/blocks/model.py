@@ -77,6 +77,7 @@ class CompiledModel(forwards.Runner):
         self.graphs = {module: OneGraph(module, self.compile) for module in (model, *self.structure.backbones)}
         self.with_breaks = cache(lambda module: self.compile(forwards.earlier_forward(module)))
         self.switches = checkpointing.with_own_checkpointing(model)
+        self.has_run = False
         self.most_elements = 0  # of the inputs of any call so far
 
     def take_forwards(self) -> None:
@@ -114,8 +115,10 @@ class CompiledModel(forwards.Runner):
     def _run_model(self, arguments: Arguments) -> Any:
         if checkpointing.is_switched_on(self.switches):  # A trainer turns it on as it starts.
             checkpointing.turn_own_checkpointing_off(self.model)
-        coordinator = coordinator_for(self.options)
-        coordinator.model_call_starts(self.strategy)
+        if not self.has_run:  # A trainer shards the model only as it starts.
+            sharded.refuse_unsupported_sharding(self.model)
+        self.has_run = True
+        coordinator_for(self.options).model_call_starts(self.strategy)
         if before := self._state_if_blocks_may_not_fit(arguments):
             versions = list(map(version_of, arguments.tensors))
             try:

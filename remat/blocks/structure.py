@@ -38,7 +38,7 @@ def structure_of(model: nn.Module) -> Structure:
     top = model
     while not has_loop(top) and len(holders := list(filter(holds_blocks, _members(top)))) == 1:
         (child,) = holders
-        is_wrapped = len(list(child.parameters())) == len(list(top.parameters())) and not has_loop(child)
+        is_wrapped = _uses_of_parameters(child) == _uses_of_parameters(top) and not has_loop(child)
         if not (is_wrapped or head in set(child.modules())):
             break
         top = child
@@ -59,6 +59,11 @@ def kind_of(block: nn.Module) -> Hashable:
         if isinstance(value, bool | str | None) and not name.startswith("_") and name != "training"
     )
     return tuple(map(type, block.modules())), parameters, settings
+
+
+def _uses_of_parameters(module: nn.Module) -> int:
+    """A head whose weight is the embedding's counts too."""
+    return len(list(module.named_parameters(remove_duplicate=False)))
 
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:

@@ -96,9 +96,10 @@ class Coordinator:
         coarse = frame.scope is Scope.PART or history.compilations >= FINE_RANGES
         # `remat.compile` gives a length a symbol before it has changed. Until it does, a range would waste room.
         is_steady = graph.strategy and (not history.compilations or history.sizes == {*program.hints.values.values()})
+        earlier = shapes.rounded_up(history.bounds, coarse) if graph.strategy else history.bounds
 
         def compilation() -> Compilation:
-            new = shapes.compilation_of(frame, program, history.bounds, coarse)
+            new = shapes.compilation_of(frame, program, earlier, coarse)
             return replace(new, tight=new.tight[-1:] if is_steady else new.tight, attempt=graph.attempts, audits=audits)
 
         decide: Callable[[Compilation, Budget], Decision] = partial(policy.decide, step=step, goal=history.goal)

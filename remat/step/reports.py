@@ -64,6 +64,14 @@ def _advice(graph: CompiledGraph) -> list[str]:
     return [*graph.program.left_whole(graph.choice.plan.peak_bytes), *filter(None, outputs)]
 
 
+def _model_notes(graph: CompiledGraph) -> list[str]:
+    """Return what `remat.compile` did otherwise than it would have, and what Dynamo left uncompiled."""
+    if not graph.strategy:
+        return []
+    obstacles = [dynamos_reason(graph.strategy.obstacle)] if graph.strategy.obstacle else []
+    return [*graph.strategy.notes, *(" ".join(text.splitlines()[:2]) for text in obstacles)]
+
+
 def graph_notes(graph: CompiledGraph) -> list[str]:
     record, notes = graph.record, []
     if text := graph.program.ranges.describe(record.range.bounds):
@@ -84,7 +92,7 @@ def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, un
     graphs = tuple(graph_report(graph, calls[number], graph.called_sizes) for number, graph in enumerate(compiled))
     budget = compiled[0].record.budget
     notes = [note for note in unmet if not any(note in graph.notes for graph in graphs)]
-    notes += compiled[0].strategy.notes if compiled[0].strategy else []
+    notes += _model_notes(compiled[0])
     notes += [capacity_note(budget.capacity)] if budget.capacity else []
     if observed and not observed.measurements:
         notes.append("No step has been measured, so the peak leaves out the code that remat did not compile.")
@@ -165,15 +173,13 @@ def optimizer_is_the_peak(step: ObservedStep, gradient_bytes: int, found: Optimi
 
 def graph_refusal(graph: CompiledGraph) -> BudgetError:
     report, budget = graph_report(graph), graph.record.budget
-    live = report.live_at_peak()
-    return refusal(
-        budget.bytes or 0, report.peak_bytes, report.baseline_peak_bytes, live, budget.capacity, report.advice
-    )
+    live, advice = report.live_at_peak(), [*report.advice, *_model_notes(graph)]
+    return refusal(budget.bytes or 0, report.peak_bytes, report.baseline_peak_bytes, live, budget.capacity, advice)
 
 
 def step_refusal(step: StepRecord, graphs: list[CompiledGraph]) -> BudgetError:
     budget, baseline = step.graphs[0].budget, policy.candidates_of(step).baseline_peak()
-    advice = [line for graph in graphs for line in _advice(graph)]
+    advice = [line for graph in graphs for line in _advice(graph)] + _model_notes(graphs[0])
     return refusal(budget.bytes or 0, step.peak, baseline, _live(step), budget.capacity, advice)
 
 

@@ -19,6 +19,11 @@ def round_size(size: float, coarse: bool) -> int:
     return power * 3 // 4 if not coarse and power * 3 // 4 >= size else power
 
 
+def rounded_up(bounds: Mapping[str, int], coarse: bool) -> dict[str, int]:
+    """A lower bound is negative, and stays as it is."""
+    return {source: round_size(bound, coarse) if bound > 0 else bound for source, bound in bounds.items()}
+
+
 def compilation_of(frame: Frame, program: Program, earlier: Mapping[str, int], coarse: bool) -> Compilation:
     """`earlier` has the bounds of the frame's previous graph by the symbols' sources, to cover them if possible."""
     rounded = rounded_bounds(program.ranges, 1, coarse)

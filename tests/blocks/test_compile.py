@@ -264,5 +264,7 @@ def test_blocks_are_found_in_any_module():
     assert paths(WithLoss(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))) == ("", [], [])
     top = "base_model.model"
     assert paths(llama(2, lora=True)) == (top, [f"{top}.model"], [f"{top}.model.layers.{n}" for n in range(2)])
+    bart = transformers.BartForConditionalGeneration(transformers.BartConfig(d_model=16, vocab_size=64))
+    assert paths(bart)[:2] == ("", ["model", "model.encoder", "model.decoder"])
     t5 = transformers.T5ForConditionalGeneration(transformers.T5Config(d_model=16, d_ff=32, num_layers=3))
     assert paths(t5)[:2] == ("", ["encoder", "decoder"]) and len(paths(t5)[2]) == 6

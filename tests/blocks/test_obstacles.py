@@ -145,3 +145,18 @@ def test_a_vision_language_model_settles_with_images_of_changing_sizes(budget, l
     counts = train_beside_its_copy(model, batches, budget=budget, lazy_outputs=True)
     assert sum(counts[:2]) <= 4 and counts[2:] == [0, 0, 0] and "VisionBlock is checkpointed" in notes()
     assert budget != "min" or (peak(model, batches[0]) < peak(checkpointed, batches[0]) and recomputed_ops())
+
+
+@pytest.mark.parametrize(
+    ("mark", "cause"),
+    [
+        (lambda model: vars(model.head.weight).update(ds_id=0), "ZeRO stage 3"),
+        (lambda model: vars(model.head).update(_fsdp_use_orig_params=False), "use_orig_params"),
+    ],
+    ids=["deepspeed", "fsdp1"],
+)
+def test_sharding_under_which_no_block_can_be_traced_is_refused(mark, cause):
+    """The marks are those that each library leaves on a model that it has sharded."""
+    mark(model := remat.compile(LanguageModel(), compiler="eager"))
+    with pytest.raises(remat.RematError, match=cause):
+        step(model, tokens())
