@@ -21,8 +21,9 @@ class ModuleState:
         plain = (b for b in module.buffers() if type(b) is torch.Tensor and b.layout is torch.strided and not b.is_meta)
         self._buffers = [(b, b.detach().clone()) for b in plain if b.is_floating_point() or b.nbytes <= LARGEST_COUNTER]
         self._generators = random.getstate(), np.random.get_state()
-        generators = _default_generators(module) if with_torchs_generators else ()
-        self._torchs = [(generator, generator.get_state()) for generator in generators]
+        gpus = {p.device for p in module.parameters() if p.is_cuda} if with_torchs_generators else ()
+        self._cpu_generator = torch.get_rng_state() if with_torchs_generators else None
+        self._gpu_generators = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
 
     def drop_unchanged_buffers(self) -> None:
         """Their values tell, since batch norm and `.data` write to a buffer without giving it a new version."""
@@ -39,10 +40,7 @@ class ModuleState:
                 buffer.data = copy.clone()
         random.setstate(self._generators[0])
         np.random.set_state(self._generators[1])
-        for generator, state in self._torchs:
-            generator.set_state(state)
-
-
-def _default_generators(module: nn.Module) -> list[torch.Generator]:
-    gpus = {parameter.get_device() for parameter in module.parameters() if parameter.is_cuda}
-    return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+        if self._cpu_generator is not None:
+            torch.set_rng_state(self._cpu_generator)
+        for gpu, state in self._gpu_generators.items():
+            torch.cuda.set_rng_state(state, gpu)

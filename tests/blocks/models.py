@@ -94,10 +94,10 @@ def results(model, batch, seed):
     return loss, [p.grad for p in model.parameters()], list(model.buffers()), torch.get_rng_state()
 
 
-def train_beside_its_copy(model, batches, compiler="eager", **options):
+def train_beside_its_copy(model, batches, compiler="eager", device="cpu", **options):
     """Check each step's loss, gradients, buffers and generator. Return how many graphs each step compiled."""
-    plain, counts = copy.deepcopy(model), []
-    assert remat.compile(model, compiler=compiler, **options) is model
+    plain, counts = copy.deepcopy(model).to(device), []
+    assert remat.compile(model.to(device), compiler=compiler, **options) is model
     for seed, batch in enumerate(batches):
         before = graphs_compiled()
         torch.testing.assert_close(results(model, batch, seed), results(plain, batch, seed), rtol=1e-4, atol=1e-6)
