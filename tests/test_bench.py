@@ -39,6 +39,14 @@ def test_the_hand_chunked_loss_has_the_gradients_of_the_models_own():
     torch.testing.assert_close(gradients(chunked, methods.chunked_loss(chunked)), gradients(plain))
 
 
+@pytest.mark.slow
+def test_the_short_fine_tune_has_checkpointings_losses_from_a_cold_and_a_warm_cache(tmp_path):
+    assert main(["smollm", "--small", "--compiler", "eager", "--results", str(tmp_path)]) == 0
+    peer, *ours = json.loads((tmp_path / "cpu/smollm-eager.json").read_text())["rows"]
+    assert len(peer["losses"]) == 10 and peer["compilations"] == 0 and len(ours) == 2
+    assert all(row["loss_error"] < 1e-5 and row["compilations"] for row in ours)
+
+
 def test_stock_contenders_do_not_share_compiled_code():
     before = graphs_compiled()
     for _ in range(2):

@@ -47,6 +47,8 @@ class Kind:
     def _checkpointed(self, call: ModelCall, block: nn.Module, arguments: Arguments) -> Any:
         if obstacle := self.graph.obstacle:
             call.strategy.notes[checkpointed_instead(obstacle, arguments.are_plain)] = None
+        if torch.is_grad_enabled():
+            call.checkpointed += arguments.tensors
         return checkpointed(block, arguments)
 
 

@@ -20,7 +20,6 @@ from remat.adapter import autograd
 from remat.adapter.aot import Boxed
 from remat.adapter.measurement import Measurement
 from remat.adapter.recorder import Recorder
-from remat.adapter.sharded import gathered_for_the_step
 from remat.options import Options
 from remat.plan.budget import Budget
 from remat.plan.select import footprint_of
@@ -163,6 +162,13 @@ class Coordinator:
         graph.latest_sizes = sizes
         if call := current_call.get():
             call.compiled_calls += 1
+            # Checkpointed blocks, such as a vision tower's, can grow while no graph's sizes do.
+            if (
+                call.compiled_calls == 1
+                and (held := sum(t.nbytes for t in call.checkpointed)) > graph.most_checkpointed
+            ):
+                graph.most_checkpointed = held
+                self._measure_again(graph)
         self.calls.append((graph, id(args[graph.frame.trained[0]]) if graph.frame.trained else 0, sizes))
         self.has_checked = False
         if autograd.in_backward():  # a checkpoint runs it again
@@ -183,18 +189,21 @@ class Coordinator:
         graph.largest_sizes = {s: max(size, graph.largest_sizes.get(s, 0)) for s, size in sizes.items()}
         if any(size > WORTH_MEASURING * graph.measured_sizes.get(symbol, 0) for symbol, size in sizes.items()):
             graph.measured_sizes = {s: max(size, graph.measured_sizes.get(s, 0)) for s, size in sizes.items()}
-            graph.tries_to_measure = TRIES_TO_MEASURE
-            self.reviewed = {key: step for key, step in self.reviewed.items() if graph not in step.graphs}
+            self._measure_again(graph)
         if (running := self._measuring()) and (running.recorder.backwards or len(running.calls) > MOST_CALLS):
             running.recorder.close()  # the next step has begun
         if graph.tries_to_measure and not self._measuring() and self.recorder_type.can_start():
             graph.tries_to_measure -= 1
             self.measurement = Measurement(self.recorder_type(graph.program.torch_device.type))
-            for storage in gathered_for_the_step(call.model) if (call := current_call.get()) else ():
+            for storage in call.hidden_storages() if (call := current_call.get()) else ():
                 self.measurement.earlier[weakref.ref(storage)] = storage.nbytes(), True
         if (running := self._measuring()) and running.recorder.thread == threading.get_ident():
             return running.forward(graph, graph.call(running.recorder), compiled, args)
         return compiled(*args)
+
+    def _measure_again(self, graph: CompiledGraph) -> None:
+        graph.tries_to_measure = TRIES_TO_MEASURE
+        self.reviewed = {key: step for key, step in self.reviewed.items() if graph not in step.graphs}
 
     def _measuring(self) -> Measurement | None:
         if self.measurement and not self.measurement.recorder.is_open:

@@ -41,6 +41,7 @@ class CompiledGraph:
     has_run: bool = False  # a backward too
     measured_sizes: dict[object, int] = field(default_factory=dict)  # the largest that a measurement was asked for
     largest_sizes: dict[object, int] = field(default_factory=dict)  # that it has been called with
+    most_checkpointed: int = 0  # The bytes that checkpoints have held before any call of it.
     tries_to_measure: int = 0  # that are left: a call of it starts to record a step
     # The autograd sequence numbers of its first call, and of the first call that it turned away for being stale.
     served_from: float = math.inf

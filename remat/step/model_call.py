@@ -1,12 +1,13 @@
 """What `remat.compile` and the backend tell each other. With `torch.compile` alone, a graph knows none of this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
+from remat.adapter.sharded import gathered_for_the_step
 from remat.errors import RematError
 
 
@@ -35,11 +36,22 @@ class ModelCall:
     model: nn.Module
     strategy: Strategy
     compiled_calls: int = 0
+    # Checkpoints hold these inputs of their blocks, which no walk over autograd's nodes would find.
+    checkpointed: list[torch.Tensor] = field(default_factory=list)
     # The rest describes the graph that is about to be called, in case Dynamo compiles it.
     calls_left: int = 1  # A block's graph is also called by the later blocks of its kind.
     shared_inputs: Sequence[torch.Tensor] = ()  # Every block gets these, such as the mask.
     logits_bytes: int = 0  # The head makes this much.
     is_head_compiled: bool = True
+
+    def hidden_storages(self) -> set[torch.UntypedStorage]:
+        """Return what this forward holds so far that autograd does not show."""
+        return {*storages_of(self.checkpointed), *gathered_for_the_step(self.model)}
+
+
+def storages_of(tensors: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
+    plain = (t for t in tensors if type(t) in (torch.Tensor, nn.Parameter) and t.layout is torch.strided)
+    return {tensor.untyped_storage() for tensor in plain}
 
 
 current_call: ContextVar[ModelCall | None] = ContextVar("current_call", default=None)

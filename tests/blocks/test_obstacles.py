@@ -160,3 +160,10 @@ def test_sharding_under_which_no_block_can_be_traced_is_refused(mark, cause):
     mark(model := remat.compile(LanguageModel(), compiler="eager"))
     with pytest.raises(remat.RematError, match=cause):
         step(model, tokens())
+
+
+def test_the_measured_peak_has_what_a_checkpointed_tower_holds_and_follows_its_growth():
+    model = vision_language_model()
+    batches = [with_an_image(8, 8, 200), with_an_image(8, 8, 200), with_an_image(24, 24, 72)]  # All are of one length.
+    train_beside_its_copy(model, batches, budget="16GiB")
+    assert remat.report().measured_peak_bytes == pytest.approx(peak(model, batches[-1]), rel=0.02)

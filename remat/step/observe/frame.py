@@ -11,7 +11,7 @@ from remat.adapter import dynamo
 from remat.adapter.autograd import hooks_of, local_bytes, nodes_under, saved_tensors, stored_bytes
 from remat.adapter.ops import tree_leaves
 from remat.passes.libraries import parameter_positions
-from remat.step.model_call import ModelCall
+from remat.step.model_call import ModelCall, storages_of
 from remat.step.records import Frame, RestOfStep, Scope
 
 LOGITS_UNDER_A_LOSS = 4  # An uncompiled loss holds the logits, their softmax, and the gradient of each.
@@ -60,20 +60,15 @@ def _rest_of_step(module: fx.GraphModule, tensors: list[torch.Tensor], call: Mod
     # made. One with a hook is left out, since that may free its gradient.
     parameters = (p for _, p in call.model.named_parameters(remove_duplicate=False) if not hooks_of(p))
     gradients = max(_trained_bytes(parameters) - _trained_bytes(tensors), 0) if torch.is_grad_enabled() else 0
-    return RestOfStep(call.calls_left, _saved_bytes(tensors, call.model), later, gradients)
+    return RestOfStep(call.calls_left, _saved_bytes(tensors, call), later, gradients)
 
 
-def _saved_bytes(tensors: list[torch.Tensor], model: nn.Module) -> int:
-    """Return the bytes that autograd holds for the backward of all that led to these tensors."""
-
-    def storages(found: Iterable[torch.Tensor]) -> set[torch.UntypedStorage]:
-        plain = (t for t in found if type(t) in (torch.Tensor, nn.Parameter) and t.layout is torch.strided)
-        return {tensor.untyped_storage() for tensor in plain}
-
-    nodes = nodes_under(tensor for tensor in tensors if tensor.grad_fn)
-    saved = storages(tensor for node in nodes for tensor in saved_tensors(node))
-    activations = storages(tensor for tensor in tensors if tensor.grad_fn)
-    return sum(s.nbytes() for s in (saved | activations) - storages([*model.parameters(), *model.buffers()]))
+def _saved_bytes(tensors: list[torch.Tensor], call: ModelCall) -> int:
+    """Return the bytes that are held for the backward of all that led to these tensors."""
+    activations = [tensor for tensor in tensors if tensor.grad_fn]
+    saved = storages_of([*activations, *(t for node in nodes_under(activations) for t in saved_tensors(node))])
+    weights = storages_of([*call.model.parameters(), *call.model.buffers()])
+    return sum(storage.nbytes() for storage in (saved - weights) | call.hidden_storages())
 
 
 def _trained_bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -23,6 +23,7 @@ from remat.step.records import (
 )
 
 MOST_STATE = 4  # times the parameters: two moments in fp32, of parameters in bf16
+ROOMY = 1 / 4  # of the budget: a step that is estimated to take no more leaves enough for what the estimate misses
 MOST_ATTEMPTS = 3  # each is a whole compilation, so after this many have overshot, only the lowest plan is tried
 
 
@@ -98,17 +99,24 @@ def _by_own_peak(new: Compilation, budget: Budget) -> Decision:
         decision = _within_range(new, budget, new.exact)
         return _guard_share(new, decision) if budget.kind == "share" and new.frame.scope is not Scope.PART else decision
     # A wide range spares later compilations. It is taken if it costs nothing: the fastest plan fits all of it.
-    limit = (budget.bytes or 0) * (1 if new.frame.scope is Scope.WHOLE else NEGLIGIBLE)
-    if new.attempt == 1 and new.exact.candidates.fastest().plan.peak_bytes <= limit:
-        rest = new.frame.rest_of_step
+    if new.attempt == 1 and _has_room(new, new.exact, budget):
         for wide in new.wide:
-            fastest = wide.candidates.fastest()
-            if fastest.plan.peak_bytes <= limit and not (rest and rest.peak(fastest.plan) > (budget.bytes or 0)):
-                return Decision(GraphRecord(new.frame, wide, fastest, budget, Phase.INITIAL), limit=budget.bytes)
+            if _has_room(new, wide, budget):
+                record = GraphRecord(new.frame, wide, wide.candidates.fastest(), budget, Phase.INITIAL)
+                return Decision(record, limit=budget.bytes)
     for tight in new.tight:
         if (decision := _within_range(new, budget, tight)).fits:
             break
     return decision
+
+
+def _has_room(new: Compilation, sizes: SizeRange, budget: Budget) -> bool:
+    """Return whether the fastest plan for these sizes is sure to fit, whatever the rest of the step turns out to be."""
+    limit, plan = budget.bytes or 0, sizes.candidates.fastest().plan
+    if not (rest := new.frame.rest_of_step):
+        return plan.peak_bytes <= limit * (1 if new.frame.scope is Scope.WHOLE else NEGLIGIBLE)
+    now = new.exact.candidates.fastest().plan
+    return rest.peak(now) * plan.peak_bytes / max(now.peak_bytes, 1) <= limit * ROOMY
 
 
 def _within_range(new: Compilation, budget: Budget, sizes: SizeRange) -> Decision:
@@ -117,8 +125,7 @@ def _within_range(new: Compilation, budget: Budget, sizes: SizeRange) -> Decisio
     if budget.is_relative:
         provisional, frugal = scope is not Scope.WHOLE, scope is Scope.PART and budget.kind == "min"
     else:
-        negligible = sizes.candidates.fastest().plan.peak_bytes <= NEGLIGIBLE * (budget.bytes or 0)
-        provisional = frugal = scope is not Scope.WHOLE and not negligible
+        provisional = frugal = scope is not Scope.WHOLE and not _has_room(new, sizes, budget)
     choice: Choice | None = None
     if new.attempt <= MOST_ATTEMPTS and (rest := new.frame.rest_of_step) and not budget.is_relative:
         choice = _first_that_leaves_room(part, rest, budget.bytes or 0, frugal)
