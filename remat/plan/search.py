@@ -53,10 +53,10 @@ class Effort:
 
 
 LARGE_GRAPH_EFFORT = Effort(stride=0.03)
-MEDIUM_GRAPH_EFFORT = Effort(stride=0.015, bounds=8)
+MEDIUM_GRAPH_EFFORT = Effort(stride=0.015, margins=(0.15, 0.0, 0.4), bounds=8)
 SMALL_GRAPH_EFFORT = Effort(stride=0.015, margins=(0.15, 0.0, 0.4), forced_evictions=12, exchanges=True)
 # Every edit simulates the whole schedule again, so only a smaller graph can afford more of them.
-SMALL_GRAPH_OPS, MEDIUM_GRAPH_OPS = 60, 600
+SMALL_GRAPH_OPS, MEDIUM_GRAPH_OPS = 60, 800
 
 
 def default_effort(graph: Graph) -> Effort:

@@ -155,7 +155,7 @@ def test_the_same_graph_always_gives_the_same_plans():
 
 
 def test_a_larger_graph_gets_less_effort():
-    efforts = [default_effort(chain(depth)) for depth in (30, 31, 300, 301)]
+    efforts = [default_effort(chain(depth)) for depth in (30, 31, 400, 401)]
     assert efforts == [SMALL_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, MEDIUM_GRAPH_EFFORT, LARGE_GRAPH_EFFORT]
 
 
