@@ -18,10 +18,12 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from remat.adapter.autograd import in_backward, leaves_under, local_bytes
 from remat.adapter.dynamo import is_compiling, untraced
+from remat.adapter.interrupts import Interrupts
 from remat.adapter.isolation import SharedPatch
 from remat.plan.measured import Event, Mark, Span
 
 MARK = "remat mark "
+LONGEST_WAIT = 200_000  # allocations and frees with no compiled call or backward, after which no step is under way
 
 
 def start_memory_profiler() -> None:
@@ -59,7 +61,10 @@ def memory_events(device_type: str) -> list[int | str]:
 
 
 class Recorder:
-    """Records from its creation until a backward that frees its graph has ended, or until it is closed."""
+    """Records from its creation until a backward that frees its graph has ended, or until it is closed.
+
+    It closes itself if the thread goes on to other work, as after a forward that was only a trial.
+    """
 
     real = True  # the allocations are those of real kernels
 
@@ -71,6 +76,8 @@ class Recorder:
         self.backwards = 0  # that have ended
         self.engine: Mark | None = None  # of the backward that is running
         self.after_backward: Callable[[], None] | None = None  # to be set if that backward belongs to the step
+        self.busy = 0  # spans and backwards that are under way
+        self.interrupts: Interrupts | None = None
         _hooks.__enter__()
         _this_thread.owner = _Owner(self)
         self.start()
@@ -87,11 +94,25 @@ class Recorder:
 
     @contextmanager
     def span(self, span: Span, call: int | None = None) -> Iterator[None]:
+        self.busy += 1
         self.mark(Mark(span, True, call))
         try:
             yield
         finally:
             self.mark(Mark(span, False, call))
+            self.busy -= 1
+            if span is Span.FORWARD and self.real and self.is_open and self.interrupts is None:
+                self.interrupts = Interrupts(self._close_if_abandoned)
+
+    def _close_if_abandoned(self) -> None:
+        """The profiler's events can be counted only by stopping it. They then also take far less memory."""
+        if self.busy or not self.is_open or in_backward() or is_compiling() or not _is_profiling():
+            return
+        self.stop()
+        self.start()
+        if len(self.events) > LONGEST_WAIT and not any(isinstance(e, Mark) for e in self.events[-LONGEST_WAIT:]):
+            self.close()
+            self.events.clear()
 
     def mark(self, mark: Mark) -> None:
         if self.is_open and _is_profiling():
@@ -118,11 +139,14 @@ class Recorder:
         """Does nothing in another thread or inside a backward, where the profiler cannot be stopped."""
         if self.is_open and threading.get_ident() == self.thread and not in_backward():
             self.is_open, _this_thread.owner = False, None
+            if self.interrupts is not None:
+                self.interrupts.cancel()
             self.stop()
             _hooks.__exit__()
 
     @untraced
     def backward_starts(self, roots: Any, retains: bool, accumulates: bool) -> None:
+        self.busy += 1
         sizes = [(local_bytes(leaf), not accumulates or leaf.grad is None) for leaf in _leaves(roots)]
         share = sum(size for size, new in sizes if new) / max(sum(size for size, _ in sizes), 1)
         self.engine = Mark(Span.RETAINING_ENGINE if retains else Span.ENGINE, True, None, share)
@@ -143,6 +167,7 @@ class Recorder:
         finally:
             if self.is_open:
                 self.start()
+            self.busy -= 1
 
 
 def _is_profiling() -> bool:
@@ -220,6 +245,7 @@ def _hooks() -> Iterator[None]:
 
     def profiler_starts() -> None:
         if (recorder := open_recorder()) and recorder.real:
+            recorder.busy += 1
             recorder.stop()  # all that can be done inside a backward
             recorder.events.clear()
             recorder.close()
