@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from bench.workloads import causal_lm
 from remat.adapter import caches, inductor
 from remat.adapter.profiling import graphs_compiled
 from remat.passes import workspace
+from tests.exact import custom_ops
 from tests.exact.checks import assert_close, assert_identical
 from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
@@ -113,7 +115,9 @@ def test_renamed_modules_are_matched_and_reported_by_their_new_names():
     assert {op.module for op in remat.report().graphs[0].graph.ops if op.target == "aten.addmm"} >= {"body.0.7.0"}
 
 
-def test_an_edit_to_the_backward_of_a_custom_op_takes_effect():
+def test_an_edit_to_the_backward_of_a_custom_op_takes_effect_whatever_its_packages_version(monkeypatch):
+    monkeypatch.setitem(sys.modules, "restart", SimpleNamespace(__version__="1.0"))
+
     @torch.library.custom_op("restart::copy", mutates_args=())
     def copy(x: torch.Tensor) -> torch.Tensor:
         return x.clone()
@@ -125,6 +129,28 @@ def test_an_edit_to_the_backward_of_a_custom_op_takes_effect():
         x = torch.zeros((), requires_grad=True)
         compiled(lambda x: copy(x), "inductor")(x).backward()
         assert x.grad == expected
+
+
+def test_a_custom_op_that_tracing_only_asks_for_its_results_layout_is_kept(traced):
+    x = torch.ones(4, requires_grad=True)
+    for _ in range(2):
+        torch.compiler.reset()
+        run = compiled(lambda x: (x * custom_ops.counting_copy(x.detach())).sum(), "inductor")
+        assert_identical(torch.autograd.grad(run(x), x), [x.detach()])
+    assert len(traced) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["CompositeImplicitAutograd", "Autograd"])
+def test_an_edit_to_the_body_of_an_op_that_tracing_looks_into_takes_effect(key):
+    x, factors = torch.ones(4, requires_grad=True), []
+    with torch.library._scoped_library("edited", "FRAGMENT") as library:
+        library.define("scaled(Tensor x) -> Tensor")
+        library.impl("scaled", lambda x: x * factors[-1], key)
+        for factor in (2, 3):
+            factors.append(factor)
+            torch.compiler.reset()
+            assert compiled(lambda x: (x * torch.ops.edited.scaled(x.detach())).mean(), "inductor")(x) == factor
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ could not depend on the device or the step.
 """
 
 import pickle
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,8 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch import fx
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.autograd_cache import (
     AOTAutogradCache,
@@ -25,13 +26,15 @@ from torch._functorch._aot_autograd.autograd_cache import (
 )
 from torch._guards import TracingContext
 from torch._inductor import codecache, compile_fx
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from remat.adapter.aot import Boxed, autocast_off, boxed, tracing_for_remat
 from remat.adapter.dynamo import untraced
-from remat.adapter.ops import is_fake
+from remat.adapter.ops import is_fake, tree_leaves
 
 TORCHS_OWN = {"aten", "prims", "inductor", "profiler", "_c10d_functional", "_c10d_functional_autograd"}  # namespaces
 # torch does not know that these depend only on their arguments and on what the key has.
@@ -57,7 +60,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
     if any(hasattr(value, "device_mesh") for value in inputs):
         raise NotCacheable("it has a DTensor, whose ops depend on the rank")
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
-    versions = sorted(map(_version, _packages(parts, inputs)))
+    foreign = _foreign_results(parts, inputs)
     try:
         with tracing_for_remat(), torch._inductor.config.patch(config), making_entries():
             if codecache.resolve_pre_grad_pass_timing() == "early":
@@ -70,24 +73,38 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
     attention += cuda.cudnn_sdp_enabled(), torch._C._get_sdp_priority_order()  # type: ignore[assignment]
-    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, versions
+    libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, foreign
     casts = [torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
     ranges = [(size.node.hint, _shape_env().bound_sympy(size.node.expr)) for size in _sizes(inputs)]
     return repr((key, attention, libraries, casts, ranges, _sharing(inputs)))
 
 
-def _packages(parts: list[fx.GraphModule], inputs: Sequence[Any]) -> set[str]:
-    """Those whose code tracing runs, though it is not in the graph: a custom op's backward, and a subclass's ops."""
-    ops = (node.target for part in parts for node in part.graph.nodes)
-    names = {str(op).partition(".")[0] for op in ops if isinstance(op, OpOverload | OpOverloadPacket)}
-    names |= {type(t).__module__.partition(".")[0] for t in inputs if is_traceable_wrapper_subclass(t)}
-    return names - TORCHS_OWN
+def _foreign_results(parts: list[fx.GraphModule], inputs: Sequence[Any]) -> list[object]:
+    """Returns what tracing learns from custom ops: the layouts of their results.
+
+    It raises if tracing would run any more of their code, or a subclass's. Neither a version nor a digest of the source
+    tells what such code does, since it may read any setting, or be registered from elsewhere.
+    """
+    for value in filter(is_traceable_wrapper_subclass, inputs):
+        if type(value).__module__.partition(".")[0] != "torch":
+            raise NotCacheable(f"tracing runs the code of {type(value).__name__}")
+    layouts: list[object] = []
+    for node in (node for part in parts for node in part.graph.nodes):
+        op = node.target
+        if isinstance(op, OpOverload | OpOverloadPacket) and str(op).partition(".")[0] not in TORCHS_OWN:
+            results = [t for t in tree_leaves(node.meta.get("example_value")) if isinstance(t, torch.Tensor)]
+            overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+            if any(tensor.requires_grad for tensor in results) or any(map(_is_traced_through, overloads)):
+                raise NotCacheable(f"tracing runs the backward or the body of {op}")
+            layouts += [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in results]
+    return layouts
 
 
-def _version(package: str) -> tuple[str, str]:
-    if not (version := getattr(sys.modules.get(package), "__version__", None)):
-        raise NotCacheable(f"nothing would tell of an edit to the code of {package}")
-    return package, str(version)
+def _is_traced_through(op: OpOverload) -> bool:
+    """Tracing runs a kernel for autograd even where there is no gradient. That of `custom_op` then does nothing."""
+    keys = (DispatchKey.Autograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA, DispatchKey.Functionalize)
+    has_own_kernel = any(map(op.has_kernel_for_dispatch_key, keys)) and op.name() not in OPDEFS
+    return has_own_kernel or op._can_decompose() or op in decomposition_table or op in select_decomp_table()
 
 
 def _sharing(inputs: Sequence[Any]) -> list[object]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import distributions
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
@@ -18,6 +20,7 @@ from remat.plan.graph import Op
 from remat.plan.select import Variant, are_alike
 
 LIBRARIES_VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "HF_", "USE_", "BNB_")  # how their names start
+TRACED_LIBRARIES = ("transformers", "peft", "bitsandbytes")
 
 
 class _Finer(NamedTuple):
@@ -48,13 +51,20 @@ def cached(question: str, device: Device, trace: Callable[[], Trace]) -> Trace:
 
 def _surroundings() -> object:
     variables = sorted(item for item in os.environ.items() if item[0].startswith(LIBRARIES_VARIABLES))
-    return sys.version, _installed(), variables, settings_of_torch()
+    return sys.version, _installed(), list(map(_edits_of, TRACED_LIBRARIES)), variables, settings_of_torch()
 
 
 @cache
 def _installed() -> list[tuple[str, str]]:
     """All packages, since transformers chooses its kernels by which are there."""
     return sorted({(str(found["Name"]), str(found["Version"])) for found in (d.metadata for d in distributions())})
+
+
+def _edits_of(library: str) -> list[tuple[str, int]]:
+    """Returns when each of its files was last written. An edit to a checkout leaves the version as it was."""
+    spec = find_spec(library)
+    folders = spec.submodule_search_locations if spec else None
+    return sorted((str(file), file.stat().st_mtime_ns) for at in folders or () for file in Path(at).rglob("*.py"))
 
 
 def _entry_of(trace: Trace) -> _Entry:

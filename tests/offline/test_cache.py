@@ -88,3 +88,14 @@ def test_another_process_finds_the_trace_unless_the_config_has_changed(tmp_path)
     (first, cold), (second, warm) = run(target, "--gpus", "2"), run(target, "--gpus", "2")
     assert (first, second, warm) == (True, False, cold)
     assert run(hf_target(tmp_path / "model", vocab_size=300), "--gpus", "2")[0]
+
+
+def test_an_edit_to_a_library_that_leaves_its_version_is_traced(tmp_path, monkeypatch, traces):
+    (source := tmp_path / "modelling" / "__init__.py").parent.mkdir()
+    source.touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(cache, "TRACED_LIBRARIES", ("modelling",))
+    assert answer() == answer() and traces.call_count == 1
+    os.utime(source, (0, 0))
+    answer()
+    assert traces.call_count == 2
