@@ -226,7 +226,7 @@ class Lowering:
             ban=ban,
             ordered=cost.ordered,
             mutates=tuple(self.value_of[storage_root(target)] for target in written),
-            state_bytes=state_bytes(tensors[0].device) if is_random(node) and not ban and tensors else 0,
+            state_bytes=state_bytes(node.target, tensors[0].device) if is_random(node) and not ban and tensors else 0,
             fusion=fusion,
             overwrites=self._overwritable(node, fusion, sizes),
             flops=cost.flops,

@@ -19,7 +19,7 @@ def saving_state(node: fx.Node) -> tuple[fx.Node, fx.Node]:
     """Rewrites the graph's last node to give the generator's state too. Returns the state and the result."""
     graph, result = node.graph, val(node)
     with fake_mode_of(graph):
-        state = torch.empty(state_bytes(device_of(node)), dtype=torch.uint8, device="cpu")
+        state = torch.empty(state_bytes(node.target, device_of(node)), dtype=torch.uint8, device="cpu")
     _wrap(node, run_and_save_rng_state)
     parts = graph.call_function(operator.getitem, (node, 0)), graph.call_function(operator.getitem, (node, 1))
     parts[0].meta["val"], parts[1].meta = state, dict(node.meta)

@@ -85,7 +85,7 @@ class Workspaces:
         if node.target in (run_and_save_rng_state, run_with_rng_state):
             usage = self.usage(_unwrapped(node), sizes, layouts)
             # A replay may put the generator's present state aside.
-            aside = state_bytes(tensors_of(node)[0].device) if node.target is run_with_rng_state else 0
+            aside = state_bytes(node.args[1], tensors_of(node)[0].device) if node.target is run_with_rng_state else 0
             return usage._replace(workspace=usage.workspace + aside)
         if is_higher_order(node.target):
             # The bodies of flex attention are scalar functions that are inlined into its kernel.

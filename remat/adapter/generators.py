@@ -2,25 +2,33 @@
 
 import math
 import threading
+import zlib
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from remat.adapter.ops import argument_names, has_tag, tree_leaves
+from remat.adapter.ops import argument_names, has_tag, tree_leaves, words_of
 from remat.errors import RematError
 
-MOST_TRIES = 32  # on CUDA, where a draw of another thread spoils one
+MOST_TRIES = 32  # of an op that uses the default generator, where a draw of another thread spoils one
+CHECKSUM_BYTES = 4
 CALLS_CACHED = 1024  # meant to cover a model's distinct random calls at several sizes
 ALIGNMENT = 16  # bytes; the widest load of CUDA's dropout, whose width decides how far it advances the generator
 
 _lock = threading.RLock()  # remat's own threads must not set a generator's state under one another
+
+
+def is_custom(op: Any) -> bool:
+    """The kernel of a custom op may use the default generator without going through the dispatcher."""
+    return bool(op.namespace != "aten")
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,7 @@ class Draw:
 
     @property
     def custom(self) -> bool:
-        """The kernel of a custom op may use the default generator without going through the dispatcher."""
-        return self.op.namespace != "aten"
+        return is_custom(self.op)
 
     @property
     def on_cpu(self) -> bool:
@@ -83,18 +90,49 @@ def save_on_cpu(draw: Draw) -> tuple[torch.Tensor, Any]:
     before, private = _bytes(start), start.clone_state()
     result = draw.using(private)
     if draw.custom and _bytes(private) == before:
-        return start.get_state(), result  # it has advanced the default generator itself
+        return _saved(draw, start, result), result  # it has advanced the default generator itself
     with _lock:
         if _bytes(shared) == before:
             shared.set_state(private.get_state())
-            return start.get_state(), result
+            return _saved(draw, start, result), result
     # Another thread has drawn the same numbers. Draw others, and leave it its place in the sequence.
     del result
-    state = start.manual_seed(int(torch.randint(2**62, (), device="cpu"))).get_state()
-    return state, replay_on_cpu(state, draw)
+    start.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+    result = _drawn_from(start.get_state(), draw)
+    return _saved(draw, start, result), result
 
 
-def replay_on_cpu(state: torch.Tensor, draw: Draw) -> Any:
+def _saved(draw: Draw, start: torch.Generator, result: Any) -> torch.Tensor:
+    """A custom op may draw from the default generator, so the checksum of its result follows its state."""
+    if not draw.custom:
+        return start.get_state()
+    content = np.frombuffer(_bytes(start) + _checksum(result), np.uint8)
+    return torch.from_numpy(content.copy())
+
+
+def _checksum(result: Any) -> bytes:
+    checksum = 0
+    for tensor in tree_leaves(result):
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+            checksum = zlib.crc32(np.from_dlpack(words_of(tensor)).data, checksum)
+    return checksum.to_bytes(CHECKSUM_BYTES)
+
+
+def replay_on_cpu(saved: torch.Tensor, draw: Draw) -> Any:
+    if not draw.custom:
+        return _drawn_from(saved, draw)
+    for _ in range(MOST_TRIES):
+        result = _drawn_from(saved[:-CHECKSUM_BYTES], draw)
+        if _checksum(result) == bytes(saved[-CHECKSUM_BYTES:].tolist()):
+            return result
+        del result
+    raise RematError(
+        f"The random op {draw.op} gives another result when it is replayed, as it does if another thread drew from the "
+        "default generator while it ran. Give that thread a torch.Generator of its own, or name the op in `keep`."
+    )
+
+
+def _drawn_from(state: torch.Tensor, draw: Draw) -> Any:
     with torch.random.fork_rng([]) if draw.custom else nullcontext():
         if draw.custom:
             torch.set_rng_state(state)

@@ -99,5 +99,19 @@ def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage()._cdata == second.untyped_storage()._cdata
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """Returns how many elements of its storage lie between its first and its last, with both."""
+    steps = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return int(1 + sum(steps)) if tensor.numel() else 0
+
+
+def words_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of the memory from its first element to its last, as the widest integers that fit there."""
+    start, span = int(tensor.storage_offset()) * tensor.itemsize, span_of(tensor)
+    words = (torch.int64, torch.int32, torch.int16, torch.uint8)
+    word = next(word for word in words if start % word.itemsize == span * tensor.itemsize % word.itemsize == 0)
+    return tensor.detach().as_strided((span,), (1,)).view(torch.uint8).view(word)
+
+
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(tensor)

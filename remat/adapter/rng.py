@@ -22,7 +22,7 @@ class _RunAndSaveState(HigherOrderOperator):
     def __call__(self, op: OpOverload, /, *args: Any, gpu: int | None, **kwargs: Any) -> Any:
         draw = generators.Draw(op, args, kwargs)
         if active_fake_mode():
-            size = CPU_STATE_BYTES if gpu is None else CUDA_STATE_BYTES
+            size = state_bytes(op, torch.device("cpu" if gpu is None else "cuda"))
             return torch.empty(size, dtype=torch.uint8, device="cpu"), draw()
         return generators.save_on_cpu(draw) if gpu is None else generators.save_on_cuda(draw, gpu)
 
@@ -39,8 +39,9 @@ run_and_save_rng_state = _RunAndSaveState("remat_run_and_save_rng_state", cachea
 run_with_rng_state = _RunWithState("remat_run_with_rng_state", cacheable=True)
 
 
-def state_bytes(device: torch.device) -> int:
-    return CPU_STATE_BYTES if device.type == "cpu" else CUDA_STATE_BYTES
+def state_bytes(op: Any, device: torch.device) -> int:
+    on_cpu = CPU_STATE_BYTES + generators.CHECKSUM_BYTES * generators.is_custom(op)
+    return on_cpu if device.type == "cpu" else CUDA_STATE_BYTES
 
 
 def draws_repeat(device: torch.device, config: dict[str, Any]) -> bool:

@@ -182,3 +182,28 @@ def test_a_draw_from_a_generator_of_its_own_is_saved():
     run = aot_function(noisy, lambda graph, _: make_boxed_func(graph), partition_fn=partition)
     results(run)
     assert_identical(results(run), results(noisy))
+
+
+@both_compilers
+@pytest.mark.parametrize("disturbed", ["forward", "replay"])
+def test_a_custom_kernel_that_shares_the_default_generator_is_replayed_exactly_or_refused(disturbed, compiler):
+    intruders = []
+
+    @torch.library.custom_op("exact::shared_noise", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+    def shared_noise(x: torch.Tensor) -> torch.Tensor:
+        if intruders:
+            torch.rand(intruders.pop(), generator=torch.default_generator)  # as another thread would
+        return torch.rand(x.shape, generator=torch.default_generator)
+
+    shared_noise.register_fake(torch.empty_like)
+    x, run = batch(), recomputing_all(lambda x: x * shared_noise(x.detach()), compiler)
+    run(x).sum().backward()
+    intruders += [3] * (disturbed == "forward")
+    output = run(x)
+    intruders += [3] * (disturbed == "replay")
+    if disturbed == "forward":
+        with pytest.raises(remat.RematError, match="another thread drew"):
+            output.sum().backward()
+    else:
+        assert_close(torch.autograd.grad(output.sum(), x), [output / x])
+    assert instructions_of(Action.SAVE_STATE) and not intruders
