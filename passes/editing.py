@@ -1,12 +1,18 @@
 """Adds nodes to a traced graph, each with its fake value and its origin's metadata."""
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
+import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from remat.adapter import aot
 from remat.adapter.tracing import empty_graph_like, faking
 from remat.passes.nodes import BACKWARD, RESHAPE, tensors_of, val, viewed
+
+aten = torch.ops.aten
 
 # A new node takes its module, source line and autocast state from the original that it is made for.
 ORIGIN_KEYS = ("custom", "fwd_nn_module_stack", "nn_module_stack", "seq_nr", "stack_trace")
@@ -31,6 +37,18 @@ def insert(origin: fx.Node, before: fx.Node, backward: bool, op: Any, *args: Any
         node = before.graph.call_function(op, args, kwargs)
         node.meta = meta_from(origin, backward) | {"val": evaluate(node)}
     return node
+
+
+def all_zero(nodes: Sequence[fx.Node], before: fx.Node) -> fx.Node:
+    """Adds a test to the backward of whether these tensors hold nothing but zeros."""
+    tests = []
+    for node in nodes:
+        call = partial(insert, node, before, True)
+        # On a CPU `any` copies its input, so it serves only for a tensor that may have no largest element.
+        has_extremes = statically_known_true(val(node).numel() > 0) and not val(node).is_complex()
+        for op in (aten.amax.default, aten.amin.default) if has_extremes else (aten.any.default,):
+            tests.append(call(aten.logical_not.default, call(op, node)))
+    return reduce(partial(call, aten.logical_and.default), tests)
 
 
 def trace_views_again(node: fx.Node) -> None:

@@ -144,7 +144,8 @@ class _Emitter:
         elif original.meta.get(ADDS_IN_PLACE):
             node.target = IN_PLACE[node.target]
         elif self.lowering.scales_in_place(original):
-            node.target = SCALE
+            is_saved = in_backward(original) and not in_backward(original.all_input_nodes[0])
+            node.target = SCALE if is_saved else IN_PLACE[node.target]
         return node
 
     def _call(self, op: Any, *args: Any) -> fx.Node:

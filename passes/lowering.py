@@ -14,7 +14,7 @@ from remat.adapter.rng import state_bytes
 from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
 from remat.passes import work
 from remat.passes.autocast import autocast_of
-from remat.passes.clean import must_run, results
+from remat.passes.clean import must_run, results, with_ancestors
 from remat.passes.equal_calls import first_equal_calls, layout_of
 from remat.passes.layouts import OTHER_LAYOUT
 from remat.passes.legality import Legality, is_unknown
@@ -157,6 +157,8 @@ class Lowering:
         stored = facts.legality.stored.get(node)
         if node in facts.legality.bans and any(user in facts.overrides for user in node.users):
             stored = True  # inlined, it would bring its ban into the kernel that the user wants recomputed
+        if len(node.users) == 1 and all(map(self.scales_in_place, [node, *node.users])):
+            stored = False  # the search delays one op at a time, so the two must count as one
         return Value(
             node.name,
             size,
@@ -246,7 +248,9 @@ class Lowering:
         gradient = node.all_input_nodes[0]
         root = storage_root(gradient)
         is_whole = is_dense(val(gradient)) and str(val(root).numel()) == str(val(gradient).numel())
-        return is_whole and root.op == "call_function" and list(readers(root)) == [node]
+        # An op that the factor is computed from has read the gradient by then.
+        others = {reader for reader in readers(root) if reader is not node}
+        return is_whole and root.op == "call_function" and others <= with_ancestors(node.all_input_nodes[1:])
 
     def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
         """The inputs whose memory the result may take: each element is read only where the result's is written."""

@@ -12,16 +12,16 @@ from torch import fx
 from remat.adapter.ops import is_dense, named_arguments, op_name
 from remat.passes import work
 from remat.passes.clean import has_effect, remove_dead_nodes
-from remat.passes.editing import copy_of, insert, pass_meta, trace_views_again
-from remat.passes.nodes import HOISTED, SCALES, is_tensor, namespace, storage_root, tensors_of, val
+from remat.passes.editing import copy_of, insert, pass_meta
+from remat.passes.nodes import HOISTED, is_tensor, namespace, storage_root, tensors_of, val
 from remat.passes.tangents import tangents_of
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.linearity import is_linear
 from remat.passes.tiling.regions import Region
 from remat.passes.tiling.rules import TORCH_NAMESPACES, aten, compares_floats
+from remat.passes.tiling.scaling import NLL_BACKWARDS, masked_nan, scale
 
-NLL_BACKWARDS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-TOTAL_WEIGHT = 6  # among their arguments
+TOTAL_WEIGHT = 6  # among the arguments of NLL_BACKWARDS
 
 
 def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.GraphModule | None:
@@ -131,10 +131,6 @@ def _move(moved: list[fx.Node], tangent: fx.Node, scaled: set[fx.Node], last: fx
             node.update_arg(TOTAL_WEIGHT, insert(node, end, False, aten._to_copy.default, count, dtype=dtype))
         end.prepend(node)
         node.meta |= pass_meta(backward=False) | {HOISTED: True}
-    for node in moved:
-        if node in scaled and (readers := [user for user in node.users if user not in inside]):
-            product = insert(node, min(readers), True, aten.mul.Tensor, node, tangent)
-            product.meta[SCALES] = True
-            for reader in readers:
-                reader.replace_input_with(node, product)
-            trace_views_again(product)
+    linear = [node for node in moved if node in scaled]
+    leaving = [node for node in linear if node.users.keys() - inside]
+    scale(leaving, tangent, masked_nan(one, linear, end))

@@ -49,7 +49,15 @@ def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
 
 
 def unfused(graph: Graph) -> list[Kernel]:
-    return [Kernel((index,), op.backward) for index, op in enumerate(graph.ops)]
+    """Each op is a kernel, but for one whose value is not to be stored. That goes with its one reader."""
+    kernels, inlined = [], dict[int, tuple[int, ...]]()
+    for index, op in enumerate(graph.ops):
+        members = (*(member for value in op.inputs for member in inlined.get(value, ())), index)
+        if op.backward and len(op.outputs) == 1 and graph.values[op.outputs[0]].stored is False and op.overwrites:
+            inlined[op.outputs[0]] = members
+        else:
+            kernels.append(Kernel(members, op.backward))
+    return kernels
 
 
 def fuse(graph: Graph, kernels: list[Kernel]) -> Graph:

@@ -22,6 +22,8 @@ def _add(op: Any, total: torch.Tensor, *terms: torch.Tensor) -> torch.Tensor:
 
 for _op, _in_place, _terms in (
     (aten.add.Tensor, aten.add_, "Tensor part"),
+    (aten.mul.Tensor, aten.mul_, "Tensor factor"),
+    (aten.masked_fill.Scalar, aten.masked_fill_, "Tensor mask, Scalar value"),
     (aten.maximum.default, aten.clamp_min_, "Tensor part"),
     (aten.minimum.default, aten.clamp_max_, "Tensor part"),
     (aten.addmm.default, aten.addmm_, "Tensor left, Tensor right"),

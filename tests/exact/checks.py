@@ -31,6 +31,15 @@ def assert_close(actual, expected, dtype=None):
         torch.testing.assert_close(found, wanted, rtol=0, atol=limit, msg=lambda text, n=index: f"result {n}: {text}")
 
 
+def assert_close_where_finite(actual, expected, dtype=None):
+    """Where an expected element is not finite, any number will do, so long as GradScaler would skip the step."""
+    masks = [None if wanted is None else wanted.isfinite() for wanted in expected]
+    finite = [[t if mask is None else t[mask] for t, mask in zip(each, masks)] for each in (actual, expected)]
+    assert_close(*finite, dtype)
+    overflows = [any(t is not None and not t.isfinite().all() for t in each) for each in (actual, expected)]
+    assert overflows[0] == overflows[1]
+
+
 def assert_same(actual, expected, compiler, dtype=None):
     if compiler == "eager":
         assert_identical(actual, expected)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import remat
-from tests.exact.checks import assert_close, both_compilers
+from tests.exact.checks import assert_close, assert_close_where_finite, both_compilers
 from tests.support import compiled, recomputed_ops
 from tests.tiling import losses
 from tests.tiling.joints import WIDE, assert_same_results, flops, full_size_values, tiled_flops, trace
@@ -101,3 +101,37 @@ def test_calls_that_wait_for_one_backward_do_not_each_hold_the_weights_gradient(
         sum(run(hidden * n, weight, labels) for n in range(3)).backward()
     (graph,) = remat.report().graphs
     assert HOISTED not in graph.tiles[0] and graph.plan.held_bytes < weight.nbytes
+
+
+def summed(z, labels):
+    return F.cross_entropy(z, labels, reduction="sum")
+
+
+def masked_by_product(z, labels):
+    return (F.cross_entropy(z, labels.clamp_min(0), reduction="none") * (labels >= 0)).sum()
+
+
+def masked_by_choice(z, labels):
+    return torch.where(labels >= 0, z.logsumexp(-1), 0).sum()
+
+
+def partly_masked(z, labels):
+    return summed(z, labels) + (z.square().mean(-1) * (labels >= 0)).sum()
+
+
+@both_compilers
+@pytest.mark.parametrize("loss", [summed, masked_by_product, masked_by_choice, partly_masked])
+def test_any_tangent_gives_finite_gradients_where_eager_does_and_only_if_all_of_eagers_are(loss, compiler):
+    hidden, weight = torch.randn(256, 16, requires_grad=True), nn.Parameter(torch.randn(WIDE, 16))
+    options = {"inductor": {"cpp.simdlen": 1}} if compiler == "inductor" else {}
+
+    def step(labels):
+        return loss(F.linear(hidden.sin(), weight), labels)
+
+    run = compiled(step, compiler, budget="min", **options)
+    for ignored in (0, 100, 256):
+        labels = torch.randint(WIDE, (256,)).masked_fill(torch.arange(256) < ignored, -100)
+        for tangent in torch.tensor([0, -2, torch.inf, -torch.inf, torch.nan]):
+            found, expected = (torch.autograd.grad(f(labels), (hidden, weight), tangent) for f in (run, step))
+            assert_close_where_finite(found, expected)
+    assert HOISTED in remat.report().graphs[0].tiles[0]
