@@ -15,7 +15,7 @@ from remat.adapter.tracing import faking
 from remat.passes import work
 from remat.passes.clean import remove_dead_nodes
 from remat.passes.estimates import add_rows_bytes
-from remat.passes.nodes import in_backward, is_tensor, val, viewed
+from remat.passes.nodes import in_backward, is_tensor, op_names, val, viewed
 from remat.passes.sizes import Sizes
 from remat.runtime.embedding import ADD_ROWS
 
@@ -26,7 +26,7 @@ CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 # What Inductor's decomposition of `embedding_dense_backward` ends in, which depends on the version of torch.
 PUTS = ("aten._unsafe_masked_index_put_accumulate", "aten._unsafe_index_put")
 # These always give new memory. Inductor removes `clone` and its like, which would leave their input to be written to.
-ALLOCATING = {*work.MATMULS, *PUTS, "aten.embedding_dense_backward", "aten.add", "aten.mul", op_name(ADD_ROWS)}
+ALLOCATING = {*work.MATMULS, *PUTS, op_name(ADD_ROWS), *op_names("embedding_dense_backward add mul where masked_fill")}
 
 
 class Lookup(NamedTuple):

@@ -18,6 +18,7 @@ from remat.units import size_text
 
 SMALLEST = 2**20  # bytes
 WIDENING = 2  # the output has more than this many times the elements of each value that it is made from
+COPIED_SHARE = 1 / 8  # of its bytes, for an input that an output with no gradient is made from
 MOST_OPS = 32  # a head with adapters and a soft cap has about ten
 # Torch's functions, methods and operators that draw no numbers and write to nothing.
 PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "einsum"}
@@ -142,12 +143,23 @@ def leave_out(module: fx.GraphModule, wide: Sequence[WideOutput]) -> list[LazyOu
         query.meta["example_value"] = found
         return ~position(query)
 
+    def unchanging(source: fx.Node, output: WideOutput) -> fx.Node:
+        """An evaluation often swaps its weights back before it reads its outputs. A step has no room for a copy."""
+        is_copied = source.op == "placeholder" and _elements(source) and not torch.is_grad_enabled()
+        if not is_copied or local_bytes(_value(source)) > COPIED_SHARE * output.bytes:
+            return source
+        with graph.inserting_before(graph.output_node()):
+            copy = graph.call_method("clone", (source,))
+        copy.meta["example_value"] = _value(source).clone()
+        return copy
+
     lazy = []
     for index, node in enumerate(given):
         if output := by_node.get(node):
             like, sources = _value(node), _sources(output.ops)
             shape, autocast = tuple(size(node, dim) for dim in range(like.ndim)), node.meta["custom"][STAMP]
-            function, positions = _function_of(output.ops, sources), tuple(map(position, sources))
+            function = _function_of(output.ops, sources)
+            positions = tuple(position(unchanging(source, output)) for source in sources)
             lazy.append(
                 LazyOutput(index, function, positions, shape, like.dtype, like.device, like.requires_grad, autocast)
             )

@@ -26,8 +26,10 @@ from remat.passes.nodes import (
     readers,
     storage_root,
     tensors_of,
+    val,
     viewed,
 )
+from remat.passes.weights import protect_weights
 
 KNOWN_NAMESPACES = ("aten", "prims", "inductor")  # torch's own ops, which declare their effects
 # These may be recomputed if every op in their bodies may.
@@ -63,6 +65,8 @@ class Legality:
     kept: dict[fx.Node, str] = field(default_factory=dict)  # values that must be saved, each with the reason
     stored: dict[fx.Node, bool] = field(default_factory=dict)  # True: must be in memory. False: better inlined
     volatile: set[fx.Node] = field(default_factory=set)  # may be edited after the forward, so read from a copy
+    # These are volatile weights that tiles may read all the same, since a fingerprint of them is then checked.
+    teachers: set[fx.Node] = field(default_factory=set)
 
     def may_recompute(self, node: fx.Node) -> bool:
         return node not in self.kept and node not in self.bans and producer(node) not in self.bans
@@ -75,7 +79,7 @@ def find_legality(
     for node in joint.graph.nodes:
         if node.op == "call_function" and not in_backward(node) and (ban := _ban(node, joint, pure, replay)):
             legality.bans[node] = ban
-    _protect_inputs(joint, parameters, legality)
+    _protect_inputs(joint, num_fwd_outputs, parameters, legality)
     _protect_outputs(results(joint.graph)[:num_fwd_outputs], legality)
     _protect_from_drift(joint.graph, legality)
     return legality
@@ -153,13 +157,20 @@ def _autograd_keeps(node: fx.Node) -> bool:
     )
 
 
-def _protect_inputs(joint: fx.GraphModule, parameters: set[fx.Node], legality: Legality) -> None:
+def _is_checked_by_autograd(node: fx.Node) -> bool:
+    return _autograd_keeps(node) and not any(alias.meta.get(aot.UNCHECKED) for alias in _aliases(node))
+
+
+def _protect_inputs(joint: fx.GraphModule, num_fwd_outputs: int, parameters: set[fx.Node], legality: Legality) -> None:
     written = [(storage_root(target), in_backward(n)) for n in joint.graph.nodes for target in written_arguments(n)]
     overwritten = {root for root, by_backward in written if not by_backward} | set(aot.mutated_after_the_graph(joint))
     changed_later = {root for root, by_backward in written if by_backward}
-    for node in joint.graph.find_nodes(op="placeholder"):
-        if not is_tensor(node) or in_backward(node):
-            continue
+    inputs = [node for node in joint.graph.find_nodes(op="placeholder") if is_tensor(node) and not in_backward(node)]
+    # A plain tensor may serve as a weight too.
+    weights = {n for n in inputs if n in parameters or (val(n).is_floating_point() and _is_checked_by_autograd(n))}
+    small, teachers = protect_weights(joint, num_fwd_outputs, weights - changed_later)
+    legality.teachers = teachers - overwritten
+    for node in inputs:
         if node in parameters and node not in changed_later:
             # Dynamo marks a weight that a custom Function saves as exempt from autograd's check for edits.
             # Without the mark an edit raises, so it is safe to recompute from the weight.
@@ -168,7 +179,8 @@ def _protect_inputs(joint: fx.GraphModule, parameters: set[fx.Node], legality: L
         elif any(alias.meta.get(aot.UNCHECKED) for alias in _aliases(node)):
             node.meta[aot.UNCHECKED] = True
             changed_later.add(node)
-        if node in overwritten or not (node in parameters or node in changed_later or _autograd_keeps(node)):
+        is_readable = node in parameters or node in changed_later or _autograd_keeps(node)
+        if node in overwritten or node in small or node in teachers or not is_readable:
             legality.volatile.add(node)
             for view in filter(_addresses_storage, _aliases(node)):
                 _ban_readers(view, "it reads an input's storage by offset, which a copy would not preserve", legality)

@@ -11,16 +11,34 @@ import torch
 from torch import fx
 
 from remat.adapter import aot
+from remat.adapter.ops import op_name
 from remat.passes.clean import results
 from remat.passes.editing import trace_views_again
-from remat.passes.nodes import is_tensor, val, viewed
+from remat.passes.nodes import SIZE_OPS, is_tensor, val, viewed
 from remat.passes.sizes import Sizes
 
 SMALLEST_WORTH_SPARING = 2**20  # bytes; a wrong guess costs a compilation, which less is not worth risking
+SUMS = ("aten.add", "aten.sub")
 
 
 def tangents_of(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.find_nodes(op="placeholder") if aot.is_backward_input(node) and is_tensor(node)]
+
+
+def tangents_behind(graph: fx.Graph) -> dict[fx.Node, frozenset[str]]:
+    """Returns for each node the names of the tangents that its result is computed from.
+
+    A custom backward may make a gradient from no tangent, as for an auxiliary loss. Nothing shows which output that
+    belongs to, so a sum that has it is taken to come from them all.
+    """
+    behind = {node: frozenset([node.name]) for node in tangents_of(graph)}
+    every = frozenset().union(*behind.values())
+    for node in graph.nodes:
+        sources = () if op_name(node.target) in SIZE_OPS else node.all_input_nodes
+        found = behind.get(node) or frozenset().union(*map(behind.__getitem__, sources))
+        has_own_term = op_name(node.target) in SUMS and not all(map(behind.get, node.args[:2]))  # type: ignore[arg-type]
+        behind[node] = every if found and has_own_term else found
+    return behind
 
 
 def likely_unused(joint: fx.GraphModule, sizes: Sizes) -> set[str]:

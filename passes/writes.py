@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from remat.adapter import aot
 from remat.adapter.ops import fake_mode_of, named_arguments, written_arguments
 from remat.passes.clean import remove_dead_nodes, with_ancestors
 from remat.passes.nodes import in_backward, is_getitem, is_tensor, storage_root, val
@@ -22,6 +23,13 @@ aten = torch.ops.aten
 class Write(NamedTuple):
     scatters: tuple[fx.Node, ...]  # from the outermost; the view of each is taken from that of the one before
     source: fx.Node
+
+
+def written_inputs(module: fx.GraphModule) -> set[int]:
+    """Returns the positions, among the inputs of Dynamo's graph, of those that a traced graph writes to."""
+    written = [storage_root(target) for node in module.graph.nodes for target in written_arguments(node)]
+    positions = map(aot.input_position, [*written, *aot.mutated_after_the_graph(module)])
+    return {position for position in positions if position is not None}
 
 
 def remove_copies_for_writes(joint: fx.GraphModule, inductor: bool) -> None:

@@ -19,14 +19,17 @@ from remat.garbage import collecting_seldom
 from remat.options import parse_options
 from remat.passes.autocast import stamp
 from remat.passes.clean import results
+from remat.passes.custom_functions import detach_repeated_results
 from remat.passes.lazy_outputs import leave_out, wide_outputs
 from remat.passes.libraries import parameter_positions, split_4bit_products
 from remat.passes.module_paths import name_modules
 from remat.passes.nodes import val
+from remat.passes.weights import stamp_no_grad
 from remat.program import Program, Setting, partition_region
 from remat.reporting import latest
 from remat.reporting.messages import near_the_limit, own_checkpointing
 from remat.runtime.lazy_outputs import with_lazy_outputs
+from remat.runtime.overlaps import guard_overlaps
 from remat.stack import with_stack_space
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
@@ -72,7 +75,9 @@ def compile_under(
     inputs: Sequence[Any],
     make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
 ) -> Callable[..., Any]:
+    detach_repeated_results(module)
     stamp(module)
+    stamp_no_grad(module)
     split_4bit_products(module)
     callers, call = dynamo.calling_modules(), current_call.get()
     if (model := compiled_model(callers, call)) is not None:
@@ -86,12 +91,7 @@ def compile_under(
     lazy = leave_out(module, graph.wide_outputs) if coordinator.options.lazy_outputs else []
     with coordinator.progress.compiling(graph.frame.name), collecting_seldom():
         compiled = _compile(coordinator, graph, module, inputs, make_compiler)
-    return with_lazy_outputs(compiled, lazy, count, partial(_latest_backward, coordinator)) if lazy else compiled
-
-
-def _latest_backward(coordinator: Coordinator) -> int:
-    """Under any options, since a model that is compiled twice has one set of weights."""
-    return max(each.backward_id for each in (coordinator, *_coordinators.values()))
+    return with_lazy_outputs(compiled, lazy, count) if lazy else compiled
 
 
 def _compile(
@@ -109,13 +109,15 @@ def _compile(
         compiled = with_stack_space(compiler.compile, module, inputs, partition)
         if not graph.attempts:
             _warn_near_the_limit(graph, coordinator)
-            return compiled  # there is no backward, so it is no call of a step
+            # There is no backward, so it is no call of a step.
+            return guard_overlaps(compiled, module, inputs, compiler.written_inputs)
         graph.audit = compiler.audit
         if coordinator.accept(graph):
             break
     _guard(graph, unbacked)
     _warn_near_the_limit(graph, coordinator)
-    return _reporting_calls(compiler.gated(compiled), graph, coordinator, inputs)
+    forward = _reporting_calls(compiler.for_autograd(compiled), graph, coordinator, inputs)
+    return guard_overlaps(forward, module, inputs, compiler.written_inputs)
 
 
 def _partition_fn(

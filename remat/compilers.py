@@ -24,6 +24,9 @@ from remat.passes.overlapping_views import copy_overlapping_targets
 from remat.passes.rng import mark_draws
 from remat.passes.tangents import signature_of, tangents_of, without_tangents, zero_makers
 from remat.passes.tiling.loops import CompiledBody, TiledLoop, bind_loops
+from remat.passes.unused_outputs import outputs_behind_gradients
+from remat.passes.weights import checked_weights
+from remat.passes.writes import written_inputs
 from remat.passes.yielding import yield_gradients
 from remat.plan.audit import Footprint, Handover, Requests, audit, audit_forward, unshared_outputs
 from remat.plan.devices import Device
@@ -32,6 +35,7 @@ from remat.plan.graph import Action
 from remat.plan.select import Variant
 from remat.program import Setting
 from remat.runtime import gates
+from remat.runtime.calls import HookedCall, without_unused_gradients
 from remat.runtime.loops import LOOPS, TileLoop
 from remat.runtime.tangents import either_backward
 from remat.step.coordinator import Coordinator
@@ -53,6 +57,8 @@ class Compiler:
     def __init__(self, graph: CompiledGraph, coordinator: Coordinator) -> None:
         self.graph, self.coordinator = graph, coordinator
         self.config: dict[str, Any] = {}  # Inductor's
+        self.checked_weights: list[int] = []  # the arguments that the backward recomputes from, and eager's never reads
+        self.written_without_backward: set[int] = set()  # the arguments that a graph with no backward writes to
 
     def setting(self, parameters: Set[int], unbacked: Mapping[Any, dynamo.UnbackedInput]) -> Setting:
         """`parameters` are positions among the inputs of Dynamo's graph."""
@@ -73,6 +79,10 @@ class Compiler:
         )
 
     @property
+    def written_inputs(self) -> set[int]:
+        return written_inputs(self.graph.program.joint) if self.graph.attempts else self.written_without_backward
+
+    @property
     def _uses_cuda_graphs(self) -> bool:
         if not self.inductor:
             return False
@@ -88,7 +98,14 @@ class Compiler:
     def why_at_the_end(self) -> str | None:
         return "a CUDA graph cannot pause" if self._uses_cuda_graphs else None
 
-    def gated(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def for_autograd(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the compiled graph with all that autograd runs around its backward: its hooks, and its gates."""
+        joint, count = self.graph.program.joint, self.graph.program.num_fwd_outputs
+        inputs = aot.inputs_of_gradients(joint, count) if aot.has_subclasses(joint) else None
+        behind = outputs_behind_gradients(joint, count)
+        return HookedCall(self._gated(compiled), self.graph, self.checked_weights, behind, inputs)
+
+    def _gated(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         program, compiled = self.graph.program, dynamo.without_wrapper(compiled)
         if not program.segments:
             return compiled
@@ -127,6 +144,7 @@ class Compiler:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
         def backward(graph: fx.GraphModule) -> Boxed:
             examples = [val(node) for node in graph.graph.find_nodes(op="placeholder")]
+            self.checked_weights = checked_weights(graph)
             return self._backward(graph, lambda absent: op_by_op(without_tangents(graph, examples, absent)[0]))
 
         def op_by_op(graph: fx.GraphModule) -> Boxed:
@@ -141,6 +159,7 @@ class Compiler:
         self, module: fx.GraphModule, compile_: Callable[[Self, fx.GraphModule], tuple[Boxed, Footprint | None]]
     ) -> Boxed | None:
         """For a graph with no backward. Its record is apart from `self.graph`, since it is no call of a step."""
+        self.written_without_backward = written_inputs(module)
 
         def compile_plan(graph: CompiledGraph) -> tuple[Boxed, Footprint | None]:
             compiler = type(self)(graph, self.coordinator)
@@ -169,7 +188,7 @@ class Compiler:
         count = len(results(module.graph))
 
         def backward(inputs: list[Any]) -> Any:
-            return coordinator.backward_call(graph, compiled, inputs, count)
+            return coordinator.backward_call(graph, without_unused_gradients(compiled), inputs, count)
 
         vars(backward).update(remat_graph=graph, remat_coordinator=coordinator)  # to know it in an autograd graph
         return aot.boxed(backward)
@@ -188,6 +207,7 @@ class Code(NamedTuple):
     loops: dict[str, TileLoop]
     segments: list[list[int]]
     donatable: list[bool]
+    checked_weights: list[int]
     signature: fx.GraphModule  # the backward without its ops
     examples: Sequence[Any]  # of its inputs
 
@@ -225,7 +245,7 @@ class InductorCompiler(Compiler):
             return self._lower(lower, graph, examples)
 
         def backward(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
-            self.backward_inputs = signature_of(graph), examples
+            self.backward_inputs, self.checked_weights = (signature_of(graph), examples), checked_weights(graph)
             return self._any_backward(lower, lambda: graph)
 
         def inference(graph: fx.GraphModule, examples: Sequence[Any], lower: inductor.Lower) -> Boxed:
@@ -250,7 +270,8 @@ class InductorCompiler(Compiler):
     def code(self) -> Code:
         loops = {key: LOOPS[key] for key, _ in self.loops.values()}
         forward, backward = self.compiled[:2]
-        return Code(forward, backward, loops, self.graph.program.segments, self.donatable, *self.backward_inputs)
+        facts = self.graph.program.segments, self.donatable, self.checked_weights
+        return Code(forward, backward, loops, *facts, *self.backward_inputs)
 
     def resume(self, code: Code) -> tuple[Boxed, Boxed, Callable[[], fx.GraphModule]]:
         """Takes the place of `compile`. Returns the forward, the backward, and what writes the backward's graph."""
@@ -258,7 +279,7 @@ class InductorCompiler(Compiler):
 
         LOOPS.update(code.loops)
         program, choice, barriers = self.graph.program, self.graph.choice, self.barriers
-        program.segments, self.donatable = code.segments, code.donatable
+        program.segments, self.donatable, self.checked_weights = code.segments, code.donatable, code.checked_weights
         self.backward_inputs = code.signature, code.examples
         self.traces = [allocations.recorded_trace(compiled) for compiled in (code.forward, code.backward)]
 

@@ -35,6 +35,7 @@ from remat.passes.sizes import Sizes
 from remat.passes.tangents import likely_unused, tangents_of
 from remat.passes.tiling.loops import TILED_LOOP, TiledLoop, bind_loops, op_by_op
 from remat.passes.tiling.variants import Scheme, Tilings
+from remat.passes.unused_outputs import mask_unused_outputs
 from remat.passes.workspace import Workspaces
 from remat.passes.writes import remove_copies_for_writes
 from remat.plan import stored
@@ -80,6 +81,7 @@ class Program:
         pin_default_dtype(joint)
         clean(joint, num_fwd_outputs)
         simplify_masks(joint.graph)
+        mask_unused_outputs(joint, setting.inductor)
         remove_dead_nodes(joint)
         remove_copies_for_writes(joint, setting.inductor)
         self.why_at_the_end = setting.why_at_the_end or why_handed_over_at_the_end(joint, num_fwd_outputs)

@@ -75,7 +75,9 @@ def rewrite(
         return {storage_root(whole[old]): fact for old, fact in facts.items() if old in whole and not _is_a_view(old)}
 
     joined = [node for body in bodies for node in body.results if storage_root(node) in legality.volatile]
-    volatile = {storage_root(whole[old]) for old in (*legality.volatile, *joined) if old in whole}
+    read_again = {storage_root(node) for body in bodies if body.loop.backward for node, _ in body.inputs}
+    copied = legality.volatile - (legality.teachers & read_again)
+    volatile = {storage_root(whole[old]) for old in (*copied, *joined) if old in whole}
     carried_legality = Legality(
         carried(legality.bans) | bans, carried(legality.kept), carried(legality.stored), volatile
     )

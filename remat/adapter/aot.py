@@ -62,17 +62,41 @@ def input_position(node: fx.Node) -> int | None:
     return None if description is None else description.idx
 
 
+def _whole(description: Any) -> Any:
+    """Returns the description of the subclass that an input or an output is a part of, or else its own."""
+    while type(description).__name__.startswith("Subclass"):
+        description = description.base
+    return description
+
+
+def _output_descriptions(graph: fx.Graph) -> list[Any]:
+    return list(map(_whole, graph.output_node().meta.get("desc", ())))
+
+
 def mutated_after_the_graph(joint: fx.GraphModule) -> list[fx.Node]:
     """The primals whose new value the forward returns, for AOTAutograd to write back."""
-
-    def root(description: object) -> object:
-        while isinstance(description, descriptors.SubclassGetAttrAOTInput | descriptors.SubclassGetAttrAOTOutput):
-            description = description.base
-        return description
-
-    outputs = map(root, joint.graph.output_node().meta.get("desc", ()))
+    outputs = _output_descriptions(joint.graph)
     mutated = {output.mutated_input for output in outputs if isinstance(output, descriptors.InputMutationAOTOutput)}
-    return [node for node in joint.graph.find_nodes(op="placeholder") if root(node.meta.get("desc")) in mutated]
+    return [node for node in joint.graph.find_nodes(op="placeholder") if _whole(node.meta.get("desc")) in mutated]
+
+
+def outputs_of_tangents(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[str, int]:
+    """Returns for each tangent's name the number of its output, as the graph's autograd node counts them."""
+    returned = dict.fromkeys(_output_descriptions(joint.graph)[:num_fwd_outputs])
+    outputs = [output for output in returned if isinstance(output, descriptors.DifferentiableAOTOutput)]
+    inputs = {node.name: _whole(node.meta.get("desc")) for node in joint.graph.find_nodes(op="placeholder")}
+    return {name: outputs.index(d.output) for name, d in inputs.items() if isinstance(d, descriptors.TangentAOTInput)}
+
+
+def inputs_of_gradients(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[int, int]:
+    """Returns for each gradient's position among the backward's results the number of its input, as the graph's
+    autograd node counts them.
+    """
+    tensors = (n for n in joint.graph.find_nodes(op="placeholder") if isinstance(n.meta.get("val"), torch.Tensor))
+    given = dict.fromkeys(_whole(node.meta.get("desc")) for node in tensors)
+    numbers = {d: n for n, d in enumerate(d for d in given if isinstance(d, descriptors.DifferentiableAOTInput))}
+    outputs = enumerate(_output_descriptions(joint.graph)[num_fwd_outputs:])
+    return {position: numbers[d.grad_of] for position, d in outputs if isinstance(d, descriptors.GradAOTOutput)}
 
 
 def is_plain_tangent(node: fx.Node) -> bool:

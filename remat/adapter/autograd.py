@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 # The type of the node that sets the `.grad` of its `variable`.
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
+set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` becomes in Dynamo's graph
+assert_on_device = torch._assert_async  # torch has no public check of a tensor that does not wait for the device
 backward_id = torch._C._current_graph_task_id
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 next_sequence_number = torch._C._autograd._get_sequence_nr  # each thread numbers its nodes as it makes them
@@ -58,12 +60,17 @@ def local_bytes(tensor: torch.Tensor) -> int:
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape) * local.itemsize
 
 
-def stored_bytes(tensor: torch.Tensor) -> int:
-    """As `local_bytes`, but a subclass such as a quantized weight counts as the tensors that it holds."""
-    if not is_traceable_wrapper_subclass(tensor) or tensor.is_nested:
-        return local_bytes(tensor)
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns the tensors that a subclass, such as a quantized weight, holds, or else the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return sum(stored_bytes(part) for part in inner if isinstance(part, torch.Tensor))
+    return [plain for part in inner if isinstance(part, torch.Tensor) for plain in plain_parts(part)]
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """As `local_bytes`, but a subclass counts as the tensors that it holds."""
+    return sum(map(local_bytes, [tensor] if tensor.is_nested else plain_parts(tensor)))
 
 
 def running_backward() -> list[Node]:
@@ -132,6 +139,18 @@ def node_of_call(outputs: Any, backward_marker: object) -> Node | None:
             for source, _ in last.next_functions[:1]:  # the output may be a view
                 if getattr(compiled_backward_of(source), "remat_graph", None) is backward_marker:
                     return source
+    return None
+
+
+def node_since(start: int, values: Iterable[Any], backward_marker: object) -> Node | None:
+    """As `node_of_call`, for a call that began at that sequence number, and may only have written to its arguments."""
+    for value in values:
+        pending = [getattr(value, "grad_fn", None)]
+        for node in pending:
+            if node and node._sequence_nr() >= start:
+                if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
+                    return node  # type: ignore[no-any-return]
+                pending += [following for following, _ in node.next_functions]
     return None
 
 

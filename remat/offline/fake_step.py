@@ -68,7 +68,7 @@ class _Tracer(Compiler):
             return inductor.trace_with(module, inputs, self.config, shown, forward, backward)
         return aot.compile_with(module, inputs, shown, forward, backward)
 
-    def gated(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def for_autograd(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         return self.groups.holding_outputs(compiled) if self.groups else compiled
 
     def _let_go(self, _: list[Any]) -> None:

@@ -10,11 +10,13 @@ from torch.autograd.function import once_differentiable
 from remat.adapter.dynamo import untraced
 from remat.adapter.lazy_tensor import LazyTensor, version_of
 from remat.errors import RematError
+from remat.runtime.fingerprints import Fingerprint
 
 TOO_LATE = (
-    "this output is lazy, and was first read after {}, so it can no longer be computed. Read it before the backward, "
+    "this output is lazy, and was first read after {}, so it can no longer be computed. Read it earlier, "
     "or leave out the option lazy_outputs."
 )
+CHANGED = TOO_LATE.format("a value that it is made from was changed by an inplace operation")
 
 
 @dataclass(frozen=True)
@@ -38,32 +40,28 @@ class LazyOutput:
 
 class _Lazy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: LazyOutput, shape: list[int], backwards: Callable[[], int], *sources: Any) -> Any:
+    def forward(ctx: Any, output: LazyOutput, shape: list[int], *sources: Any) -> Any:
         held = [source.detach() if isinstance(source, torch.Tensor) else source for source in sources]
         tensors = [source for source in held if isinstance(source, torch.Tensor)]
-        versions, backward = list(map(version_of, tensors)), backwards()
+        versions, fingerprint = list(map(version_of, tensors)), Fingerprint(tensors)
 
         def unchanged() -> list[Any]:
             if list(map(version_of, tensors)) != versions:
-                raise RematError(TOO_LATE.format("a value that it is made from was changed"))
+                raise RematError(CHANGED)
             if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in tensors):
                 raise RematError(TOO_LATE.format("its weights were freed, as FSDP frees them"))
+            # Fused optimizers and edits through `.data` change a weight and not its version.
+            fingerprint.require_unchanged(CHANGED)
             return held
 
-        def compute() -> torch.Tensor:
-            # Fused optimizers and edits through `.data` change a weight and not its version.
-            if backwards() != backward:
-                raise RematError(TOO_LATE.format("a backward, which may have led to new weights"))
-            return output.compute(unchanged())
-
         ctx.output, ctx.sources = output, unchanged
-        return LazyTensor(compute, shape, dtype=output.dtype, device=output.device)
+        return LazyTensor(lambda: output.compute(unchanged()), shape, dtype=output.dtype, device=output.device)
 
     @staticmethod
     @untraced
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        needed = ctx.needs_input_grad[3:]
+        needed = ctx.needs_input_grad[2:]
         sources = [
             source.detach().requires_grad_() if needs else source for source, needs in zip(ctx.sources(), needed)
         ]
@@ -71,13 +69,11 @@ class _Lazy(torch.autograd.Function):
             result = ctx.output.compute(sources)
         trained = [source for source, needs in zip(sources, needed) if needs]
         gradients = iter(torch.autograd.grad(result, trained, gradient, allow_unused=True))
-        return None, None, None, *(next(gradients) if needs else None for needs in needed)
+        return None, None, *(next(gradients) if needs else None for needs in needed)
 
 
-def with_lazy_outputs(
-    compiled: Callable[..., Any], lazy: Sequence[LazyOutput], count: int, backwards: Callable[[], int]
-) -> Callable[..., Any]:
-    """The caller expects `count` outputs. `backwards` gives a number that changes whenever a backward begins."""
+def with_lazy_outputs(compiled: Callable[..., Any], lazy: Sequence[LazyOutput], count: int) -> Callable[..., Any]:
+    """The caller expects `count` outputs."""
 
     def call(*args: Any) -> list[Any]:
         results = compiled(*args)
@@ -85,7 +81,7 @@ def with_lazy_outputs(
         for output in lazy:
             shape = [size if size >= 0 else values[~size] for size in output.shape]
             with torch.set_grad_enabled(output.requires_grad):
-                tensor = _Lazy.apply(output, shape, backwards, *map(values.__getitem__, output.sources))
+                tensor = _Lazy.apply(output, shape, *map(values.__getitem__, output.sources))
             outputs.insert(output.position, tensor)
         return outputs
 

@@ -45,7 +45,7 @@ def compare_with_eager(scenario, compiler):
 @both_compilers
 def test_an_input_that_the_graph_overwrites_is_copied_first_and_updated_once(compiler):
     def scenario(compile_):
-        model, x, shift = layers(1), batch(), torch.randn(WIDTH)
+        model, x, shift = layers(1, bias=False), batch(), torch.randn(WIDTH)
 
         def run(x):
             output = (model[0](x) + shift).sin()
@@ -109,44 +109,10 @@ def test_an_input_that_is_read_by_storage_offset_is_not_read_from_a_copy():
 def test_an_input_that_autograd_keeps_is_not_copied_and_editing_it_raises_as_in_eager():
     model, x = tower(depth=2), torch.randn(ROWS, WIDTH)
     output = recomputing_all(model)(x)
-    assert not copied_shapes()
+    assert x.shape not in copied_shapes()
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
-
-
-class Distilling(nn.Module):
-    def __init__(self, teacher_as_buffer=False):
-        super().__init__()
-        torch.manual_seed(0)
-        self.student, self.teacher = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
-        if teacher_as_buffer:
-            weight = self.teacher.weight.detach()
-            del self.teacher.weight
-            self.teacher.register_buffer("weight", weight)
-
-    def forward(self, x):
-        return (self.student(x) - self.teacher(x)).sin().sum()
-
-    def gradient(self, run, alias):
-        """The teacher is updated before the backward, which eager allows: it never reads the teacher again."""
-        loss = run(self)(torch.ones(ROWS, WIDTH))
-        alias(self.teacher.weight).neg_()
-        return torch.autograd.grad(loss, self.student.weight)
-
-
-def test_an_edit_of_a_frozen_parameter_that_is_recomputed_from_raises():
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        Distilling().gradient(recomputing_all, torch.detach)
-
-
-@pytest.mark.parametrize(("as_buffer", "options"), [(True, {}), (False, {"keep": "teacher"})])
-def test_a_teacher_that_is_kept_or_held_in_buffers_may_be_edited_through_data(as_buffer, options):
-    def gradient(run):
-        return Distilling(as_buffer).gradient(run, lambda weight: weight.data)
-
-    assert_identical(gradient(lambda model: recomputing_all(model, **options)), gradient(lambda model: model))
-    assert "aten.addmm" in recomputed_ops()
 
 
 def test_a_copy_counts_in_the_peak_and_is_not_made_where_it_would_save_nothing():

@@ -1,4 +1,4 @@
-"""Four programs that Dynamo or AOTAutograd gets wrong before any partitioner sees them.
+"""Two programs that Dynamo or AOTAutograd refuses before any partitioner sees them.
 
 Each is expected to fail, here as under PyTorch's own backends. One that starts to pass fails the suite, and can then
 leave docs/guarantees.md.
@@ -8,16 +8,9 @@ import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from tests.exact.cases import ROWS, WIDTH, backpropagate, batch, tower, weighted_sum
+from tests.exact.cases import backpropagate, batch, tower, weighted_sum
 from tests.exact.checks import assert_close
 from tests.support import compiled
-
-
-def inputs_that_overlap_only_in_a_later_call(compile_):
-    model, shared = tower(depth=1), torch.randn(ROWS + 8, WIDTH)
-    run = compile_(lambda first, second: model(first.add_(1) * second))
-    run(torch.randn(ROWS, WIDTH), torch.randn(ROWS, WIDTH))
-    return backpropagate(run(shared[:ROWS], shared[8:]), model)
 
 
 def backward_that_writes_to_a_saved_output(compile_):
@@ -46,11 +39,6 @@ def gradient_of_one_output_with_respect_to_another(compile_):
     return list(torch.autograd.grad(weighted_sum(decoded), code))
 
 
-def parameters_behind_an_unused_output(compile_):
-    used, unused = tower(depth=2)
-    return backpropagate(compile_(lambda x: (used(x), unused(x)))(batch())[0], used, unused)
-
-
 BACKENDS = {"remat": compiled, "aot_eager": lambda function: torch.compile(function, backend="aot_eager")}
 
 
@@ -63,10 +51,8 @@ def failing(program, raises):
 @pytest.mark.parametrize(
     "program",
     [
-        failing(inputs_that_overlap_only_in_a_later_call, AssertionError),
         failing(backward_that_writes_to_a_saved_output, BackendCompilerFailed),
         failing(gradient_of_one_output_with_respect_to_another, RuntimeError),
-        failing(parameters_behind_an_unused_output, AssertionError),
     ],
 )
 def test_the_program_matches_eager(program, backend):

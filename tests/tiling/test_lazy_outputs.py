@@ -80,19 +80,44 @@ def test_they_are_computed_under_the_autocast_of_the_call_at_any_length_and_with
         assert torch.equal(lazy, expected)
 
 
-def test_a_first_read_is_refused_once_the_weights_may_have_changed():
+WRITES = {
+    "in place": lambda model: model.head.bias.detach().zero_(),
+    "through data": lambda model: model.head.weight.data[7, 3].add_(1e-6),
+    "by a fused optimizer": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
+}
+
+
+@both_compilers
+def test_a_first_read_is_refused_once_the_weights_have_changed_and_no_sooner(compiler):
     model = Model()
-    run = compiled(model, lazy_outputs=True)
-    (read, _), (unread, loss) = run(tokens()), run(tokens())
-    expected = read.sum()
-    loss.backward()
-    assert read.sum() == expected
-    with pytest.raises(remat.RematError, match=r"after a backward.*leave out the option lazy_outputs"):
-        unread.float().sum()
-    unread, _ = run(tokens())
-    model.head.bias.detach().zero_()
+    run = compiled(model, compiler, lazy_outputs=True)
+    for write in WRITES.values():
+        (read, _), (unread, loss), (expected, _) = run(tokens()), run(tokens()), model(tokens())
+        loss.backward()
+        assert_close([read + 0], [expected])
+        write(model)
+        assert_close([read + 0], [expected])
+        with pytest.raises(remat.RematError, match=r"was changed.*leave out the option lazy_outputs"):
+            unread.float().sum()
+
+
+def test_their_gradient_is_refused_if_it_would_be_made_from_other_weights():
+    model = Model()
+    objective = compiled(model, lazy_outputs=True)(tokens())[0].sum()
+    model.head.bias.data.add_(1)
     with pytest.raises(remat.RematError, match="was changed"):
-        unread.sum()
+        objective.backward()
+
+
+@both_compilers
+def test_an_evaluation_may_swap_a_small_heads_weights_before_it_reads_them(compiler):
+    model = Model()
+    with torch.no_grad():
+        (lazy, _), (expected, _) = compiled(model, compiler, lazy_outputs=True)(tokens()), model(tokens())
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    assert "Lazy" in repr(lazy)
+    assert_close([lazy + 0], [expected])
 
 
 def test_compiled_code_can_read_them():

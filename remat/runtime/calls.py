@@ -1,0 +1,105 @@
+"""What the autograd node of a compiled call finds out before it runs: whether the weights that it recomputes from are
+as they were, and which gradients come only from outputs that the loss has left unused.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from types import GeneratorType
+from typing import Any
+
+import torch
+
+from remat.adapter import autograd
+from remat.adapter.aot import Boxed
+from remat.adapter.dynamo import untraced
+from remat.adapter.leaf_hooks import skip_hooks_without_a_gradient
+from remat.runtime.fingerprints import Fingerprint
+from remat.runtime.gates import Backward, look_through
+
+UNUSED = "remat_unused_gradients"  # an attribute of a node, from its hook until it runs
+# CUDA prints at most 255 characters of a failed assertion.
+WEIGHT_CHANGED = (
+    "A weight that remat recomputes from was modified by an inplace operation after the forward, such as a write to "
+    ".data or a fused optimizer's step. Update it after backward(), or name its module in `keep`."
+)
+
+
+@dataclass
+class HookedCall:
+    """Calls a compiled graph, and adds those hooks to the node of each call."""
+
+    forward: Callable[..., Any]
+    graph: object  # by which that node is known
+    weights: Sequence[int]  # their positions among the arguments
+    outputs_behind: Mapping[int, frozenset[int]]  # for each gradient, by its position among the backward's results
+    inputs: Mapping[int, int] | None  # the node's input for each such position, if some gradients come in parts
+    weights_have_passed: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        start, fingerprints = autograd.next_sequence_number(), self._fingerprints(args) if self.weights else []
+        outputs = self.forward(*args)
+        if node := autograd.node_since(start, chain(outputs, args), self.graph):
+            node.register_prehook(self._find_unused_gradients)
+            if fingerprints:
+                node.register_prehook(partial(self._check_weights, fingerprints))
+        return outputs
+
+    def _fingerprints(self, args: Sequence[Any]) -> list[Fingerprint]:
+        """The second is of the frozen weights, if there are hooks that could update those during the backward."""
+        weights = [args[position] for position in self.weights]
+        has_hooks = any(autograd.hooks_of(arg) for arg in args if isinstance(arg, torch.Tensor))
+        frozen = [Fingerprint(weight for weight in weights if not weight.requires_grad)] if has_hooks else []
+        return [Fingerprint(weight for weight in weights if weight.requires_grad or not has_hooks), *frozen]
+
+    @untraced
+    def _check_weights(self, fingerprints: list[Fingerprint], _: object) -> None:
+        # A first backward waits for the device anyway, to tune its kernels, so it can raise an ordinary error.
+        may_wait = not self.weights_have_passed
+        for fingerprint in fingerprints:
+            fingerprint.require_unchanged(WEIGHT_CHANGED, may_wait)
+        for frozen in fingerprints[1:]:
+            autograd.at_end_of_backward(partial(frozen.require_unchanged, WEIGHT_CHANGED, may_wait))
+        self.weights_have_passed = True
+        if not autograd.graph_is_retained():
+            fingerprints.clear()  # a loss that the caller keeps must not keep the weights
+
+    def _find_unused_gradients(self, tangents: Sequence[torch.Tensor | None]) -> None:
+        """Only a hook can tell, since the node itself is given zeros in place of None."""
+        absent = {number for number, tangent in enumerate(tangents) if tangent is None}
+        if not absent or torch.compiler.is_compiling() or not (node := autograd.running_node()):
+            return
+        unused = {position for position, outputs in self.outputs_behind.items() if outputs <= absent}
+        for source in look_through(node)[0] if unused else ():
+            skip_hooks_without_a_gradient(source)
+        if self.inputs is None:
+            vars(node)[UNUSED] = unused
+        elif unused:
+            used = {self.inputs[position] for position in self.outputs_behind.keys() - unused}
+
+            def drop(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+                handle.remove()
+                return tuple(gradient if number in used else None for number, gradient in enumerate(gradients))
+
+            handle = node.register_hook(drop)
+
+
+def without_unused_gradients(backward: Boxed) -> Boxed:
+    """Returns what the running node is to call: a backward that gives None for the gradients that its hook found."""
+    node = autograd.running_node()
+    unused = getattr(node, "__dict__", {}).pop(UNUSED, None)
+    return partial(_dropping, backward, unused) if unused else backward
+
+
+def _dropping(backward: Boxed, unused: Collection[int], inputs: list[Any]) -> Backward:
+    results = backward(inputs)
+    while isinstance(results, GeneratorType):
+        try:
+            handed = next(results)
+        except StopIteration as end:
+            results = end.value
+        else:
+            handed.update(dict.fromkeys(handed.keys() & unused))
+            yield handed
+    return [None if position in unused else result for position, result in enumerate(results)]

@@ -1,0 +1,57 @@
+"""Tells whether tensors still hold the same bits, for writes that change no version and so escape autograd's check."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from remat.adapter.autograd import assert_on_device, plain_parts
+from remat.adapter.ops import is_fake, words_of
+from remat.errors import RematError
+
+# A tensor's words are summed in this many columns. As it is a prime, the rows of a matrix fall on different columns.
+COLUMNS = 509
+MULTIPLIER = 0x9E3779B1  # of the sums so far. It is odd, so it loses no bit, and the order of the tensors counts.
+
+
+class Fingerprint:
+    """It keeps the tensors, and takes no memory on their device. Making it never waits for the device."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self.tensors = list(tensors)
+        self.sums = {device: sums.to("cpu", non_blocking=True) for device, sums in _sums(self.tensors).items()}
+
+    def require_unchanged(self, message: str, may_wait: bool = True) -> None:
+        """Unless it `may_wait` for a GPU, a change fails an assertion there, before any later kernel runs."""
+        if (now := _sums(self.tensors)).keys() != self.sums.keys():
+            raise RematError(message)
+        for device, sums in now.items():
+            before = self.sums[device].to(device, non_blocking=True)
+            if device.type == "cuda" and not may_wait:
+                assert_on_device((sums == before).all(), message)
+            elif not torch.equal(sums, before):
+                raise RematError(message)
+
+
+def _sums(tensors: Iterable[torch.Tensor]) -> dict[torch.device, torch.Tensor]:
+    """Integer sums wrap around, so they are exact in any order."""
+    by_device = defaultdict(list)
+    for part in (part for tensor in tensors for part in plain_parts(tensor)):
+        if not (is_fake(part) or part.is_meta) and part.numel():
+            by_device[part.device].append(part)
+    return {device: _column_sums(parts, device) for device, parts in by_device.items()}
+
+
+def _column_sums(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    # On a CPU NumPy does the sums, since torch's own temporaries would count against the budget.
+    is_cpu = device.type == "cpu"
+    total: Any = np.zeros(COLUMNS, np.int64) if is_cpu else torch.zeros(COLUMNS, dtype=torch.int64, device=device)
+    for tensor in tensors:
+        words: Any = np.from_dlpack(words_of(tensor)) if is_cpu else words_of(tensor)
+        rows, rest = divmod(len(words), COLUMNS)
+        total *= MULTIPLIER
+        total += words[: rows * COLUMNS].reshape(rows, COLUMNS).sum(0, dtype=words.dtype)
+        total[:rest] += words[rows * COLUMNS :]
+    return torch.from_numpy(total) if is_cpu else total
