@@ -1,5 +1,6 @@
 """Random training programs, written out as Python so that a failing one can be read and run. A seed names one."""
 
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -77,7 +78,11 @@ DEFAULT_DTYPE = [
     "({a} * torch.linspace(0, 1, 16, device={a}.device)).sin()",
     "{a} * (chosen * 0.7 + 0.3)",
 ]
-WITHOUT_GRADIENT = ["{a} * (mask @ teacher).sigmoid()"]
+WITHOUT_GRADIENT = [
+    "{a} * (mask @ teacher).sigmoid()",
+    "{a} * F.linear({b}.detach().float(), twin, bias[{i}].detach()).sigmoid()",
+    "{a} * taught({b}, twin)",
+]
 KINDS = [PRODUCTS, PRODUCTS, POINTWISE, VIEWS, IN_PLACE, SEVERAL_RESULTS, RANDOM, NORMS, CHECKPOINTS + PRODUCTS]
 KINDS += [MASKS, SLICE_WRITES, DEFAULT_DTYPE + WITHOUT_GRADIENT]
 # From `z`, of (rows, CLASSES), to a loss. All but the first make a discrete choice in the region that is tiled.
@@ -89,10 +94,21 @@ WIDE_LOSSES = [
     "(z.logsumexp(-1) - z.amax(-1)).mean()",
     "F.cross_entropy(z, labels) + torch.where(z > 1, (z - 1).square(), 0).mean()",
 ]
+# These have gradients that are exactly zero, in all their rows if all of `chosen` is true, or have a teacher.
+WIDE_LOSSES += [
+    "F.cross_entropy(z, labels.masked_fill(chosen[:, 0], -100), reduction='sum')",
+    "(F.cross_entropy(z, labels, reduction='none') * ~chosen[:, 0]).sum()",
+    "F.cross_entropy(z, F.linear(v0.detach(), twin_head).softmax(-1))",
+    "F.cross_entropy(z, taught(v0, twin_head).softmax(-1))",
+]
+# Eager's backward reads none of these parameters, so the caller may write to them before it.
+UNREAD_WEIGHTS = ("bias", "twin", "twin_head")
 # No op above makes autograd keep one of these, so eager PyTorch lets the caller edit them before the backward.
 EDITABLE = ("mask", "centre", "bank", "teacher", "prior")
 ROW_DIMENSIONS = {"v0": 0, "mask": 0, "chosen": 0, "labels": 0, "bank": 1}
-ARGUMENTS = "v0, mask, chosen, labels, w, bias, gain, head, centre, mean, variance, bank, teacher, prior"
+ARGUMENTS = (
+    "v0, mask, chosen, labels, w, bias, gain, head, centre, mean, variance, bank, teacher, prior, twin, twin_head"
+)
 AUTOCASTS = ["dtype=torch.bfloat16", "dtype=torch.float16", "enabled=False"]
 
 
@@ -138,8 +154,13 @@ def clear_columns_(mask):
     return mask
 
 
+def taught(h, weight):
+    with torch.no_grad():
+        return F.linear(h.float(), weight).tanh()
+
+
 HELPERS = [double_odd_columns_, track_, attend, block, checkpoint]
-HELPERS += [remember_, write_columns, add_to_rows, clear_columns_]
+HELPERS += [remember_, write_columns, add_to_rows, clear_columns_, taught]
 
 
 @dataclass(frozen=True)
@@ -156,6 +177,8 @@ class RandomProgram:
     tightness: float  # 0 is the peak with nothing recomputed, and 1 the lowest
     retains: bool  # its first backward retains the graph, and a second follows
     edits: str | None  # how the caller edits `EDITABLE` and the logits before the backward: "in place" or ".data"
+    writes_weights: bool  # the caller writes to `UNREAD_WEIGHTS` before the backward, and changes no version
+    tangent: float  # of the loss
     backward_dtype: torch.dtype  # the default one, by the time of the backward
 
     def function(self):
@@ -171,6 +194,8 @@ class RandomProgram:
                 "bias": [nn.Parameter(torch.randn(WIDTH) / 4) for _ in range(3)],
                 "gain": nn.Parameter(torch.rand(WIDTH) + 0.5),
                 "head": nn.Parameter(torch.randn(CLASSES, WIDTH) / 4),
+                "twin": nn.Parameter(torch.randn(WIDTH, WIDTH) / 4, requires_grad=False),
+                "twin_head": nn.Parameter(torch.randn(CLASSES, WIDTH) / 4, requires_grad=False),
             }
 
     def arguments(self, rows):
@@ -212,7 +237,7 @@ def _wide_ending(draws, last):
     return [
         f"    logits = {logits}",
         "    z = logits + prior",
-        f"    return {draws.choice(WIDE_LOSSES)}, " + draws.choice(["logits", "logits", ""]),
+        f"    return {draws.choice(WIDE_LOSSES)}, " + draws.choice(["logits", ""]),
     ]
 
 
@@ -235,5 +260,7 @@ def random_program(seed, device="cpu"):
         tightness=draws.choice([1.0, 0.9, 0.75] if wide or offload else [1.0, 0.9, 0.75, 0.6, 0.5, 0.3, 0.1]),
         retains=retains,
         edits=draws.choice(["in place", ".data"]) if edits else None,
+        writes_weights=seed % 7 in (1, 2, 3),
+        tangent=draws.choice([1, 0, math.inf, -math.inf] if wide else [1] * 8 + [0, math.inf]),
         backward_dtype=torch.float64 if draws.random() < 1 / 4 else torch.float32,
     )

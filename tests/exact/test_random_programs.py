@@ -12,6 +12,7 @@ import os
 import traceback
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -27,9 +28,10 @@ from remat.graph_cache import CachingCompiler
 from remat.options import Budget, parse_options
 from remat.passes.nodes import producer, val
 from remat.plan.graph import Action
+from remat.runtime.calls import WEIGHT_CHANGED
 from remat.step.coordinator import Coordinator
-from tests.exact.checks import assert_close, assert_identical, default_dtype, ignore_overruled
-from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, random_program
+from tests.exact.checks import assert_close_where_finite, default_dtype, ignore_overruled
+from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, UNREAD_WEIGHTS, random_program
 from tests.support import cut_at_random
 
 SEEDS_IN_A_BATCH = 50
@@ -39,6 +41,7 @@ CHOICES = ("aten.argmax", "aten.max", "aten.sort", "aten.topk")
 # The reference runs op by op, so Inductor must draw its numbers and round its casts. Scalar C++ compiles faster.
 LIKE_EAGER = {"fallback_random": True, "emulate_precision_casts": True, "cpp.simdlen": 1}
 JOINTS = {}  # of the program under test, by Dynamo's graph: a restart traces none
+REFUSED = set()  # the programs whose writes to weights have been refused
 
 
 class AtTightness(Coordinator):
@@ -62,8 +65,8 @@ class AtTightness(Coordinator):
 class BackendWithReference:
     """remat, or while `as_reference` is set, the joint graph as it was before any pass of remat's saw it."""
 
-    def __init__(self, coordinator):
-        self.coordinator, self.as_reference, self.rows = coordinator, False, 0
+    def __init__(self, coordinator, tangent):
+        self.coordinator, self.tangent, self.as_reference, self.rows = coordinator, tangent, False, 0
 
     def __call__(self, module, inputs):
         key = module.print_readable(print_output=False, include_stride=True)
@@ -81,7 +84,7 @@ class BackendWithReference:
         with dynamo.errors_unwrapped():
             planned = compile_under(self.coordinator, module, inputs, Recording)
         joint = JOINTS[key]
-        return lambda *args: run_joint(joint, args, self.rows) if self.as_reference else planned(*args)
+        return lambda *args: run_joint(joint, args, self.rows, self.tangent) if self.as_reference else planned(*args)
 
 
 def check_recomputed_nodes(backward):
@@ -93,12 +96,12 @@ def check_recomputed_nodes(backward):
             assert getattr(val(node), "dtype", None) != torch.int64, f"{node} is chosen again"
 
 
-def run_joint(joint, primals, rows):
+def run_joint(joint, primals, rows, tangent):
     """Returns the forward's outputs, and sets the gradients of the loss."""
     tangents = []
     for like in map(val, joint.graph.find_nodes(op="placeholder")[len(primals) :]):
         shape = (rows, int(like.shape[1])) if like.ndim else ()
-        tangents.append(torch.full(shape, not like.ndim, dtype=like.dtype, device=like.device))
+        tangents.append(torch.full(shape, 0 if like.ndim else tangent, dtype=like.dtype, device=like.device))
     with torch.no_grad(), aot.autocast_off():
         results = tree_leaves(fx.Interpreter(joint).run(*primals, *tangents, enable_io_processing=False))
     for primal, gradient in zip(primals, results[-len(primals) :], strict=True):
@@ -130,8 +133,26 @@ class Step:
     def backward(self, retain_graph):
         if self.outputs[0].requires_grad:  # the joint graph has run its own
             self.clear_gradients()
+            loss = self.outputs[0]
+            backward = partial(loss.backward, torch.full_like(loss, self.program.tangent), retain_graph)
             with default_dtype(self.program.backward_dtype):
-                self.outputs[0].backward(retain_graph=retain_graph)
+                if not (self.program.writes_weights and self.passes_with_other_weights(backward)):
+                    backward()
+
+    def passes_with_other_weights(self, backward):
+        """Only a write to a large weight may be refused."""
+        weights = tree_leaves(list(map(self.arguments.get, UNREAD_WEIGHTS)))
+        try:
+            torch._foreach_neg_([weight.data for weight in weights])
+            backward()
+            return True
+        except (remat.RematError, RuntimeError) as error:
+            if WEIGHT_CHANGED not in str(error) or "twin" not in self.program.source.partition("\n")[2]:
+                raise
+            REFUSED.add(self.program.source)
+            return False
+        finally:
+            torch._foreach_neg_([weight.data for weight in weights])
 
     def results(self):
         tensors, generator = tree_leaves(self.arguments), torch.cuda if self.program.device == "cuda" else torch
@@ -147,7 +168,7 @@ def check_at_budget(program, compiler, offload, budget):
     if compiler == "inductor":
         options["inductor"] = LIKE_EAGER | {"fallback_random": not own_draws}
     coordinator = AtTightness(parse_options(options), program.tightness)
-    backend = BackendWithReference(coordinator)
+    backend = BackendWithReference(coordinator, program.tangent)
     function = torch.compile(program.function(), backend=backend, fullgraph=True)
     reference = function
     if own_draws:
@@ -156,10 +177,10 @@ def check_at_budget(program, compiler, offload, budget):
 
     def compare(step, expected):
         if compiler == "eager" and not coordinator.graph.choice.variant.tiles:
-            assert_identical(step.results(), expected)
+            torch.testing.assert_close(step.results(), expected, rtol=0, atol=0, equal_nan=True)
         else:
             dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if str(dtype) in program.source]
-            assert_close(step.results(), expected, *dtypes[:1])
+            assert_close_where_finite(step.results(), expected, *dtypes[:1])
 
     parameters = program.parameters()  # the same in every step: what remat learns of a model goes when that is freed
     for rows in (program.rows, program.rows - 11) if program.dynamic else (program.rows,):
@@ -226,6 +247,8 @@ def test_random_programs_are_exact_and_within_their_budgets(device, compiler, se
         actions = {action for action, _ in plan.schedule}
         counts.update(recomputed=Action.RERUN in actions, offloaded=Action.STORE in actions)
         counts.update(copied=Action.COPY in actions, tiled=bool(variant.tiles))
+        counts.update(wrote_weights=program.writes_weights, refused=program.source in REFUSED)
+        counts.update(zero_or_infinite=program.tangent != 1, hoisted="in the forward" in "".join(variant.tiles))
     print(f"of {len(seeds)} programs: {dict(counts)}")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
