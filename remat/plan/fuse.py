@@ -85,6 +85,7 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
         inputs=tuple(reads),
         reads=tuple(reads.values()),
         overwrites=tuple(value for value in reads if value not in misaligned),
+        workspace=max(op.workspace for op in members),
         arithmetic=sum(op.arithmetic for op in members),
         ban=next((op.ban for op in reversed(members) if op.ban), None)
         or next((graph.values[value].keep for value in sorted(inner) if graph.values[value].keep), None),
