@@ -37,12 +37,14 @@ def masked_nan(tangent: fx.Node, linear: Sequence[fx.Node], end: fx.Node) -> fx.
     """
     like = val(tangent)
     masking = with_ancestors(node for node in linear if op_name(node.target) in MASKS).intersection(linear)
-    nan = insert(tangent, tangent, False, aten.full.default, [], math.nan, dtype=like.dtype, device=like.device)
+    # The new ops may be recomputed, so they need an origin that has an autocast state, which a tangent lacks.
+    origin = next((node for node in linear if is_tensor(node) and node.meta.get("custom")), tangent)
+    nan = insert(origin, tangent, False, aten.full.default, [], math.nan, dtype=like.dtype, device=like.device)
     trials, sums = {tangent: nan}, [nan] if tangent.users.keys() - masking else []
     for node in filter(masking.__contains__, linear):
         arguments: Any = fx.map_arg((node.args, node.kwargs), lambda source: trials.get(source, source))
         args, kwargs = arguments
-        call = partial(insert, tangent, node, False)
+        call = partial(insert, origin, node, False)
         if node.target in NLL_BACKWARDS and masking.isdisjoint(node.users):
             # Its labels alone decide what it masks, so the trial needs no tile.
             is_counted = call(aten.ne.Scalar, args[2], args[5])
@@ -52,7 +54,7 @@ def masked_nan(tangent: fx.Node, linear: Sequence[fx.Node], end: fx.Node) -> fx.
             trials[node].meta = node.meta | {"val": val(trials[node])}
         if is_tensor(node) and node.users.keys() - masking:
             sums.append(call(aten.sum.default, trials[node]))
-    return reduce(partial(insert, tangent, end, False, aten.add.Tensor), sums)
+    return reduce(partial(insert, origin, end, False, aten.add.Tensor), sums)
 
 
 def scale(gradients: Sequence[fx.Node], tangent: fx.Node, if_all_zero: fx.Node) -> None:
