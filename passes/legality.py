@@ -73,13 +73,19 @@ class Legality:
 
 
 def find_legality(
-    joint: fx.GraphModule, num_fwd_outputs: int, parameters: set[fx.Node], pure: Collection[str], replay: Replay
+    joint: fx.GraphModule,
+    num_fwd_outputs: int,
+    parameters: set[fx.Node],
+    pure: Collection[str],
+    replay: Replay,
+    shared: Collection[fx.Node] = (),
 ) -> Legality:
+    """Many calls get the `shared` inputs, so those are read where they are, as a large parameter is."""
     legality = Legality()
     for node in joint.graph.nodes:
         if node.op == "call_function" and not in_backward(node) and (ban := _ban(node, joint, pure, replay)):
             legality.bans[node] = ban
-    _protect_inputs(joint, num_fwd_outputs, parameters, legality)
+    _protect_inputs(joint, num_fwd_outputs, parameters | set(shared), shared, legality)
     _protect_outputs(results(joint.graph)[:num_fwd_outputs], legality)
     _protect_from_drift(joint.graph, legality)
     return legality
@@ -161,7 +167,13 @@ def _is_checked_by_autograd(node: fx.Node) -> bool:
     return _autograd_keeps(node) and not any(alias.meta.get(aot.UNCHECKED) for alias in _aliases(node))
 
 
-def _protect_inputs(joint: fx.GraphModule, num_fwd_outputs: int, parameters: set[fx.Node], legality: Legality) -> None:
+def _protect_inputs(
+    joint: fx.GraphModule,
+    num_fwd_outputs: int,
+    parameters: set[fx.Node],
+    shared: Collection[fx.Node],
+    legality: Legality,
+) -> None:
     written = [(storage_root(target), in_backward(n)) for n in joint.graph.nodes for target in written_arguments(n)]
     overwritten = {root for root, by_backward in written if not by_backward} | set(aot.mutated_after_the_graph(joint))
     changed_later = {root for root, by_backward in written if by_backward}
@@ -169,7 +181,7 @@ def _protect_inputs(joint: fx.GraphModule, num_fwd_outputs: int, parameters: set
     # A plain tensor may serve as a weight too.
     weights = {n for n in inputs if n in parameters or (val(n).is_floating_point() and _is_checked_by_autograd(n))}
     small, teachers = protect_weights(joint, num_fwd_outputs, weights - changed_later)
-    legality.teachers = teachers - overwritten
+    legality.teachers, copied = teachers - overwritten, (small | teachers) - set(shared)
     for node in inputs:
         if node in parameters and node not in changed_later:
             # Dynamo marks a weight that a custom Function saves as exempt from autograd's check for edits.
@@ -180,7 +192,7 @@ def _protect_inputs(joint: fx.GraphModule, num_fwd_outputs: int, parameters: set
             node.meta[aot.UNCHECKED] = True
             changed_later.add(node)
         is_readable = node in parameters or node in changed_later or _autograd_keeps(node)
-        if node in overwritten or node in small or node in teachers or not is_readable:
+        if node in overwritten or node in copied or not is_readable:
             legality.volatile.add(node)
             for view in filter(_addresses_storage, _aliases(node)):
                 _ban_readers(view, "it reads an input's storage by offset, which a copy would not preserve", legality)

@@ -146,8 +146,9 @@ class Program:
     def _find_restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
         setting, inputs = self.setting, joint.graph.find_nodes(op="placeholder")
         shared = {node for node in inputs if aot.input_position(node) in setting.shared_inputs}
-        readable = shared | {node for node in inputs if setting.is_parameter(node) or node.name in self.copied_inputs}
-        legality = find_legality(joint, self.num_fwd_outputs, readable, self.pure, setting.replay(self.torch_device))
+        readable = {node for node in inputs if setting.is_parameter(node) or node.name in self.copied_inputs}
+        replay = setting.replay(self.torch_device)
+        legality = find_legality(joint, self.num_fwd_outputs, readable, self.pure, replay, shared)
         keep, recompute = setting.options.keep, setting.options.recompute
         overrides = find_overrides(joint.graph, keep, recompute, bool(self.offload_to), legality)
         masks = filter(legality.may_recompute, masks_made_from(joint.graph, shared))

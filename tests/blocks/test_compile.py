@@ -155,8 +155,9 @@ def test_torchs_own_containers_are_compiled(make):
     assert measured() <= budget and recomputed_ops()
 
 
-def test_a_padded_batch_holds_its_mask_once():
-    length, held = 256, []
+@pytest.mark.parametrize("length", [20, 256])  # The short one's mask is as small as the weights that a plan copies.
+def test_a_padded_batch_holds_its_mask_once(length):
+    held = []
     model, batch = remat.compile(llama(lora=True), budget=ROOMY, compiler="eager"), padded(length)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: held.append(tensor) or tensor, lambda tensor: tensor):
         step(model, batch)
