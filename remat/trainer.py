@@ -13,7 +13,7 @@ from remat.blocks.model import compile as compile_model
 from remat.blocks.structure import structure_of
 from remat.errors import RematError
 from remat.options import parse_options
-from remat.reporting.messages import nothing_compiled
+from remat.reporting.messages import NOTHING_REACHED, nothing_compiled
 from remat.step.reports import step_line
 
 __all__ = ["RematCallback"]
@@ -46,7 +46,7 @@ class RematCallback(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """The model warns of its own calls, and this covers a trainer that goes around it."""
         coordinator = coordinator_for(self._options)
-        if coordinator.latest_step is None and not any(gist.startswith("No part of") for gist in coordinator.warned):
+        if coordinator.latest_step is None and not any(gist.startswith(NOTHING_REACHED) for gist in coordinator.warned):
             coordinator.warn_once([nothing_compiled(None, None)])
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:

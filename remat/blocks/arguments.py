@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from remat.adapter.isolation import tree_map_only
+from remat.adapter.lazy_tensor import version_of
 from remat.adapter.ops import tree_leaves
 
 PLAIN = (torch.Tensor, Number, str, type(None), torch.dtype, torch.device)
@@ -44,6 +45,15 @@ class Arguments:
     def have_a_cache(self) -> bool:
         """Whether one is transformers' cache of keys and values."""
         return any(hasattr(leaf, "get_seq_length") for leaf in self._leaves)
+
+    def watched(self) -> Callable[[], bool]:
+        """Return a function that tells whether their containers and their tensors are still as they are now."""
+
+        def state() -> object:
+            return list(map(id, tree_leaves((self.args, self.kwargs)))), list(map(version_of, self.tensors))
+
+        before = state()
+        return lambda: state() == before
 
     def with_hidden_state(self, new: torch.Tensor) -> "Arguments":
         return self._mapped(lambda tensor: new if tensor is self.hidden_state else tensor)

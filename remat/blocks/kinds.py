@@ -29,6 +29,9 @@ class Kind:
         if not torch.is_grad_enabled() and arguments.have_a_cache:
             # Each block reads the cache by its own index, so none could share a graph. Nor does any hold a value.
             return own_forward(block, *arguments.args, **arguments.kwargs)
+        if any(tensor.is_nested and tensor.layout is torch.strided for tensor in arguments.tensors):
+            # Dynamo cannot trace such a tensor, which `nn.TransformerEncoder` makes of a padded batch in evaluation.
+            return own_forward(block, *arguments.args, **arguments.kwargs)
         instead, hidden = partial(self._checkpointed, call, block, arguments), arguments.hidden_state
         if hidden is not None and not hidden.requires_grad and self._is_trained_like_others(block):
             arguments = arguments.with_hidden_state(_WithGradient.apply(torch.empty(0, requires_grad=True), [hidden]))
@@ -46,6 +49,7 @@ class Kind:
 
     def _checkpointed(self, call: ModelCall, block: nn.Module, arguments: Arguments) -> Any:
         if obstacle := self.graph.obstacle:
+            call.strategy.block_obstacle = obstacle
             call.strategy.notes[checkpointed_instead(obstacle, arguments.are_plain)] = None
         if torch.is_grad_enabled():
             call.checkpointed += arguments.tensors

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from remat.adapter import dynamo, modules, sharded
-from remat.adapter.lazy_tensor import version_of
 from remat.backend import compile_graph, coordinator_for
 from remat.blocks import checkpointing, forwards
 from remat.blocks.arguments import Arguments
@@ -24,7 +23,7 @@ from remat.blocks.state import ModuleState
 from remat.blocks.structure import structure_of
 from remat.errors import RematError
 from remat.options import Options, parse_options
-from remat.reporting.messages import nothing_compiled
+from remat.reporting.messages import not_one_graph, nothing_compiled
 from remat.step.model_call import ModelCall, Strategy, current_call
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -120,17 +119,17 @@ class CompiledModel(forwards.Runner):
         self.has_run = True
         coordinator_for(self.options).model_call_starts(self.strategy)
         if before := self._state_if_blocks_may_not_fit(arguments):
-            versions = list(map(version_of, arguments.tensors))
+            are_untouched = arguments.watched()
             try:
-                return self._run_once(arguments, may_restart=True)
+                return self._run_once(arguments, may_restart=are_untouched)
             except (RematError, torch.OutOfMemoryError) as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     self.strategy.give_up_blocks()
-                if not self.strategy.is_whole or versions != list(map(version_of, arguments.tensors)):
+                if not (self.strategy.is_whole and are_untouched()):
                     raise
             before.restore()
             gc.collect()  # The traceback's frames hold the dropped forward's tensors.
-        return self._run_once(arguments, may_restart=False)
+        return self._run_once(arguments, may_restart=None)
 
     def _state_if_blocks_may_not_fit(self, arguments: Arguments) -> ModuleState | None:
         """Whether blocks fit shows only as they compile, in the middle of a forward with inputs larger than before.
@@ -141,21 +140,20 @@ class CompiledModel(forwards.Runner):
         if self.strategy.is_whole or elements <= self.most_elements:
             return None
         self.most_elements = elements if torch.is_grad_enabled() else self.most_elements
-        if arguments.have_a_cache or sharded.communicates_in_its_forward(self.model):
+        if not arguments.are_plain or sharded.communicates_in_its_forward(self.model):
             return None
         return ModuleState(self.model, with_torchs_generators=True)
 
-    def _run_once(self, arguments: Arguments, may_restart: bool) -> Any:
-        self.strategy.may_restart = may_restart
+    def _run_once(self, arguments: Arguments, may_restart: Callable[[], bool] | None) -> Any:
+        strategy = self.strategy
+        strategy.may_restart, strategy.started_by_blocks = may_restart, not strategy.is_whole
         try:
             with self._calling(arguments) as call:
                 result = self._run(call, self.model, arguments)
         finally:
-            self.strategy.may_restart = False
+            strategy.may_restart = None
         if not call.compiled_calls and any(tensor.requires_grad for tensor in Arguments((result,), {}).tensors):
-            obstacles = (kind.graph.obstacle for kind in self.kinds.values() if kind.graph.obstacle)
-            warning = nothing_compiled(next(obstacles, None), self.strategy.obstacle)
-            coordinator_for(self.options).warn_once([warning])
+            coordinator_for(self.options).warn_once([nothing_compiled(strategy.block_obstacle, strategy.obstacle)])
         return result
 
     def _run(self, call: _Call, module: nn.Module, arguments: Arguments) -> Any:
@@ -179,6 +177,7 @@ class CompiledModel(forwards.Runner):
     def _run_broken_model(self, call: _Call, graph: OneGraph, arguments: Arguments) -> Any:
         """A break inside a backbone would leave many small graphs, so the backbone is then compiled apart."""
         if self.structure.backbones and not self.structure.top_has_loop and graph.breaks_in(self.structure.backbones):
+            self.strategy.notes |= {not_one_graph(graph.obstacle): None} if graph.obstacle else {}
             return self._run_by_blocks(call, self.model, arguments)
         call.allows_breaks, self.strategy.obstacle = True, graph.obstacle
         return self._run_with_breaks(self.model, arguments)

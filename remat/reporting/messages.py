@@ -11,6 +11,7 @@ from remat.units import size_text
 MOST_LISTED = 4  # parts of a peak, so that they fit on a line
 WORTH_TELLING = 0.01  # of the device; a smaller gain is not worth a change to the user's set-up
 COMPILE_MORE = "Compile the whole model with its loss, and see TORCH_LOGS=graph_breaks for code that Dynamo skips."
+NOTHING_REACHED = "No part of the model reached remat"
 SMALLER_BATCH = "Use a smaller batch or a larger budget."
 
 
@@ -55,6 +56,10 @@ def blocks_over_the_budget(budget: int, peak: int) -> str:
 
 def dynamos_reason(obstacle: tuple[str, str]) -> str:
     return f"Dynamo could not compile {obstacle[0]}. Its reason:\n{obstacle[1]}"
+
+
+def not_one_graph(obstacle: tuple[str, str]) -> str:
+    return f"{obstacle[0]} is compiled in parts. Dynamo could not trace it whole: {obstacle[1].splitlines()[0]}"
 
 
 def checkpointed_instead(obstacle: tuple[str, str], is_checkpointed: bool) -> str:
@@ -111,7 +116,7 @@ def nothing_compiled(of_a_block: tuple[str, str] | None, of_the_model: tuple[str
     how = "no budget, and with its blocks checkpointed" if of_a_block else "no budget and no checkpointing"
     obstacle = of_a_block or of_the_model
     why = dynamos_reason(obstacle) if obstacle else "Its blocks were never called, or torch.compile is turned off."
-    return f"No part of the model reached remat, so it trains with {how}. {why}"
+    return f"{NOTHING_REACHED}, so it trains with {how}. {why}"
 
 
 def own_checkpointing() -> str:

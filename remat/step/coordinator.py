@@ -163,11 +163,8 @@ class Coordinator:
         if call := current_call.get():
             call.compiled_calls += 1
             # Checkpointed blocks, such as a vision tower's, can grow while no graph's sizes do.
-            if (
-                call.compiled_calls == 1
-                and (held := sum(t.nbytes for t in call.checkpointed)) > graph.most_checkpointed
-            ):
-                graph.most_checkpointed = held
+            if call.compiled_calls == 1 and call.checkpointed_bytes > graph.most_checkpointed:
+                graph.most_checkpointed = call.checkpointed_bytes
                 self._measure_again(graph)
         self.calls.append((graph, id(args[graph.frame.trained[0]]) if graph.frame.trained else 0, sizes))
         self.has_checked = False
@@ -276,7 +273,6 @@ class Coordinator:
         if len(self.reviewed) > MOST_STEPS:
             del self.reviewed[next(iter(self.reviewed))]
         self._publish(step)
-        by_blocks = step.strategies_by_blocks
         step.review_again = not self._review(step)
         record, peak = step.record(), step.measured_peak and max(step.measured_peak - step.accumulated_bytes, 0)
         # A first run also allocates what later ones reuse, so an excess counts only when it is seen again.
@@ -293,7 +289,7 @@ class Coordinator:
             self.highest_peak = step.measured_peak
         self.job.backward_ends(step)
         self.on_step(step)
-        if by_blocks != step.strategies_by_blocks:
+        if any(g.strategy and g.strategy.started_by_blocks and g.strategy.is_whole for g in step.graphs):
             return self.warn_once(reports.blocks_missed(record, peak))
         self.warn_once(self.unmet_overrides(step.graphs) + reports.out_of_reach(step, peak, is_confirmed))
 

@@ -1,6 +1,6 @@
 """What `remat.compile` and the backend tell each other. With `torch.compile` alone, a graph knows none of this."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -16,8 +16,10 @@ class Strategy:
     """Says how one model is compiled. Its graphs keep this, so it must not refer to the model."""
 
     is_whole: bool  # The model is compiled as one graph, as far as Dynamo can, and not block by block.
-    may_restart: bool = False  # The forward that is under way can be dropped and started again.
+    started_by_blocks: bool = False  # The latest call of the model did.
+    may_restart: Callable[[], bool] | None = None  # This tells if the forward under way can be dropped and run again.
     obstacle: tuple[str, str] | None = None  # This is code that Dynamo left uncompiled, and its reason.
+    block_obstacle: tuple[str, str] | None = None  # This is a block that is checkpointed instead, and the reason.
     notes: dict[str, None] = field(default_factory=dict)  # The report shows these, in order.
 
     def give_up_blocks(self) -> None:
@@ -25,7 +27,7 @@ class Strategy:
         if not self.is_whole:
             self.is_whole = True
             self.notes["Its blocks cannot meet the budget one by one, so the model is compiled whole."] = None
-            if self.may_restart:
+            if self.may_restart and self.may_restart():
                 raise RematError("the forward starts again")
 
 
@@ -43,6 +45,10 @@ class ModelCall:
     shared_inputs: Sequence[torch.Tensor] = ()  # Every block gets these, such as the mask.
     logits_bytes: int = 0  # The head makes this much.
     is_head_compiled: bool = True
+
+    @property
+    def checkpointed_bytes(self) -> int:
+        return sum(storage.nbytes() for storage in storages_of(self.checkpointed))
 
     def hidden_storages(self) -> set[torch.UntypedStorage]:
         """Return what this forward holds so far that autograd does not show."""

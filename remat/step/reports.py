@@ -143,6 +143,8 @@ def out_of_reach(observed: ObservedStep, measured: int | None, is_confirmed: boo
         return [mostly_uncompiled(held_now, cure)] if is_most and cure else []
     if not is_confirmed or step.planned_peak > budget or any(graph.phase is Phase.STALE for graph in step.graphs):
         return []  # it is about to be measured again, refused or planned again
+    if strategy and strategy.block_obstacle and not cure:
+        cure = dynamos_reason(strategy.block_obstacle)
     return [over_the_budget(budget, measured, step.peak, _live(step), is_most, cure or SMALLER_BATCH)]
 
 

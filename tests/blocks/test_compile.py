@@ -87,6 +87,21 @@ def test_a_budget_that_only_the_whole_graph_meets_holds_at_once_and_the_dropped_
     assert remat.report().measured_peak_bytes <= budget and "compiled whole" in " ".join(remat.report().notes)
 
 
+def test_a_forward_that_has_changed_its_arguments_is_not_run_again():
+    class Popping(LanguageModel):
+        def forward(self, batch):
+            return super().forward(batch.pop("ids"))
+
+    model, plain, batch = Popping(depth=12), LanguageModel(depth=12), tokens()
+    plain.load_state_dict(model.state_dict())
+    remat.compile(model, budget=(budget := lowest_peak_of_the_whole(plain, batch)), compiler="eager")
+    with pytest.warns(UserWarning) as caught:
+        torch.testing.assert_close(step(model, {"batch": dict(batch)}), step(plain, batch))
+    assert any("From the next step on" in str(warning.message) for warning in caught)
+    step(model, {"batch": dict(batch)})
+    assert calls() == {"Popping": 1} and remat.report().measured_peak_bytes <= budget
+
+
 def test_a_refusal_names_the_whole_graphs_lowest_peak_which_then_holds():
     model, batch = LanguageModel(depth=12), tokens()
     lowest = lowest_peak_of_the_whole(model, batch)
@@ -153,6 +168,14 @@ def test_torchs_own_containers_are_compiled(make):
     for _ in range(3):
         model(x).sum().backward()
     assert measured() <= budget and recomputed_ops()
+
+
+def test_torchs_encoder_evaluates_a_padded_batch():
+    model = nn.TransformerEncoder(encoder().layers[0], 2).eval()
+    batch = {"src": torch.randn(2, 8, WIDTH), "src_key_padding_mask": torch.arange(8) >= torch.tensor([[5], [8]])}
+    with torch.no_grad():
+        expected = model(**batch)
+        torch.testing.assert_close(remat.compile(model, budget=ROOMY, compiler="eager")(**batch), expected)
 
 
 @pytest.mark.parametrize("length", [20, 256])  # The short one's mask is as small as the weights that a plan copies.

@@ -101,6 +101,14 @@ def test_checkpointed_blocks_with_nothing_compiled_are_warned_of():
         train_beside_its_copy(Gpt(block=Untraceable), [tokens()], budget="16GiB")
 
 
+def test_checkpointed_blocks_that_miss_the_budget_are_warned_of_with_dynamos_reason():
+    model = remat.compile(LanguageModel(depth=8, block=Untraceable), budget=8 * UNIT, compiler="eager")
+    with pytest.warns(UserWarning) as caught:
+        for _ in range(5):
+            step(model, tokens())
+    assert any("No plan keeps" in (text := str(w.message)) and "Data-dependent branching" in text for w in caught)
+
+
 def test_a_mistake_in_one_batch_leaves_the_blocks_compiled():
     model = remat.compile(nn.Sequential(Block(), Block()), budget="16GiB", compiler="eager")
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
