@@ -74,7 +74,8 @@ def test_a_quantized_layer_is_recomputed_from_its_weights_as_they_are(kind, comp
     expected = step(model, x)
     assert_close(step(recomputing_all(model, compiler), x), expected)
     assert sum("mm" in op for op in recomputed_ops()) == 2
-    assert len(instructions_of(Action.COPY)) == 3  # of `x` and the two biases, and of no weight or scale
+    biases = sum(name.endswith("bias") for name, _ in model.named_parameters())
+    assert len(instructions_of(Action.COPY)) == 1 + biases  # of `x` and the biases, and of no weight or scale
     assert "not counted" not in str(remat.report())
 
 
