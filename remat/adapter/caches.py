@@ -17,11 +17,11 @@ def cache_directory() -> Path | None:
     return None if torch.compiler.config.force_disable_caches else Path(cache_dir())
 
 
-def store() -> Store | None:
+def store(folder: str = "remat") -> Store | None:
     """For remat's own results. None if the user has turned torch's caches off."""
     from remat.adapter.inductor import SOURCE_DIGEST
 
-    return None if (directory := cache_directory()) is None else Store(directory / "remat", SOURCE_DIGEST)
+    return None if (directory := cache_directory()) is None else Store(directory / folder, SOURCE_DIGEST)
 
 
 def settings_of_torch() -> str:

@@ -86,7 +86,7 @@ class KernelBuilder(AsyncCompile):
 
 def _place(kernels: list[_Kernel]) -> None:
     """Give each kernel the library that it was built in before, or else a new one. Each worker gets one to build."""
-    store, distinct = caches.store(), {kernel.key: kernel for kernel in kernels}
+    store, distinct = caches.store("remat-kernels"), {kernel.key: kernel for kernel in kernels}
     for key, kernel in distinct.items():
         if store and (found := store.read("kernel", key, json.loads)):
             kernel.place = _Library(*found[0]), found[1]

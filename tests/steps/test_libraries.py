@@ -125,8 +125,11 @@ def test_a_small_mixtral_trains_under_a_budget(experts, budget):
 
 
 @pytest.mark.parametrize("model", [["--model", "distilbert/distilgpt2"], slow([])], ids=["distilgpt2", "default"])
-def test_a_pretrained_model_learns_through_trl_with_lora(model, tmp_path):
+def test_a_pretrained_model_learns_through_trl_with_lora(model, tmp_path, capsys):
     short = ["--steps", "6", "--batch", "2", "--budget", "min", "--compiler", "eager", "--output", str(tmp_path)]
     losses = losses_of(example("trl_lora")["main"]([*model, *short]))
     assert sum(losses[-2:]) < sum(losses[:2]) and recomputed_ops()
+    checkpointed, ours = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (checkpointed[0], ours[0]) == ("checkpointing", "remat") and float(ours[1]) < float(checkpointed[1])
+    assert float(ours[-1]) == pytest.approx(float(checkpointed[-1]), abs=2e-4)  # Each is printed to four places.
     assert (tmp_path / "checkpoint-6" / "adapter_model.safetensors").exists()
