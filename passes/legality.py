@@ -105,6 +105,8 @@ def _ban(node: fx.Node, owner: fx.GraphModule, pure: Collection[str], replay: Re
     name = op_name(node.target)
     if is_getitem(node) or is_scalar_expression(node):
         return None
+    if name == "remat.snapshot":  # A nested region has been planned already, and may make this copy of an input.
+        return None
     if is_collective(node):
         return "it communicates with other ranks"
     if reads_default_dtype(node):

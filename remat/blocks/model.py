@@ -32,6 +32,7 @@ Module = TypeVar("Module", bound=nn.Module)
 # adapters off, each at several sizes. Past Dynamo's limit of 8 it would run with neither a budget nor checkpoints.
 MOST_COMPILATIONS = 32
 MOST_PER_BLOCK = 4  # A block that reads its own index is compiled apart from the others of its kind.
+FUSED_HEAD_COLUMNS = 32768  # TRL's head has a buffer this wide, whatever the vocabulary.
 LOGIT_BYTES = 4  # A loss takes its logits in fp32.
 
 
@@ -218,7 +219,9 @@ class CompiledModel(forwards.Runner):
         return call.after_backbone(result) if call.after_backbone and not was_in_backbone else result
 
     def _run_block(self, call: _Call, block: nn.Module, arguments: Arguments) -> Any:
-        if (hidden := arguments.hidden_state) is not None and (head := self.structure.head) and not call.has_fused_head:
+        if (hidden := arguments.hidden_state) is not None and call.has_fused_head:
+            call.fused_head_bytes = hidden.shape[:-1].numel() * FUSED_HEAD_COLUMNS * LOGIT_BYTES
+        elif hidden is not None and (head := self.structure.head):
             call.logits_bytes = hidden.numel() // head.in_features * head.out_features * LOGIT_BYTES
         call.is_head_compiled = call.in_backbone
         try:

@@ -28,10 +28,9 @@ class Fingerprint:
         if (now := _sums(self.tensors)).keys() != self.sums.keys():
             raise RematError(message)
         for device, sums in now.items():
-            before = self.sums[device].to(device, non_blocking=True)
             if device.type == "cuda" and not may_wait:
-                assert_on_device((sums == before).all(), message)
-            elif not torch.equal(sums, before):
+                assert_on_device((sums == self.sums[device].to(device, non_blocking=True)).all(), message)
+            elif not torch.equal(sums.cpu(), self.sums[device]):  # This copy waits for the earlier one too.
                 raise RematError(message)
 
 

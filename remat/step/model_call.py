@@ -44,6 +44,7 @@ class ModelCall:
     calls_left: int = 1  # A block's graph is also called by the later blocks of its kind.
     shared_inputs: Sequence[torch.Tensor] = ()  # Every block gets these, such as the mask.
     logits_bytes: int = 0  # The head makes this much.
+    fused_head_bytes: int = 0  # TRL's head takes this much at most, in place of the logits.
     is_head_compiled: bool = True
 
     @property

@@ -48,6 +48,7 @@ class RestOfStep:
     held_bytes: int  # by the forward so far
     later_bytes: int  # that uncompiled code takes after the last of those calls, as for a head with its loss
     gradient_bytes: int  # of the model's other parameters
+    possible_bytes: int = 0  # that uncompiled code may take too. They rule out the fastest plan, but not the blocks.
 
     def peak(self, plan: Plan) -> int:
         """The step peaks as the forward ends, in the backward of the graph's last call, or in that of its first."""

@@ -60,7 +60,7 @@ def _rest_of_step(module: fx.GraphModule, tensors: list[torch.Tensor], call: Mod
     # made. One with a hook is left out, since that may free its gradient.
     parameters = (p for _, p in call.model.named_parameters(remove_duplicate=False) if not hooks_of(p))
     gradients = max(_trained_bytes(parameters) - _trained_bytes(tensors), 0) if torch.is_grad_enabled() else 0
-    return RestOfStep(call.calls_left, _saved_bytes(tensors, call), later, gradients)
+    return RestOfStep(call.calls_left, _saved_bytes(tensors, call), later, gradients, call.fused_head_bytes)
 
 
 def _saved_bytes(tensors: list[torch.Tensor], call: ModelCall) -> int:

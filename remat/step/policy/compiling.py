@@ -116,7 +116,7 @@ def _has_room(new: Compilation, sizes: SizeRange, budget: Budget) -> bool:
     if not (rest := new.frame.rest_of_step):
         return plan.peak_bytes <= limit * (1 if new.frame.scope is Scope.WHOLE else NEGLIGIBLE)
     now = new.exact.candidates.fastest().plan
-    return rest.peak(now) * plan.peak_bytes / max(now.peak_bytes, 1) <= limit * ROOMY
+    return (rest.peak(now) + rest.possible_bytes) * plan.peak_bytes / max(now.peak_bytes, 1) <= limit * ROOMY
 
 
 def _within_range(new: Compilation, budget: Budget, sizes: SizeRange) -> Decision:
