@@ -46,7 +46,11 @@ def _sums(tensors: Iterable[torch.Tensor]) -> dict[torch.device, torch.Tensor]:
 def _column_sums(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     # On a CPU NumPy does the sums, since torch's own temporaries would count against the budget.
     is_cpu = device.type == "cpu"
-    total: Any = np.zeros(COLUMNS, np.int64) if is_cpu else torch.zeros(COLUMNS, dtype=torch.int64, device=device)
+    total: Any = np.zeros(COLUMNS, np.int64)
+    if not is_cpu:
+        # The zeros come by a copy and not from a kernel, so that sums agree on a stand-in GPU that runs no kernels.
+        zeros = torch.from_numpy(total)
+        total = (zeros.pin_memory() if device.type == "cuda" else zeros).to(device, non_blocking=True)
     for tensor in tensors:
         words: Any = np.from_dlpack(words_of(tensor)) if is_cpu else words_of(tensor)
         rows, rest = divmod(len(words), COLUMNS)
