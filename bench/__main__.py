@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from bench import accumulation, budgets, compare, job, lowest, offline, offload, results, smollm, steps, trainers
+from bench.harness import results
+from bench.suites import accumulation, budgets, compare, job, lowest, offline, offload, smollm, steps, trainers
 
 MEASURING_COMMANDS = {
     "compare": compare,
@@ -48,7 +49,7 @@ def _measure(args: argparse.Namespace) -> int:
 
 
 def _plot(args: argparse.Namespace) -> int:
-    from bench.plot import plot_all  # Only plotting needs matplotlib.
+    from bench.harness.plot import plot_all  # Only plotting needs matplotlib.
 
     paths = list(plot_all(args.results, args.images))
     print(*paths or [f"No results under {args.results}. Run `python -m bench` first."], sep="\n")

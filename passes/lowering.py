@@ -12,14 +12,16 @@ from remat.adapter import aot
 from remat.adapter.ops import is_dense, op_name, written_arguments
 from remat.adapter.rng import state_bytes
 from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
-from remat.passes import work
-from remat.passes.autocast import autocast_of
-from remat.passes.clean import must_run, results, with_ancestors
-from remat.passes.equal_calls import first_equal_calls, layout_of
-from remat.passes.layouts import OTHER_LAYOUT
-from remat.passes.legality import Legality, is_unknown
-from remat.passes.module_paths import module_path
-from remat.passes.nodes import (
+from remat.passes.analysis.legality import Legality, is_unknown
+from remat.passes.analysis.storages import StorageCopies
+from remat.passes.analysis.tangents import tangents_of
+from remat.passes.cost import work
+from remat.passes.cost.workspace import Usage, Workspaces
+from remat.passes.dynamo.autocast import autocast_of
+from remat.passes.dynamo.module_paths import module_path
+from remat.passes.fx.clean import must_run, results, with_ancestors
+from remat.passes.fx.equal_calls import first_equal_calls, layout_of
+from remat.passes.fx.nodes import (
     ADDS_IN_PLACE,
     SCALES,
     in_backward,
@@ -36,11 +38,9 @@ from remat.passes.nodes import (
     val,
     viewed,
 )
-from remat.passes.sizes import Sizes
-from remat.passes.storages import StorageCopies
-from remat.passes.tangents import tangents_of
-from remat.passes.workspace import Usage, Workspaces
-from remat.plan.devices import Device
+from remat.passes.fx.sizes import Sizes
+from remat.passes.joint.layouts import OTHER_LAYOUT
+from remat.plan.cost.devices import Device
 from remat.plan.graph import Fusion, Graph, Kind, Op, Override, Unit, Value
 
 SMALLEST_OFFLOAD = 2**16  # bytes; below this a transfer costs its latency and saves little

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from remat.errors import BudgetError, RematError
 
 if TYPE_CHECKING:
-    from remat.blocks.model import compile
-    from remat.latest_report import report
-    from remat.measuring import measure
+    from remat.api.blocks.model import compile
+    from remat.api.measure import measure
+    from remat.api.partition import partitioner
+    from remat.api.report import report
+    from remat.api.verify import verify
     from remat.offline.analysis import analyze
-    from remat.partition import partitioner
     from remat.reporting.report import Report
-    from remat.verifying import verify
 
 __version__ = "0.1.0"
 __all__ = ["BudgetError", "RematError", "Report", "analyze", "compile", "measure", "partitioner", "report", "verify"]
@@ -21,11 +21,11 @@ __all__ = ["BudgetError", "RematError", "Report", "analyze", "compile", "measure
 _HOMES = {
     "Report": "remat.reporting.report",
     "analyze": "remat.offline.analysis",
-    "compile": "remat.blocks.model",
-    "measure": "remat.measuring",
-    "partitioner": "remat.partition",
-    "report": "remat.latest_report",
-    "verify": "remat.verifying",
+    "compile": "remat.api.blocks.model",
+    "measure": "remat.api.measure",
+    "partitioner": "remat.api.partition",
+    "report": "remat.api.report",
+    "verify": "remat.api.verify",
 }
 
 

@@ -14,27 +14,27 @@ from remat.adapter.ops import is_fake
 from remat.adapter.recorder import close_recorder, not_recorded
 from remat.adapter.symbols import expression, guard_at_most
 from remat.capture import capturing
+from remat.compiler.program import Program, Setting, partition_region
 from remat.compilers import Compiler
-from remat.garbage import collecting_seldom
 from remat.options import parse_options
-from remat.passes.autocast import stamp
-from remat.passes.clean import results
-from remat.passes.custom_functions import detach_repeated_results
-from remat.passes.lazy_outputs import leave_out, wide_outputs
-from remat.passes.libraries import parameter_positions, split_4bit_products
-from remat.passes.module_paths import name_modules
-from remat.passes.nodes import val
-from remat.passes.weights import stamp_no_grad
-from remat.program import Program, Setting, partition_region
+from remat.passes.analysis.weights import stamp_no_grad
+from remat.passes.dynamo.autocast import stamp
+from remat.passes.dynamo.custom_functions import detach_repeated_results
+from remat.passes.dynamo.lazy_outputs import leave_out, wide_outputs
+from remat.passes.dynamo.module_paths import name_modules
+from remat.passes.fx.clean import results
+from remat.passes.fx.libraries import parameter_positions, split_4bit_products
+from remat.passes.fx.nodes import val
 from remat.reporting import latest
 from remat.reporting.messages import near_the_limit, own_checkpointing
 from remat.runtime.lazy_outputs import with_lazy_outputs
 from remat.runtime.overlaps import guard_overlaps
-from remat.stack import with_stack_space
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.model_call import current_call
 from remat.step.observe import compiled_model, has_own_checkpointing, observe_frame
+from remat.util.garbage import collecting_seldom
+from remat.util.stack import with_stack_space
 
 _coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from remat.adapter import aot
-from remat.lowered import LoweredGraph
-from remat.passes.nodes import val
+from remat.compiler.lowered import LoweredGraph
+from remat.passes.fx.nodes import val
 from remat.plan.allot import Stage
 from remat.runtime.transfers import HOST
 from remat.serialize.graph_file import STEP_FILE, graph_path, names_of, record_of, write

@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 
 from remat import __version__
 from remat.errors import RematError
-from remat.garbage import collecting_seldom
+from remat.util.garbage import collecting_seldom
 
 FITS, DOES_NOT_FIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 EPILOG = """examples:

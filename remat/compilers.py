@@ -12,28 +12,28 @@ from remat.adapter import aot, autograd, dynamo, rng
 from remat.adapter.aot import Boxed, PartitionFn
 from remat.adapter.ops import op_name
 from remat.adapter.symbols import Symbolic
+from remat.compiler.program import Setting
 from remat.inference import compile_within_budget
-from remat.passes.clean import results
-from remat.passes.donation import may_be_donated
-from remat.passes.gradients import gradients_of
-from remat.passes.layouts import restore_layouts
-from remat.passes.legality import Replay
+from remat.passes.analysis.donation import may_be_donated
+from remat.passes.analysis.legality import Replay
+from remat.passes.analysis.tangents import signature_of, tangents_of, without_tangents, zero_makers
+from remat.passes.analysis.weights import checked_weights
+from remat.passes.codegen.overlapping_views import copy_overlapping_targets
+from remat.passes.codegen.rng import mark_draws
+from remat.passes.codegen.yielding import yield_gradients
+from remat.passes.fx.clean import results
+from remat.passes.fx.nodes import storage_root, val
+from remat.passes.joint.gradients import gradients_of
+from remat.passes.joint.layouts import restore_layouts
+from remat.passes.joint.unused_outputs import outputs_behind_gradients
+from remat.passes.joint.writes import written_inputs
 from remat.passes.lowering import is_held
-from remat.passes.nodes import storage_root, val
-from remat.passes.overlapping_views import copy_overlapping_targets
-from remat.passes.rng import mark_draws
-from remat.passes.tangents import signature_of, tangents_of, without_tangents, zero_makers
 from remat.passes.tiling.loops import CompiledBody, TiledLoop, bind_loops
-from remat.passes.unused_outputs import outputs_behind_gradients
-from remat.passes.weights import checked_weights
-from remat.passes.writes import written_inputs
-from remat.passes.yielding import yield_gradients
-from remat.plan.audit import Footprint, Handover, Requests, audit, audit_forward, unshared_outputs
-from remat.plan.devices import Device
-from remat.plan.gradients import SMALLEST_SEGMENT, Segment
+from remat.plan.cost.devices import Device
 from remat.plan.graph import Action
+from remat.plan.memory.audit import Footprint, Handover, Requests, audit, audit_forward, unshared_outputs
+from remat.plan.memory.gradients import SMALLEST_SEGMENT, Segment
 from remat.plan.select import Variant
-from remat.program import Setting
 from remat.runtime import gates
 from remat.runtime.calls import HookedCall, without_unused_gradients
 from remat.runtime.loops import LOOPS, TileLoop
@@ -353,7 +353,7 @@ class InductorCompiler(Compiler):
     ) -> dict[str, Any]:
         """Edits a graph so that Inductor keeps its plan, and gives the changes to Inductor's config for that."""
         from remat.adapter import allocations, scheduler
-        from remat.passes.barriers import add_barriers, hold_values_computed_once
+        from remat.passes.codegen.barriers import add_barriers, hold_values_computed_once
 
         sizes, lowering = self.graph.sizes, self.graph.lowering
         workspaces, device = lowering.facts.workspaces, lowering.facts.device

@@ -21,12 +21,12 @@ from torch import fx
 
 from remat.adapter import aot_cache, caches, dynamo, pickling
 from remat.adapter.aot import PartitionFn
+from remat.compiler.program import Program, Setting
 from remat.compilers import Code, InductorCompiler
-from remat.passes.libraries import parameter_positions
-from remat.passes.module_paths import module_path
-from remat.program import Program, Setting
+from remat.passes.dynamo.module_paths import module_path
+from remat.passes.fx.libraries import parameter_positions
 from remat.step.records import LastRun
-from remat.store import Store
+from remat.util.store import Store
 
 log = logging.getLogger("remat")
 

@@ -11,21 +11,21 @@ from torch import fx
 from remat.adapter.aot import Boxed
 from remat.adapter.ops import tree_leaves
 from remat.adapter.symbols import guard_at_most, symbols_of
-from remat.device_usage import DeviceUsage
-from remat.passes.clean import results
-from remat.passes.editing import copy_of, pass_meta
-from remat.passes.nodes import is_tensor, storage_root, val
-from remat.passes.ranges import Ranges
-from remat.passes.sizes import Sizes
+from remat.compiler.program import Program, Setting
+from remat.passes.fx.clean import results
+from remat.passes.fx.editing import copy_of, pass_meta
+from remat.passes.fx.nodes import is_tensor, storage_root, val
+from remat.passes.fx.ranges import Ranges
+from remat.passes.fx.sizes import Sizes
 from remat.passes.tiling.growth import MIN_INNER_BYTES
-from remat.plan.audit import Footprint
 from remat.plan.budget import Budget
 from remat.plan.graph import Plan
+from remat.plan.memory.audit import Footprint
 from remat.plan.select import footprint_of
-from remat.program import Program, Setting
 from remat.reporting.messages import no_backward_over_the_budget, plan_line
 from remat.step import policy, reports, shapes
 from remat.step.coordinator import Coordinator
+from remat.step.device_usage import DeviceUsage
 from remat.step.graph import CompiledGraph
 from remat.step.records import Scope, Verdict
 

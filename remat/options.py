@@ -20,8 +20,8 @@ from pydantic import (
 )
 
 from remat.errors import OptionError, RematError
-from remat.files import path_of
 from remat.plan.budget import Budget
+from remat.util.files import path_of
 
 PLANNING_OPTIONS = ("budget", "keep", "recompute", "pure", "tile")
 SMALLEST_FLOAT_OF_BYTES = 1e5  # 6e9 is plainly bytes; 40.0 may be a percentage, and 512.0 megabytes

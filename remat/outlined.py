@@ -8,12 +8,12 @@ from torch import fx
 
 from remat.adapter import allocations, inductor
 from remat.adapter.aot import Boxed
-from remat.passes.clean import results
-from remat.passes.nodes import val
-from remat.passes.outlining import described, module_of, outline
-from remat.plan.audit import Trace
-from remat.plan.gradients import Segment
+from remat.passes.codegen.outlining import described, module_of, outline
+from remat.passes.fx.clean import results
+from remat.passes.fx.nodes import val
 from remat.plan.linking import Linker
+from remat.plan.memory.audit import Trace
+from remat.plan.memory.gradients import Segment
 from remat.runtime.linked import Linked
 
 log = logging.getLogger("remat")

@@ -8,9 +8,9 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from remat.adapter.sharded import keeps_gathered
+from remat.api.blocks.model import compile as compile_model
+from remat.api.blocks.structure import structure_of
 from remat.backend import coordinator_for
-from remat.blocks.model import compile as compile_model
-from remat.blocks.structure import structure_of
 from remat.errors import RematError
 from remat.options import parse_options
 from remat.reporting.messages import NOTHING_REACHED, nothing_compiled

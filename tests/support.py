@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import remat
-from remat.passes import outlining
+from remat.passes.codegen import outlining
 from remat.plan.graph import Action
 
 

@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 import torch
 
-from bench import methods, results
 from bench.__main__ import main
-from bench.compare import compare
-from bench.job import LOOPS, Job, compare_jobs
-from bench.lineups import PEERS_PEAK, Contender, job_lineup, lineup, select
-from bench.trial import Trial, time_ratio
-from bench.workloads import WORKLOADS
+from bench.harness import methods, results
+from bench.harness.lineups import PEERS_PEAK, Contender, job_lineup, lineup, select
+from bench.harness.trial import Trial, time_ratio
+from bench.suites.compare import compare
+from bench.suites.job import LOOPS, Job, compare_jobs
+from bench.workloads.models import WORKLOADS
 from remat.adapter.profiling import graphs_compiled, stock_inductor
 from remat.options import parse_options
 from remat.plan.budget import Budget

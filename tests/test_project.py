@@ -121,7 +121,7 @@ def sources(tmp_path_factory):
 def test_the_wheel_has_one_top_level_name_its_types_and_its_licence(sources):
     names = zipfile.ZipFile(sources["wheel"]).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"remat"}
-    assert {"remat/py.typed", "remat/passes/emit.py"} <= set(names)
+    assert {"remat/py.typed", "remat/passes/codegen/emit.py"} <= set(names)
     assert any(name.endswith("LICENSE") for name in names)
 
 

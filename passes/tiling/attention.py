@@ -5,9 +5,9 @@ from torch import fx
 
 from remat.adapter.ops import named_arguments, op_name
 from remat.adapter.tracing import FloorDiv
-from remat.passes.attention import BACKWARDS, backward_of, mask_of
-from remat.passes.nodes import is_getitem, is_random, is_tensor, storage_root, viewed
-from remat.passes.shapes import Size, as_size, shape_of
+from remat.passes.fx.nodes import is_getitem, is_random, is_tensor, storage_root, viewed
+from remat.passes.fx.shapes import Size, as_size, shape_of
+from remat.passes.joint.attention import BACKWARDS, backward_of, mask_of
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING
 from remat.passes.tiling.masks import mask_ops

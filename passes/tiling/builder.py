@@ -12,9 +12,9 @@ from torch import fx
 
 from remat.adapter.symbols import Symbolic
 from remat.adapter.tracing import FloorDiv
-from remat.passes.editing import evaluate, meta_from, pass_meta
-from remat.passes.nodes import is_getitem, val, viewed
-from remat.passes.shapes import Size, Symbols, as_size, shape_of
+from remat.passes.fx.editing import evaluate, meta_from, pass_meta
+from remat.passes.fx.nodes import is_getitem, val, viewed
+from remat.passes.fx.shapes import Size, Symbols, as_size, shape_of
 from remat.passes.tiling.rules import FILLS, aten, size_query
 from remat.runtime.loops import Result
 

@@ -11,10 +11,10 @@ from torch import fx
 
 from remat.adapter.ops import written_arguments
 from remat.adapter.tracing import decomposition_of, has_decomposition
-from remat.passes import work
-from remat.passes.clean import has_effect
-from remat.passes.nodes import is_getitem, is_tensor, tensors_of, val
-from remat.passes.shapes import as_size
+from remat.passes.cost import work
+from remat.passes.fx.clean import has_effect
+from remat.passes.fx.nodes import is_getitem, is_tensor, tensors_of, val
+from remat.passes.fx.shapes import as_size
 from remat.passes.tiling.builder import VALUE_KEYS
 from remat.passes.tiling.rules import NLL_LOSSES, aten, rule_of
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from torch import fx
 
 from remat.adapter.ops import op_name, written_arguments
-from remat.passes.drift import SEEDED
-from remat.passes.nodes import HOISTED, in_backward, is_random, is_tensor, storage_root, val
-from remat.passes.shapes import Symbols, shape_of
+from remat.passes.analysis.drift import SEEDED
+from remat.passes.fx.nodes import HOISTED, in_backward, is_random, is_tensor, storage_root, val
+from remat.passes.fx.shapes import Symbols, shape_of
 from remat.passes.tiling.rules import FROM_NOTHING, MATMULS, TRANSPOSES, operands_of, size_query
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import op_name, written_arguments
-from remat.passes.drift import CASTS, SEEDED
-from remat.passes.nodes import (
+from remat.passes.analysis.drift import CASTS, SEEDED
+from remat.passes.fx.nodes import (
     is_getitem,
     is_random,
     is_scalar_expression,
@@ -23,7 +23,7 @@ from remat.passes.nodes import (
     val,
     viewed,
 )
-from remat.passes.shapes import as_size, memory_order, product, shape_of, tensor_of
+from remat.passes.fx.shapes import as_size, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.masks import mask_ops
 from remat.passes.tiling.regions import Axis, Loop, Obstacle, Region

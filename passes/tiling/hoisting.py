@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import is_dense, named_arguments, op_name
-from remat.passes import work
-from remat.passes.clean import has_effect, remove_dead_nodes
-from remat.passes.editing import copy_of, insert, pass_meta
-from remat.passes.nodes import HOISTED, is_tensor, namespace, storage_root, tensors_of, val
-from remat.passes.tangents import tangents_of
+from remat.passes.analysis.tangents import tangents_of
+from remat.passes.cost import work
+from remat.passes.fx.clean import has_effect, remove_dead_nodes
+from remat.passes.fx.editing import copy_of, insert, pass_meta
+from remat.passes.fx.nodes import HOISTED, is_tensor, namespace, storage_root, tensors_of, val
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.linearity import is_linear
 from remat.passes.tiling.regions import Region

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat.passes.nodes import val
-from remat.passes.shapes import Size, product, shape_of
+from remat.passes.fx.nodes import val
+from remat.passes.fx.shapes import Size, product, shape_of
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.rows import Rows
 from remat.passes.tiling.rules import BY_LISTS, GROUPED, aten

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from remat.passes.autocast import exempt_from_autocast
-from remat.passes.nodes import ADDS_IN_PLACE, is_getitem, val
-from remat.passes.shapes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
+from remat.passes.dynamo.autocast import exempt_from_autocast
+from remat.passes.fx.nodes import ADDS_IN_PLACE, is_getitem, val
+from remat.passes.fx.shapes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import (

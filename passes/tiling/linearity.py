@@ -9,9 +9,9 @@ from typing import Any
 from torch import fx
 
 from remat.adapter.ops import op_name
-from remat.passes.drift import CASTS
-from remat.passes.nodes import is_getitem, namespace, op_names, tensors_of, viewed
-from remat.passes.positions import Affine, Positions
+from remat.passes.analysis.drift import CASTS
+from remat.passes.analysis.positions import Affine, Positions
+from remat.passes.fx.nodes import is_getitem, namespace, op_names, tensors_of, viewed
 
 IN_THE_FIRST = op_names("clone neg sum mean cumsum div gather index index_select flip") | set(CASTS)
 IN_EITHER = op_names("mul mm bmm")

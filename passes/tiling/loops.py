@@ -9,19 +9,19 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.aot import Boxed
-from remat.passes.clean import results
-from remat.passes.emit import emit
-from remat.passes.legality import Legality
+from remat.passes.analysis.legality import Legality
+from remat.passes.codegen.emit import emit
+from remat.passes.fx.clean import results
+from remat.passes.fx.nodes import LOOP_WORKSPACE, REPEATS, val
+from remat.passes.fx.sizes import Sizes
 from remat.passes.lowering import Facts, Lowering
-from remat.passes.nodes import LOOP_WORKSPACE, REPEATS, val
-from remat.passes.sizes import Sizes
 from remat.passes.tiling.tiles import STORED, Template, Tile
 from remat.plan.check import check
-from remat.plan.cost import work_of
+from remat.plan.cost.seconds import work_of
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.graph import Graph, Op, Plan, Work
-from remat.plan.search import Frontier
+from remat.plan.search.frontier import Frontier
 from remat.runtime.loops import LOOP, Position, TileLoop, positions_of
 
 TILED_LOOP = "remat_tiled_loop"  # in the meta of an emitted loop

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from torch import fx
 
-from remat.passes.nodes import storage_root
-from remat.passes.shapes import shape_of
+from remat.passes.fx.nodes import storage_root
+from remat.passes.fx.shapes import shape_of
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.rows import RESULT, Rows, follow
 from remat.passes.tiling.rules import operands_of

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import fx
 
-from remat.passes.shapes import Size
+from remat.passes.fx.shapes import Size
 from remat.passes.tiling.rows import TiledOp
 
 

@@ -9,10 +9,10 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.tracing import empty_graph_like, faking
-from remat.passes.clean import remove_dead_nodes
-from remat.passes.legality import Legality
-from remat.passes.nodes import LOOP_NAME, REPEATS, computes, storage_root, val
-from remat.passes.shapes import Symbols, as_size, shape_of, tensor_of
+from remat.passes.analysis.legality import Legality
+from remat.passes.fx.clean import remove_dead_nodes
+from remat.passes.fx.nodes import LOOP_NAME, REPEATS, computes, storage_root, val
+from remat.passes.fx.shapes import Symbols, as_size, shape_of, tensor_of
 from remat.passes.tiling.bodies import Body
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.joins import join_for, unflattened

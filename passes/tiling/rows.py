@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from remat.passes.shapes import Shape, Size, exact_quotient, product, shape_of
+from remat.passes.fx.shapes import Shape, Size, exact_quotient, product, shape_of
 from remat.passes.tiling.rules import GROUPED, RESHAPES, SCATTERS, Labels, Rule, is_indexed, operands_of, rule_of
 
 RESULT = -1  # the index of the result among an op's values, which are its operands and then its result

@@ -14,9 +14,9 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import has_tag, named_arguments, op_name, written_arguments
-from remat.passes.drift import COMPARISONS
-from remat.passes.nodes import is_random, is_tensor, namespace, val
-from remat.passes.shapes import Shape, as_size, shape_of, tensor_of
+from remat.passes.analysis.drift import COMPARISONS
+from remat.passes.fx.nodes import is_random, is_tensor, namespace, val
+from remat.passes.fx.shapes import Shape, as_size, shape_of, tensor_of
 
 aten = torch.ops.aten
 prims = torch.ops.prims

@@ -15,9 +15,9 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import op_name
-from remat.passes.clean import with_ancestors
-from remat.passes.editing import all_zero, insert, trace_views_again
-from remat.passes.nodes import SCALES, in_backward, is_tensor, op_names, val
+from remat.passes.fx.clean import with_ancestors
+from remat.passes.fx.editing import all_zero, insert, trace_views_again
+from remat.passes.fx.nodes import SCALES, in_backward, is_tensor, op_names, val
 
 aten = torch.ops.aten
 

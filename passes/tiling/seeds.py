@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import op_name
-from remat.passes.drift import CASTS
-from remat.passes.nodes import is_tensor, val, viewed
-from remat.passes.shapes import Symbols, shape_of
+from remat.passes.analysis.drift import CASTS
+from remat.passes.fx.nodes import is_tensor, val, viewed
+from remat.passes.fx.shapes import Symbols, shape_of
 from remat.passes.tiling.attention import attention_region
 from remat.passes.tiling.decompose import can_decompose
 from remat.passes.tiling.dependencies import Dependencies

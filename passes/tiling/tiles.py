@@ -10,8 +10,8 @@ from torch import fx
 from remat.adapter import aot
 from remat.adapter.symbols import simplified
 from remat.adapter.tracing import FloorDiv, faking
-from remat.passes.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, producer, val
-from remat.passes.shapes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
+from remat.passes.fx.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, producer, val
+from remat.passes.fx.shapes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
 from remat.passes.tiling.attention import rows_of_statistics
 from remat.passes.tiling.bodies import Body, Piece
 from remat.passes.tiling.builder import Builder

@@ -13,12 +13,12 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import op_name
-from remat.passes.editing import copy_of
-from remat.passes.legality import Legality
-from remat.passes.module_paths import module_path
-from remat.passes.nodes import HOISTED, source_line
-from remat.passes.overrides import Overrides
-from remat.passes.shapes import Symbols
+from remat.passes.analysis.legality import Legality
+from remat.passes.analysis.overrides import Overrides
+from remat.passes.dynamo.module_paths import module_path
+from remat.passes.fx.editing import copy_of
+from remat.passes.fx.nodes import HOISTED, source_line
+from remat.passes.fx.shapes import Symbols
 from remat.passes.tiling.bodies import Body, bodies_of
 from remat.passes.tiling.decompose import can_decompose, decompose
 from remat.passes.tiling.dependencies import Dependencies
@@ -26,7 +26,7 @@ from remat.passes.tiling.hoisting import hoist
 from remat.passes.tiling.regions import Axis, Region
 from remat.passes.tiling.rewrite import Rewritten, rewrite
 from remat.passes.tiling.seeds import Found, find_regions
-from remat.units import size_text
+from remat.util.units import size_text
 
 MOST_DECOMPOSITIONS = 5  # rounds: each may uncover the next op that has no rule
 MIN_ROWS_PER_TILE = 16  # each tile reads the whole weight, so with fewer rows a product mostly waits for memory

@@ -17,7 +17,7 @@ from torch._inductor.codegen import wrapper as lines
 
 from remat.adapter.ops import op_name, tree_leaves
 from remat.adapter.yielding import YieldLine
-from remat.plan.audit import Event, Trace, handed_over, handing_over
+from remat.plan.memory.audit import Event, Trace, handed_over, handing_over
 
 MARK = "# remat allocations: "
 Layout = tuple[tuple[int, ...], tuple[int, ...]]

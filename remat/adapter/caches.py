@@ -9,7 +9,7 @@ import torch._functorch.config
 import torch._inductor.config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from remat.store import Store
+from remat.util.store import Store
 
 
 def cache_directory() -> Path | None:

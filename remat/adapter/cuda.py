@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from remat.plan.allocator import MIB, Allocator
+from remat.plan.memory.allocator import MIB, Allocator
 
 
 def allocator_in_use() -> Allocator:

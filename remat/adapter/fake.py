@@ -25,7 +25,7 @@ from remat.adapter.isolation import compiling_aside
 from remat.adapter.ops import is_fake, tree_leaves
 from remat.adapter.recorder import Recorder, open_recorder
 from remat.errors import RematError
-from remat.plan.measured import Mark
+from remat.plan.memory.measured import Mark
 
 NeedsData = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 

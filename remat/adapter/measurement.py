@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 
 from remat.adapter import autograd
 from remat.adapter.recorder import Recorder
-from remat.plan.measured import Call, Mark, Recording, Span
+from remat.plan.memory.measured import Call, Mark, Recording, Span
 
 
 class Measurement:

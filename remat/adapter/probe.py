@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from remat.adapter.ops import tree_leaves
 from remat.adapter.recorder import memory_events, start_memory_profiler
-from remat.plan.allocator import GRAIN, SMALL
+from remat.plan.memory.allocator import GRAIN, SMALL
 
 Prepare = Callable[[], Callable[[], Any]]  # allocates an op's arguments, and returns the call
 COUNTERS = ("requested_bytes.all.allocated", "allocation.small_pool.allocated", "allocation.large_pool.allocated")

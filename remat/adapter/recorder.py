@@ -20,7 +20,7 @@ from remat.adapter.autograd import in_backward, leaves_under, local_bytes
 from remat.adapter.dynamo import is_compiling, untraced
 from remat.adapter.interrupts import Interrupts
 from remat.adapter.isolation import SharedPatch
-from remat.plan.measured import Event, Mark, Span
+from remat.plan.memory.measured import Event, Mark, Span
 
 MARK = "remat mark "
 LONGEST_WAIT = 200_000  # allocations and frees with no compiled call or backward, after which no step is under way

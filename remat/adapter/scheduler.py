@@ -16,7 +16,7 @@ from remat.adapter import rng
 from remat.adapter.allocations import Recorder, Sizing
 from remat.adapter.inductor import InConfig
 from remat.adapter.yielding import yield_gradients
-from remat.plan.gradients import Segment
+from remat.plan.memory.gradients import Segment
 
 
 def _copy_in_order(value: torch.Tensor, order: list[int]) -> torch.Tensor:

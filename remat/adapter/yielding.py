@@ -12,7 +12,7 @@ from typing import Any
 from networkx.utils import UnionFind
 from torch._inductor.codegen.wrapper import WrapperLine
 
-from remat.plan.gradients import Segment
+from remat.plan.memory.gradients import Segment
 
 
 @dataclass

@@ -12,7 +12,7 @@ from torch import nn
 from remat.adapter.fake import Fakes
 from remat.errors import RematError
 from remat.offline.layers import features, head_and_body, never_quantized
-from remat.units import size_text
+from remat.util.units import size_text
 
 BLOCK_ELEMENTS = 64
 SCALING = 2.0  # its value does not change the graph, unless it is 1

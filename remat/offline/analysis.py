@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from remat.hardware import with_torchs_settings
+from remat.compiler.hardware import with_torchs_settings
 from remat.offline.cache import cached
 from remat.offline.changes import Retraceable, with_changes
 from remat.offline.compare import Comparison, compared

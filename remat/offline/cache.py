@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from remat.adapter.caches import settings_of_torch, store
 from remat.offline.step import Tiling
 from remat.offline.trace import Obstacles, Outline, Trace
-from remat.plan.devices import Device
+from remat.plan.cost.devices import Device
 from remat.plan.graph import Op
 from remat.plan.select import Variant, are_alike
 

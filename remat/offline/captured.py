@@ -11,10 +11,10 @@ from remat.offline.loop import Loop, Parameter
 from remat.offline.step import Fates, PlainGraph, PlainStep, Tiling
 from remat.plan.allot import Cost, Stage
 from remat.plan.check import InvalidPlanError, check
-from remat.plan.cost import priced
-from remat.plan.devices import Device
-from remat.plan.gradients import Fate
+from remat.plan.cost.devices import Device
+from remat.plan.cost.seconds import priced
 from remat.plan.graph import Action, Graph, Instruction, Kind, Plan
+from remat.plan.memory.gradients import Fate
 from remat.plan.select import Choice, Variant
 from remat.serialize.graph_file import STEP_FILE, fates_named, graph_of, graph_path, graphs_in
 from remat.serialize.reading import read, read_tiling

@@ -15,7 +15,7 @@ from remat.plan.graph import Action
 from remat.reporting.model import Change
 from remat.reporting.report import Report
 from remat.reporting.summary import extra_time, fits
-from remat.units import size_text
+from remat.util.units import size_text
 
 MOST_GPUS = 64
 MOST_LAZY_GAIN = 3  # times the outputs' bytes: they, their tiles before those are joined, and a gradient

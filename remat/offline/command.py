@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remat.errors import OptionError, RematError
-from remat.files import path_of
 from remat.offline.device import device_named
 from remat.offline.largest import LARGEST, largest
 from remat.offline.loop import Loop, loop_asked_for, optimizer_named
@@ -17,6 +16,7 @@ from remat.offline.request import Request, asks_for_nf4, autocast_dtype, count_g
 from remat.options import Options, parse_options
 from remat.reporting.report import Report
 from remat.reporting.summary import explanations
+from remat.util.files import path_of
 
 if TYPE_CHECKING:
     from remat.offline.analysis import Analyzer
@@ -92,7 +92,7 @@ def _from_code(args: Namespace, name: str, options: Options, progress: Progress)
     is_hf = name.lower().startswith("hf:")
     request = _request(args, options, is_hf)
     progress(f"Building {name}")
-    from remat.hardware import with_torchs_settings
+    from remat.compiler.hardware import with_torchs_settings
     from remat.offline.analysis import Analyzer
     from remat.offline.hf import load_hf
     from remat.offline.targets import load_function

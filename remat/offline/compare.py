@@ -11,13 +11,13 @@ from torch import fx
 
 from remat.adapter.stock import saved_by_pytorch
 from remat.offline.planning import peak_of
-from remat.passes.nodes import storage_root
+from remat.passes.fx.nodes import storage_root
 from remat.plan.allot import Stage
-from remat.plan.cost import priced
+from remat.plan.cost.seconds import priced
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.graph import Graph, Plan
-from remat.plan.memory import Timeline
-from remat.plan.tasks import Tasks
+from remat.plan.search.tasks import Tasks
+from remat.plan.search.timeline import Timeline
 from remat.reporting.model import PyTorchPlan, StepReport
 from remat.reporting.summary import share
 from remat.step.graph import CompiledGraph

@@ -11,15 +11,15 @@ from remat.offline.loop import Loop, Optimizer, Parameter
 from remat.plan.allot import Stage
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.plan.check import check
-from remat.plan.devices import DEVICES, Device
-from remat.plan.fragmentation import requests_of
-from remat.plan.gradients import segments_of
+from remat.plan.cost.devices import DEVICES, Device
 from remat.plan.graph import Graph, Kind, Plan
+from remat.plan.memory.fragmentation import requests_of
+from remat.plan.memory.gradients import segments_of
 from remat.plan.select import Choice
 from remat.reporting.messages import slack_advice
 from remat.reporting.model import DeviceMemory
 from remat.reporting.report import Report
-from remat.units import size_text
+from remat.util.units import size_text
 
 ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb": "v100"}
 

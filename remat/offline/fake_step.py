@@ -24,8 +24,8 @@ from remat.offline.groups import Groups, usual_groups
 from remat.offline.layers import outermost
 from remat.offline.loop import Parameter
 from remat.offline.request import Request
-from remat.passes.clean import results
-from remat.passes.nodes import val
+from remat.passes.fx.clean import results
+from remat.passes.fx.nodes import val
 from remat.plan.budget import Budget
 from remat.reporting import latest
 from remat.step.coordinator import Coordinator

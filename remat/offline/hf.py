@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from remat.errors import RematError
-from remat.files import path_of
 from remat.offline.targets import Target
 from remat.offline.weightless import Weightless
+from remat.util.files import path_of
 
 QUANTIZED = "The config's own quantization is left out. For weights in 4 bits, pass --quantize nf4."
 IMAGE_SIDE = 224  # where the config has none

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from remat.errors import OptionError
-from remat.plan.devices import Device
-from remat.plan.gradients import Fate
+from remat.plan.cost.devices import Device
+from remat.plan.memory.gradients import Fate
 
 FLOAT_BYTES = 4
 # bitsandbytes gives each block of a moment a scale in fp32, and leaves the moments of small parameters in fp32.

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from remat.errors import OptionError
-from remat.files import path_of
 from remat.serialize.graph_file import STEP_FILE, files_in
+from remat.util.files import path_of
 
 PAGE_SUFFIXES, PAGE_START = (".html", ".htm"), b"<!doctype html"
 INPUT_SUFFIXES = (".json", ".py")

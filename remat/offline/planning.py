@@ -14,8 +14,8 @@ from remat.plan.select import Choice, Part, StepCandidates
 from remat.reporting.messages import capacity_note
 from remat.reporting.report import Report, with_accumulated
 from remat.reporting.summary import fits
-from remat.stack import with_stack_space
 from remat.step.records import NEGLIGIBLE
+from remat.util.stack import with_stack_space
 
 Choices = dict[int, Choice]  # by the graph's number
 

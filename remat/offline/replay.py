@@ -13,12 +13,12 @@ from remat.offline.step import Fates
 from remat.options import Options
 from remat.plan.budget import Budget
 from remat.plan.check import InvalidPlanError
-from remat.plan.devices import Device
-from remat.plan.gradients import Fate
+from remat.plan.cost.devices import Device
+from remat.plan.memory.gradients import Fate
 from remat.reporting.report import Report
 from remat.serialize.graph_file import STEP_FILE
 from remat.serialize.schema import StepFile
-from remat.units import size_text
+from remat.util.units import size_text
 
 NO_SIZES = (
     "A file of version 1 has only the total of the trained parameters. For the optimizer's temporaries and 8-bit "

@@ -9,7 +9,7 @@ from typing import Any
 from remat.errors import OptionError
 from remat.offline.loop import Loop, Optimizer
 from remat.options import Options
-from remat.plan.devices import Device
+from remat.plan.cost.devices import Device
 
 # By torch's name for each, what else people call it.
 DTYPES = {"bfloat16": ("bf16",), "float16": ("fp16", "half"), "float32": ("fp32", "float")}

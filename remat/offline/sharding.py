@@ -12,7 +12,7 @@ from remat.offline.loop import Parameter
 from remat.offline.step import PlainStep
 from remat.plan.allot import Cost, Stage
 from remat.serialize.schema import GradientsRecord
-from remat.units import size_text
+from remat.util.units import size_text
 
 
 class Sharded(NamedTuple):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from remat.offline.loop import Loop, Parameter
 from remat.plan.allot import Stage
-from remat.plan.devices import Device
-from remat.plan.gradients import Fate, is_released
+from remat.plan.cost.devices import Device
 from remat.plan.graph import Plan
-from remat.plan.memory import replanned_for
+from remat.plan.memory.gradients import Fate, is_released
+from remat.plan.search.timeline import replanned_for
 from remat.plan.select import Candidates, Choice, Variant, are_alike
 from remat.reporting.model import GraphReport, variant_notes
 from remat.serialize.graph_file import fates_named

@@ -15,9 +15,9 @@ import torch
 from remat.adapter.isolation import tree_map_only
 from remat.adapter.ops import tree_leaves
 from remat.errors import RematError
-from remat.files import path_of
 from remat.offline.failures import failure
 from remat.offline.weightless import Weightless
+from remat.util.files import path_of
 
 
 @dataclass(frozen=True)

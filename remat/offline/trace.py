@@ -8,7 +8,7 @@ from remat.offline.loop import Parameter
 from remat.offline.sharding import Layout, sharded
 from remat.offline.step import Fates, PlainGraph, PlainStep, Tiling
 from remat.plan.allot import Stage
-from remat.plan.devices import Device
+from remat.plan.cost.devices import Device
 from remat.plan.select import Choice
 from remat.serialize.schema import GradientsRecord
 

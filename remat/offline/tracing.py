@@ -14,7 +14,7 @@ from remat.plan.select import Choice
 from remat.step import reports
 from remat.step.graph import CompiledGraph
 from remat.step.observe import ObservedStep
-from remat.units import size_text
+from remat.util.units import size_text
 
 GPU_NOTE = (
     "Traced without a GPU, with CUDA's autocast rules and fused attention. The workspaces of cuDNN, cuBLAS and "

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from remat.plan import fragmentation
-from remat.plan.allocator import MIB, Allocator
-from remat.plan.audit import Requests
+from remat.plan.memory import fragmentation
+from remat.plan.memory.allocator import MIB, Allocator
+from remat.plan.memory.audit import Requests
 
 CPU_SLACK = 0.05  # of what is free, for the heap's fragmentation and the libraries' own buffers
 BLAS_BYTES = 2 * 33 * MIB  # the largest workspaces of cuBLAS and cuBLASLt, for the forward's thread and the backward's

@@ -10,10 +10,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from remat.plan.cost import arithmetic_seconds, bytes_read
-from remat.plan.cut import Network
-from remat.plan.devices import Device
+from remat.plan.cost.devices import Device
+from remat.plan.cost.seconds import arithmetic_seconds, bytes_read
 from remat.plan.graph import Fusion, Graph, Kind, Op, Override
+from remat.plan.search.cut import Network
 
 # Inlining a value past a library call keeps its inputs live instead of it. That pays while they are about as small.
 SMALL_ENOUGH = 1.25

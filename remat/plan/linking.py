@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from remat.plan.audit import Event, Trace, handed_over, handing_over, storages_of_outputs
-from remat.plan.gradients import Segment
+from remat.plan.memory.audit import Event, Trace, handed_over, handing_over, storages_of_outputs
+from remat.plan.memory.gradients import Segment
 
 
 class Operand(NamedTuple):

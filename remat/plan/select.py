@@ -8,10 +8,10 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from remat.plan.allot import Allotment, Cost, Stage, most_frugal, step_peak
-from remat.plan.audit import Footprint
-from remat.plan.gradients import releasing
 from remat.plan.graph import Graph, Kind, Op, Plan
-from remat.plan.search import Frontier
+from remat.plan.memory.audit import Footprint
+from remat.plan.memory.gradients import releasing
+from remat.plan.search.frontier import Frontier
 
 # Smaller tiles that are slower must lower the peak by these shares: of itself, and of the share of time that they add.
 LEAST_GAIN, GAIN_PER_SLOWDOWN = 0.03, 0.1

@@ -9,7 +9,7 @@ import numpy as np
 from remat.reporting.model import GraphReport, PyTorchPlan
 from remat.reporting.summary import Point
 from remat.reporting.timeline import KINDS, MemoryByKind, memory_by_kind
-from remat.units import UNITS, peak_text, seconds_text, size_text
+from remat.util.units import UNITS, peak_text, seconds_text, size_text
 
 WIDTH, HEIGHT = 460, 200  # of the area inside the axes
 HEADROOM = 1.1  # the top of an axis over the highest point, which leaves room for that point's label

@@ -8,7 +8,7 @@ from remat.plan.check import Instance
 from remat.plan.graph import Action, Kind
 from remat.reporting.breakdown import is_saved, module_of
 from remat.reporting.model import GraphReport
-from remat.units import seconds_text, size_text
+from remat.util.units import seconds_text, size_text
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from remat.errors import BudgetError
 from remat.plan.budget import Capacity
 from remat.reporting.model import GraphReport
-from remat.units import size_text
+from remat.util.units import size_text
 
 MOST_LISTED = 4  # parts of a peak, so that they fit on a line
 WORTH_TELLING = 0.01  # of the device; a smaller gain is not worth a change to the user's set-up

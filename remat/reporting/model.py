@@ -9,7 +9,7 @@ from functools import cached_property
 from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Kind, Plan
 from remat.plan.select import Variant
-from remat.units import size_text
+from remat.util.units import size_text
 
 
 def flops_run(graph: Graph, plan: Plan) -> int:

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from remat.reporting import charts, summary, tables
 from remat.reporting.model import GraphReport, StepReport
 from remat.reporting.timeline import KINDS
-from remat.units import peak_text, size_text
+from remat.util.units import peak_text, size_text
 
 NOTEBOOK_HEIGHT = 820  # pixels
 

@@ -3,9 +3,9 @@
 import os
 from dataclasses import replace
 
-from remat.files import path_of, write_atomically
 from remat.reporting.model import StepReport
-from remat.units import size_text
+from remat.util.files import path_of, write_atomically
+from remat.util.units import size_text
 
 
 class Report(StepReport):

@@ -10,7 +10,7 @@ from remat.reporting import breakdown, summary
 from remat.reporting.explain import Explanation
 from remat.reporting.model import DeviceMemory, GraphReport, StepReport
 from remat.reporting.timeline import live_at_peak
-from remat.units import peak_text, seconds_text, size_text
+from remat.util.units import peak_text, seconds_text, size_text
 
 
 class Number(NamedTuple):

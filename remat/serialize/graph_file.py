@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from remat.files import write_atomically
-from remat.plan.gradients import Fate
 from remat.plan.graph import Graph, Kind, Op, Override, Unit, Value, Work
+from remat.plan.memory.gradients import Fate
 from remat.serialize.schema import KernelRecord, OpRecord, Record, TilingRecord, TrainedRecord, ValueRecord
+from remat.util.files import write_atomically
 
 STEP_FILE = "step.json"
 ATTRIBUTES = {"wish": "override"}  # the planner's names for fields, where they differ from the file's

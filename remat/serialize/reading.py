@@ -18,7 +18,7 @@ from remat.errors import RematError
 from remat.serialize import schema
 from remat.serialize.schema import GraphOutline, PlanRecord, Record, TilingRecord
 from remat.serialize.stream import NotJsonError, Stream
-from remat.units import size_text
+from remat.util.units import size_text
 
 MOST_HELD_BYTES = 2**30  # of parsed text and numbers; the largest tiling of a real model has about a third of this
 NUMBER_BYTES = 40  # an integer, and the pointer to it

@@ -20,11 +20,11 @@ from remat.adapter import autograd
 from remat.adapter.aot import Boxed
 from remat.adapter.measurement import Measurement
 from remat.adapter.recorder import Recorder
+from remat.compiler.program import Program, unmet_overrides
+from remat.compiler.progress import Progress
 from remat.options import Options
 from remat.plan.budget import Budget
 from remat.plan.select import footprint_of
-from remat.program import Program, unmet_overrides
-from remat.progress import Progress
 from remat.reporting import latest
 from remat.reporting.messages import gradients_stayed, not_measurable, plan_line, too_large_alone
 from remat.reporting.report import Report

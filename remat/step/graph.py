@@ -8,14 +8,14 @@ import torch
 
 from remat.adapter import autograd
 from remat.adapter.recorder import Recorder
-from remat.passes.lazy_outputs import WideOutput
+from remat.compiler.program import Program
+from remat.passes.dynamo.lazy_outputs import WideOutput
+from remat.passes.fx.sizes import Sizes
 from remat.passes.lowering import Lowering
-from remat.passes.sizes import Sizes
-from remat.plan.audit import Footprint, Requests
-from remat.plan.measured import Call
-from remat.plan.memory import replanned_for
+from remat.plan.memory.audit import Footprint, Requests
+from remat.plan.memory.measured import Call
+from remat.plan.search.timeline import replanned_for
 from remat.plan.select import Choice, Variant, footprint_of
-from remat.program import Program
 from remat.step.model_call import Strategy
 from remat.step.records import Decision, Frame, GraphRecord, Phase, Scope
 

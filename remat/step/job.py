@@ -8,12 +8,12 @@ import torch
 
 from remat.adapter.live_objects import live_optimizers
 from remat.adapter.optimizer_step import OptimizerRecording, OptimizerStep
-from remat.device_usage import DeviceUsage
-from remat.plan.audit import Requests
 from remat.plan.budget import Budget, Capacity
-from remat.plan.fragmentation import requests_of
+from remat.plan.memory.audit import Requests
+from remat.plan.memory.fragmentation import requests_of
 from remat.reporting.messages import tensors_not_found
 from remat.step import reports
+from remat.step.device_usage import DeviceUsage
 from remat.step.graph import CompiledGraph
 from remat.step.observe import GradientHistory, ObservedStep
 from remat.step.records import Scope

@@ -6,9 +6,9 @@ from enum import Enum, auto
 from typing import Any
 
 from remat.plan.allot import NOTHING, Cost, Stage, step_peak
-from remat.plan.audit import Footprint
 from remat.plan.budget import Budget
 from remat.plan.graph import Plan
+from remat.plan.memory.audit import Footprint
 from remat.plan.select import Audits, Candidates, Choice, expected_footprint
 
 NEGLIGIBLE = 1 / 128  # of the budget: so small a graph fits even if it is each block of a very deep model

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from remat.adapter.optimizer_step import OptimizerStep
 from remat.errors import BudgetError
-from remat.passes.sizes import Sizes
+from remat.passes.fx.sizes import Sizes
 from remat.plan.allot import uncompiled_bytes
-from remat.plan.gradients import Fate
+from remat.plan.memory.gradients import Fate
 from remat.reporting.messages import (
     COMPILE_MORE,
     SMALLER_BATCH,
@@ -27,7 +27,7 @@ from remat.step import policy
 from remat.step.graph import CompiledGraph
 from remat.step.observe import ObservedStep
 from remat.step.records import Phase, StepRecord
-from remat.units import size_text
+from remat.util.units import size_text
 
 WORTH_A_WARNING = 2**20  # bytes; below this, uncompiled code is no cause of running out of memory
 FEW_SCALARS = 4096  # bytes; arithmetic on a loss takes this much on a GPU, and no plan could make room for less

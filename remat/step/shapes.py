@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from remat.passes.ranges import Bounds, Ranges
-from remat.passes.sizes import Sizes
+from remat.compiler.program import Program
+from remat.passes.fx.ranges import Bounds, Ranges
+from remat.passes.fx.sizes import Sizes
 from remat.plan.select import Choice
-from remat.program import Program
 from remat.step.records import Compilation, Frame, LastRun, SizeRange
 
 WIDE_FACTORS = (64, 16, 4, 2, 1.5)  # times the call's sizes; few and far apart, since each is a new lowering

@@ -7,11 +7,11 @@ from torch import nn
 
 import remat
 from remat.adapter import aot
-from remat.passes import dtypes, emit
-from remat.passes.autocast import Autocast
-from remat.passes.emit import STORED
+from remat.passes.codegen import dtypes, emit
+from remat.passes.codegen.emit import STORED
+from remat.passes.dynamo.autocast import Autocast
+from remat.passes.fx.nodes import tensors_of
 from remat.passes.lowering import Lowering
-from remat.passes.nodes import tensors_of
 from remat.passes.tiling.builder import Builder
 from tests.exact.cases import WIDTH, batch, low_precision, tower
 from tests.exact.checks import ignore_overruled, recomputing_all

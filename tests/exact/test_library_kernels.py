@@ -12,7 +12,7 @@ from torchao import quantization
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4
 
 import remat
-from bench.workloads import WORKLOADS
+from bench.workloads.models import WORKLOADS
 from remat.plan.graph import Action
 from tests.exact.checks import (
     assert_close,

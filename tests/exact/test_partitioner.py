@@ -7,7 +7,7 @@ from torch import nn
 
 import remat
 from remat.adapter import aot
-from remat.passes.autocast import Autocast
+from remat.passes.dynamo.autocast import Autocast
 from remat.plan.check import InvalidPlanError
 from tests.exact.cases import ROWS, WIDTH, backpropagate, batch, low_precision, tower
 from tests.exact.checks import assert_close, assert_identical, ignore_overruled, recomputing_all, step

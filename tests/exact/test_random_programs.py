@@ -26,7 +26,7 @@ from remat.backend import compile_under
 from remat.compilers import Compiler
 from remat.graph_cache import CachingCompiler
 from remat.options import Budget, parse_options
-from remat.passes.nodes import producer, val
+from remat.passes.fx.nodes import producer, val
 from remat.plan.graph import Action
 from remat.runtime.calls import WEIGHT_CHANGED
 from remat.step.coordinator import Coordinator

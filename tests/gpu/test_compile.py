@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import remat
-from tests.blocks.models import LanguageModel, calls, llama, padded, peak, step, train_beside_its_copy
-from tests.steps.models import Block
+from tests.api.blocks.models import LanguageModel, calls, llama, padded, peak, step, train_beside_its_copy
+from tests.step.models import Block
 from tests.support import recomputed_ops
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::UserWarning:remat")]

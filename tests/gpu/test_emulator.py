@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from remat.plan.allocator import Allocator, Cache
+from remat.plan.memory.allocator import Allocator, Cache
 from tests import emulator
 from tests.gpu.support import MIB, card
 

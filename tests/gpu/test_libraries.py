@@ -42,8 +42,8 @@ def test_ligers_rotation_is_recomputed_though_it_writes_in_place(compiler):
 
 
 def test_sft_keeps_its_losses_below_checkpointing(tmp_path):
-    from bench.trainers import losses_of, measure_last_step
-    from bench.trl_jobs import SMALL, trainer_for
+    from bench.suites.trainers import losses_of, measure_last_step
+    from bench.workloads.trl_jobs import SMALL, trainer_for
     from remat.trainer import RematCallback
 
     def run(*callbacks):
@@ -60,7 +60,7 @@ def test_sft_keeps_its_losses_below_checkpointing(tmp_path):
 
 
 def test_several_gpus_in_one_process_are_refused(tmp_path):
-    from bench.trl_jobs import SMALL, trainer_for
+    from bench.workloads.trl_jobs import SMALL, trainer_for
     from remat.trainer import RematCallback
 
     if torch.cuda.device_count() < 2:

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 import remat
 from remat.options import parse_budget
-from remat.passes import workspace
+from remat.passes.cost import workspace
 from tests import emulator
 from tests.exact.checks import assert_identical
 from tests.gpu.support import MIB, card, peak_of

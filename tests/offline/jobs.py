@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from remat.cli import main
-from tests.steps.models import Stack
+from tests.step.models import Stack
 from tests.support import WithLoss, compiled, mlp
 
 HERE = "tests.offline.jobs"

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import remat
-from bench.workloads import WORKLOADS
+from bench.workloads.models import WORKLOADS
 from remat.plan.graph import Action
 from tests.offline import jobs
 from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops

@@ -17,7 +17,7 @@ from remat.offline.loop import Loop, Optimizer
 from remat.offline.request import Request
 from remat.offline.targets import Target
 from remat.options import Options
-from remat.plan.devices import DEVICES
+from remat.plan.cost.devices import DEVICES
 from tests.offline.jobs import analyze
 from tests.offline.llamas import hf_target
 from tests.offline.test_changes import wide_head

@@ -11,7 +11,7 @@ from torch import nn
 
 import remat
 from remat.offline.largest import largest
-from remat.units import peak_text
+from remat.util.units import peak_text
 from tests.offline import jobs
 from tests.offline.jobs import HERE, analyze, job_peak
 from tests.offline.llamas import hf_target, llama, measured_job, tokens

@@ -20,7 +20,7 @@ from remat.options import parse_budget
 from remat.serialize import reading, schema, stream
 from tests.offline import jobs
 from tests.offline.jobs import LOOPS, analyze
-from tests.steps.models import Stack, batch, by_block, train
+from tests.step.models import Stack, batch, by_block, train
 from tests.support import compiled, recomputed_ops
 
 # Captured by remat 0.1.0. Never write these again: they prove that such files still open.

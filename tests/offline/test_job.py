@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import remat
-from remat.units import peak_text, size_text
+from remat.util.units import peak_text, size_text
 from tests.offline import jobs
 from tests.offline.jobs import HERE, LOOPS, analyze, job_peak, memory_of
 

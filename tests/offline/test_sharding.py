@@ -16,7 +16,7 @@ from remat.offline.replay import analyze_files
 from tests.offline import jobs, ranks
 from tests.offline.jobs import job_peak, memory_of
 from tests.offline.llamas import llama
-from tests.steps.models import Stack, batch
+from tests.step.models import Stack, batch
 from tests.support import mlp
 
 JOB = {"optimizer": "adamw-fused", "compiler": "eager", "budget": "min"}

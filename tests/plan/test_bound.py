@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from bench.optimum import bound_over_optimum
-from remat.plan.bound import least_peak
-from remat.plan.search import LARGE_GRAPH_EFFORT, Frontier
+from bench.suites.optimum import bound_over_optimum
+from remat.plan.search.bound import least_peak
+from remat.plan.search.frontier import LARGE_GRAPH_EFFORT, Frontier
 from tests.plan.graphs import awkward_graph, chain
 
 

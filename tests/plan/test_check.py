@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from remat.plan.audit import Event, Handover, Trace, audit
 from remat.plan.check import InvalidPlanError, check
 from remat.plan.graph import Action, Instruction, Override, Plan
+from remat.plan.memory.audit import Event, Handover, Trace, audit
 from tests.plan.graphs import chain
 
 

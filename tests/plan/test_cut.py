@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.optimum import random_graph
-from remat.plan.cut import Network
+from bench.suites.optimum import random_graph
+from remat.plan.search.cut import Network
 
 
 def cost_of(graph, needed, saved, save_cost, rerun_cost):

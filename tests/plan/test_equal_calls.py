@@ -3,7 +3,7 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from remat.passes.equal_calls import first_equal_calls
+from remat.passes.fx.equal_calls import first_equal_calls
 
 
 def test_calls_are_equal_only_with_the_same_op_constants_and_layouts():

@@ -1,13 +1,13 @@
 import pytest
 
-from remat.plan.allocator import MIB
 from remat.plan.check import check
-from remat.plan.cost import priced
-from remat.plan.devices import DEVICES
+from remat.plan.cost.devices import DEVICES
+from remat.plan.cost.seconds import priced
 from remat.plan.fuse import choose_kernels, fuse
 from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.graph import Fusion
-from remat.plan.search import Frontier
+from remat.plan.memory.allocator import MIB
+from remat.plan.search.frontier import Frontier
 from tests.plan.graphs import graph_of
 
 INLINE, ROOT = {"fusion": Fusion.INLINE}, {"fusion": Fusion.ROOT}

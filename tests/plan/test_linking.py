@@ -5,9 +5,9 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from remat.plan.audit import Event, Trace, audit_forward
-from remat.plan.gradients import Segment
 from remat.plan.linking import Call, Linker, Operand
+from remat.plan.memory.audit import Event, Trace, audit_forward
+from remat.plan.memory.gradients import Segment
 from remat.plan.repeats import cuts_at_repeats
 
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.optimum import compare, random_graph
+from bench.suites.optimum import compare, random_graph
 from remat.plan.check import check
 from remat.plan.graph import Action, Kind, Override
-from remat.plan.search import (
+from remat.plan.search.frontier import (
     LARGE_GRAPH_EFFORT,
     MEDIUM_GRAPH_EFFORT,
     SMALL_GRAPH_EFFORT,
@@ -160,7 +160,7 @@ def test_a_larger_graph_gets_less_effort():
 
 
 def test_the_search_finds_plans_without_the_cuts(monkeypatch):
-    monkeypatch.delattr("remat.plan.search.seeds_from_cuts")
+    monkeypatch.delattr("remat.plan.search.frontier.seeds_from_cuts")
     graph = chain(8)
     plan = Frontier(graph, effort=replace(LARGE_GRAPH_EFFORT, seeds=False)).within(20)
     assert max(check(graph, plan).memory) <= 20

@@ -8,11 +8,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from bench.optimum import random_graph
-from remat import program  # noqa: F401 (it says where the store is)
+from bench.suites.optimum import random_graph
 from remat.adapter import caches, inductor
-from remat.plan import search
-from remat.plan.search import Effort, Frontier
+from remat.plan.search import frontier as search
+from remat.plan.search.frontier import Effort, Frontier
 
 GRAPH, QUICK = random_graph(random.Random(7), 20), Effort(stride=0.1, seeds=False)
 

@@ -16,10 +16,10 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
-from remat.passes.editing import copy_of
-from remat.passes.legality import Replay, find_legality
-from remat.passes.nodes import ADDS_IN_PLACE
-from remat.passes.overrides import Overrides
+from remat.passes.analysis.legality import Replay, find_legality
+from remat.passes.analysis.overrides import Overrides
+from remat.passes.fx.editing import copy_of
+from remat.passes.fx.nodes import ADDS_IN_PLACE
 from remat.passes.tiling.variants import Tiling, Tilings
 
 aten = torch.ops.aten

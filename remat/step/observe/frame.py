@@ -10,7 +10,7 @@ from torch import fx, nn
 from remat.adapter import dynamo
 from remat.adapter.autograd import hooks_of, local_bytes, nodes_under, saved_tensors, stored_bytes
 from remat.adapter.ops import tree_leaves
-from remat.passes.libraries import parameter_positions
+from remat.passes.fx.libraries import parameter_positions
 from remat.step.model_call import ModelCall, storages_of
 from remat.step.records import Frame, RestOfStep, Scope
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from remat.adapter import autograd
-from remat.plan.gradients import Fate, is_released
+from remat.plan.memory.gradients import Fate, is_released
 
 # Backwards without a fate, after which a parameter is no longer planned for it. This doubles each time that one lapses,
 # so that a fate which comes and goes does not keep a model compiling.

@@ -12,9 +12,9 @@ from torch.autograd.graph import Node
 
 from remat.adapter import autograd
 from remat.plan.allot import Stage
-from remat.plan.gradients import Fate
 from remat.plan.graph import Kind
-from remat.plan.measured import Recording, measured
+from remat.plan.memory.gradients import Fate
+from remat.plan.memory.measured import Recording, measured
 from remat.runtime.gates import is_gate, look_through
 from remat.step import shapes
 from remat.step.graph import CompiledGraph

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from remat.plan.budget import Budget
-from remat.plan.memory import replanned_for
+from remat.plan.search.timeline import replanned_for
 from remat.plan.select import Choice, Part, Search, StepCandidates
 from remat.step.policy.sharing import candidates_with, with_history
 from remat.step.records import (

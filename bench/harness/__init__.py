@@ -1,0 +1,1 @@
+"""Runs a workload in each way, and saves and plots the results."""

@@ -1,0 +1,1 @@
+"""The models, batches and jobs that are measured."""

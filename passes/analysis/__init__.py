@@ -1,0 +1,1 @@
+"""Passes that find facts about the joint graph for the planner."""

@@ -1,0 +1,115 @@
+"""Finds the weights that may be written to before the backward, because eager's backward would not read them.
+
+A write through `.data` or by a fused optimizer changes no version, so autograd's own check does not notice it. A
+recomputation therefore reads such a weight from a copy, or else its fingerprint is checked when the backward starts.
+"""
+
+from collections.abc import Collection, Mapping
+from itertools import groupby
+from statistics import median_low
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter import aot
+from remat.adapter.autograd import local_bytes, set_grad_enabled
+from remat.adapter.ops import named_arguments, op_name
+from remat.passes.analysis.drift import FILLS
+from remat.passes.analysis.tangents import tangents_behind, tangents_of
+from remat.passes.fx.clean import results
+from remat.passes.fx.nodes import (
+    BACKWARD,
+    CHANNELS_LAST,
+    LOOP_NAME,
+    computes,
+    in_backward,
+    is_tensor,
+    readers,
+    storage_root,
+    val,
+)
+
+NO_GRAD = "remat_no_grad"  # in a node's "custom" meta, which follows it from Dynamo's graph into the joint graph
+CHECKED = "remat_checked"  # in the meta of a weight whose fingerprint is to be checked: its position among the inputs
+COPIED_SHARE = 0.004  # of the gradients and one activation, which nearly every plan holds at once
+COPIED_ANYWAY = 2**10  # bytes
+
+
+def stamp_no_grad(module: fx.GraphModule) -> None:
+    """Marks the ops of Dynamo's graph that run with gradients off."""
+    is_enabled: object = torch.is_grad_enabled()
+    for node in module.graph.nodes:
+        if node.target is set_grad_enabled:
+            is_enabled = node.args[0]
+        elif not is_enabled and node.op.startswith("call_"):
+            node.meta["custom"] = node.meta.get("custom", {}) | {NO_GRAD: True}
+
+
+def protect_weights(
+    joint: fx.GraphModule, num_fwd_outputs: int, weights: Collection[fx.Node]
+) -> tuple[set[fx.Node], set[fx.Node]]:
+    """Marks the weights whose fingerprints are to be checked. Returns two kinds that may be read only from a copy.
+
+    The first are the small ones. The others are a teacher's, whose results a plan can save for less than a copy.
+    """
+    behind, every = tangents_behind(joint.graph), {node.name for node in tangents_of(joint.graph)}
+    unread = {weight for weight in weights if _tangents_meeting(weight, behind) != every}
+    if aot.is_nested_region(joint):  # its inputs are not those of a call that could be checked
+        return unread, set()
+    for weight in unread:
+        weight.meta[CHECKED] = aot.input_position(weight)
+    small = _smallest(unread, joint, num_fwd_outputs)
+    return small, {w for w in unread - small if all(r.meta.get("custom", {}).get(NO_GRAD) for r in readers(w))}
+
+
+def _tangents_meeting(weight: fx.Node, behind: Mapping[fx.Node, frozenset[str]]) -> set[str]:
+    """Returns the tangents for which eager reads the weight again, in its backward or in a checkpoint."""
+    if any("ac_graph_id" in reader.meta for reader in readers(weight)):
+        return set().union(*behind.values())
+    found, seen, pending = set[str](), set(), [weight]
+    while pending:
+        source = pending.pop()
+        for reader in readers(source):
+            is_eagers = in_backward(reader) or reader.meta.get(CHANNELS_LAST)
+            if is_eagers and reader.op != "output" and reader not in seen and _reads_numbers(reader, source):
+                seen.add(reader)
+                found |= behind[reader]
+                pending += [] if behind[reader] else [reader]
+    return found
+
+
+def _reads_numbers(reader: fx.Node, source: fx.Node) -> bool:
+    """A norm's or a convolution's backward takes a bias only for its shape, and a weight only for the input's sake."""
+    given = named_arguments(reader)
+    unread = [given.get("self")] if op_name(reader.target) in FILLS else []
+    if "output_mask" in given:
+        unread = [given.get("bias"), None if given["output_mask"][0] else given.get("weight")]
+    return not any(isinstance(node, fx.Node) and storage_root(node) is source for node in unread)
+
+
+def _smallest(weights: set[fx.Node], joint: fx.GraphModule, num_fwd_outputs: int) -> set[fx.Node]:
+    """Returns as many as can be copied at little cost. Weights of one size go together, so equal layers stay equal."""
+    made = [_bytes(node) for node in joint.graph.nodes if is_tensor(node) and in_backward(node) and computes(node)]
+    returned: list[Any] = results(joint.graph)[num_fwd_outputs:]
+    gradients = sum(_bytes(node) for node in returned if is_tensor(node))
+    room, small = max(COPIED_SHARE * (gradients + median_low(made or [0])), COPIED_ANYWAY), set()
+    for size, group in groupby(sorted(weights, key=_bytes), _bytes):
+        equal = list(group)
+        if (room := room - size * len(equal)) >= 0:
+            small.update(equal)
+    return small
+
+
+def _bytes(node: fx.Node) -> int:
+    return local_bytes(val(node))
+
+
+def checked_weights(backward: fx.GraphModule) -> list[int]:
+    """Returns the positions, among the forward's inputs, of the marked weights that a plan recomputes from."""
+    marked = (node for node in backward.graph.find_nodes(op="placeholder") if node.meta.get(CHECKED) is not None)
+    return sorted({node.meta[CHECKED] for node in marked if any(map(_recomputes, readers(node)))})
+
+
+def _recomputes(reader: fx.Node) -> bool:
+    return reader.op != "output" and (LOOP_NAME in reader.meta or not reader.meta.get(BACKWARD))

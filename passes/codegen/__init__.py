@@ -1,0 +1,1 @@
+"""Writes the graphs and the code that run a plan."""

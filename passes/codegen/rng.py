@@ -1,0 +1,45 @@
+"""Replays a random op from the generator state that it had in the forward, and leaves the generator as it was.
+
+Inductor's own random ops need none of this: they are functions of a seed, which is saved.
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import fake_mode_of
+from remat.adapter.rng import DRAWS, run_and_save_rng_state, run_with_rng_state, state_bytes
+from remat.passes.fx.nodes import device_of, is_random, val
+
+STRIDES_MATTER = "remat_strides_matter"  # a kernel may draw its numbers in memory order
+
+
+def saving_state(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """Rewrites the graph's last node to give the generator's state too. Returns the state and the result."""
+    graph, result = node.graph, val(node)
+    with fake_mode_of(graph):
+        state = torch.empty(state_bytes(node.target, device_of(node)), dtype=torch.uint8, device="cpu")
+    _wrap(node, run_and_save_rng_state)
+    parts = graph.call_function(operator.getitem, (node, 0)), graph.call_function(operator.getitem, (node, 1))
+    parts[0].meta["val"], parts[1].meta = state, dict(node.meta)
+    node.meta["val"] = (state, result)
+    return parts
+
+
+def replay(node: fx.Node, state: fx.Node) -> None:
+    _wrap(node, run_with_rng_state, state)
+
+
+def mark_draws(module: fx.GraphModule) -> None:
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            node.meta[DRAWS] = is_random(node) or node.target is run_and_save_rng_state
+
+
+def _wrap(node: fx.Node, wrapper: object, *first: fx.Node) -> None:
+    for source in node.all_input_nodes:
+        source.meta[STRIDES_MATTER] = True
+    node.args, node.target = (*first, node.target, *node.args), wrapper  # type: ignore[assignment,arg-type]
+    node.kwargs = {**node.kwargs, "gpu": device_of(node).index if device_of(node).type == "cuda" else None}
+    node.meta.pop("eager_input_vals", None)

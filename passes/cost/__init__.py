@@ -1,0 +1,1 @@
+"""Finds the work and the workspace of each op."""

@@ -1,0 +1,167 @@
+"""Calls an op on made-up tensors, so that its workspace can be measured, and says which ops that is safe for."""
+
+import mmap
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import argument_names, named_arguments, negated_view, op_name, tree_leaves, written_arguments
+from remat.passes.cost import work
+from remat.passes.fx.libraries import DEQUANTIZATIONS, PURE_OPS, is_known_pure
+from remat.passes.fx.nodes import namespace, tensors_of
+from remat.runtime.embedding import ADD_ROWS
+
+# On a GPU, a kernel that rejects its input poisons the context, so only ops that take any numbers are run.
+# Matrix products need no measuring: cuBLAS has one workspace for all its calls.
+ON_A_GPU = work.CONVOLUTIONS | DEQUANTIZATIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
+ATTENTION = "aten._scaled_dot_product_"
+QUANTIZED = ("bitsandbytes.", "torchao.")  # the integers that these take are packed numbers
+SEEDS = ("philox_seed", "philox_offset")
+# The integer arguments for which all zeros are valid. Kernels trust their offsets, lengths, pivots and seeds.
+PLAIN_DATA = {"self", "input", "other", "a", "b", "mat2", "tensors", "src", "source", "value", "values", "exponent"}
+PLAIN_DATA |= {"min", "max", "index", "indices", "target", "elements", "test_elements", "boundaries", "sorted_sequence"}
+# What these allocate depends on their numbers: on how many differ, on a matrix's norm, or on whether it is singular.
+COMPARING, ON_MATRICES = ("unique", "isin"), ("linalg", "cholesky")
+VALUE_DEPENDENT = (*COMPARING, *ON_MATRICES, "multinomial")
+DIAGONAL = 64  # times a matrix's size; `matrix_exp` takes its longest path only for a large norm
+
+
+def takes_structured_integers(node: fx.Node) -> bool:
+    """Whether it takes integers such as offsets or lengths, for which zeros could crash its kernel."""
+    if op_name(node.target).startswith(QUANTIZED) and op_name(node.target) in PURE_OPS:
+        return False
+    trusted = PLAIN_DATA.union(SEEDS) if op_name(node.target).startswith(ATTENTION) else PLAIN_DATA
+    others = [argument for name, argument in named_arguments(node).items() if name not in trusted]
+    tensors = (tensor for other in tree_leaves(others) if isinstance(other, fx.Node) for tensor in tensors_of(other))
+    return any(not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool) for t in tensors)
+
+
+def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -> bool:
+    name = op_name(node.target)
+    if not tensors or written_arguments(node) or any(tensor.layout is not torch.strided for tensor in tensors):
+        return False
+    if takes_structured_integers(node) or node.target is ADD_ROWS:
+        return False
+    if all(tensor.is_cpu for tensor in tensors):
+        return (
+            (namespace(node) in ("aten", "prims") and not node.is_impure(False)) or name in pure or is_known_pure(node)
+        )
+    return tensors[0].is_cuda and (name in ON_A_GPU or name.startswith(ATTENTION))
+
+
+class Contents(Enum):
+    ZEROS = auto()
+    VARIED = auto()  # distinct numbers, or an all-true mask. Floats are in (0, 1), in case one is used as an index
+    MATRIX = auto()  # those with a heavy diagonal, so that it can be inverted and factored
+
+
+def depends_on_values(node: fx.Node, pure: Collection[str]) -> bool:
+    """Whether zeros may need less memory than other numbers. Of a custom op that is not known."""
+    name = op_name(node.target)
+    return name in pure or (namespace(node) == "aten" and any(word in name for word in VALUE_DEPENDENT))
+
+
+def varied_contents(node: fx.Node, argument: torch.Tensor) -> Contents:
+    """What is safe to give it other than zeros. Integers may be indices, except to the ops that only compare them."""
+    name = op_name(node.target) if namespace(node) == "aten" else ""
+    if argument.is_floating_point() or argument.is_complex():
+        return Contents.MATRIX if any(word in name for word in ON_MATRICES) else Contents.VARIED
+    is_safe = argument.dtype is torch.bool or any(word in name for word in COMPARING)
+    return Contents.VARIED if is_safe else Contents.ZEROS
+
+
+class Scratch(NamedTuple):
+    """Describes a made-up tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    contents: Contents = Contents.ZEROS
+    is_conj: bool = False  # most kernels copy a tensor that is lazily conjugated or negated
+    is_neg: bool = False
+
+    @property
+    def span_bytes(self) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride))
+        return max(last + 1, 1) * self.dtype.itemsize
+
+
+class Call:
+    """An op with a `Scratch` for each tensor. Calls that print alike are equal, so a result can be cached."""
+
+    def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
+        self.op, self.args, self.kwargs, self.text = op, args, kwargs, repr((op, args, kwargs))
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self.text == other.text
+
+    def prepare(self, result_strides: list[tuple[int, ...]]) -> Callable[[], Any]:
+        """Makes the arguments, and returns the call, which fills `result_strides`.
+
+        On a CPU, zeros that are only read take no memory. On a GPU, all arguments are views of the same zeros.
+        """
+        scratches = _scratches([*self.args, *self.kwargs.values()])
+        if on_gpu := [scratch for scratch in scratches if scratch.device.type != "cpu"]:
+            # complex128 is the widest dtype, so the bytes can be viewed as any other.
+            words = -(-max(scratch.span_bytes for scratch in on_gpu) // torch.complex128.itemsize)
+            shared = torch.zeros(words, dtype=torch.complex128, device=on_gpu[0].device).view(torch.uint8)
+
+        def real(argument: Any) -> Any:
+            if not isinstance(argument, Scratch):
+                return list(map(real, argument)) if isinstance(argument, list | tuple) else argument
+            if argument.contents is not Contents.ZEROS:
+                tensor = _varied(argument)
+            else:
+                zeros = _untouched_zeros(argument.span_bytes) if argument.device.type == "cpu" else shared
+                tensor = zeros.view(argument.dtype).as_strided(argument.shape, argument.stride)
+            tensor = tensor.conj() if argument.is_conj else tensor
+            return negated_view(tensor) if argument.is_neg else tensor
+
+        args, kwargs = real(self.args), {name: real(value) for name, value in self.kwargs.items()}
+        if SEEDS[0] in (names := argument_names(self.op)):
+            args, kwargs = [], _with_real_seeds(self.op, dict(zip(names, args)) | kwargs)
+
+        def run() -> Any:
+            result = self.op(*args, **kwargs)
+            result_strides[:] = [leaf.stride() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            return result
+
+        return run
+
+
+def _untouched_zeros(size: int) -> torch.Tensor:
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+
+
+def _varied(scratch: Scratch) -> torch.Tensor:
+    tensor = torch.empty(scratch.span_bytes // scratch.dtype.itemsize, dtype=scratch.dtype, device=scratch.device)
+    if scratch.dtype is torch.bool:
+        return tensor.fill_(True).as_strided(scratch.shape, scratch.stride)
+    if not (scratch.dtype.is_floating_point or scratch.dtype.is_complex):
+        return torch.arange(len(tensor), out=tensor).as_strided(scratch.shape, scratch.stride)
+    tensor = torch.linspace(0.25, 0.75, len(tensor), out=tensor).as_strided(scratch.shape, scratch.stride)
+    if scratch.contents is Contents.MATRIX and tensor.ndim > 1 and all(scratch.stride):
+        tensor.diagonal(0, -2, -1).mul_(DIAGONAL * tensor.shape[-1])
+    return tensor
+
+
+def _scratches(arguments: Any) -> Iterator[Scratch]:
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            yield from [argument] if isinstance(argument, Scratch) else _scratches(argument)
+
+
+def _with_real_seeds(backward: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Only attention's forward knows on which device its backward reads them. Its fake results do not."""
+    forward = getattr(torch.ops.aten, op_name(backward).removeprefix("aten.").removesuffix("_backward")).default
+    known = given | {"compute_log_sumexp": True}
+    results = forward(**{name: known[name] for name in argument_names(forward) if name in known})
+    integers = [result for result in results if isinstance(result, torch.Tensor) and not result.is_floating_point()]
+    return given | dict(zip(SEEDS, integers[-2:]))

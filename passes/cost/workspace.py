@@ -1,0 +1,185 @@
+"""What an op allocates beyond its results: measured by running it once on scratch tensors, or else estimated."""
+
+import math
+from collections.abc import Collection
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import is_higher_order, is_operator, op_name, tree_leaves
+from remat.adapter.probe import allocated_by
+from remat.adapter.rng import run_and_save_rng_state, run_with_rng_state, state_bytes
+from remat.adapter.symbols import Symbolic
+from remat.passes.cost import work
+from remat.passes.cost.estimates import estimate
+from remat.passes.cost.masks import selection_bytes, selects_by_mask
+from remat.passes.cost.scratch import Call, Contents, Scratch, depends_on_values, may_run, varied_contents
+from remat.passes.fx.nodes import (
+    LOOP_WORKSPACE,
+    bodies_of,
+    is_getitem,
+    is_tensor,
+    storage_root,
+    tensors_involved,
+    tensors_of,
+    val,
+    viewed,
+)
+from remat.passes.fx.sizes import Sizes
+from remat.runtime.loops import LOOP
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+# An op is not run at sizes that need more than this many times its memory in the current call. Its workspace is scaled
+# up instead, which is less exact but keeps compiling from taking much more memory than this call does.
+MOST_GROWTH = 4
+ALWAYS_AFFORDABLE = 16 * 2**20  # bytes; less than the CUDA allocator takes for one tensor of 2 MiB
+MEASUREMENTS_CACHED = 8192  # meant to cover a model's distinct calls at several sizes; each is a few numbers
+
+
+class Usage(NamedTuple):
+    workspace: int
+    result_bytes: tuple[int, ...] = ()  # of each tensor returned, where measured: fake tensors are sometimes wrong
+    result_strides: tuple[tuple[int, ...], ...] = ()
+
+
+class Workspaces:
+    """An op is run only if it fits in `affordable` bytes: one that does not may be tiled away, and never run whole."""
+
+    def __init__(self, hints: Sizes, pure: Collection[str], inductor: bool, run_ops: bool, for_a_gpu: bool) -> None:
+        """`hints` are the sizes of the call being compiled. `run_ops` is False where there is no device."""
+        self.hints, self.pure, self.inductor = hints, pure, inductor
+        self.for_a_gpu = for_a_gpu  # whatever device the tensors are on
+        self.affordable = ALWAYS_AFFORDABLE if run_ops else None
+        self.smallest_deferred = math.inf
+        self.out_of_memory: set[str] = set()  # the ops that were affordable, and yet did not fit
+        self._measurements: dict[tuple[Call, torch.device], Usage | None] = {}
+
+    def are_unchanged(self) -> bool:
+        """Measures its ops again: it may come from another machine, or a run with other threads or less memory."""
+        with suppress(MemoryError):
+            same = (_measured(*key, torch.get_num_threads()) == usage for key, usage in self._measurements.items())
+            return not self.out_of_memory and all(same)
+        return False
+
+    @property
+    def key(self) -> str:
+        """For cache keys: what the workspaces depend on, other than the graph."""
+        libraries = torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+        return f"{self.hints.key} {sorted(self.pure)} {libraries} {sorted(self.out_of_memory)}"
+
+    def allow(self, size: int) -> bool:
+        """Raises `affordable` to `size`. Returns whether an op that was too large to run now fits."""
+        if self.affordable is None or size <= self.affordable:
+            return False
+        self.affordable, any_fits = size, self.smallest_deferred <= size
+        self.smallest_deferred = math.inf if any_fits else self.smallest_deferred
+        return any_fits
+
+    def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
+        """`layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists."""
+        if node.target is LOOP:
+            return Usage(node.meta.get(LOOP_WORKSPACE, 0))
+        if node.target in (run_and_save_rng_state, run_with_rng_state):
+            usage = self.usage(_unwrapped(node), sizes, layouts)
+            # A replay may put the generator's present state aside.
+            aside = state_bytes(node.args[1], tensors_of(node)[0].device) if node.target is run_with_rng_state else 0
+            return usage._replace(workspace=usage.workspace + aside)
+        if is_higher_order(node.target):
+            # The bodies of flex attention are scalar functions that are inlined into its kernel.
+            bodies = [] if "flex" in op_name(node.target) else bodies_of(node, node.graph.owning_module)
+            return Usage(max((self._body_bytes(body, sizes) for body in bodies), default=0))
+        if self.inductor and layouts is None and not work.calls_a_library(node):
+            return Usage(0)
+        if selects_by_mask(node):
+            return Usage(selection_bytes(node, sizes))
+        if self.affordable is not None and may_run(node, tensors_involved(node), self.pure):
+            growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in tensors_involved(node))
+            if growth <= MOST_GROWTH and (measured := self._measure(node, sizes, layouts)):
+                return measured
+            if sizes != self.hints and (measured := self._measure(node, self.hints, None)):
+                return Usage(int(measured.workspace * growth))
+        return Usage(estimate(node, sizes, self.for_a_gpu))
+
+    def _body_bytes(self, body: fx.GraphModule, sizes: Sizes) -> int:
+        """An upper bound: every value of a subgraph but those that it returns, and its largest workspace, at once."""
+        made = [n for n in body.graph.nodes if n.op == "call_function" and not viewed(n) and not is_getitem(n)]
+        inner = [tensor for n in made if all(u.op != "output" for u in n.users) for tensor in tensors_of(n)]
+        workspaces = (self.usage(n, sizes).workspace for n in made if tensors_of(n))
+        return sum(map(sizes.span_bytes, inner)) + max(workspaces, default=0)
+
+    def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
+        """The most that it takes on zeros and, if its numbers matter, on varied ones."""
+        if not sizes.is_one_call([*tensors_involved(node), *map(val, node.all_input_nodes)]):
+            return None
+        runs = (False, True) if depends_on_values(node, self.pure) else (False,)
+        found = [usage for varied in runs if (usage := self._run(node, sizes, layouts, varied))]
+        if not found:
+            return None
+        largest = max(found, key=lambda each: sum(each.result_bytes))
+        return largest._replace(workspace=max(each.workspace for each in found))
+
+    def _run(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None, varied: bool) -> Usage | None:
+        if (size := _probe_bytes(node, sizes, varied)) > (self.affordable or 0):
+            self.smallest_deferred = min(self.smallest_deferred, size)
+            return None
+        remaining = list(layouts or ())
+
+        def describe(argument: fx.Node) -> Any:
+            value = val(argument)
+            if not isinstance(value, torch.Tensor):
+                return sizes(value) if isinstance(value, torch.SymInt) else 1.0 if isinstance(value, Symbolic) else None
+            shape, stride = sizes.shape(value), tuple(map(sizes, value.stride()))
+            if remaining and remaining[0][0] == shape and len(remaining[0][1]) == len(shape):
+                stride = remaining.pop(0)[1]
+            elif self.inductor and op_name(node.target) in work.CONVOLUTIONS and value.is_cpu and len(shape) == 4:
+                stride = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1])  # channels last
+            contents = varied_contents(node, value) if varied else Contents.ZEROS
+            return Scratch(shape, stride, value.dtype, value.device, contents, value.is_conj(), value.is_neg())
+
+        call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
+        key = call, tensors_involved(node)[0].device
+        try:
+            self._measurements[key] = _measured(*key, torch.get_num_threads())
+        except MemoryError:
+            self.out_of_memory.add(op_name(node.target))
+            return None
+        return self._measurements[key]
+
+
+def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:
+    """The memory needed to run it once: its results and its largest input.
+
+    Any plan with the op takes as much, unless that input is one of the graph's. On a CPU those are left out, since
+    zeros that are only read take no memory. Varied numbers do, so there every input counts.
+    """
+    if varied:
+        return sum(map(sizes.span_bytes, tensors_involved(node)))
+    inputs = [n for n in node.all_input_nodes if is_tensor(n)]
+    real = [val(n) for n in inputs if not (val(n).is_cpu and storage_root(n).op == "placeholder")]
+    return sum(map(sizes.span_bytes, tensors_of(node))) + max(map(sizes.span_bytes, real), default=0)
+
+
+@lru_cache(maxsize=MEASUREMENTS_CACHED)
+def _measured(call: Call, device: torch.device, threads: int) -> Usage | None:
+    """`threads` is in the key because CPU kernels have scratch space for each. A lack of memory is not cached."""
+    strides: list[tuple[int, ...]] = []
+    try:
+        found = allocated_by(lambda: call.prepare(strides), device)
+    except (RuntimeError, OSError, IndexError, ValueError, TypeError) as error:
+        if isinstance(error, torch.OutOfMemoryError | OSError) or "can't allocate memory" in str(error):
+            raise MemoryError from None
+        return None  # made-up numbers are not valid input for every op
+    return found and Usage(found[0], tuple(found[1]), tuple(strides))
+
+
+def _unwrapped(node: fx.Node) -> fx.Node:
+    """The random op inside a call that saves or replays its generator's state."""
+    args = node.args[1:] if is_operator(node.args[1]) else node.args
+    inner = fx.Graph().call_function(args[0])  # type: ignore[arg-type]
+    kwargs = {name: value for name, value in node.kwargs.items() if name != "gpu"}
+    inner._args, inner._kwargs, inner.meta = args[1:], kwargs, node.meta  # without becoming a user of its inputs
+    inner._input_nodes = dict.fromkeys(other for other in tree_leaves((args[1:], kwargs)) if isinstance(other, fx.Node))
+    return inner

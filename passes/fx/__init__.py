@@ -1,0 +1,1 @@
+"""Helpers for reading and editing FX graphs, which all passes share."""

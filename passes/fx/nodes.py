@@ -1,0 +1,153 @@
+"""Small questions about the nodes of a joint graph, shared by the passes."""
+
+import operator
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import (
+    has_tag,
+    is_higher_order,
+    is_operator,
+    named_arguments,
+    op_name,
+    returns_view,
+    same_storage,
+    tree_leaves,
+)
+
+BACKWARD = "remat_backward"  # in every node's meta: whether it belongs to the backward
+REPEATS = "remat_repeats"  # in a tile's meta: the name of the node that it computes a second time, for the backward
+ADDS_IN_PLACE = "remat_adds_in_place"  # in the meta of an op in a loop's body that adds to one of the loop's sums
+LOOP_NAME = "remat_loop_name"  # in a loop's meta: its name before it was copied
+LOOP_WORKSPACE = "remat_loop_workspace"  # in a loop's meta: the bytes that its compiled body takes
+HOISTED = "remat_hoisted"  # in the meta of an op of the backward that tiling runs in the forward, with a tangent of 1
+SCALES = "remat_scales"  # in the meta of an op that scales a gradient by a scalar, or zeroes it, and may do so in place
+CHANNELS_LAST = "remat_channels_last"  # This marks a copy that is made for a convolution to read.
+UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled
+SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
+RESHAPE, UNSAFE_VIEW = torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default
+NAMES_CACHED = 4096  # meant to cover one large model's modules, while bounding what a long process keeps
+COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
+
+
+def op_names(names: str, namespace: str = "aten") -> frozenset[str]:
+    """As `op_name` gives them. A name with a dot has its own namespace."""
+    return frozenset(name if "." in name else f"{namespace}.{name}" for name in names.split())
+
+
+def val(node: fx.Node) -> Any:
+    """The node's traced result: fake tensors, symbolic numbers or None."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, fx.Node) and isinstance(val(node), torch.Tensor)
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    if isinstance(value := val(node), torch.Tensor):  # the usual case, for which flattening is slow
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def tensors_involved(node: fx.Node) -> list[torch.Tensor]:
+    """Its results, then its inputs."""
+    return [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
+
+
+def dtypes_of(result: object) -> list[torch.dtype | None]:
+    return [getattr(leaf, "dtype", None) for leaf in tree_leaves(result)]
+
+
+def device_of(node: fx.Node) -> torch.device:
+    """The device of its first result."""
+    return tensors_of(node)[0].device
+
+
+def in_backward(node: fx.Node) -> bool:
+    return bool(node.meta[BACKWARD])
+
+
+def namespace(node: fx.Node) -> str:
+    return op_name(node.target).rpartition(".")[0]
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The call that made this value: for an element of a tuple, the call that made the tuple."""
+    return node.all_input_nodes[0] if is_getitem(node) else node
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose storage this one shares, if it is a view."""
+    if node.op != "call_function" or not node.args or not isinstance(base := node.args[0], fx.Node):
+        return None
+    if is_getitem(node):
+        return base if viewed(base) else None
+    if node.target is RESHAPE:
+        return base if same_storage(val(node), val(base)) else None
+    is_view = returns_view(node.target) and namespace(node) in ("aten", "prims")
+    return base if is_view or node.target is UNSAFE_VIEW else None
+
+
+def storage_root(node: fx.Node) -> fx.Node:
+    while base := viewed(node):
+        node = base
+    return node
+
+
+def readers(node: fx.Node) -> Iterable[fx.Node]:
+    """The ops that read a storage, through any views."""
+    for user in node.users:
+        yield from readers(user) if viewed(user) is node else (user,)
+
+
+def is_scalar_expression(node: fx.Node) -> bool:
+    """Arithmetic on sizes, or a float read from a tensor, which cannot be handed to the backward as a number."""
+    if node.op != "call_function" or is_getitem(node) or is_higher_order(node.target):
+        return False
+    if node.target is torch.ops.aten._local_scalar_dense.default:
+        return not isinstance(val(node), torch.SymInt | int) or isinstance(val(node), bool)
+    return not is_operator(node.target) and not any(map(is_tensor, [node, *node.all_input_nodes]))
+
+
+def computes(node: fx.Node) -> bool:
+    """Whether it is a call, and neither a view nor arithmetic on sizes."""
+    return node.op == "call_function" and not viewed(node) and not is_scalar_expression(node)
+
+
+def bodies_of(node: fx.Node, owner: fx.GraphModule | None) -> list[fx.GraphModule]:
+    """The subgraphs that a higher-order op calls, such as the branches of `cond`. They are attributes of `owner`."""
+    attributes = [getattr(owner, str(other.target), None) for other in node.all_input_nodes if other.op == "get_attr"]
+    return [attribute for attribute in attributes if isinstance(attribute, fx.GraphModule)]
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether it draws from a generator. Fused attention is tagged so even when it has no dropout."""
+    if not has_tag(node.target, torch.Tag.nondeterministic_seeded):
+        return False
+    return namespace(node) != "aten" or named_arguments(node).get("dropout_p") != 0
+
+
+def is_collective(node: fx.Node) -> bool:
+    return namespace(node) in COLLECTIVES
+
+
+def source_line(node: fx.Node) -> str:
+    return _last_own_frame(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=NAMES_CACHED)
+def _last_own_frame(trace: str) -> str:
+    frames = [(PurePath(file), line) for file, line in re.findall(r'File "(.*?)", line (\d+)', trace)]
+    own = [frame for frame in frames if "torch" not in frame[0].parts] or frames
+    return f"{own[-1][0].name}:{own[-1][1]}" if own else ""

@@ -1,0 +1,175 @@
+"""Gives fused attention no mask of queries x keys where `is_causal` and one row of padding say the same.
+
+Under torch.compile, transformers builds such a mask from positions even for a batch with no padding, because it cannot
+look at the batch. At 65,536 tokens that takes 8 GiB.
+"""
+
+import operator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from remat.adapter.ops import argument_names, named_arguments, op_name
+from remat.passes.analysis.positions import SAME_VALUES, Affine, Positions
+from remat.passes.fx.clean import with_ancestors
+from remat.passes.fx.editing import insert
+from remat.passes.fx.nodes import in_backward, is_getitem, is_tensor, storage_root, val
+from remat.passes.fx.shapes import shape_of
+
+aten = torch.ops.aten
+
+BACKWARDS = {
+    getattr(aten, name).default: getattr(aten, f"{name}_backward").default
+    for name in (
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    )
+}
+CAUSAL = Affine(0, {-2: 1, -1: -1})  # the query's position less the key's, which must not be negative
+ALIGNMENT = 16  # elements: CUDA's kernels want each row of the mask to start at a multiple of 16 bytes
+
+
+def mask_of(call: fx.Node) -> fx.Node | None:
+    return named_arguments(call)[_mask_name(call)]
+
+
+def _mask_name(call: fx.Node) -> str:
+    return "attn_mask" if "for_cpu" in op_name(call.target) else "attn_bias"
+
+
+def backward_of(call: fx.Node) -> fx.Node | None:
+    readers = [reader for result in call.users for reader in result.users]
+    return next((n for n in readers if n.target is BACKWARDS[call.target] and _reads_statistics(n, call)), None)
+
+
+def _reads_statistics(backward: fx.Node, call: fx.Node) -> bool:
+    statistics = named_arguments(backward)["logsumexp"]
+    return is_getitem(statistics) and statistics.args[0] is call
+
+
+class _Terms(NamedTuple):
+    """A mask as a conjunction."""
+
+    causal: bool
+    of_keys: tuple[fx.Node, ...]  # the same for every query
+
+
+def simplify_masks(graph: fx.Graph) -> None:
+    """Leaves the old masks' nodes, which nothing may read any more."""
+    positions, biases = Positions(), {}
+    backwards = [node for op in BACKWARDS.values() for node in graph.find_nodes(op="call_function", target=op)]
+    paired = {node: backward_of(node) for node in graph.nodes if node.target in BACKWARDS}
+    if not set(paired.values()).issuperset(backwards):
+        return  # a forward and its backward have to change together
+    for call, backward in paired.items():
+        mask, given = mask_of(call), named_arguments(call)
+        allowed = _allowed(mask, positions) if mask and not given["is_causal"] else None
+        if not (mask and allowed) or shape_of(allowed)[-2:-1] in ((), (1,)) or (backward and _has_gradient(backward)):
+            continue
+        lengths = shape_of(given["query"])[-2], shape_of(given["key"])[-2]
+        terms = _terms(allowed, positions) if shape_of(allowed)[-2:] == lengths else None
+        # With more keys than queries, kernels differ in where they put the diagonal.
+        if not terms or (terms.causal and lengths[0] != lengths[1]):
+            continue
+        if terms.causal and terms.of_keys and "cudnn" in op_name(call.target):
+            continue  # it is not known to take both
+        if terms.of_keys and (key := (terms.of_keys, val(mask).dtype, call.target, shape_of(mask))) not in biases:
+            biases[key] = _bias(call, mask, terms.of_keys)
+        for node in filter(None, (call, backward)):
+            _set(node, _mask_name(node), biases[key] if terms.of_keys else None)
+            _set(node, "is_causal", terms.causal)
+
+
+def masks_made_from(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
+    """Return the values by which these inputs alone become attention's mask, such as its form in floats.
+
+    If every block of a model is given one mask, no block should hold a copy of its own.
+    """
+    found = set[fx.Node]()
+    for mask in filter(None, (mask_of(node) for node in graph.nodes if inputs and node.target in BACKWARDS)):
+        made = {node for node in with_ancestors([mask]) if is_tensor(node) and not in_backward(node)}
+        if {node for node in made if node.op == "placeholder"} <= inputs:
+            found |= {node for node in made if node.op == "call_function" and storage_root(node) is node}
+    return found
+
+
+def _has_gradient(backward: fx.Node) -> bool:
+    return any(named_arguments(backward).get("grad_input_mask", ())[3:])
+
+
+def _allowed(mask: fx.Node, positions: Positions) -> fx.Node | None:
+    """The booleans that a mask of zeros and minus infinity was made from."""
+    while op_name(mask.target) in SAME_VALUES or _is_aligned_copy(mask):
+        mask = storage_root(mask).args[0] if _is_aligned_copy(mask) else mask.args[0]  # type: ignore[assignment]
+    if mask.target is not aten.where.self:
+        return None
+    allowed, *values = mask.args
+    return allowed if list(map(positions.of, values)) == [Affine(0), Affine(-torch.inf)] else None  # type: ignore
+
+
+def _is_aligned_copy(node: fx.Node) -> bool:
+    """Torch pads the rows of a mask for CUDA's kernels, and slices the padding off again."""
+    padded = node.all_input_nodes[0] if node.target is aten.slice.Tensor else node
+    if padded is node or padded.target is not aten.constant_pad_nd.default:
+        return False
+    given, (before, *after) = named_arguments(node), named_arguments(padded)["pad"]
+    is_prefix = not given["start"] and given["step"] == 1 and before == 0 and len(after) == 1
+    return bool(is_prefix) and shape_of(node) == shape_of(padded.all_input_nodes[0])
+
+
+def _terms(node: fx.Node, positions: Positions) -> _Terms | None:
+    name = op_name(node.target)
+    if positions.of(node) == Affine(True):
+        return _Terms(False, ())
+    if positions.not_negative(node) == CAUSAL:
+        return _Terms(True, ())
+    if shape_of(node)[-2:-1] == (1,) and len(shape_of(node)) == 4:
+        return _Terms(False, (node,))
+    if name in SAME_VALUES:
+        return _terms(node.all_input_nodes[0], positions)
+    operands: Any = node.args
+    if name in ("aten.bitwise_and", "aten.logical_and") and all(
+        is_tensor(n) and val(n).dtype is torch.bool for n in operands
+    ):
+        left, right = (_terms(operand, positions) for operand in operands)
+        return left and right and _Terms(left.causal or right.causal, left.of_keys + right.of_keys)
+    return None
+
+
+def _bias(call: fx.Node, mask: fx.Node, of_keys: tuple[fx.Node, ...]) -> fx.Node:
+    """One row for all queries, laid out as the kernel wants it."""
+    like, add = val(mask), partial(insert, mask, call, in_backward(mask))
+
+    def size(node: fx.Node, dim: int) -> Any:
+        return found if isinstance(found := val(node).shape[dim], int) else add(aten.sym_size.int, node, dim)
+
+    given, allowed = named_arguments(call), of_keys[0]
+    for other in of_keys[1:]:
+        allowed = add(aten.bitwise_and.Tensor, allowed, other)
+    zero, minus_infinity = (
+        add(aten.full.default, [], n, dtype=like.dtype, device=like.device) for n in (0, -torch.inf)
+    )
+    keys = size(given["key"], 2)
+    row = add(aten.where.self, add(aten.expand.default, allowed, [-1, -1, -1, keys]), zero, minus_infinity)
+    if "for_cpu" in op_name(call.target):
+        return row
+    if not isinstance(keys, int) or keys % ALIGNMENT:
+        room = (
+            ALIGNMENT - keys % ALIGNMENT
+            if isinstance(keys, int)
+            else add(operator.sub, ALIGNMENT, add(operator.mod, keys, ALIGNMENT))
+        )
+        row = add(aten.slice.Tensor, add(aten.constant_pad_nd.default, row, [0, room], 0.0), -1, 0, keys)
+    heads = -1 if shape_of(mask)[1] == 1 else size(given["query"], 1)
+    return add(aten.expand.default, row, [size(given["query"], 0), heads, size(given["query"], 2), keys])
+
+
+def _set(call: fx.Node, name: str, value: Any) -> None:
+    names = argument_names(call.target)  # type: ignore[arg-type]
+    if names.index(name) < len(call.args):
+        call.update_arg(names.index(name), value)
+    else:
+        call.update_kwarg(name, value)

@@ -1,0 +1,1 @@
+"""The functions that users call: `compile`, `partitioner`, `verify`, `measure` and `report`."""

@@ -1,0 +1,1 @@
+"""Takes a joint graph through the passes, and compiles the functions that its plans call."""

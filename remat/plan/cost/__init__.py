@@ -1,0 +1,1 @@
+"""Predicts how long an op takes on a device."""

@@ -1,0 +1,73 @@
+"""Seconds for each op: a roofline over its FLOPs and the bytes that it moves."""
+
+from dataclasses import replace
+
+from remat.plan.cost.devices import DISK_BYTES_PER_SECOND, Device
+from remat.plan.graph import Graph, Kind, Op, Unit, Work
+
+# The share of a device's nominal rate that library kernels are taken to reach. Plans depend on how ops compare, more
+# than on their seconds; `python -m bench.suites.costs` checks them against measured times.
+EFFICIENCY = {Unit.MATMUL: 0.75, Unit.CONVOLUTION: 0.7, Unit.ATTENTION: 0.5}
+# A CPU's convolution computes at nearly its full rate, but waits for its memory traffic on top of that.
+CPU_CONVOLUTION_EFFICIENCY = 0.95
+# Elementwise code has no fused multiply-adds to count twice, and waits on its loads.
+ELEMENTWISE_EFFICIENCY = 0.25
+# A transfer that compute hides still costs launches and memory bandwidth.
+LEAST_EXPOSED_SHARE = 0.1
+
+
+def bytes_read(graph: Graph, op: Op) -> tuple[int, ...]:
+    return op.reads or tuple(graph.values[value].bytes for value in op.inputs)
+
+
+def arithmetic_seconds(arithmetic: int, device: Device) -> float:
+    return arithmetic / (device.single_flops * ELEMENTWISE_EFFICIENCY)
+
+
+def _dtype(graph: Graph, op: Op) -> str:
+    """The dtype that an op computes in: its result's, unless it is a product of 8-bit operands."""
+    operands = [graph.values[value].dtype for value in op.inputs if op.flops]
+    narrow = [dtype for dtype in operands if dtype == "int8" or dtype.startswith("float8")]
+    return narrow[0] if narrow else graph.values[op.outputs[0]].dtype if op.outputs else ""
+
+
+def work_of(graph: Graph, op: Op) -> Work:
+    moved = sum(bytes_read(graph, op)) + sum(graph.values[value].bytes for value in op.outputs)
+    return Work(op.flops, op.unit, op.arithmetic, moved, _dtype(graph, op))
+
+
+def op_seconds(graph: Graph, op: Op, device: Device) -> float:
+    return sum(work.runs * _seconds(work, device) for work in op.body or [work_of(graph, op)])
+
+
+def _seconds(work: Work, device: Device) -> float:
+    nominal = work.flops / device.flops(work.unit, work.dtype)
+    traffic = work.bytes / device.bytes_per_second
+    if work.unit is Unit.CONVOLUTION and device.type == "cpu":
+        return device.launch_seconds + nominal / CPU_CONVOLUTION_EFFICIENCY + traffic
+    slowdown = device.single_flops / device.double_flops if work.dtype == "float64" else 1
+    compute = nominal / EFFICIENCY[work.unit] + slowdown * arithmetic_seconds(work.arithmetic, device)
+    return device.launch_seconds + max(compute, traffic)
+
+
+def timed(graph: Graph, device: Device) -> Graph:
+    """The graph with every op's seconds set for a device."""
+    return replace(graph, ops=tuple(replace(op, seconds=op_seconds(graph, op, device)) for op in graph.ops))
+
+
+def priced(graph: Graph, device: Device, offload_to_host: bool = False) -> Graph:
+    """The same, with the price of offloading too."""
+    return with_offload_priced(timed(graph, device), device, offload_to_host)
+
+
+def with_offload_priced(graph: Graph, device: Device, offload_to_host: bool) -> Graph:
+    """For a graph whose ops have their seconds."""
+    ops = graph.ops
+    # Each offloaded byte moves twice: out, and back.
+    if not offload_to_host or not device.link_bytes_per_second:
+        return Graph(graph.values, ops, 2 / DISK_BYTES_PER_SECOND)
+    # Transfers overlap with compute, so only the part that the forward is too short to hide is paid for.
+    saved = sum(value.bytes for value in graph.values if value.offloadable and value.kind is Kind.ACTIVATION)
+    transfer = saved / device.link_bytes_per_second
+    hidden = sum(op.seconds for op in ops if not op.backward) / transfer if transfer else 1
+    return Graph(graph.values, ops, 2 * max(LEAST_EXPOSED_SHARE, 1 - hidden) / device.link_bytes_per_second)

@@ -1,0 +1,1 @@
+"""Works out what compiled code, gradients and the allocator take."""

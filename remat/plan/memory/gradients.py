@@ -1,0 +1,92 @@
+"""Gradients that leave the backward early: which of them are then freed, and in which segments they leave.
+
+A gradient is *handed over* to autograd after the last read of it and of its parameter, which a hook may update. It is
+*released* if its memory is free from then on.
+"""
+
+from collections.abc import Container, Set
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from remat.plan.check import Playback, check
+from remat.plan.graph import Action, Graph, Plan
+from remat.plan.search.timeline import replanned_for
+
+# Each segment costs an autograd node in every step, so small gradients wait for each other where the peak allows.
+MOST_SEGMENTS = 32
+SMALLEST_SEGMENT = 2**20  # bytes
+
+
+class Fate(Enum):
+    """What autograd did with a parameter's gradient."""
+
+    KEPT = auto()  # as its new `.grad`
+    ADDED = auto()  # to its `.grad`
+    CONSUMED = auto()  # a hook took `.grad` away again
+    BUFFERED = auto()  # until another part of the step had given its share, or for `autograd.grad` to return
+
+
+class Segment(NamedTuple):
+    """Gradients that a compiled backward hands over together."""
+
+    positions: tuple[int, ...]  # among its outputs
+    parameters: tuple[int, ...]  # the positions of the inputs that it must have finished reading by then
+
+
+def is_released(fates: Set[Fate], accumulated_are_set_aside: bool) -> bool:
+    """By all the fates that it has been seen to have.
+
+    One that is added is kept after each `zero_grad`, so it is released only if there is room set aside for that.
+    """
+    is_added = accumulated_are_set_aside and Fate.ADDED in fates and Fate.BUFFERED not in fates
+    return is_added or fates == {Fate.CONSUMED}
+
+
+def releasing(graph: Graph, parameters: Container[int], plan: Plan | None = None) -> Graph:
+    """With the gradients of these parameters released, but for any that `plan` offloads until the end."""
+    offloaded = {value for action, value in plan.schedule if action is Action.LOAD} if plan else ()
+    released = {
+        index
+        for index, value in enumerate(graph.values)
+        if value.parameters and index not in offloaded and all(p in parameters for p in value.parameters)
+    }
+    if not released:
+        return graph
+    values, ops = list(graph.values), list(graph.ops)
+    for index in released:
+        values[index] = replace(values[index], released=True, offloadable=False)
+        for user in graph.users[index]:
+            ops[user] = replace(ops[user], overwrites=tuple(value for value in ops[user].overwrites if value != index))
+    inputs = tuple(value for value in ops[-1].inputs if value not in released)  # the last op takes over the gradients
+    ops[-1] = replace(ops[-1], inputs=inputs, reads=(0,) * len(inputs))
+    return replace(graph, values=tuple(values), ops=tuple(ops))
+
+
+def segments_of(graph: Graph, plan: Plan, playback: Playback, within_peak: bool) -> list[list[int]]:
+    """The gradients that are handed over together, in order. Any others leave at the end.
+
+    With `within_peak`, waiting raises neither the plan's peak nor the one that it would have with every gradient
+    released, so the same code serves whatever their fates are. `playback` is updated for the waiting.
+    """
+    freest = releasing(graph, range(len(graph.values)), plan)
+    earliest = check(freest, replanned_for(freest, plan))
+    gradients = [i for i in earliest.instances if i.value is not None and freest.values[i.value].released]
+    gradients.sort(key=lambda instance: instance.death)
+    large_enough = max(sum(instance.bytes for instance in gradients) / MOST_SEGMENTS, SMALLEST_SEGMENT)
+    profiles = [(p.memory, max(p.memory[p.backward_start :])) for p in (earliest, playback) if within_peak]
+    planned = {instance.value: instance for instance in playback.instances}
+    segments: list[list[int]] = []
+    waiting: list[int] = []
+    for gradient, until in zip(gradients, [*(later.death for later in gradients[1:]), len(plan.schedule) - 1]):
+        assert gradient.value is not None
+        waiting.append(gradient.value)
+        size, times = sum(graph.values[value].bytes for value in waiting), slice(gradient.death + 1, until + 1)
+        if until > gradient.death and (
+            size >= large_enough or any(max(memory[times]) + size > peak for memory, peak in profiles)
+        ):
+            segments.append(waiting)
+            waiting = []
+        for value in waiting:
+            planned[value].death = max(planned[value].death, until)
+    return segments

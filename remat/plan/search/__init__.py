@@ -1,0 +1,1 @@
+"""Searches the schedules of one graph for its frontier of plans."""

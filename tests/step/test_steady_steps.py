@@ -1,0 +1,53 @@
+"""A step that repeats does little work of its own, and still notices a change at once."""
+
+import pytest
+import torch
+
+import remat
+from remat.plan.budget import Budget
+from remat.runtime.gates import is_gate
+from remat.step.coordinator import Coordinator
+from remat.step.device_usage import STEPS_BETWEEN_READINGS, DeviceUsage
+from tests.support import compiled, mlp
+
+
+def has_gates(loss):
+    return any(is_gate(source) for source, _ in loss.grad_fn.next_functions)
+
+
+@pytest.mark.parametrize("budget", ["auto", "100%"])
+def test_a_tiny_step_has_no_gates_and_no_updates_until_its_loop_changes(budget, monkeypatch):
+    model, x = mlp(), torch.randn(4, 32)
+    expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    run, updates, update = compiled(lambda x: model(x).sum(), budget=budget), [], Coordinator._update
+    monkeypatch.setattr(Coordinator, "_update", lambda *args, **kwargs: updates.append(0) or update(*args, **kwargs))
+    for step in range(40):
+        if step == 4:
+            updates.clear()
+        model.zero_grad()
+        (loss := run(x)).backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(expected), rtol=0, atol=0)
+    assert not (updates or has_gates(loss) or remat.report().accumulated_bytes)
+
+    run(x).backward()
+    assert updates and bool(remat.report().accumulated_bytes) == (budget == "auto")
+
+    model.zero_grad()
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    assert has_gates(run(x))
+
+
+def test_a_device_with_ample_room_is_read_seldom_until_the_step_grows(monkeypatch):
+    readings = []
+    monkeypatch.setattr("remat.step.device_usage.live_cpu_bytes", lambda: readings.append(0) or 0)
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    usage = DeviceUsage(Budget("total", 2**30), torch.device("cpu"), 0)
+
+    def readings_in_a_period(peak):
+        readings.clear()
+        for _ in range(STEPS_BETWEEN_READINGS):
+            usage.step_starts(0, peak, is_compiling=False)
+        return len(readings)
+
+    assert [readings_in_a_period(peak) for peak in (2**20, 2**20, 2**25)] == [17, 1, 32]
