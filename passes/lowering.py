@@ -1,19 +1,24 @@
 """Turns a joint FX graph into the planner's graph of values and ops, which has no torch objects in it."""
 
+import math
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import is_dense, op_name, written_arguments
+from remat.adapter.ops import is_dense, is_higher_order, op_name, tree_leaves, written_arguments
 from remat.adapter.rng import state_bytes
+from remat.adapter.symbols import expression
 from remat.adapter.triton import is_triton_kernel, kernel_name, written_tensors
+from remat.passes.analysis import generated
 from remat.passes.analysis.legality import Legality, is_unknown
-from remat.passes.analysis.storages import StorageCopies
+from remat.passes.analysis.storages import COPYING, StorageCopies
 from remat.passes.analysis.tangents import tangents_of
 from remat.passes.cost import work
 from remat.passes.cost.workspace import Usage, Workspaces
@@ -39,9 +44,11 @@ from remat.passes.fx.nodes import (
     viewed,
 )
 from remat.passes.fx.sizes import Sizes
-from remat.passes.joint.layouts import OTHER_LAYOUT
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Fusion, Graph, Kind, Op, Override, Unit, Value
+from remat.runtime.loops import LOOP
+from remat.runtime.products import IN_PLACE, SCALE
+from remat.runtime.writes import COMPACT
 
 SMALLEST_OFFLOAD = 2**16  # bytes; below this a transfer costs its latency and saves little
 
@@ -53,7 +60,6 @@ class Facts:
     num_fwd_outputs: int
     legality: Legality
     overrides: dict[fx.Node, Override]
-    absent_tangents: set[str]  # of outputs that the loss is expected not to use; see tangents.py
     workspaces: Workspaces
     device: Device
     device_type: str  # only tensors on this type of device count against the budget
@@ -92,6 +98,9 @@ class Lowering:
         self.gradients = outputs[len(self.returned) :]
         self.tangents = [n for n in joint.graph.find_nodes(op="placeholder") if in_backward(n)]
         self._first_equal = first_equal_calls(joint.graph)
+        self._like = {node: _first_equal_value(node, self._first_equal) for node in self.value_nodes}
+        self._described: dict[fx.Node, Op] = {}
+        self._values: dict[fx.Node, Value] = {}
         ops = list(self._outputs)
         # None stands for autograd's own work: making the tangents, and taking over the gradients.
         self.op_nodes = [*(n for n in ops if not in_backward(n)), None, *filter(in_backward, ops), None]
@@ -113,7 +122,8 @@ class Lowering:
             outputs.append(len(self.value_nodes))
             self.value_nodes.append(node)
 
-    def at(self, sizes: Sizes) -> Graph:
+    def at(self, sizes: Sizes, absent_tangents: Container[str] = ()) -> Graph:
+        """A call is given one zero in place of each of the `absent_tangents`, whose outputs its loss does not use."""
         first_equal = self._first_equal
         costs = {node: self._cost(node, sizes) for node in dict.fromkeys(map(first_equal.__getitem__, self._outputs))}
         usages = {node: self.facts.workspaces.usage(node, sizes) for node in costs}
@@ -121,7 +131,8 @@ class Lowering:
         kinds = {storage_root(node): Kind.GRADIENT for node in self.gradients if in_backward(storage_root(node))}
         kinds |= {storage_root(node): Kind.OUTPUT for node in self.returned}
         untraced = set() if self.facts.workspaces.inductor else _with_untraced_strides(usages, sizes)
-        values = tuple(self._value(node, kinds.get(node), sizes, usages) for node in self.value_nodes)
+        sized = cache(partial(self._sized, sizes, usages, absent_tangents))
+        values = tuple(self._value(node, kinds.get(node), *sized(self._like[node])) for node in self.value_nodes)
         early = {self.value_of[n]: inputs for n, inputs in self.facts.early.items() if producer(n) not in untraced}
         values = tuple(
             replace(value, parameters=tuple(map(self.value_of.__getitem__, early[index]))) if index in early else value
@@ -143,14 +154,27 @@ class Lowering:
     def allocation(self, size: int, device: torch.device) -> int:
         return self.facts.device.allocation(size) if device.type == self.facts.device_type else 0
 
-    def _value(self, node: fx.Node, kind: Kind | None, sizes: Sizes, usages: dict[fx.Node, Usage]) -> Value:
+    def _sized(
+        self, sizes: Sizes, usages: dict[fx.Node, Usage], absent_tangents: Container[str], node: fx.Node
+    ) -> tuple[int, tuple[int, ...]]:
+        """Return a value's bytes and its shape."""
+        if not isinstance(tensor := val(node), torch.Tensor):
+            return 0, ()
+        size = tensor.itemsize if node.name in absent_tangents else self._bytes(node, sizes, usages)
+        return self.allocation(size, tensor.device), sizes.shape(tensor)
+
+    def _value(self, node: fx.Node, kind: Kind | None, size: int, shape: tuple[int, ...]) -> Value:
+        if node not in self._values:
+            self._values[node] = self._unsized_value(node, kind)
+        return replace(self._values[node], bytes=size, shape=shape)
+
+    def _unsized_value(self, node: fx.Node, kind: Kind | None) -> Value:
         facts, tensor = self.facts, val(node)
         if node.op == "placeholder" and not in_backward(node):
             kind = Kind.INPUT
         kind = kind or (Kind.TEMPORARY if in_backward(node) else Kind.ACTIVATION)
         if not isinstance(tensor, torch.Tensor):
             return Value(node.name, 0, kind, keep="it is not a tensor")
-        size = self.allocation(self._bytes(node, sizes, usages), tensor.device)
         override = facts.overrides.get(node) if kind is Kind.ACTIVATION else None
         hints = facts.workspaces.hints
         movable = facts.offload and kind not in (Kind.INPUT, Kind.OUTPUT) and _fills_its_storage(tensor, hints)
@@ -161,21 +185,20 @@ class Lowering:
             stored = False  # the search delays one op at a time, so the two must count as one
         return Value(
             node.name,
-            size,
+            0,
             kind,
             dtype=str(tensor.dtype).removeprefix("torch."),
-            shape=sizes.shape(tensor),
             volatile=node in facts.legality.volatile,
             keep=facts.legality.kept.get(node),
             override=override,
-            offloadable=movable and (hints.span_bytes(tensor) >= SMALLEST_OFFLOAD or override is Override.OFFLOAD),
+            offloadable=movable and (hints.may_reach(tensor, SMALLEST_OFFLOAD) or override is Override.OFFLOAD),
             stored=stored,
         )
 
     def _bytes(self, node: fx.Node, sizes: Sizes, usages: dict[fx.Node, Usage]) -> int:
         tensor = val(node)
         if node.op == "placeholder":
-            return tensor.itemsize if node.name in self.facts.absent_tangents else sizes.span_bytes(tensor)
+            return sizes.span_bytes(tensor)
         if written_arguments(node) or node.meta.get(ADDS_IN_PLACE):
             return 0
         if node in self.copies.compact:
@@ -189,9 +212,9 @@ class Lowering:
             index = [leaf is not None for leaf in val(call)[: node.args[1]]].count(True) if is_getitem(node) else 0
             if index < len(measured):
                 return measured[index]
-        # Inductor lays out what it generates densely, whatever storage the traced op would have had.
-        generated = self.facts.workspaces.inductor and not work.calls_a_library(call)
-        return sizes.elements(tensor) * tensor.itemsize if generated else sizes.storage_bytes(tensor)
+        # Generated code allocates a result from its first element to its last, whatever storage tracing gave it.
+        is_compact = self.facts.workspaces.inductor and generated.is_generated(call)
+        return sizes.span_bytes(tensor) if is_compact else sizes.storage_bytes(tensor)
 
     def _cost(self, node: fx.Node, sizes: Sizes) -> _Cost:
         workspaces = self.facts.workspaces
@@ -199,7 +222,7 @@ class Lowering:
         if op_name(node.target) in work.GATHERS:
             read = [min(size, sizes.span_bytes(val(node))) for size in read]
         return _Cost(
-            work.fusion(node) if workspaces.inductor else Fusion.OPAQUE,
+            generated.fusion(node) if workspaces.inductor else Fusion.OPAQUE,
             work.flops(node, sizes),
             work.unit(node),
             work.arithmetic(node, sizes),
@@ -208,38 +231,54 @@ class Lowering:
         )
 
     def _op(self, node: fx.Node, values: tuple[Value, ...], sizes: Sizes, usage: Usage, cost: _Cost) -> Op:
-        facts, outputs, fusion = self.facts, tuple(self._outputs[node]), cost.fusion
-        written, reads = written_arguments(node), dict[int, int]()
+        if node not in self._described:
+            self._described[node] = self._unsized_op(node, cost)
+        op = self._described[node]
+        reads = dict.fromkeys(op.inputs, 0)
         for source, size in zip(node.all_input_nodes, cost.bytes_read):
-            for value in () if source in written else self._reads[source]:
-                reads[value] = min(reads.get(value, 0) + size, values[value].bytes)
-        tensors = tensors_of(node)
+            for value in reads.keys() & self._reads[source]:
+                reads[value] = min(reads[value] + size, values[value].bytes)
         unread = 0
-        if fusion is Fusion.OPAQUE and not is_tensor(node):
-            made = sum(usage.result_bytes) or sum(map(sizes.span_bytes, tensors))
-            unread = made - sum(values[value].bytes for value in outputs)
-        ban = facts.legality.bans.get(node)
+        if op.fusion is Fusion.OPAQUE and not is_tensor(node):
+            made = sum(usage.result_bytes) or sum(map(sizes.span_bytes, tensors_of(node)))
+            unread = made - sum(values[value].bytes for value in op.outputs)
+        workspace = self.facts.device.allocation(usage.workspace + max(unread, 0))
+        return replace(op, workspace=workspace, flops=cost.flops, arithmetic=cost.arithmetic, reads=(*reads.values(),))
+
+    def _unsized_op(self, node: fx.Node, cost: _Cost) -> Op:
+        written, tensors, ban = written_arguments(node), tensors_of(node), self.facts.legality.bans.get(node)
+        sources = (source for source in node.all_input_nodes if source not in written)
         return Op(
             node.name,
-            tuple(reads),
-            outputs,
+            tuple({value: None for source in sources for value in self._reads[source]}),
+            tuple(self._outputs[node]),
             backward=in_backward(node),
-            workspace=facts.device.allocation(usage.workspace + max(unread, 0)),
             ban=ban,
             ordered=cost.ordered,
             mutates=tuple(self.value_of[storage_root(target)] for target in written),
             state_bytes=state_bytes(node.target, tensors[0].device) if is_random(node) and not ban and tensors else 0,
-            fusion=fusion,
-            overwrites=self._overwritable(node, fusion, sizes),
-            flops=cost.flops,
+            fusion=cost.fusion,
+            overwrites=self._overwritable(node, cost.fusion),
             unit=cost.unit,
-            arithmetic=cost.arithmetic,
-            reads=tuple(reads.values()),
             target=kernel_name(node) if is_triton_kernel(node) else op_name(node.target),
             module=module_path(node),
             source=source_line(node),
             autocast=str(autocast_of(node)),
         )
+
+    def values_behind(self, node: fx.Node) -> Iterable[int]:
+        """Return the values that reading a node reads: its own, or those that it is a view or a size of."""
+        return self._reads[node]
+
+    def target_of(self, node: fx.Node) -> Any:
+        """Return the op to call for a node. Some have one that takes less memory than the traced op does."""
+        if node in self.copies.compact:
+            return COMPACT[node.target]
+        if node.meta.get(ADDS_IN_PLACE):
+            return IN_PLACE[node.target]
+        if not self.scales_in_place(node):
+            return node.target
+        return SCALE if in_backward(node) and not in_backward(node.all_input_nodes[0]) else IN_PLACE[node.target]
 
     def scales_in_place(self, node: fx.Node) -> bool:
         """Inductor writes over a saved value by itself."""
@@ -252,29 +291,39 @@ class Lowering:
         others = {reader for reader in readers(root) if reader is not node}
         return is_whole and root.op == "call_function" and others <= with_ancestors(node.all_input_nodes[1:])
 
-    def _overwritable(self, node: fx.Node, fusion: Fusion, sizes: Sizes) -> tuple[int, ...]:
+    def _overwritable(self, node: fx.Node, fusion: Fusion) -> tuple[int, ...]:
         """The inputs whose memory the result may take: each element is read only where the result's is written."""
-        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")):
+        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")) or self.scales_in_place(node):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
-        if self.scales_in_place(node):
-            return tuple(self._reads[node.all_input_nodes[0]])
-        if is_triton_kernel(node) and self.facts.workspaces.inductor:
-            # Inductor lets the kernel write in place, unless the tensor is an input of the graph or saved.
-            roots = [storage_root(tensor) for tensor in written_tensors(node)]
-            own = (root for root in roots if root.op == "call_function" and in_backward(root) == in_backward(node))
-            return tuple({self.value_of[root]: None for root in own})
+        if is_triton_kernel(node):
+            roots = [storage_root(leaf) for leaf in tree_leaves(node.kwargs) if isinstance(leaf, fx.Node)]
+            written = map(storage_root, written_tensors(node))
+            return tuple(self.value_of[root] for root in written if roots.count(root) == 1 and self._is_own(root))
         if fusion is not Fusion.INLINE or not work.is_elementwise(node):
             return ()
-        result, layout = val(node), layout_of(val(node))
-        aligned: dict[int, bool] = {}
+        layout, aligned = layout_of(val(node)), dict[int, bool]()
         for source in filter(is_tensor, node.all_input_nodes):
             root, tensor = storage_root(source), val(source)
             if root in self.value_of:
-                same = root.op != "placeholder" and layout_of(tensor) == layout
-                same = same and (root is source or sizes.span_bytes(val(root)) == sizes.span_bytes(result))
-                same = same and not work.scatters(root) and not source.meta.get(OTHER_LAYOUT)
+                is_whole = root is source or (_is_whole(val(root)) and _elements(val(root)) == _elements(tensor))
+                same = layout_of(tensor) == layout and _is_whole(tensor) and is_whole and self._is_own(root)
                 aligned[self.value_of[root]] = same and aligned.get(self.value_of[root], True)
         return tuple(value for value, same in aligned.items() if same)
+
+    def _is_own(self, root: fx.Node) -> bool:
+        """Return whether only the graph can refer to this memory. A custom op may keep a tensor or return one that it
+        keeps, a body may return its input, and a collective reads its input until it is waited for.
+        """
+
+        def lets_go(call: fx.Node) -> bool:
+            if call.target is LOOP or is_triton_kernel(call) or "flex_attention" in op_name(call.target):
+                return True
+            is_foreign = is_higher_order(call.target) or is_unknown(call, self.facts.workspaces.pure)
+            return not (is_foreign or is_collective(call) or written_arguments(call) or call.meta.get(ADDS_IN_PLACE))
+
+        is_complete = op_name(producer(root).target).endswith(".wait_tensor")
+        is_new = root.op == "call_function" and (is_complete or lets_go(producer(root)))
+        return is_new and all(lets_go(r) or op_name(r.target) == "aten.copy_" for r in readers(root))
 
     def delivery_bytes(self, sizes: Sizes, untraced_strides: Container[fx.Node] = ()) -> int:
         """What autograd allocates to set `.grad`.
@@ -300,6 +349,19 @@ class Lowering:
             else:
                 transient = max(transient, size)
         return lasting + transient
+
+
+def _first_equal_value(node: fx.Node, first_equal: Mapping[fx.Node, fx.Node]) -> fx.Node:
+    """Return the first node whose value is as large at every size. A copy of a storage is as large as that storage."""
+    return node if node.target in COPYING else first_equal[node]
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and is_dense(tensor) and expression(tensor.storage_offset()) == 0
+
+
+def _elements(tensor: torch.Tensor) -> object:
+    return sympy.expand(math.prod(map(expression, tensor.shape)))
 
 
 def is_held(tangent: fx.Node) -> bool:

@@ -1,38 +1,36 @@
-"""The torch.compile backend."""
+"""The torch.compile backend. It traces a graph once, and compiles the functions that all its plans call."""
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from remat.adapter import aot, autograd, dynamo
-from remat.adapter.ops import is_fake
+from remat.adapter import aot, dynamo, rng
+from remat.adapter.cpp_kernels import built_together
 from remat.adapter.recorder import close_recorder, not_recorded
-from remat.adapter.symbols import expression, guard_at_most
 from remat.capture import capturing
+from remat.compiler import cuda_graphs
+from remat.compiler.passes import Context, Level, run_passes
 from remat.compiler.program import Program, Setting, partition_region
-from remat.compilers import Compiler
 from remat.options import parse_options
-from remat.passes.analysis.weights import stamp_no_grad
-from remat.passes.dynamo.autocast import stamp
-from remat.passes.dynamo.custom_functions import detach_repeated_results
+from remat.passes.analysis.legality import Replay
+from remat.passes.codegen.signatures import signatures
 from remat.passes.dynamo.lazy_outputs import leave_out, wide_outputs
-from remat.passes.dynamo.module_paths import name_modules
 from remat.passes.fx.clean import results
-from remat.passes.fx.libraries import parameter_positions, split_4bit_products
-from remat.passes.fx.nodes import val
+from remat.passes.fx.editing import copy_of, pass_meta
+from remat.passes.fx.libraries import parameter_positions
+from remat.passes.joint.writes import written_inputs
 from remat.reporting import latest
 from remat.reporting.messages import near_the_limit, own_checkpointing
 from remat.runtime.lazy_outputs import with_lazy_outputs
 from remat.runtime.overlaps import guard_overlaps
+from remat.step.calls import Runner, backward_for_compiled_autograd, values_reader
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.model_call import current_call
-from remat.step.observe import compiled_model, has_own_checkpointing, observe_frame
+from remat.step.observe.frame import compiled_model, has_own_checkpointing, observe_frame
 from remat.util.garbage import collecting_seldom
 from remat.util.stack import with_stack_space
 
@@ -43,12 +41,7 @@ def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     with dynamo.errors_unwrapped():
-        coordinator = coordinator_for({"mode": mode, **(options or {})})
-        if coordinator.options.compiler != "inductor":
-            return compile_under(coordinator, module, inputs, Compiler)
-        from remat.graph_cache import CachingCompiler  # which imports Inductor
-
-        return compile_under(coordinator, module, inputs, CachingCompiler)
+        return Compilation(coordinator_for({"mode": mode, **(options or {})}), module, inputs).run()
 
 
 def coordinator_for(options: Mapping[str, Any]) -> Coordinator:
@@ -68,108 +61,132 @@ def _forget_everything() -> None:
 vars(compile_graph)["reset"] = _forget_everything  # torch._dynamo.reset() calls it
 
 
-@not_recorded()
-def compile_under(
-    coordinator: Coordinator,
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
-) -> Callable[..., Any]:
-    detach_repeated_results(module)
-    stamp(module)
-    stamp_no_grad(module)
-    split_4bit_products(module)
-    callers, call = dynamo.calling_modules(), current_call.get()
-    if (model := compiled_model(callers, call)) is not None:
-        owner = dynamo.frame_module()
-        name_modules(module, model, callers if owner is None else [*callers, owner])
-    if has_own_checkpointing(callers):
-        coordinator.warn_once([own_checkpointing()])
-    frame, strategy = observe_frame(module, inputs, callers, call), call.strategy if call else None
-    graph = CompiledGraph(frame, dynamo.retirement(), wide_outputs=wide_outputs(module), strategy=strategy)
-    count = len(results(module.graph))
-    lazy = leave_out(module, graph.wide_outputs) if coordinator.options.lazy_outputs else []
-    with coordinator.progress.compiling(graph.frame.name), collecting_seldom():
-        compiled = _compile(coordinator, graph, module, inputs, make_compiler)
-    return with_lazy_outputs(compiled, lazy, count) if lazy else compiled
+class Compilation:
+    """Takes one graph of Dynamo's to a function that chooses a plan at each call."""
 
+    keeps_traces = True
 
-def _compile(
-    coordinator: Coordinator,
-    graph: CompiledGraph,
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    make_compiler: Callable[[CompiledGraph, Coordinator], Compiler],
-) -> Callable[..., Any]:
-    """Compiles until the coordinator accepts the code. In each attempt, the partition function asks for a plan."""
-    unbacked, parameters = dynamo.unbacked_inputs(module), parameter_positions(module, inputs)
-    while True:
-        compiler, coordinator.progress.phase = make_compiler(graph, coordinator), "tracing"
-        partition = _partition_fn(coordinator, graph, compiler, partial(compiler.setting, parameters, unbacked))
-        compiled = with_stack_space(compiler.compile, module, inputs, partition)
-        if not graph.attempts:
-            _warn_near_the_limit(graph, coordinator)
-            # There is no backward, so it is no call of a step.
-            return guard_overlaps(compiled, module, inputs, compiler.written_inputs)
-        graph.audit = compiler.audit
-        if coordinator.accept(graph):
-            break
-    _guard(graph, unbacked)
-    _warn_near_the_limit(graph, coordinator)
-    forward = _reporting_calls(compiler.for_autograd(compiled), graph, coordinator, inputs)
-    return guard_overlaps(forward, module, inputs, compiler.written_inputs)
+    def __init__(self, coordinator: Coordinator, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self.coordinator, self.options, self.module, self.inputs = coordinator, coordinator.options, module, inputs
+        self.config: dict[str, Any] | None = None  # This is Inductor's.
+        self.uses_cuda_graphs = False
+        if self.options.compiler == "inductor":
+            from remat.adapter import inductor
 
+            self.config = inductor.config_of(self.options.mode, self.options.inductor)
+            self.uses_cuda_graphs = inductor.uses_cuda_graphs(self.config)
+        self.runner: Runner
 
-def _partition_fn(
-    coordinator: Coordinator, graph: CompiledGraph, compiler: Compiler, setting: Callable[[], Setting]
-) -> aot.PartitionFn:
-    def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **__: Any) -> Any:
-        if aot.is_nested_region(joint):
-            inner = replace(
-                setting(), is_parameter=lambda node: True, spare_tangents=False, why_at_the_end="it is a region"
-            )
-            return partition_region(joint, num_fwd_outputs, inner)
-        coordinator.progress.phase = "planning"
-        coordinator.plan(graph, Program(joint, num_fwd_outputs, setting()))
-        coordinator.progress.phase = "compiling"
-        return graph.program.emit(graph.choice, compiler.barriers)
+    @not_recorded()
+    def run(self) -> Callable[..., Any]:
+        module, misses = self.module, self.coordinator.misses
+        callers, self.model_call = dynamo.calling_modules(), current_call.get()
+        owners = [*callers, *filter(None, [dynamo.frame_module()])]
+        run_passes(Level.DYNAMO, module, Context(compiled_model(callers, self.model_call), owners))
+        if has_own_checkpointing(callers):
+            misses.warn_once([own_checkpointing()])
+        self.frame, self.wide_outputs = (
+            observe_frame(module, self.inputs, callers, self.model_call),
+            wide_outputs(module),
+        )
+        if dynamo.compilations_left() <= 1:
+            misses.warn_once([near_the_limit(self.frame.name)])
+        count = len(results(module.graph))
+        lazy = leave_out(module, self.wide_outputs) if self.options.lazy_outputs else []
+        self.examples = [
+            node.meta.get("example_value", node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")
+        ]
+        with self.coordinator.progress.compiling(self.frame.name, "tracing"), collecting_seldom():
+            traced = with_stack_space(self._trace, self.setting())
+            self.coordinator.progress.phase, program = "compiling", self.runner.graph.program
+            with built_together():
+                absent = frozenset() if self.runner.graph.history.uses_all_outputs else program.likely_unused
+                with_stack_space(program.untiled.code, program.hints, absent)
+        self.runner.traced = dynamo.without_wrapper(traced)
+        compiled = guard_overlaps(dynamo.untraced(self.runner.call), module, self.inputs, written_inputs(program.joint))
+        return with_lazy_outputs(compiled, lazy, count) if lazy else compiled
 
-    return partition
+    def setting(self) -> Setting:
+        parameters, config = parameter_positions(self.module, self.inputs), self.config
 
+        def replay(device: torch.device) -> Replay:
+            # Rewinding a generator is a call on the host, which a CUDA graph cannot capture.
+            return Replay() if config is None else Replay(not self.uses_cuda_graphs, rng.draws_repeat(device, config))
 
-def _guard(graph: CompiledGraph, unbacked: Mapping[Any, dynamo.UnbackedInput]) -> None:
-    bounds = graph.record.range.bounds
-    backed = {symbol: bound for symbol, bound in bounds.items() if symbol not in unbacked}
-    guard_at_most([val(node) for node in graph.program.joint.graph.nodes], backed)
-    for symbol in bounds.keys() & unbacked.keys():
-        unbacked[symbol].guard_at_most(bounds[symbol])
-    reference = weakref.ref(graph)  # Dynamo's guards can outlive a reset
+        return Setting(
+            self.options,
+            inductor=config is not None,
+            is_parameter=lambda node: aot.input_position(node) in parameters,
+            replay=replay,
+            config=config,
+            shared_inputs=tuple(sorted(self.frame.shared_inputs)),
+            why_at_the_end="a CUDA graph cannot pause" if self.uses_cuda_graphs else None,
+            hidden_sizes=dynamo.hidden_sizes(self.module),
+        )
 
-    def is_current() -> bool:
-        return (alive := reference()) is not None and alive.serves()
+    def _trace(self, setting: Setting) -> Callable[..., Any]:
+        def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **context: Any) -> Any:
+            if aot.is_nested_region(joint):
+                inner = replace(setting, is_parameter=lambda node: True, why_at_the_end="it is a region")
+                return partition_region(joint, num_fwd_outputs, inner)
+            self.on_joint(joint, {"num_fwd_outputs": num_fwd_outputs, **context})
+            return self._start(Program(joint, num_fwd_outputs, setting))
 
-    dynamo.recompile_unless(is_current, "remat has learned the whole step, and plans this graph again")
+        def inference(graph: fx.GraphModule) -> aot.Boxed:
+            forward, _ = copy_of(graph)
+            for node in forward.graph.nodes:
+                node.meta |= pass_meta(backward=False)  # Tracing marks no pass here, or the wrong one for a write.
+            self._add_runner(Program(forward, len(results(graph.graph)), setting), has_backward=False)
+            return self._forward()
 
+        stages = aot.Stages(partition, lambda _: self._forward(), lambda _: self._backward(), inference)
+        if self.config is None:
+            return aot.trace_with(self.module, self.inputs, stages)
+        from remat.adapter import aot_cache, inductor
+        from remat.compiler.cache import TraceCache
 
-def _warn_near_the_limit(graph: CompiledGraph, coordinator: Coordinator) -> None:
-    if dynamo.compilations_left() <= 1:
-        coordinator.warn_once([near_the_limit(graph.frame.name)])
+        cache = TraceCache(self.module, self.inputs, setting, self.frame.name) if self.keeps_traces else None
+        if cache and (kept := cache.read()):
+            _, backward = self._start(kept[0])
+            return aot_cache.compiled_from(kept[1], self.inputs, self._forward(), self._backward(), lambda: backward)
+        traced = inductor.trace_with(self.module, self.inputs, self.config, stages, bool(cache and cache.is_on))
+        if cache and self.runner.graph.has_backward:
+            cache.write(self.runner.graph.program, traced)
+        return traced
 
+    def on_joint(self, joint: fx.GraphModule, context: dict[str, Any]) -> None:
+        """A subclass may look at the joint graph before the passes, with the keywords of a partition function."""
 
-def _reporting_calls(
-    compiled: Callable[..., Any], graph: CompiledGraph, coordinator: Coordinator, inputs: Sequence[Any]
-) -> Any:
-    sizes = {index: expression(value) for index, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
-    symbols = {index: symbol for index, symbol in sizes.items() if symbol in graph.program.hints.values}
-    spares_tangents = bool(graph.program.absent_tangents)
+    def _start(self, program: Program) -> tuple[fx.GraphModule, fx.GraphModule]:
+        self._add_runner(program, has_backward=True)
+        graphs = signatures(program.joint, program.num_fwd_outputs, backward_for_compiled_autograd)
+        self.runner.follow(*graphs)
+        return graphs
 
-    def forward(*args: Any) -> Any:
-        # DDP tries each piece on fake tensors while it compiles the next.
-        if dynamo.is_compiling() and any(map(is_fake, args)):
-            return compiled(*args)
-        outputs = coordinator.forward_call(graph, {s: args[index] for index, s in symbols.items()}, compiled, args)
-        if spares_tangents:
-            autograd.pass_unused_gradients_as_none(outputs, graph)
-        return outputs
+    def _add_runner(self, program: Program, has_backward: bool) -> None:
+        symbols, values_of = values_reader(self.examples, [s.expr for s in program.symbols if s.hint is not None])
+        graph = CompiledGraph(
+            self.frame, self.coordinator.frames[self.frame.key, has_backward], program, has_backward, symbols
+        )
+        graph.wide_outputs, graph.strategy = self.wide_outputs, self.model_call.strategy if self.model_call else None
+        self.link(graph)
+        self.runner = Runner(graph, self.coordinator, values_of)
 
-    return dynamo.untraced(forward)
+    def link(self, graph: CompiledGraph) -> None:
+        """Say how the graph's plans become code."""
+        if self.uses_cuda_graphs and graph.program.torch_device.type == "cuda":
+            if reason := cuda_graphs.why_not_captured(graph.program):
+                graph.notes = [cuda_graphs.NOT_CAPTURED.format(reason)]
+            else:
+                graph.link, graph.is_captured = (
+                    cuda_graphs.linker(graph.program, aot.static_positions(self.module)),
+                    True,
+                )
+
+    def _forward(self) -> aot.Boxed:
+        forward = self.runner.forward
+        return aot.boxed(lambda inputs: forward(inputs))
+
+    def _backward(self) -> aot.Boxed:
+        backward = self.runner.backward
+        return aot.boxed(lambda inputs: backward(inputs))

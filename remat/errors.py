@@ -9,12 +9,12 @@ class OptionError(RematError, ValueError):
     """An unknown option, or a value that it does not take."""
 
 
-class BudgetError(RematError):
+class BudgetError(RematError, RuntimeError):
     """No plan fits the budget. A budget of `lowest_peak_bytes` would be met."""
 
     def __init__(self, message: str, lowest_peak_bytes: int) -> None:
-        super().__init__(message, lowest_peak_bytes)
+        super().__init__(message)
         self.lowest_peak_bytes = lowest_peak_bytes
 
-    def __str__(self) -> str:
-        return str(self.args[0])
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (self.args[0], self.lowest_peak_bytes)

@@ -14,7 +14,6 @@ from remat.backend import coordinator_for
 from remat.errors import RematError
 from remat.options import parse_options
 from remat.reporting.messages import NOTHING_REACHED, nothing_compiled
-from remat.step.reports import step_line
 
 __all__ = ["RematCallback"]
 
@@ -29,7 +28,7 @@ class RematCallback(TrainerCallback):
         parse_options(options)  # A mistake is then found before a model is loaded.
         self._given = options
         self._options: dict[str, Any] = {}  # These are known once the trainer is.
-        self._highest_peak, self._line = 0, ""
+        self._line = ""
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """An evaluation may come before any training."""
@@ -40,21 +39,21 @@ class RematCallback(TrainerCallback):
     ) -> None:
         """By now the trainer has its final model, has sharded it, and has turned checkpointing on."""
         self._compile(kwargs["model"], args)
-        self._highest_peak = coordinator_for(self._options).highest_peak = 0
+        coordinator_for(self._options).measurer.highest_peak = 0
         self._line = ""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """The model warns of its own calls, and this covers a trainer that goes around it."""
         coordinator = coordinator_for(self._options)
-        if coordinator.latest_step is None and not any(gist.startswith(NOTHING_REACHED) for gist in coordinator.warned):
-            coordinator.warn_once([nothing_compiled(None, None)])
+        misses = coordinator.misses
+        if coordinator.history.latest is None and not any(gist.startswith(NOTHING_REACHED) for gist in misses.warned):
+            misses.warn_once([nothing_compiled(None, None)])
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """Add the plan's line, if it is new."""
         coordinator = coordinator_for(self._options)
-        if (step := coordinator.latest_step) is None:
+        if (line := coordinator.summary()) is None:
             return
-        self._highest_peak, line = step_line(step, max(self._highest_peak, coordinator.highest_peak))
         if line != self._line:
             for logs in (kwargs["logs"], *state.log_history[-1:]):  # The history has a copy.
                 logs["remat"] = line  # type: ignore[assignment]

@@ -42,11 +42,12 @@ def fresh_compiler():
 
 @pytest.fixture(autouse=True)
 def own_graphs(monkeypatch):
-    """No test restarts from another's graphs or plans, which may have been made with parts of remat replaced."""
-    from remat import graph_cache
+    """No test restarts from another's graphs, which may have been made with parts of remat replaced."""
+    from remat.compiler import cache, passes
 
-    digest, test = graph_cache._digest, uuid.uuid4()
-    monkeypatch.setattr(graph_cache, "_digest", lambda value: digest((test, value)))
+    digest, test = cache._digest, uuid.uuid4()
+    monkeypatch.setattr(cache, "_digest", lambda value: digest((test, value)))
+    monkeypatch.setattr(passes, "LINTS", True)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,14 +1,9 @@
 """Models and checks that several test files share."""
 
-import random
-from contextlib import contextmanager
-from unittest import mock
-
 import torch
 from torch import nn
 
 import remat
-from remat.passes.codegen import outlining
 from remat.plan.graph import Action
 
 
@@ -38,22 +33,5 @@ def measured_peak(model, step):
 
 def recomputed_ops():
     """The name of each op that the latest step ran again, once for each time."""
-    graphs = remat.report().graphs
+    graphs = remat.report().plans
     return [g.graph.ops[index].target for g in graphs for action, index in g.plan.schedule if action is Action.RERUN]
-
-
-@contextmanager
-def cut_at_random(seed, share=0.3):
-    """Has Inductor compile even a small graph as several functions. Its entries in the cache are apart from others."""
-    from remat.graph_cache import CachingCompiler
-
-    def cuts(items, costs, required):
-        draws = random.Random(seed)
-        return [n for n in range(len(items)) if n == 0 or n in required or draws.random() < share]
-
-    key = CachingCompiler._plan_key
-    with (
-        mock.patch.object(outlining, "cuts_at_repeats", cuts),
-        mock.patch.object(CachingCompiler, "_plan_key", lambda self: f"{key(self)} {seed} {share}"),
-    ):
-        yield

@@ -3,21 +3,19 @@
 A *tangent* is the gradient of one of the forward's outputs, and so an input of the backward.
 """
 
-import copy
-from collections.abc import Callable, Sequence, Set
-from typing import Any
+from collections.abc import Set
 
 import torch
 from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.ops import op_name
-from remat.passes.fx.clean import results
-from remat.passes.fx.editing import trace_views_again
-from remat.passes.fx.nodes import SIZE_OPS, is_tensor, val, viewed
+from remat.adapter.symbols import depends_on_data
+from remat.adapter.tracing import faking
+from remat.passes.fx.nodes import SIZE_OPS, is_tensor, storage_root, val, viewed
 from remat.passes.fx.sizes import Sizes
 
-SMALLEST_WORTH_SPARING = 2**20  # bytes; a wrong guess costs a compilation, which less is not worth risking
+SMALLEST_WORTH_SPARING = 2**20  # bytes; a wrong guess costs a step's budget, which less is not worth risking
 SUMS = ("aten.add", "aten.sub")
 
 
@@ -44,16 +42,13 @@ def tangents_behind(graph: fx.Graph) -> dict[fx.Node, frozenset[str]]:
 def likely_unused(joint: fx.GraphModule, sizes: Sizes) -> set[str]:
     """The names of the large tangents that will be absent if the graph's scalar output is the loss."""
     tangents = tangents_of(joint.graph)
-    if aot.has_subclasses(joint) or not all(aot.is_plain_tangent(t) and _has_simple_shape(t) for t in tangents):
+    if aot.has_subclasses(joint) or not all(
+        aot.is_plain_tangent(t) and not any(map(depends_on_data, val(t).shape)) for t in tangents
+    ):
         return set()
     if not any(val(tangent).ndim == 0 for tangent in tangents):
         return set()
-    return {t.name for t in tangents if sizes.span_bytes(val(t)) >= SMALLEST_WORTH_SPARING and _is_only_added(t)}
-
-
-def _has_simple_shape(node: fx.Node) -> bool:
-    """Whether each size is a number or one of the backward's own inputs."""
-    return all(isinstance(size, int) or size.node.expr.is_Symbol for size in val(node).shape)
+    return {t.name for t in tangents if sizes.may_reach(val(t), SMALLEST_WORTH_SPARING) and _is_only_added(t)}
 
 
 def _is_only_added(node: fx.Node) -> bool:
@@ -75,54 +70,15 @@ def _same_layout(first: object, second: torch.Tensor) -> bool:
     )
 
 
-def without_tangents(
-    backward: fx.GraphModule, examples: Sequence[Any], names: Set[str]
-) -> tuple[fx.GraphModule, list[Any]]:
-    """A copy of a backward that takes a scalar zero instead of each named tangent."""
-    graph = copy.deepcopy(backward.graph)
-    placeholders = graph.find_nodes(op="placeholder")
-    symbols = {str(val(node)): node for node in placeholders if isinstance(val(node), torch.SymInt)}
-    examples = list(examples)
-    for position, node in enumerate(placeholders):
-        if node.name not in names:
-            continue
-        traced = val(node)
-        shape = [size if isinstance(size, int) else symbols[str(size)] for size in traced.shape]
-        with graph.inserting_after(placeholders[-1]):
-            zeros = graph.call_function(torch.ops.aten.expand.default, (node, shape))
-        node.replace_all_uses_with(zeros, delete_user_cb=lambda user, zeros=zeros: user is not zeros)
-        examples[position] = traced.new_empty(())
-        zeros.meta = {"val": examples[position].expand(traced.shape)}
-        node.meta = node.meta | {"val": examples[position]}
-        trace_views_again(zeros)
-    return aot.module_of(backward, graph), examples
-
-
-def signature_of(backward: fx.GraphModule) -> fx.GraphModule:
-    """A graph with the same inputs, and None for each output."""
-    graph, output = fx.Graph(), backward.graph.output_node()
-    for node in backward.graph.find_nodes(op="placeholder"):
-        graph.node_copy(node)
-    graph.output([None] * len(results(backward.graph))).meta = dict(output.meta)
-    return aot.module_of({}, graph)
-
-
-def zero_makers(backward: fx.GraphModule) -> dict[int, Callable[[list[Any]], torch.Tensor]]:
-    """For the position of each tangent among the backward's inputs, what makes its zeros from those inputs."""
-    placeholders = backward.graph.find_nodes(op="placeholder")
-    positions = {
-        str(val(node)): position for position, node in enumerate(placeholders) if isinstance(val(node), torch.SymInt)
-    }
-
-    def maker(traced: torch.Tensor) -> Callable[[list[Any]], torch.Tensor]:
-        shape = [size if isinstance(size, int) else str(size) for size in traced.shape]
-        order = traced.dim_order()
-        options: dict[str, Any] = {"dtype": traced.dtype, "device": traced.device}
-
-        def make(inputs: list[Any]) -> torch.Tensor:
-            sizes = [size if isinstance(size, int) else inputs[positions[size]] for size in shape]
-            return torch.empty_permuted(sizes, order, **options).zero_()
-
-        return make
-
-    return {placeholders.index(node): maker(val(node)) for node in tangents_of(backward.graph)}
+def as_broadcast_zeros(graph: fx.Graph, names: Set[str]) -> dict[fx.Node, torch.Tensor]:
+    """Return examples of the named tangents and of their views, for a call that gives one zero in place of each."""
+    found: dict[fx.Node, torch.Tensor] = {}
+    for node in graph.nodes if names else ():
+        if node.name in names:
+            with faking(val(node)):
+                found[node] = val(node).new_empty(()).expand(val(node).shape)
+        elif viewed(node) in found:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: found.get(source, val(source)))
+            with faking(val(storage_root(node))):
+                found[node] = node.target(*args, **kwargs)
+    return found

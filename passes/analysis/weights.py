@@ -4,7 +4,7 @@ A write through `.data` or by a fused optimizer changes no version, so autograd'
 recomputation therefore reads such a weight from a copy, or else its fingerprint is checked when the backward starts.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from itertools import groupby
 from statistics import median_low
 from typing import Any
@@ -19,7 +19,6 @@ from remat.passes.analysis.drift import FILLS
 from remat.passes.analysis.tangents import tangents_behind, tangents_of
 from remat.passes.fx.clean import results
 from remat.passes.fx.nodes import (
-    BACKWARD,
     CHANNELS_LAST,
     LOOP_NAME,
     computes,
@@ -105,11 +104,10 @@ def _bytes(node: fx.Node) -> int:
     return local_bytes(val(node))
 
 
-def checked_weights(backward: fx.GraphModule) -> list[int]:
-    """Returns the positions, among the forward's inputs, of the marked weights that a plan recomputes from."""
-    marked = (node for node in backward.graph.find_nodes(op="placeholder") if node.meta.get(CHECKED) is not None)
-    return sorted({node.meta[CHECKED] for node in marked if any(map(_recomputes, readers(node)))})
-
-
-def _recomputes(reader: fx.Node) -> bool:
-    return reader.op != "output" and (LOOP_NAME in reader.meta or not reader.meta.get(BACKWARD))
+def checked_weights(nodes: Iterable[fx.Node], in_memory: Container[fx.Node]) -> set[int]:
+    """Returns the positions, among the forward's inputs, of the marked weights that these ops of a backward recompute
+    from. Only those that they read `in_memory` count, and not those of which they read a copy.
+    """
+    recomputing = (node for node in nodes if LOOP_NAME in node.meta or not in_backward(node))
+    roots = (storage_root(source) for node in recomputing for source in node.all_input_nodes)
+    return {root.meta[CHECKED] for root in roots if root in in_memory and root.meta.get(CHECKED) is not None}

@@ -9,9 +9,19 @@ from torch import fx
 
 from remat.adapter.ops import is_operator, op_name, tree_leaves
 from remat.adapter.tracing import faking
-from remat.passes.dynamo.autocast import Autocast, autocast_decides
+from remat.passes.dynamo.autocast import Autocast, autocast_decides, autocast_of
 from remat.passes.fx.libraries import FUNCTIONALIZED
-from remat.passes.fx.nodes import UNTILED_DTYPES, bodies_of, computes, dtypes_of, is_getitem, tensors_of, val
+from remat.passes.fx.nodes import (
+    REPEATS,
+    UNTILED_DTYPES,
+    bodies_of,
+    computes,
+    dtypes_of,
+    in_backward,
+    is_getitem,
+    tensors_of,
+    val,
+)
 from remat.plan.check import InvalidPlanError
 
 
@@ -25,6 +35,14 @@ class Recomputed:
     dtype: torch.dtype | None  # of the original's first tensor
 
 
+def annotation(original: fx.Node, runs_in_backward: bool, region: int = 0) -> Recomputed | None:
+    """Return None unless running this node of the joint graph repeats work of the forward."""
+    if not (computes(original) and (REPEATS in original.meta or (runs_in_backward and not in_backward(original)))):
+        return None
+    dtype = next(filter(None, original.meta.get(UNTILED_DTYPES) or dtypes_of(val(original))), None)
+    return Recomputed(original.meta.get(REPEATS, original.name), region, autocast_of(original), dtype)
+
+
 class DtypeChecker:
     """Runs ops on fake tensors. Calls that differ only in their sizes, as those of repeated layers do, run once."""
 
@@ -33,9 +51,8 @@ class DtypeChecker:
         self._dtypes: dict[Hashable, list[torch.dtype | None]] = {}
         self._checked_bodies: set[fx.GraphModule] = set()
 
-    def check(self, node: fx.Node) -> None:
+    def check(self, node: fx.Node, note: Recomputed) -> None:
         """Raises unless the node gives the forward's dtypes, and its annotation agrees with them."""
-        note: Recomputed = node.meta["remat"]
         self._check(node, note.original, self._joint)
         dtype = next((tensor.dtype for tensor in tensors_of(node)), None)
         if dtype != note.dtype:

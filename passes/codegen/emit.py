@@ -1,4 +1,4 @@
-"""Writes a plan out as the forward and the backward graph."""
+"""Writes one plan out as a forward and a backward graph, for `remat.partitioner` and for a nested region."""
 
 from collections.abc import Container
 from typing import Any
@@ -9,15 +9,10 @@ from torch import fx
 from remat.adapter import aot
 from remat.adapter.ops import fake_mode_of, written_arguments
 from remat.passes.codegen import rng
-from remat.passes.codegen.dtypes import DtypeChecker, Recomputed
-from remat.passes.dynamo.autocast import autocast_of
+from remat.passes.codegen.dtypes import DtypeChecker, annotation
 from remat.passes.fx.clean import results
 from remat.passes.fx.nodes import (
-    ADDS_IN_PLACE,
-    REPEATS,
-    UNTILED_DTYPES,
-    computes,
-    dtypes_of,
+    IN_MEMORY,
     in_backward,
     is_getitem,
     is_scalar_expression,
@@ -28,21 +23,11 @@ from remat.passes.lowering import Lowering
 from remat.plan.fuse import Kernel
 from remat.plan.graph import Action, Graph, Plan
 from remat.runtime import transfers  # noqa: F401 (it defines the ops)
-from remat.runtime.products import IN_PLACE, SCALE
-from remat.runtime.writes import COMPACT
-
-# Keys of a node's meta, which barriers.py reads.
-FUSION_GROUP = "remat_fusion_group"
-STORED = "remat_stored"  # the plan has this value in memory, and not inlined into its readers
-COMPUTED_ONCE = "remat_computed_once"  # every reader must see the same bits
 
 
-def emit(
-    lowering: Lowering, kernels: list[Kernel], graph: Graph, plan: Plan, fusion_groups: list[int], offload_to: str
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    emitter = _Emitter(lowering, offload_to)
-    for (action, subject), fusion_group in zip(plan.schedule, fusion_groups):
-        emitter.begin_group(fusion_group)
+def emit(lowering: Lowering, kernels: list[Kernel], graph: Graph, plan: Plan) -> tuple[fx.GraphModule, fx.GraphModule]:
+    emitter = _Emitter(lowering)
+    for action, subject in plan.schedule:
         if action in (Action.RUN, Action.RERUN):
             emitter.run(subject, kernels[subject], set(graph.ops[subject].inputs), action is Action.RERUN)
         elif action is Action.SAVE_STATE:
@@ -50,15 +35,16 @@ def emit(
         elif action is Action.BEGIN_BACKWARD:
             emitter.begin_backward()
         else:
-            emitter.transfer(action, subject)
+            assert action is Action.COPY, "neither caller offloads"
+            emitter.copy_value(subject)
     return emitter.finish()
 
 
 class _Emitter:
     """Builds one joint graph in the plan's order, in which each recomputation is a node of its own."""
 
-    def __init__(self, lowering: Lowering, offload_to: str) -> None:
-        self.lowering, self.offload_to = lowering, offload_to
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering = lowering
         self.dtypes = DtypeChecker(lowering.joint)
         self.graph = fx.Graph()
         self.placeholders = {n: self.graph.node_copy(n) for n in lowering.joint.graph.find_nodes(op="placeholder")}
@@ -66,24 +52,18 @@ class _Emitter:
         self.latest = {lowering.value_of[n]: new for n, new in self.placeholders.items() if n in lowering.value_of}
         self.first = dict(self.latest)
         self.states: dict[int, fx.Node | None] = {}  # the generator state saved for each random op that is replayed
-        self.offloaded: dict[int, fx.Node] = {}
-        self.loading: set[int] = set()  # values whose load has started, and has not been waited for
         self.backward = {new for node, new in self.placeholders.items() if in_backward(node)}
         self.returned: list[Any] | None = None  # the forward's outputs; None until the backward begins
-        self.fusion_group, self.region = -1, 0
+        self.region = 0
         self.made_in_pass: dict[fx.Node, fx.Node] = {}
-        # An inlined op is shared only within a fusion group: across a barrier it would take memory outside the plan.
-        self.made_in_group: dict[tuple[fx.Node, ...], fx.Node] = {}
-
-    def begin_group(self, fusion_group: int) -> None:
-        if fusion_group != self.fusion_group:
-            self.fusion_group, self.made_in_group = fusion_group, {}
 
     def run(self, index: int, kernel: Kernel, leaves: set[int], is_rerun: bool) -> None:
         original = self.lowering.op_nodes[kernel.members[-1]]
         if original is None:
             return
         resolved: dict[fx.Node, fx.Node] = {}
+        for stored in filter(None, map(self.lowering.op_nodes.__getitem__, kernel.also_stored)):
+            self._bind(stored, self._resolve(stored, leaves, resolved, self.latest), is_rerun)
         # A write goes to the input itself, never to the copy that was taken for the backward.
         written = {node: self._resolve(node, self.first, {}, self.first) for node in written_arguments(original)}
         node = self._copy(original, lambda n: written.get(n) or self._resolve(n, leaves, resolved, self.latest))
@@ -99,10 +79,9 @@ class _Emitter:
         if original in self.lowering.value_of:
             if not (is_rerun and original in self.lowering.facts.legality.kept):
                 value = self.lowering.value_of[original]
-                self.latest[value], node.meta[STORED] = node, True
-                node.meta[COMPUTED_ONCE] = self.lowering.facts.legality.stored.get(original)
+                self.latest[value] = node
+                node.meta[IN_MEMORY] = bool(self.lowering.facts.legality.stored.get(original))
                 self.first.setdefault(value, node)
-                self.loading.discard(value)
             return
         for user in filter(is_getitem, original.users):
             self._bind(user, self._copy(user, lambda _: node), is_rerun)
@@ -113,39 +92,26 @@ class _Emitter:
         """The new node for an input: one of `leaves`, which are in memory, or else a view or inlined op, made here."""
         value = self.lowering.value_of.get(node)
         if value is not None and value in leaves:
-            if value in self.loading:
-                self.loading.remove(value)
-                self.latest[value] = self._call(torch.ops.remat.wait_load.default, self.latest[value])
             return instances[value]
         if node.op == "placeholder":
             return self.placeholders[node]
         if known := resolved.get(node) or self.made_in_pass.get(node):
             return known
         inputs = {other: self._resolve(other, leaves, resolved, instances) for other in node.all_input_nodes}
-        key = (node, *inputs.values())
-        if key not in self.made_in_group:
-            self.made_in_group[key] = self._copy(node, inputs.__getitem__)
+        made = self._copy(node, inputs.__getitem__)
         # A node that defines a symbol may do so only once in a graph.
         once = node.op == "get_attr" or is_scalar_expression(node) or node.meta.get("unbacked_bindings")
-        (self.made_in_pass if once else resolved)[node] = self.made_in_group[key]
-        return self.made_in_group[key]
+        (self.made_in_pass if once else resolved)[node] = made
+        return made
 
     def _copy(self, original: fx.Node, argument: Any) -> fx.Node:
         node = self._added(self.graph.node_copy(original, argument))
         for key in ("recompute", "ac_graph_id"):
             node.meta.pop(key, None)
-        if computes(original) and (REPEATS in node.meta or (self.returned is not None and not in_backward(original))):
-            repeats = original.meta.get(REPEATS, original.name)
-            dtype = next(filter(None, original.meta.get(UNTILED_DTYPES) or dtypes_of(val(original))), None)
-            node.meta["remat"] = Recomputed(repeats, self.region, autocast_of(original), dtype)
-            self.dtypes.check(node)
-        if original in self.lowering.copies.compact:
-            node.target = COMPACT[node.target]
-        elif original.meta.get(ADDS_IN_PLACE):
-            node.target = IN_PLACE[node.target]
-        elif self.lowering.scales_in_place(original):
-            is_saved = in_backward(original) and not in_backward(original.all_input_nodes[0])
-            node.target = SCALE if is_saved else IN_PLACE[node.target]
+        if note := annotation(original, self.returned is not None, self.region):
+            node.meta["remat"] = note
+            self.dtypes.check(node, note)
+        node.target = self.lowering.target_of(original)
         return node
 
     def _call(self, op: Any, *args: Any) -> fx.Node:
@@ -155,22 +121,12 @@ class _Emitter:
         return node
 
     def _added(self, node: fx.Node) -> fx.Node:
-        node.meta[FUSION_GROUP] = self.fusion_group
         if self.returned is not None:
             self.backward.add(node)
         return node
 
-    def transfer(self, action: Action, value: int) -> None:
-        ops = torch.ops.remat
-        if action is Action.COPY:
-            self.latest[value] = self._call(ops.snapshot.default, self.latest[value])
-        elif action is Action.STORE:
-            self.offloaded[value] = self._call(ops.store.default, self.latest[value], self.offload_to)
-        elif action is Action.WAIT_STORE:
-            self.offloaded[value] = self._call(ops.wait_store.default, self.offloaded[value], self.latest[value])
-        else:
-            self.latest[value] = self._call(ops.load.default, self.offloaded[value], val(self.first[value]).device)
-            self.loading.add(value)
+    def copy_value(self, value: int) -> None:
+        self.latest[value] = self._call(torch.ops.remat.snapshot.default, self.latest[value])
 
     def _results(self, outputs: list[Any], instances: dict[int, fx.Node]) -> list[Any]:
         resolved: dict[fx.Node, fx.Node] = {}
@@ -179,7 +135,7 @@ class _Emitter:
     def begin_backward(self) -> None:
         count = self.lowering.facts.num_fwd_outputs
         self.returned = self._results(results(self.lowering.joint.graph)[:count], self.first)
-        self.made_in_pass, self.made_in_group = {}, {}
+        self.made_in_pass = {}
 
     def finish(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         joint, count = self.lowering.joint, self.lowering.facts.num_fwd_outputs

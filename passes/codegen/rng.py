@@ -9,10 +9,8 @@ import torch
 from torch import fx
 
 from remat.adapter.ops import fake_mode_of
-from remat.adapter.rng import DRAWS, run_and_save_rng_state, run_with_rng_state, state_bytes
-from remat.passes.fx.nodes import device_of, is_random, val
-
-STRIDES_MATTER = "remat_strides_matter"  # a kernel may draw its numbers in memory order
+from remat.adapter.rng import run_and_save_rng_state, run_with_rng_state, state_bytes
+from remat.passes.fx.nodes import IN_MEMORY, device_of, val
 
 
 def saving_state(node: fx.Node) -> tuple[fx.Node, fx.Node]:
@@ -31,15 +29,13 @@ def replay(node: fx.Node, state: fx.Node) -> None:
     _wrap(node, run_with_rng_state, state)
 
 
-def mark_draws(module: fx.GraphModule) -> None:
-    for part in module.modules():
-        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
-            node.meta[DRAWS] = is_random(node) or node.target is run_and_save_rng_state
+def gpu_of(node: fx.Node) -> int | None:
+    return device_of(node).index if device_of(node).type == "cuda" else None
 
 
 def _wrap(node: fx.Node, wrapper: object, *first: fx.Node) -> None:
-    for source in node.all_input_nodes:
-        source.meta[STRIDES_MATTER] = True
+    for source in node.all_input_nodes:  # A kernel may draw its numbers in the order of their memory.
+        source.meta[IN_MEMORY] = True
     node.args, node.target = (*first, node.target, *node.args), wrapper  # type: ignore[assignment,arg-type]
-    node.kwargs = {**node.kwargs, "gpu": device_of(node).index if device_of(node).type == "cuda" else None}
+    node.kwargs = {**node.kwargs, "gpu": gpu_of(node)}
     node.meta.pop("eager_input_vals", None)

@@ -18,7 +18,6 @@ from remat.passes.cost.estimates import estimate
 from remat.passes.cost.masks import selection_bytes, selects_by_mask
 from remat.passes.cost.scratch import Call, Contents, Scratch, depends_on_values, may_run, varied_contents
 from remat.passes.fx.nodes import (
-    LOOP_WORKSPACE,
     bodies_of,
     is_getitem,
     is_tensor,
@@ -32,9 +31,6 @@ from remat.passes.fx.sizes import Sizes
 from remat.runtime.loops import LOOP
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
-# An op is not run at sizes that need more than this many times its memory in the current call. Its workspace is scaled
-# up instead, which is less exact but keeps compiling from taking much more memory than this call does.
-MOST_GROWTH = 4
 ALWAYS_AFFORDABLE = 16 * 2**20  # bytes; less than the CUDA allocator takes for one tensor of 2 MiB
 MEASUREMENTS_CACHED = 8192  # meant to cover a model's distinct calls at several sizes; each is a few numbers
 
@@ -81,7 +77,7 @@ class Workspaces:
     def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
         """`layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists."""
         if node.target is LOOP:
-            return Usage(node.meta.get(LOOP_WORKSPACE, 0))
+            return Usage(0)  # Its bodies are planned by themselves.
         if node.target in (run_and_save_rng_state, run_with_rng_state):
             usage = self.usage(_unwrapped(node), sizes, layouts)
             # A replay may put the generator's present state aside.
@@ -97,7 +93,7 @@ class Workspaces:
             return Usage(selection_bytes(node, sizes))
         if self.affordable is not None and may_run(node, tensors_involved(node), self.pure):
             growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in tensors_involved(node))
-            if growth <= MOST_GROWTH and (measured := self._measure(node, sizes, layouts)):
+            if measured := self._measure(node, sizes, layouts):
                 return measured
             if sizes != self.hints and (measured := self._measure(node, self.hints, None)):
                 return Usage(int(measured.workspace * growth))
@@ -134,8 +130,6 @@ class Workspaces:
             shape, stride = sizes.shape(value), tuple(map(sizes, value.stride()))
             if remaining and remaining[0][0] == shape and len(remaining[0][1]) == len(shape):
                 stride = remaining.pop(0)[1]
-            elif self.inductor and op_name(node.target) in work.CONVOLUTIONS and value.is_cpu and len(shape) == 4:
-                stride = (shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1])  # channels last
             contents = varied_contents(node, value) if varied else Contents.ZEROS
             return Scratch(shape, stride, value.dtype, value.device, contents, value.is_conj(), value.is_neg())
 

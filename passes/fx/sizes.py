@@ -122,6 +122,10 @@ class Sizes:
         last = sum((number(size) - 1) * number(stride) for size, stride in zip(tensor.shape, tensor.stride()))
         return (self(last) + 1) * tensor.itemsize
 
+    def may_reach(self, tensor: torch.Tensor, size: int) -> bool:
+        """Return whether it has this many bytes, or a size that can grow in a later call."""
+        return self.span_bytes(tensor) >= size or not all(isinstance(length, int) for length in tensor.shape)
+
     def storage_bytes(self, tensor: torch.Tensor) -> int:
         if tensor.layout is not torch.strided:
             return self.span_bytes(tensor)

@@ -1,105 +1,165 @@
-"""Writes into the graph the copies that Inductor makes to run convolutions channels last, so that the plan has them."""
+"""Runs convolutions channels last where Inductor would, and writes the copies that this takes into the graph.
 
-from collections.abc import Sequence
+Each function is compiled apart, so the graph's fake values have to say how every value lies in memory.
+"""
 
 import torch
 from torch import fx
 
 from remat.adapter import aot
-from remat.adapter.ops import convolutions_run_channels_last, fake_mode_of, named_arguments, written_arguments
+from remat.adapter.ops import convolutions_run_channels_last, is_dense, named_arguments, op_name, same_storage
+from remat.adapter.tracing import faking
 from remat.passes.analysis.storages import addresses_storage
 from remat.passes.cost import work
-from remat.passes.fx.clean import results
-from remat.passes.fx.nodes import BACKWARD, CHANNELS_LAST, in_backward, is_tensor, storage_root, val, viewed
+from remat.passes.fx.clean import has_effect
+from remat.passes.fx.editing import evaluate, insert
+from remat.passes.fx.equal_calls import layout_of
+from remat.passes.fx.nodes import (
+    CHANNELS_LAST,
+    RESHAPE,
+    SIZE_OPS,
+    UNSAFE_VIEW,
+    in_backward,
+    is_getitem,
+    is_tensor,
+    storage_root,
+    tensors_of,
+    val,
+    viewed,
+)
 from remat.passes.fx.shapes import memory_order, product, shape_of
+from remat.plan.graph import Fusion
 
-OTHER_LAYOUT = "remat_other_layout"  # in the meta of an image that may not be channels last, so can't be reused
-CONVOLUTION = torch.ops.aten.convolution.default
-CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
+aten = torch.ops.aten
 
-
-def copy_to_channels_last(joint: fx.GraphModule) -> set[str]:
-    """Returns the names of the inputs that autograd saved, and whose copies the backward now reads instead."""
-    convolutions = [
-        node for node in joint.graph.find_nodes(op="call_function", target=CONVOLUTION) if val(node).ndim == 4
-    ]
-    if not convolutions or not convolutions_run_channels_last(joint):
-        return set()
-    _write_reshapes_as_views(joint.graph)
-    if any(map(addresses_storage, joint.graph.nodes)):  # it would read other elements in another layout
-        return set()
-    read_by_backward = set()
-    for convolution in convolutions:
-        for source in convolution.args[:2]:
-            if _needs_copy(source):
-                readers = [user for user in source.users if user.target in (CONVOLUTION, CONVOLUTION_BACKWARD)]
-                read_by_backward |= {storage_root(source).name} if any(map(in_backward, readers)) else set()
-                _copy_for(source, readers)
-    _mark_other_layouts(joint.graph)
-    return read_by_backward
+IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3}  # These many arguments come first.
+RESHAPES = (aten.view.default, UNSAFE_VIEW, RESHAPE)
 
 
-def restore_layouts(forward: fx.GraphModule, positions: Sequence[int]) -> None:
-    """Of the outputs at these positions. Inductor traces again, and finds all after a copy channels last."""
-    graph, outputs = forward.graph, results(forward.graph)
-    if not any(node.meta.get(CHANNELS_LAST) for node in graph.nodes):
+def copy_to_channels_last(joint: fx.GraphModule) -> None:
+    graph = joint.graph
+    if not any(map(_convolves, graph.nodes)) or not convolutions_run_channels_last(joint):
         return
-    roots = (storage_root(node) for node in map(outputs.__getitem__, positions) if isinstance(node, fx.Node))
-    for root in dict.fromkeys(roots):
-        if root.op == "call_function" and is_tensor(root) and val(root).ndim > 1 and not written_arguments(root):
-            users, order = list(root.users), val(root).dim_order()
-            with graph.inserting_after(root):
-                restored = graph.call_function(torch.ops.remat.in_order.default, (root, list(order)))
-            restored.meta = dict(root.meta)
-            for user in users:
-                user.replace_input_with(root, restored)
+    _write_reshapes_as_views(graph)
+    if not any(map(addresses_storage, graph.nodes)):  # It would read other elements in another layout.
+        layouts = _Layouts()
+        for node in list(graph.nodes):
+            layouts.visit(node)
+
+
+def inputs_read_through_copies(graph: fx.Graph) -> set[fx.Node]:
+    """Return the inputs that autograd saved, and whose copies the backward now reads instead."""
+    copies = (node for node in graph.nodes if node.meta.get(CHANNELS_LAST) and any(map(in_backward, node.users)))
+    return {root for copy in copies if (root := storage_root(copy.all_input_nodes[0])).op == "placeholder"}
+
+
+def _convolves(node: fx.Node) -> bool:
+    return node.target in IMAGES and val(node.all_input_nodes[0]).ndim == 4
+
+
+class _Layouts:
+    def __init__(self) -> None:
+        self.traced: dict[fx.Node, object] = {}  # These nodes had these values before they were laid out anew.
+        self.copies: dict[fx.Node, fx.Node] = {}
+        self.restored: dict[fx.Node, fx.Node] = {}
+
+    def visit(self, node: fx.Node) -> None:
+        moved = [source for source in node.all_input_nodes if source in self.traced]
+        if _convolves(node):
+            for position, image in enumerate(node.args[: IMAGES[node.target]]):  # type: ignore[index]
+                node.update_arg(position, self._channels_last(image, node))  # type: ignore[arg-type]
+            self._evaluate(node)
+        elif moved and _takes_any_layout(node):
+            self._evaluate(node)
+        elif moved and op_name(node.target) not in ("aten.sym_size", "aten.sym_numel"):
+            for source in moved:
+                node.replace_input_with(source, self._as_traced(source))
+
+    def _evaluate(self, node: fx.Node) -> None:
+        before = val(node)
+        with faking(tensors_of(node.all_input_nodes[0])[0] if is_getitem(node) else tensors_of(node)[0]):
+            node.meta["val"] = evaluate(node)
+        node.meta.pop("eager_input_vals", None)
+        after = list(map(layout_of, tensors_of(node)))
+        node.meta["val"], now = before, val(node)
+        if viewed(node) or is_getitem(node) or after != list(map(layout_of, tensors_of(node))):
+            node.meta["val"], self.traced[node] = now, before
+
+    def _channels_last(self, image: fx.Node, reader: fx.Node) -> fx.Node:
+        order = memory_order(val(image))
+        if order is not None and [dim for dim in order if shape_of(image)[dim] != 1] == [
+            dim for dim in (0, 2, 3, 1) if shape_of(image)[dim] != 1
+        ]:
+            return image
+        if image not in self.copies:
+            options = {"memory_format": torch.channels_last}
+            copy = self.copies[image] = insert(
+                reader, reader, in_backward(reader), aten.clone.default, image, **options
+            )
+            copy.meta |= {key: reader.meta[key] for key in ("recompute", "ac_graph_id") if key in reader.meta}
+            copy.meta[CHANNELS_LAST] = not aot.is_backward_input(storage_root(image))
+        return self.copies[image]
+
+    def _as_traced(self, node: fx.Node) -> fx.Node:
+        """Return a node with the same elements, which lie in memory as they were traced."""
+        if node not in self.traced:
+            return node
+        if node not in self.restored:
+            self.restored[node] = self._view_as_traced(node) if viewed(node) else self._copy_as_traced(node)
+        return self.restored[node]
+
+    def _view_as_traced(self, node: fx.Node) -> fx.Node:
+        base = self._as_traced(node.all_input_nodes[0])
+        args, kwargs = (base, *node.args[1:]), node.kwargs
+        return insert(node, max(node, base).next, in_backward(node), node.target, *args, **kwargs)
+
+    def _copy_as_traced(self, node: fx.Node) -> fx.Node:
+        traced = self.traced[node]
+        assert isinstance(traced, torch.Tensor)
+        if layout_of(traced) == layout_of(val(node)):
+            return node
+        order, place = list(memory_order(traced) or range(traced.ndim)), node.next
+        while is_getitem(place):
+            place = place.next
+        dense = insert(node, place, in_backward(node), aten.permute.default, node, order)
+        dense = insert(node, place, in_backward(node), aten.clone.default, dense, memory_format=torch.contiguous_format)
+        return insert(
+            node, place, in_backward(node), aten.permute.default, dense, list(map(order.index, sorted(order)))
+        )
+
+
+def _takes_any_layout(node: fx.Node) -> bool:
+    """Return whether it gives the same elements however its inputs lie in memory, and copies none of them for that."""
+    if is_getitem(node):
+        return bool(tensors_of(node))
+    if node.op == "output" or has_effect(node) or node.meta.get("unbacked_bindings") or not tensors_of(node):
+        return False
+    if node.target in RESHAPES:
+        with faking(val(node)):
+            reshaped = RESHAPE(*fx.map_arg(node.args, val))
+        return viewed(node) is not None and same_storage(reshaped, val(node.all_input_nodes[0]))
+    if viewed(node):
+        return is_tensor(node) and val(node).dtype == val(node.all_input_nodes[0]).dtype
+    is_generated = work.fusion(node) is not Fusion.OPAQUE and op_name(node.target) not in SIZE_OPS
+    has_gaps = not all(map(is_dense, tensors_of(node)))
+    return (is_generated or "pool" in op_name(node.target)) and not (has_gaps or work.scatters(node))
 
 
 def _write_reshapes_as_views(graph: fx.Graph) -> None:
-    """Where `as_strided` only reshapes, as in a group norm's decomposition. A view is the same in any layout."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+    """A group norm's decomposition reshapes with `as_strided`. A view means the same in any layout."""
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         source, has_offset = node.all_input_nodes[0], named_arguments(node)["storage_offset"] is not None
         is_as_large = product(shape_of(source)) == product(shape_of(node))
         if is_as_large and not has_offset and _is_contiguous(source) and _is_contiguous(node):
             with graph.inserting_before(node):
-                view = graph.call_function(torch.ops.aten.view.default, node.args[:2])
+                view = graph.call_function(aten.view.default, node.args[:2])
             view.meta = {key: value for key, value in node.meta.items() if key != "eager_input_vals"}
             node.replace_all_uses_with(view)
             graph.erase_node(node)
 
 
 def _is_contiguous(node: fx.Node) -> bool:
-    """Without a guard on its sizes."""
+    """This adds no guard on its sizes."""
     order = memory_order(val(node))
     dims = [dim for dim in order or () if shape_of(node)[dim] != 1]
     return order is not None and dims == sorted(dims)
-
-
-def _needs_copy(node: fx.Node) -> bool:
-    is_input = storage_root(node).op == "placeholder" and not aot.is_backward_input(storage_root(node))
-    return is_input and not val(node).is_contiguous(memory_format=torch.channels_last)
-
-
-def _copy_for(source: fx.Node, readers: list[fx.Node]) -> None:
-    first, graph = min(readers), source.graph
-    with graph.inserting_before(first), fake_mode_of(graph):
-        copied = graph.call_function(torch.ops.aten.clone.default, (source,), {"memory_format": torch.channels_last})
-        copied.meta = first.meta | {"val": val(source).clone(memory_format=torch.channels_last)}
-    copied.meta |= {BACKWARD: in_backward(first), CHANNELS_LAST: True}
-    for reader in readers:
-        reader.replace_input_with(source, copied)
-
-
-def _mark_other_layouts(graph: fx.Graph) -> None:
-    """Marks the images that come from a reshape, a scatter or the caller, and what is computed from them."""
-    for node in graph.nodes:
-        if not is_tensor(node) or val(node).ndim != 4:
-            continue
-        sources = [source for source in node.all_input_nodes if is_tensor(source)]
-        if viewed(node):
-            node.meta[OTHER_LAYOUT] = True
-        elif work.is_elementwise(node):
-            whole = [source for source in sources if str(val(source).shape) == str(val(node).shape)]
-            node.meta[OTHER_LAYOUT] = any(source.meta.get(OTHER_LAYOUT) for source in whole)
-        else:
-            node.meta[OTHER_LAYOUT] = node.op == "placeholder" or work.scatters(node)

@@ -120,7 +120,7 @@ def _call(
         variables = [builder.whole[node] for node in symbols.variables]
         shapes = [size for part in parts for size in part.shape]
         arguments = [*inputs, *filter(None, [repeat])], variables, template.length, shapes
-        call = builder.call(LOOP, layout.registered({}, ""), *arguments)
+        call = builder.call(LOOP, layout.registered(), *arguments)
         call.meta[LOOP_NAME] = call.name
         results = iter(builder.unpack(call))
     for node, join in joins.items():

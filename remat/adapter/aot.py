@@ -5,7 +5,7 @@ It calls the forward's inputs *primals*, and the gradients of the forward's outp
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._functorch.config
@@ -14,9 +14,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
-from torch._guards import TracingContext
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.graph import _BoxedCodeGen
 
 from remat.adapter.version import TORCH
 
@@ -60,6 +58,12 @@ def input_position(node: fx.Node) -> int | None:
     while not isinstance(description, descriptors.PlainAOTInput | None):
         description = getattr(description, "base", None) or getattr(description, "base_of", None)
     return None if description is None else description.idx
+
+
+def static_positions(module: fx.GraphModule) -> list[int]:
+    """Return the positions of the arguments of Dynamo's graph that keep their addresses, as buffers do."""
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    return [position for position, node in inputs if node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")]
 
 
 def _whole(description: Any) -> Any:
@@ -141,44 +145,13 @@ def split(
 @contextmanager
 def tracing_for_remat() -> Iterator[None]:
     with torch._functorch.config.patch(
-        enable_autograd_cache=False,  # a hit would skip the partitioner, and with it the report and the budget
+        enable_autograd_cache=False,  # A hit would skip the partitioner, which is where remat gets the joint graph.
         enable_remote_autograd_cache=False,
         backward_pass_autocast="off",  # as in eager, where the backward of an fp32 island is fp32
-        force_non_lazy_backward_lowering=True,  # the budget is checked before the first step runs
-        donated_buffer=False,  # remat chooses them itself; see `donating`
+        force_non_lazy_backward_lowering=True,  # A cache entry needs both graphs.
+        donated_buffer=False,  # A schedule knows what it may write over.
     ):
         yield
-
-
-def allow_retained_graph() -> None:
-    """Declares that the backward overwrites no saved tensor. The run time refuses `retain_graph` otherwise."""
-    _declare_donated([])
-
-
-@contextmanager
-def donating(positions: Sequence[int]) -> Iterator[None]:
-    """A backward compiled inside may write over these inputs, so its caller must not run it on a retained graph."""
-    _declare_donated(list(positions))
-    try:
-        yield
-    finally:
-        allow_retained_graph()
-
-
-def _declare_donated(positions: list[int]) -> None:
-    context = TracingContext.try_get()
-    if context and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = positions
-
-
-def op_by_op(module: fx.GraphModule, edit: Callable[[list[str]], list[str]] = list) -> Boxed:
-    """Runs a graph as it is, but for an `edit` of its code. It empties the list of inputs, and drops each value after
-    its last use.
-    """
-    module.graph.set_codegen(_BoxedCodeGen())
-    module.graph.on_generate_code(lambda _: edit)
-    module.recompile()
-    return boxed(lambda inputs: module.forward(inputs))
 
 
 def boxed(function: Boxed) -> Boxed:
@@ -186,33 +159,26 @@ def boxed(function: Boxed) -> Boxed:
     return function
 
 
-def compile_with(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    partition: PartitionFn,
-    forward: Callable[[fx.GraphModule], Boxed],
-    backward: Callable[[fx.GraphModule], Boxed],
-    inference: Callable[[fx.GraphModule], Boxed] = op_by_op,
-) -> Callable[..., Any]:
-    def compile_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-        allow_retained_graph()
-        return forward(graph)
+class Stages(NamedTuple):
+    """What AOTAutograd calls as it compiles. A graph gets either the first three or the last."""
 
+    partition: PartitionFn
+    forward: Callable[[fx.GraphModule], Boxed]
+    backward: Callable[[fx.GraphModule], Boxed]
+    inference: Callable[[fx.GraphModule], Boxed]
+
+
+def trace_with(module: fx.GraphModule, inputs: Sequence[Any], stages: Stages) -> Callable[..., Any]:
     compiler = aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=lambda graph, _: backward(graph),
-        inference_compiler=lambda graph, _: inference(graph),
-        partition_fn=partition,
+        fw_compiler=lambda graph, _: stages.forward(graph),
+        bw_compiler=lambda graph, _: stages.backward(graph),
+        inference_compiler=lambda graph, _: stages.inference(graph),
+        partition_fn=stages.partition,
         keep_inference_input_mutations=True,
     )
     # Without this flag FX drops a random op whose result is unused, which shifts every later draw.
     with tracing_for_remat(), torch._inductor.config.patch(fallback_random=True):
         return compiler(module, inputs)
-
-
-def require_traced_strides(call: fx.Node, examples: Any) -> None:
-    """Inductor gives a custom op its arguments as they were traced only if this is in its meta."""
-    call.meta["eager_input_vals"] = examples, {}
 
 
 def module_of(owner: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:

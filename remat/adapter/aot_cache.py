@@ -1,7 +1,7 @@
 """The parts of AOTAutograd's cache that remat uses: its key, its guards, and the run time of a compiled graph.
 
-remat keeps the entries itself. torch's are found by the graph alone, and a hit would skip the partitioner, so the plan
-could not depend on the device or the step.
+remat keeps the entries itself. torch's are found by the graph alone, and a hit would skip the partitioner, so
+there would be no joint graph to plan.
 """
 
 import pickle
@@ -17,7 +17,6 @@ import torch._inductor.config
 from torch import fx
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.autograd_cache import (
     AOTAutogradCache,
     BypassAOTAutogradCache,
@@ -27,12 +26,11 @@ from torch._functorch._aot_autograd.autograd_cache import (
 from torch._guards import TracingContext
 from torch._inductor import codecache, compile_fx
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.virtualized import V
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from remat.adapter.aot import Boxed, autocast_off, boxed, tracing_for_remat
+from remat.adapter.aot import Boxed, boxed, tracing_for_remat
 from remat.adapter.dynamo import untraced
 from remat.adapter.ops import is_fake, tree_leaves
 
@@ -139,22 +137,6 @@ def assume(guards: str | None, inputs: Sequence[Any]) -> bool:
 
 
 @contextmanager
-def as_when_partitioning(config: dict[str, Any]) -> Iterator[None]:
-    mode: Any = TracingContext.get().fake_mode
-    settings = torch._inductor.config.patch(config)
-    with (
-        tracing_for_remat(),
-        settings,
-        V.set_fake_mode(mode),
-        mode,
-        enable_python_dispatcher(),
-        autocast_off(),
-        torch.no_grad(),
-    ):
-        yield
-
-
-@contextmanager
 def making_entries() -> Iterator[None]:
     marked = torch._inductor.config.unsafe_marked_cacheable_functions | dict.fromkeys(CACHEABLE, "")
     with (
@@ -174,8 +156,7 @@ class _Unsaved:
 def for_an_entry(compiled: Boxed, has_backward: bool) -> Boxed:
     """What to give AOTAutograd while its cache is on. Without a backward, a graph gets no entry."""
     wrapper = boxed(lambda inputs: compiled(inputs))
-    own = {name: value for name, value in vars(compiled).items() if name.startswith("remat_")}
-    vars(wrapper).update(own, _fx_graph_cache_key=_Unsaved() if has_backward else None)
+    vars(wrapper).update(_fx_graph_cache_key=_Unsaved() if has_backward else None)
     return wrapper
 
 

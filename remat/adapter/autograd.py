@@ -3,7 +3,7 @@
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from types import FrameType
@@ -29,14 +29,13 @@ hooks_of = attrgetter("_post_accumulate_grad_hooks")  # a parameter's, of the ki
 at_end_of_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 
 
+def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """Call a custom Function without the checks for functorch, which take longer than a small call's own work."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
 def in_backward() -> bool:
     return backward_id() != -1
-
-
-def running_sequence_number() -> int | None:
-    """Of the node whose backward this thread is in."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
 
 
 def in_a_forward() -> bool:
@@ -108,15 +107,9 @@ def leaves_under(roots: Iterable[Any]) -> list[torch.Tensor]:
     return [leaf for leaf in map(leaf_of, nodes_under(roots)) if leaf is not None]
 
 
-def compiled_backward_of(node: Node | None) -> Any:
-    """What the backend's compiler returned for the backward that this node runs, if it runs one."""
-    return getattr(getattr(node, "_forward_cls", None), "compiled_bw", None)
-
-
-def graph_of(node: Node, owner: object) -> Any:
-    """The graph whose backward this node runs. One with another owner counts as uncompiled code."""
-    compiled = compiled_backward_of(node)
-    return compiled.remat_graph if getattr(compiled, "remat_coordinator", None) is owner else None
+def saved_sizes(node: object) -> Sequence[Any]:
+    """Return the numbers that AOTAutograd keeps in the node of a compiled call. Any other node has none."""
+    return getattr(node, "symints", ())
 
 
 def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
@@ -130,31 +123,13 @@ def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
         yield from (tensor for tensor in saved if isinstance(tensor, torch.Tensor))
 
 
-def node_of_call(outputs: Any, backward_marker: object) -> Node | None:
-    """The node that runs the backward of a compiled graph, given the outputs of a call."""
-    for output in outputs:
-        if isinstance(output, torch.Tensor) and (last := output.grad_fn):
-            if getattr(compiled_backward_of(last), "remat_graph", None) is backward_marker:
-                return last
-            for source, _ in last.next_functions[:1]:  # the output may be a view
-                if getattr(compiled_backward_of(source), "remat_graph", None) is backward_marker:
-                    return source
-    return None
-
-
-def node_since(start: int, values: Iterable[Any], backward_marker: object) -> Node | None:
-    """As `node_of_call`, for a call that began at that sequence number, and may only have written to its arguments."""
+def node_since(start: int, values: Iterable[Any], is_wanted: Callable[[Node], bool]) -> Node | None:
+    """Find a node that has been made since that sequence number, behind the outputs or the arguments of a call."""
     for value in values:
         pending = [getattr(value, "grad_fn", None)]
         for node in pending:
             if node and node._sequence_nr() >= start:
-                if getattr(compiled_backward_of(node), "remat_graph", None) is backward_marker:
+                if is_wanted(node):
                     return node  # type: ignore[no-any-return]
                 pending += [following for following, _ in node.next_functions]
     return None
-
-
-def pass_unused_gradients_as_none(outputs: Any, backward_marker: object) -> None:
-    """Stops autograd from making zeros for the outputs of this call that the loss does not use."""
-    if node := node_of_call(outputs, backward_marker):
-        node.materialize_grads = False  # type: ignore[attr-defined]

@@ -7,8 +7,10 @@ block of a Llama that is half of the wait.
 import json
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
@@ -52,9 +54,22 @@ class _Kernel:
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.kernels: list[_Kernel] = []  # that have no library yet, from any module that is being loaded
+        self.waits: list[Callable[[], None]] | None = None
 
 
 _unplaced = _ThisThread()
+
+
+@contextmanager
+def built_together() -> Iterator[None]:
+    """The kernels of all the code that is loaded inside are built as this ends. None of them may run before that."""
+    outer, _unplaced.waits = _unplaced.waits, []
+    try:
+        yield
+    finally:
+        waits, _unplaced.waits = _unplaced.waits, outer
+        for wait in waits:
+            wait()
 
 
 class KernelBuilder(AsyncCompile):
@@ -68,6 +83,12 @@ class KernelBuilder(AsyncCompile):
         return kernel
 
     def wait(self, scope: dict[str, Any]) -> None:
+        if _unplaced.waits is None:
+            self._wait(scope)
+        else:
+            _unplaced.waits.append(partial(self._wait, scope))
+
+    def _wait(self, scope: dict[str, Any]) -> None:
         kernels = {name: value for name, value in scope.items() if isinstance(value, _Kernel)}
         waiting, _unplaced.kernels = [*_unplaced.kernels, *kernels.values()], []
         _place([kernel for kernel in waiting if not kernel.place])

@@ -1,32 +1,27 @@
-"""What remat needs from Dynamo, the front end of torch.compile: the frame being compiled, its guards, and errors."""
+"""What remat needs from Dynamo, the front end of torch.compile: the frame being compiled, its settings, and errors."""
 
 import sys
-import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from traceback import FrameSummary
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch._dynamo.config
 from torch import fx, nn
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, skip_code
 from torch._dynamo.exc import ShortenTraceback, TorchDynamoException
-from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_compilation_metrics
 from torch._functorch._aot_autograd import runtime_wrappers
-from torch._guards import CompileContext, Guard, Source, TracingContext
+from torch._guards import CompileContext
 
 from remat import errors
 
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
 RESUMED = "torch_dynamo_resume_in"  # starts the name of the function that Dynamo makes for the code after a graph break
-# A cache entry counts towards the recompile limit only if the frame's locals hold the live objects in its
-# `id_matched_objs`. No local has this name, so a weak reference to any live object under it stops the entry counting.
-RETIRED = "<no local>"
 _HAS_OWN_MARK = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")  # It has from torch 2.13 on.
 DYNAMIC_DIMENSIONS = "_dynamo_propagated_dynamic_indices" if _HAS_OWN_MARK else "_dynamo_weak_dynamic_indices"
 
@@ -49,17 +44,13 @@ class OptionError(errors.OptionError, _Unwrapped):
     pass
 
 
-class BudgetError(errors.BudgetError, _Unwrapped):
-    pass
-
-
 @contextmanager
 def errors_unwrapped() -> Iterator[None]:
     """Lets remat's errors pass through Dynamo, so that the user can catch them by their type."""
     try:
         yield
     except errors.RematError as error:
-        kinds = {errors.BudgetError: BudgetError, errors.OptionError: OptionError, errors.RematError: RematError}
+        kinds = {errors.OptionError: OptionError, errors.RematError: RematError}
         kind = next(unwrapped for plain, unwrapped in kinds.items() if isinstance(error, plain))
         raise kind(*error.args) from None
 
@@ -133,26 +124,12 @@ def class_name(module: nn.Module) -> str:
     return type(getattr(module, "_orig_mod", module)).__name__
 
 
-def retirement() -> Callable[[], None]:
-    """Returns a function that stops the code now being compiled from counting towards the recompile limit."""
-    code, compile_id = frame_code(), CompileContext.current_compile_id()
-
-    def retire() -> None:
-        for entry in torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code else ():
-            if entry.compile_id == compile_id:
-                entry.guard_manager.id_matched_objs[RETIRED] = weakref.ref(retirement)
-
-    return retire
-
-
 def compilations_left() -> int:
     """How many more times Dynamo will compile this frame before it runs new inputs eagerly."""
     compile_id = CompileContext.current_compile_id()
     code = frame_code()
     entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code and compile_id else []
-    marks = [entry.guard_manager.id_matched_objs.get(RETIRED) for entry in entries]
-    done = sum(mark is None or mark() is None for mark in marks)
-    return torch._dynamo.config.recompile_limit - done - 1
+    return torch._dynamo.config.recompile_limit - len(entries) - 1
 
 
 def allowing_compilations(count: int) -> AbstractContextManager[Any]:
@@ -215,45 +192,16 @@ def sizes_may_change(tensors: Iterable[torch.Tensor], sizes: Container[int]) -> 
             vars(tensor).update({DYNAMIC_DIMENSIONS: marked} if marked else {})
 
 
-class UnbackedInput(NamedTuple):
-    """A dimension given to `mark_unbacked`. Dynamo hides its size, and puts no guard on it."""
-
-    size: int
-    source: Source
-    dim: int
-
-    def guard_at_most(self, bound: int) -> None:
-        dim, reason = self.dim, f"remat planned for {self.source.name}.size()[{self.dim}] <= {bound}"
-
-        def install(builder: Any, guard: Guard) -> None:
-            def holds(value: object) -> bool:
-                return isinstance(value, torch.Tensor) and value.ndim > dim and value.size(dim) <= bound
-
-            builder.get_guard_manager(guard).add_lambda_guard(holds, [reason], None)
-
-        TracingContext.get().guards_context.dynamo_guards.add(Guard(self.source, install))
-
-
-def unbacked_inputs(module: fx.GraphModule) -> dict[Any, UnbackedInput]:
-    """The graph's input dimensions that were given to `mark_unbacked`, keyed by the symbol for each size."""
-    found: dict[Any, UnbackedInput] = {}
+def hidden_sizes(module: fx.GraphModule) -> dict[Any, int]:
+    """Return this call's value of each symbol that stands for a dimension which was given to `mark_unbacked`."""
+    found: dict[Any, int] = {}
     for node in module.graph.find_nodes(op="placeholder"):
         argument, traced = node.meta.get("grapharg"), node.meta.get("example_value")
         if argument and argument.source and isinstance(traced, torch.Tensor) and not traced.is_nested:
             for dim, size in enumerate(traced.shape):
                 if isinstance(size, torch.SymInt) and size.node.hint is None and size.node.expr.is_Symbol:
-                    found[size.node.expr] = UnbackedInput(argument.example.size(dim), argument.source, dim)
+                    found[size.node.expr] = argument.example.size(dim)
     return found
-
-
-def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
-    """Adds a guard to the frame being compiled: Dynamo reuses the code only while `holds` returns true."""
-
-    def install(builder: Any, _: Guard) -> None:
-        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [reason], None)
-
-    if context := TracingContext.try_get():
-        context.guards_context.dynamo_guards.add(Guard(GlobalStateSource(), install))
 
 
 def autocast_takes_effect(device_type: str, dtype: torch.dtype | None) -> bool:

@@ -1,48 +1,22 @@
-"""Compiling with Inductor under remat's partitioner."""
+"""Inductor's config, its tracing under remat's partitioner, and its CUDA graphs."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
+import torch._functorch.config
 import torch._inductor
 import torch._inductor.config
 from torch import fx
-from torch._guards import CompileContext, TracingContext, compile_context, tracing
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor import compile_fx as compile_fx_module
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
-from torch._inductor.utils import set_tracing_context_output_strides
-from torch.fx.experimental.symbolic_shapes import SymExprPrinter
 
 from remat.adapter import aot_cache
-from remat.adapter.aot import Boxed, PartitionFn, allow_retained_graph, autocast_off, donating, tracing_for_remat
-from remat.adapter.symbols import expression
-from remat.adapter.tracing import faking
+from remat.adapter.aot import Boxed, PartitionFn, Stages, tracing_for_remat
 from remat.errors import OptionError
-
-
-class Lower(Protocol):
-    """Compiles one graph, even after compilation is over. `changes` are to Inductor's config.
-
-    It may write over the `donated` inputs. A graph that `is_inner` is called by the one that AOTAutograd asked for.
-    """
-
-    def __call__(
-        self,
-        graph: fx.GraphModule,
-        examples: Sequence[Any],
-        changes: dict[str, Any],
-        donated: Sequence[int] = (),
-        is_inner: bool = False,
-    ) -> Boxed: ...
-
-
-CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
-
 
 # On a GPU, Inductor splits an expression of over 30 ops in two, and the second part then cannot write over what the
 # first reads. A loss's backward would take a second copy of the logits. 50 is its own limit on a CPU.
@@ -55,7 +29,7 @@ def digest_of(package: Path) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)).hexdigest()
 
 
-# Cached code holds what remat's hooks did to it, and the sizes that remat put on its buffers, so only the same remat
+# Cached code holds what remat's passes added to it, so only the same remat
 # may use it. A version number would not do: it stays the same from one commit to the next.
 SOURCE_DIGEST = digest_of(Path(__file__).parents[1])
 
@@ -63,10 +37,8 @@ SOURCE_DIGEST = digest_of(Path(__file__).parents[1])
 class InConfig:
     """An object in Inductor's config, which is copied and pickled into its cache keys."""
 
-    key = ""
-
     def uuid(self) -> str:
-        return f"remat {SOURCE_DIGEST} {self.key}"
+        return f"remat {SOURCE_DIGEST}"
 
     def __deepcopy__(self, _: object) -> "InConfig":
         return self
@@ -81,6 +53,9 @@ class _Partitioner(InConfig, CustomPartitionerFn):
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
         assert self.partition is not None
+        # AOTAutograd would go on to look for the ops that take tokens of effects, which a signature does not have.
+        # Inductor has set this flag for one compilation, and puts it back.
+        torch._functorch.config.unlift_effect_tokens = False
         return self.partition(gm, joint_inputs, **kwargs)
 
 
@@ -95,139 +70,47 @@ def uses_cuda_graphs(config: dict[str, Any]) -> bool:
     return bool(config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
 
 
-def visible_outputs(module: fx.GraphModule) -> Sequence[int]:
-    """The positions of the outputs whose strides have to be the traced ones."""
-    return module.graph.output_node().meta.get("user_visible_output_idxs", ())  # type: ignore[no-any-return]
-
-
-def with_output_strides(compiled: Any, traced: list[Any]) -> list[Any]:
-    """Fake tensors like the `traced` outputs of a graph, with the strides that its compiled code gives them."""
-
-    def laid_out(tensor: Any, strides: tuple[str, ...] | None) -> Any:
-        if strides in (None, _strides_of(tensor)):
-            return tensor
-        with faking(tensor):
-            return tensor.new_empty_strided(
-                tensor.shape, list(map(tensor.fake_mode.shape_env.deserialize_symexpr, strides))
-            )
-
-    return list(map(laid_out, traced, compiled.output_strides))
-
-
-def report_output_strides(outputs: list[Any], examples: Sequence[Any]) -> None:
-    """Tells AOTAutograd, as Inductor would, so that it compiles the backward for the strides of the saved values."""
-    strides = [_strides_of(output) if isinstance(output, torch.Tensor) else None for output in outputs]
-    set_tracing_context_output_strides(examples, SimpleNamespace(output_strides=strides))  # type: ignore[arg-type]
-
-
-def _strides_of(tensor: torch.Tensor) -> tuple[str, ...]:
-    return tuple(str(s) if isinstance(s, int) else SymExprPrinter().doprint(expression(s)) for s in tensor.stride())
-
-
-_waits: ContextVar[list[Callable[[], None]] | None] = ContextVar("waits", default=None)
-
-
-@contextmanager
-def kernels_built_in_the_background() -> Iterator[None]:
-    """Inductor's workers build the kernels of one graph while the next is lowered. None of them may run inside."""
-    token = _waits.set(waits := list[Callable[[], None]]())
-    try:
-        yield
-    finally:
-        _waits.reset(token)
-        for wait in waits:
-            wait()
-
-
-def wait_for_kernels(workers: Any, scope: dict[str, Any]) -> None:
-    """Generated code calls this as it is loaded."""
-    if (waits := _waits.get()) is None:
-        workers.wait(scope)
-    else:
-        waits.append(partial(workers.wait, scope))
-
-
-def keep_traced_strides(forward: fx.GraphModule, positions: Sequence[int]) -> None:
-    """Fixes the strides of these outputs. Near a convolution, Inductor would return a channels-last copy."""
-    forward.graph.output_node().meta["user_visible_output_idxs"] = sorted({*visible_outputs(forward), *positions})
-
-
-def lowering(config: dict[str, Any], **kwargs: Any) -> Lower:
-    """For the compilation that is under way. `kwargs` are Inductor's, of the graph that AOTAutograd asked for."""
-    contexts = TracingContext.try_get(), CompileContext.try_get()
-
-    def lower(
-        graph: fx.GraphModule,
-        examples: Sequence[Any],
-        changes: dict[str, Any],
-        donated: Sequence[int] = (),
-        is_inner: bool = False,
-    ) -> Boxed:
-        with (
-            tracing(contexts[0]),
-            compile_context(contexts[1]),
-            torch._inductor.config.patch(config | changes | ({"triton.cudagraphs": False} if is_inner else {})),
-            donating(donated),
-            autocast_off(),
-            # AOTAutograd collects the strides of its own graph's outputs, so an inner graph's must go elsewhere.
-            TracingContext.report_output_strides() if is_inner else nullcontext(),
-        ):
-            own = {"is_backward": bool(donated)} if is_inner else kwargs  # only a backward may write over its inputs
-            return torch.no_grad()(compile_fx_inner)(graph, examples, **own)
-
-    return lower
-
-
-def compile_with(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    config: dict[str, Any],
-    partition: PartitionFn,
-    forward: CompilePass,
-    backward: CompilePass,
-    inference: CompilePass,
-    with_an_entry: bool = False,
-) -> Callable[..., Any]:
-    """`with_an_entry`, AOTAutograd makes an entry of its cache for the result, and does not save it."""
-
-    def compile_one(graph: fx.GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
-        allow_retained_graph()
-        compile_ = inference if kwargs.get("is_inference") else backward if kwargs.get("is_backward") else forward
-        compiled = compile_(graph, examples, lowering(config, **kwargs))
-        return aot_cache.for_an_entry(compiled, compile_ is not inference) if with_an_entry else compiled
-
-    return _compile_fx(module, inputs, config, partition, compile_one, with_an_entry)
+def tunes_products(config: dict[str, Any]) -> bool:
+    names = ("max_autotune", "max_autotune_gemm")
+    return any(config.get(name, getattr(torch._inductor.config, name)) for name in names)
 
 
 def trace_with(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    config: dict[str, Any],
-    partition: PartitionFn,
-    forward: Callable[[fx.GraphModule], Boxed],
-    backward: Callable[[fx.GraphModule], Boxed],
+    module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any], stages: Stages, with_an_entry: bool = False
 ) -> Callable[..., Any]:
-    """Like `compile_with`, with Inductor's decompositions and passes up to the partitioner, but generates no code."""
+    """Trace with Inductor's decompositions and its passes up to the partitioner, and generate no code.
+
+    `with_an_entry`, AOTAutograd makes an entry of its cache for the result, and does not save it.
+    """
 
     def compile_one(graph: fx.GraphModule, _: Sequence[Any], **kwargs: Any) -> Any:
-        allow_retained_graph()
-        return (backward if kwargs.get("is_backward") else forward)(graph)
+        is_inference = kwargs.get("is_inference")
+        compiled = (
+            stages.inference if is_inference else stages.backward if kwargs.get("is_backward") else stages.forward
+        )(graph)
+        return aot_cache.for_an_entry(compiled, not is_inference) if with_an_entry else compiled
 
-    return _compile_fx(module, inputs, config, partition, compile_one)
-
-
-def _compile_fx(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    config: dict[str, Any],
-    partition: PartitionFn,
-    compile_one: Callable[..., Any],
-    with_an_entry: bool = False,
-) -> Callable[..., Any]:
-    partitioner = _Partitioner(partition)
+    partitioner = _Partitioner(stages.partition)
     try:
         with tracing_for_remat(), aot_cache.making_entries() if with_an_entry else nullcontext():
             patches = config | {"custom_partitioner_fn": partitioner}
             return compile_fx(module, inputs, inner_compile=compile_one, config_patches=patches)  # type: ignore
     finally:
         partitioner.partition = None  # Inductor's caches of config values may keep the object
+
+
+def as_cuda_graph(
+    function: Boxed, static: Sequence[int], mutated: Sequence[int], device: torch.device, phase: str
+) -> Boxed:
+    """Have a function captured and replayed as Inductor's are. The `static` inputs keep their addresses.
+
+    `phase` is "forward", "backward" or "inference".
+    """
+    kind: dict[str, Any] = {
+        "is_backward": phase == "backward",
+        "is_inference": phase == "inference",
+        "stack_traces": None,
+    }
+    return compile_fx_module.cudagraphify(
+        function, static, device_index=device.index, mutated_input_idxs=tuple(mutated), **kind
+    )

@@ -17,9 +17,11 @@ from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.types import ConvertFrameReturn, FrameAction
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
-from remat.adapter.dynamo import RETIRED
-
 __all__ = ["SharedPatch", "compiling_aside", "named_leaves", "tree_map_only"]
+
+# A cache entry counts towards the recompile limit only if the frame's locals hold the live objects in its
+# `id_matched_objs`. No local has this name, so a weak reference to any live object under it stops the entry counting.
+RETIRED = "<no local>"
 
 
 def named_leaves(tree: object) -> list[tuple[str, Any]]:

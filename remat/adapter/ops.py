@@ -32,6 +32,11 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
+def without_python_frame(target: Any) -> Any:
+    """Return what calls an op soonest. A schedule makes thousands of calls in each step."""
+    return target._op if type(target) is OpOverload else target
+
+
 def is_operator(target: object) -> bool:
     return isinstance(target, OpOverload)
 

@@ -1,4 +1,4 @@
-"""Pickles traced graphs with their fake values, and Inductor's code by its key in Inductor's own cache.
+"""Pickles traced graphs with their fake values.
 
 torch's own pickler of graphs takes nearly as long to read one back as tracing does.
 """
@@ -11,11 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.aot_autograd_result import FxGraphCacheLoadable
-from torch._functorch._aot_autograd.autograd_cache import FXGraphCacheMiss
 from torch._guards import TracingContext
-from torch._inductor.output_code import CompiledFxGraph
-from torch._inductor.utils import BoxedBool
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.sym_node import SymNode
@@ -47,7 +43,7 @@ def loads(content: bytes) -> Any:
     try:
         with _disable_current_modes(), unpickler.fake_mode.shape_env.suppress_guards():  # such as on a tile's length
             return unpickler.load()
-    except (pickle.UnpicklingError, EOFError, AttributeError, ImportError, FXGraphCacheMiss) as error:
+    except (pickle.UnpicklingError, EOFError, AttributeError, ImportError) as error:
         raise ValueError(repr(error)) from error
 
 
@@ -92,10 +88,6 @@ class _Pickler(pickle.Pickler):
             return _Unpickler.graph, (list(_records(self.positions(value))),)
         if isinstance(value, fx.Node) and value in self.positions(value.graph):
             return _Unpickler.node, (value.graph, int(self.positions(value.graph)[value]))
-        if isinstance(value, CompiledFxGraph):
-            if not value._fx_graph_cache_key:
-                raise pickle.PicklingError("Inductor does not keep its code")
-            return _Unpickler.code, (value._fx_graph_cache_key, value.guards_expr)
         if isinstance(value, fx.Node | torch.Generator):
             raise pickle.PicklingError(f"it refers to a {type(value).__name__}")
         return NotImplemented
@@ -142,7 +134,3 @@ class _Unpickler(pickle.Unpickler):
 
     def node(self, graph: fx.Graph, position: int) -> fx.Node:
         return self.nodes[graph][position]
-
-    def code(self, key: str, guards: str | None) -> CompiledFxGraph:
-        loadable = FxGraphCacheLoadable((key, []), guards)
-        return loadable.post_compile(loadable.load([]), {"cudagraphs": BoxedBool(False), "is_backward": False})

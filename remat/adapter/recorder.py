@@ -61,7 +61,7 @@ def memory_events(device_type: str) -> list[int | str]:
 
 
 class Recorder:
-    """Records from its creation until a backward that frees its graph has ended, or until it is closed.
+    """Records from its creation until it is closed.
 
     It closes itself if the thread goes on to other work, as after a forward that was only a trial.
     """
@@ -86,6 +86,10 @@ class Recorder:
     def can_start(cls) -> bool:
         """Only one profiler runs at a time, and the user's comes first."""
         return not ((cls.real and torch.autograd._profiler_enabled()) or open_recorder() or in_backward())
+
+    def is_of_another_thread(self) -> bool:
+        """A GPU's backward runs on a thread of autograd's, which shares the profiler of the one that started it."""
+        return threading.get_ident() != self.thread and not self.engine
 
     def sees(self, tensor: torch.Tensor) -> bool:
         """Whether it has one storage, in the memory that is recorded."""
@@ -158,8 +162,10 @@ class Recorder:
         self.stop()
         if not action:  # a backward of something else, such as one inside the forward, is just uncompiled code
             self.events = [event for event in self.events if event is not engine]
+        elif engine:
+            self.events.append(engine._replace(starts=False))
         self.backwards += bool(action)
-        if failed or (action and engine and engine.span is Span.ENGINE):
+        if failed:
             self.close()
         try:
             if action and not failed:

@@ -1,6 +1,5 @@
 """Random ops: running one from a given generator state, and making Inductor's draws the same under every plan."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch._ops import HigherOrderOperator, OpOverload
 from remat.adapter import generators
 from remat.adapter.version import NEWEST, TORCH
 
-DRAWS = "remat_draws"  # in the meta of a node that advances a generator
 CPU_STATE_BYTES = torch.get_rng_state().numel()
 CUDA_STATE_BYTES = 32  # a seed and an offset, before the op and after it
 
@@ -53,21 +51,8 @@ def draws_repeat(device: torch.device, config: dict[str, Any]) -> bool:
 def draw_by_position(scheduler: Any) -> None:
     """From 2.13 a 1-D Triton kernel takes four numbers from each Philox call, and any other kernel takes one.
 
-    Which kernel a draw is fused into depends on the plan, so every kernel has to take one. `align_random_eager` does
-    that, and its other effects are on lowering, which is over by now.
+    A draw may be inlined in a kernel of the forward and in one of the backward, so every kernel has to take one.
+    `align_random_eager` does that, and its other effects are on lowering, which is over by now.
     """
     if hasattr(torch._inductor.config, "align_random_eager"):
         scheduler.codegen = torch._inductor.config.patch(align_random_eager=True)(scheduler.codegen)
-
-
-def keep_draws_in_order(scheduler: Any, nodes: list[Any]) -> None:
-    """Inductor sees no dependency between two calls that advance one generator, and may swap them."""
-    from torch._inductor import ir
-    from torch._inductor.dependencies import WeakDep
-
-    calls = (n for n in nodes if isinstance(n.node, ir.ExternKernel) and not isinstance(n.node, ir.MultiOutput))
-    draws = [call for call in calls if call.node.fx_node is not None and call.node.fx_node.meta.get(DRAWS)]
-    for earlier, later in pairwise(draws):
-        later.add_fake_dep(WeakDep(earlier.get_outputs()[0].get_name(), later.get_name(), is_fake=True))
-    if len(draws) > 1:
-        scheduler.compute_ancestors()

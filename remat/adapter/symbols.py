@@ -1,17 +1,21 @@
-"""Symbolic sizes: their values at this call, their bounds, and guards on them."""
+"""Symbolic sizes: their values as they were traced, their bounds, and code that computes them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch._guards import TracingContext
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, is_nested_int
 from torch.utils._sympy.printers import PythonPrinter
 
 from remat.adapter.ops import tree_leaves
 
 Symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
+EXPRESSIONS_CACHED = 4096
 NO_REAL_BOUND = 2**31  # a bound this high only says that an index fits its type
 
 
@@ -22,8 +26,6 @@ class Symbol:
     hint: int | None  # its value in this call; None if it depends on data
     lower: int | None
     upper: int | None
-    backed: bool  # Dynamo knows its value, so a guard can test it
-    declared: bool  # the user gave its maximum
     is_size: bool  # it is a tensor's size, and not just an integer argument
 
 
@@ -57,38 +59,38 @@ def _describe(expr: sympy.Symbol, shape_env: Any, is_size: bool) -> Symbol:
         int(hint) if backed else None,
         int(lower) if lower > -NO_REAL_BOUND else None,
         int(upper) if upper < NO_REAL_BOUND else None,
-        backed=backed,
-        declared=bool(sources) and any(_is_constrained(shape_env, s.name) for s in sources),
         is_size=is_size,
     )
-
-
-def _is_constrained(shape_env: Any, source: str) -> bool:
-    for tracked in shape_env.tracked_fakes or ():
-        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-        for dim, constraint in enumerate(constraints):
-            if hasattr(constraint, "vr") and source == f"{tracked.source.name}.size()[{dim}]":
-                return True
-    return False
 
 
 def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, Symbolic) else size
 
 
-def python_code(size: Any, names: Mapping[sympy.Symbol, str]) -> str:
-    """That computes a size from variables with these names. It may use `math` and `torch`."""
-    variables = {symbol: sympy.Symbol(name, **symbol.assumptions0) for symbol, name in names.items()}
-    return str(PythonPrinter().doprint(sympy.sympify(expression(size)).xreplace(variables)))
+def is_size(value: object) -> bool:
+    """Return whether it is a symbolic integer, other than the ragged dimension of a nested tensor."""
+    return isinstance(value, torch.SymInt) and not is_nested_int(value)
 
 
-def guard_at_most(values: Iterable[Any], bounds: dict[sympy.Expr, int]) -> None:
-    """Makes Dynamo compile again when a symbol, or its negative, outgrows its bound."""
-    sizes = (size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else (value,)))
-    shape_env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
-    for symbol, bound in bounds.items():
-        assert shape_env is not None
-        shape_env.evaluate_expr(sympy.Le(symbol, bound))
+def depends_on_data(value: object) -> bool:
+    return isinstance(value, Symbolic) and bool(free_unbacked_symbols(value))
+
+
+def python_code(size: Any, names: Mapping[sympy.Symbol, str] | None = None) -> str:
+    """Return code that computes a size. A symbol's variable has its name by default. The code may use `math`."""
+    variables = {symbol: sympy.Symbol(name, **symbol.assumptions0) for symbol, name in (names or {}).items()}
+    return str(size if type(size) is int else _printed(sympy.sympify(expression(size)).xreplace(variables)))
+
+
+@lru_cache(maxsize=EXPRESSIONS_CACHED)
+def _printed(size: sympy.Expr) -> str:
+    return str(PythonPrinter().doprint(size))
+
+
+def constant_size(value: int) -> torch.SymInt:
+    """AOTAutograd hands a symbolic integer from a forward to its backward untouched, and no hook sees it."""
+    mode: Any = TracingContext.get().fake_mode
+    return torch.SymInt(SymNode(sympy.Integer(value), mode.shape_env, int, value))
 
 
 def simplified(size: Any) -> Any:

@@ -2,14 +2,17 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._logging import trace_structured
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 
 __all__ = ["FloorDiv", "empty_graph_like", "faking"]
@@ -37,13 +40,41 @@ def faking(example: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def outside_the_step() -> Iterator[None]:
+    """Inside, ops are seen by none of the modes that the user's code has entered, and are neither cast nor recorded."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def dump_graph(name: str, module: fx.GraphModule) -> None:
+    """Add a graph to the log that `TORCH_TRACE` turns on. Without that, the graph is not printed."""
+    trace_structured(
+        "artifact",
+        metadata_fn=lambda: {"name": name, "encoding": "string"},
+        payload_fn=lambda: module.print_readable(print_output=False, include_stride=True),
+    )
+
+
 def has_decomposition(op: Any) -> bool:
     return op in decomposition_table
 
 
 def decomposition_of(op: Any, call: Callable[..., Any], examples: list[Any], like: Any) -> fx.Graph | None:
-    """The graph of a `call` of `op` on fake tensors, one level down. What it assumes of sizes is guarded."""
-    with torch.no_grad(), torch._C._DisableAutocast(), like.fake_mode, enable_python_dispatcher():
+    """The graph of a `call` of `op` on fake tensors, one level down.
+
+    Dynamo has its guards by now, so there is none if it would assume anything of sizes. Before 2.13 torch cannot tell
+    that, so there is none for symbolic sizes.
+    """
+    if not (no_guards := getattr(like.fake_mode.shape_env, "error_on_new_guards", None)) and free_symbols(examples):
+        return None
+    with (
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        like.fake_mode,
+        enable_python_dispatcher(),
+        (no_guards or nullcontext)(),
+    ):
         try:
             graph = make_fx(call, decomposition_table={op: decomposition_table[op]})(*examples).graph
         except RuntimeError:  # some need values, or refuse a symbolic size

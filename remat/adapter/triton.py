@@ -1,9 +1,11 @@
 """The user's own Triton kernels. In a traced graph, a call returns a dict with a new version of each tensor written."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import fx
 from torch._higher_order_ops import triton_kernel_wrap as wrap
+from torch._prims_common import clone_preserve_strides
 
 
 def is_triton_kernel(node: fx.Node) -> bool:
@@ -36,3 +38,12 @@ def triton_ir(node: fx.Node) -> str | None:
         except Exception:  # Triton's front end raises many kinds
             node.meta["remat_triton_ir"] = None
     return node.meta["remat_triton_ir"]
+
+
+def launch(in_place: Container[str], *, kwargs: dict[str, Any], tensors_to_clone: list[str], **call: Any) -> Any:
+    """Do as the traced call does, but let the kernel write to the tensors named `in_place` with no copy."""
+    written = {
+        name: kwargs[name] if name in in_place else clone_preserve_strides(kwargs[name]) for name in tensors_to_clone
+    }
+    wrap.triton_kernel_wrapper_mutation(kwargs=kwargs | written, **call)
+    return written

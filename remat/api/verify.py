@@ -15,8 +15,7 @@ from remat.adapter.autograd import leaves_under
 from remat.adapter.isolation import compiling_aside, named_leaves, tree_map_only
 from remat.adapter.ops import tree_leaves
 from remat.api import report as latest_report
-from remat.backend import compile_under
-from remat.compilers import Compiler, InductorCompiler
+from remat.backend import Compilation
 from remat.errors import RematError
 from remat.options import Options, parse_options
 from remat.reporting import latest
@@ -48,7 +47,7 @@ def verify(model: Callable[..., Any], inputs: Any, **options: Any) -> Report:
     with latest.undisturbed():
         expected, expected_again = _two_steps(model, inputs, reference)
         latest.publish(None)
-        # A step of several graphs has its final plans only the second time.
+        # A first step runs on plans that hold little, and only the second on those that are chosen for it.
         found = _two_steps(model, inputs, subject)
         report = latest_report.report()
     repeatable = not _first_difference(expected_again, expected, 0.0)
@@ -121,15 +120,15 @@ class _Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         names = [_readable(node.name) for node in module.graph.find_nodes(op="placeholder")]
         with dynamo.errors_unwrapped():
-            compiler = InductorCompiler if self.options.compiler == "inductor" else Compiler
-            compiled = compile_under(self.coordinator, module, inputs, compiler)
+            compiled = Compilation(self.coordinator, module, inputs).run()
 
         def run(*args: Any) -> Any:
             for name, value in zip(names, args):
                 if isinstance(value, Tensor) and value.is_leaf:
                     self.state.remember(name, value)
             outputs = compiled(*args)
-            self.tiled |= any(graph.choice.variant.tiles for graph, *_ in self.coordinator.calls)
+            step = self.coordinator.step
+            self.tiled |= any(call.lowered.tiles for call in (step.calls if step else ()))
             return outputs
 
         return dynamo.untraced(run)

@@ -1,5 +1,7 @@
-"""One joint graph on its way to a plan: the passes in order, and the plans that it can have."""
+"""One joint graph after the passes, and the plans that it can have under any conditions."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -13,44 +15,40 @@ from remat.adapter import aot, caches
 from remat.adapter.ops import op_name, tree_leaves
 from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
+from remat.compiler.functions import Functions
 from remat.compiler.hardware import profile_of, unknown_card
-from remat.compiler.lowered import FusedGraph, LoweredGraph
+from remat.compiler.loops import TiledLoop
+from remat.compiler.lowered import Conditions, FusedGraph, LoweredGraph
+from remat.compiler.passes import Context, Level, after_pass, run_passes
 from remat.options import Options
-from remat.passes.analysis.default_dtype import pin_default_dtype
 from remat.passes.analysis.legality import Legality, Replay, find_legality, is_unknown
 from remat.passes.analysis.overrides import Overrides, find_overrides, matching
 from remat.passes.analysis.tangents import likely_unused, tangents_of
 from remat.passes.codegen.emit import emit
 from remat.passes.cost import work
 from remat.passes.cost.workspace import Workspaces
-from remat.passes.fx.clean import clean, remove_dead_nodes
 from remat.passes.fx.counts import count_limits
 from remat.passes.fx.libraries import PURE_OPS, called_op
 from remat.passes.fx.nodes import LOOP_NAME, val
 from remat.passes.fx.ranges import Ranges
 from remat.passes.fx.sizes import Sizes
-from remat.passes.joint.attention import masks_made_from, simplify_masks
-from remat.passes.joint.embedding import add_rows_in_place
-from remat.passes.joint.gradients import early_gradients, lay_out_like_parameters, why_handed_over_at_the_end
-from remat.passes.joint.layouts import copy_to_channels_last
-from remat.passes.joint.unused_outputs import mask_unused_outputs
-from remat.passes.joint.writes import remove_copies_for_writes
+from remat.passes.joint.attention import masks_made_from
+from remat.passes.joint.gradients import early_gradients, why_handed_over_at_the_end
+from remat.passes.joint.layouts import inputs_read_through_copies
 from remat.passes.lowering import Facts
-from remat.passes.tiling.loops import TILED_LOOP, TiledLoop, bind_loops, op_by_op
 from remat.passes.tiling.variants import Scheme, Tilings
+from remat.plan.candidates import Candidates, Choice, Variant
 from remat.plan.check import check
 from remat.plan.cost.devices import Device
-from remat.plan.fusion_groups import assign_fusion_groups
-from remat.plan.graph import Override
-from remat.plan.memory.gradients import segments_of
+from remat.plan.graph import Kind, Override
 from remat.plan.search import stored
-from remat.plan.search.timeline import replanned_for
-from remat.plan.select import Candidates, Choice, Variant
 from remat.runtime.embedding import ADD_ROWS
 from remat.runtime.loops import LOOP
-from remat.runtime.transfers import HOST, check_destination
+from remat.runtime.transfers import check_destination
 
 WORTH_EXPLAINING = 1 / 8  # of the peak, for a value that is not tiled
+# Calls whose activations differ by this factor have their own search and their own tilings. Others share them.
+MAGNITUDE = 4
 
 stored.find_store = caches.store
 
@@ -63,10 +61,8 @@ class Setting:
     inductor: bool
     is_parameter: Callable[[fx.Node], bool] = field(repr=False)
     replay: Callable[[torch.device], Replay] = field(default=lambda device: Replay(), repr=False)
+    config: dict[str, Any] | None = field(default=None, repr=False)  # Inductor compiles the functions with this.
     shared_inputs: tuple[int, ...] = ()  # the positions of arguments that many calls get, and that none should copy
-    spare_tangents: bool = False  # plan as if outputs beside a loss, such as logits, get no gradient
-    retained: bool = False  # plan for a backward that frees no saved value
-    whole_step: bool = False  # nothing runs between its forward and its backward
     # Why no gradient can be handed over before the backward ends, whatever the graph is.
     why_at_the_end: str | None = "it is not compiled by remat's backend"
     run_ops: bool = True  # to measure their workspaces
@@ -75,56 +71,56 @@ class Setting:
 
 
 class Program:
-    """A joint graph after the passes. Its sizes may be symbolic, and `candidates` fixes them."""
+    """Its sizes may be symbolic, and `candidates` fixes them."""
 
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
-        pin_default_dtype(joint)
-        clean(joint, num_fwd_outputs)
-        simplify_masks(joint.graph)
-        mask_unused_outputs(joint, setting.inductor)
-        remove_dead_nodes(joint)
-        remove_copies_for_writes(joint, setting.inductor)
-        self.why_at_the_end = setting.why_at_the_end or why_handed_over_at_the_end(joint, num_fwd_outputs)
-        if not self.why_at_the_end:
-            lay_out_like_parameters(joint, num_fwd_outputs, setting.is_parameter)
-        self.released: frozenset[int] = frozenset()  # the arguments whose gradients are, by their positions
-        self.segments: list[list[int]] = []  # of the latest plan emitted: the positions of its gradients
-        self.copied_inputs = copy_to_channels_last(joint) if setting.inductor else set()
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
-        graphs = [module.graph for module in joint.modules() if isinstance(module, fx.GraphModule)]  # with `cond`'s
+        self._find_symbols()
+        may_hand_over = not setting.why_at_the_end
+        run_passes(
+            Level.JOINT,
+            joint,
+            Context(None, [], num_fwd_outputs, setting.inductor, setting.is_parameter, may_hand_over, self.hints),
+        )
+        self._find_symbols()  # The passes have removed dead nodes, whose sizes must not count.
+        self.why_at_the_end = setting.why_at_the_end or why_handed_over_at_the_end(joint, num_fwd_outputs)
+        self.device = setting.device or profile_of(self.torch_device)
+        self.offload_to = str(setting.options.offload or "")
+        self._check_destination()
+        self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
+        if joint.graph.find_nodes(op="call_function", target=ADD_ROWS):
+            self.pure.add(op_name(ADD_ROWS))  # it needs no order among effects, and its workspace is known
+        self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
+        self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
+        self.likely_unused = frozenset(likely_unused(joint, self.hints))  # These are the names of tangents.
+        pure, for_a_gpu = self.pure | {op_name(LOOP)}, setting.device is not None and self.device.type == "cuda"
+        self.workspaces = Workspaces(self.hints, pure, setting.inductor, setting.run_ops, for_a_gpu)
+        self._legality, self.overrides = self._find_restrictions(joint)
+        self.functions = Functions(setting.config)
+        self.untiled = self.fused(joint, self._legality, self.overrides.of)
+        self._untiled: dict[int, LoweredGraph] = {}  # by the magnitude of the sizes
+        self._variants: dict[tuple[int, bool], Variants] = {}
+
+    def _find_symbols(self) -> None:
+        graphs = [
+            module.graph for module in self.joint.modules() if isinstance(module, fx.GraphModule)
+        ]  # with `cond`'s
         values = [val(node) for graph in graphs for node in graph.nodes]
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
         self.torch_device = next(
             (t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu")
         )
-        self.device = setting.device or profile_of(self.torch_device)
-        self.offload_to = str(setting.options.offload or "")
-        self._check_destination()
-        self.symbols = [
-            replace(symbol, hint=setting.hidden_sizes.get(symbol.expr, symbol.hint)) if symbol.upper is None else symbol
-            for symbol in symbols_of(values)
-        ]
+        hidden = self.setting.hidden_sizes
+        self.symbols = [replace(symbol, hint=hidden.get(symbol.expr, symbol.hint)) for symbol in symbols_of(values)]
         self.ranges = Ranges(self.symbols, tensors, count_limits(graphs))
-        self.hints = self.ranges.hints  # the sizes of this call
-        self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
-        if add_rows_in_place(joint, self.hints):
-            self.pure.add(op_name(ADD_ROWS))  # it needs no order among effects, and its workspace is known
-        self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
-        self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
-        self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()
-        pure, for_a_gpu = self.pure | {op_name(LOOP)}, setting.device is not None and self.device.type == "cuda"
-        self.workspaces = Workspaces(self.hints, pure, setting.inductor, setting.run_ops, for_a_gpu)
-        self._legality, self.overrides = self._find_restrictions(joint)
-        self.untiled = LoweredGraph(self._fused(joint, self._legality, self.overrides.of))
-        self._tilings: Tilings | None = None  # until a budget calls for tiles
-        self.lowered = [self.untiled]  # by the numbers of their variants; tilings are added as they are asked for
+        self.hints = self.ranges.hints  # the sizes of the call that was traced
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"setting": None}  # its functions belong to one compilation
+        return vars(self) | {"setting": None, "_untiled": {}, "_variants": {}}
 
     def resume(self, setting: Setting) -> bool:
         """For one from the cache, which was made in an equal setting. Returns whether it holds on this machine."""
-        self.setting = setting
+        self.setting, self.functions.config = setting, setting.config
         self._check_destination()
         return self.device == (setting.device or profile_of(self.torch_device)) and self.workspaces.are_unchanged()
 
@@ -136,17 +132,15 @@ class Program:
     def sizes_change(self) -> bool:
         return any(symbol.is_size for symbol in self.symbols)
 
-    def tangent_bytes(self, sizes: Sizes, absent_only: bool = False) -> int:
-        """Of the gradients of its outputs, or only of those that it expects not to be given."""
-        tangents = [
-            node for node in tangents_of(self.joint.graph) if not absent_only or node.name in self.absent_tangents
-        ]
+    def tangent_bytes(self, sizes: Sizes, names: frozenset[str] | None = None) -> int:
+        """Return the bytes of the gradients of its outputs, or of the named ones."""
+        tangents = (node for node in tangents_of(self.joint.graph) if names is None or node.name in names)
         return sum(sizes.span_bytes(val(node)) for node in tangents)
 
     def _find_restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
         setting, inputs = self.setting, joint.graph.find_nodes(op="placeholder")
         shared = {node for node in inputs if aot.input_position(node) in setting.shared_inputs}
-        readable = {node for node in inputs if setting.is_parameter(node) or node.name in self.copied_inputs}
+        readable = set(filter(setting.is_parameter, inputs)) | inputs_read_through_copies(joint.graph)
         replay = setting.replay(self.torch_device)
         legality = find_legality(joint, self.num_fwd_outputs, readable, self.pure, replay, shared)
         keep, recompute = setting.options.keep, setting.options.recompute
@@ -155,127 +149,162 @@ class Program:
         overrides.of = dict.fromkeys(masks, Override.RECOMPUTE) | overrides.of
         return legality, overrides
 
-    def _fused(self, joint: fx.GraphModule, legality: Legality, overrides: dict[fx.Node, Override]) -> FusedGraph:
-        facts = Facts(
-            self.num_fwd_outputs,
-            legality,
-            overrides,
-            self.absent_tangents,
-            self.workspaces,
-            self.device,
-            self.torch_device.type,
-            offload=bool(self.offload_to),
-            early={}
-            if self.why_at_the_end
-            else early_gradients(joint, self.num_fwd_outputs, self.setting.is_parameter),
-        )
-        return FusedGraph(joint, facts, self.setting.retained, self.offload_to == HOST)
-
-    def _is_frozen(self, node: fx.Node) -> bool:
-        return bool(matching(node, self.setting.options.keep))
-
-    def _restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
+    def restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
         return (self._legality, self.overrides) if joint is self.joint else self._find_restrictions(joint)
 
-    def _scheme_of(self, number: int) -> Scheme | None:
-        """That a tiled variant belongs to; None past the last."""
-        if self.setting.options.tile and not self._tilings:
-            count, whole_step = self.num_fwd_outputs, self.setting.whole_step
-            self._tilings = Tilings(self.joint, count, self.hints, self._is_frozen, self._restrictions, whole_step)
-        schemes = self._tilings.schemes if self._tilings else ()
-        return next(islice((scheme for scheme in schemes for _ in scheme.counts), number - 1, None), None)
+    def fused(self, joint: fx.GraphModule, legality: Legality, overrides: dict[fx.Node, Override]) -> FusedGraph:
+        count, device_type = self.num_fwd_outputs, self.torch_device.type
+        early = {} if self.why_at_the_end else early_gradients(joint, count, self.setting.is_parameter)
+        facts = Facts(
+            count, legality, overrides, self.workspaces, self.device, device_type, bool(self.offload_to), early
+        )
+        return FusedGraph(joint, facts, self.functions)
 
-    def _lower_more(self) -> bool:
-        """Adds the tilings of the next scheme, if there is one."""
-        if not (scheme := self._scheme_of(len(self.lowered))) or not self._tilings:
+    def variants(self, conditions: Conditions) -> "Variants":
+        values = self.untiled.at(conditions.sizes, conditions.absent_tangents).values
+        magnitude = int(math.log(1 + sum(value.bytes for value in values if value.kind is Kind.ACTIVATION), MAGNITUDE))
+        if (key := (magnitude, conditions.is_alone)) not in self._variants:
+            untiled = self._untiled.setdefault(magnitude, LoweredGraph(self.untiled, self.offload_to))
+            self._variants[key] = Variants(self, untiled, conditions)
+        return self._variants[key]
+
+    def candidates(self, conditions: Conditions) -> Candidates:
+        return self.variants(conditions).candidates(conditions)
+
+    def lowered(self, conditions: Conditions, number: int) -> LoweredGraph:
+        lowered = self.variants(conditions).lowered(number)
+        assert lowered
+        return lowered
+
+    def _forget_costs(self, search_again_at: Sizes | None = None) -> None:
+        for variants in self._variants.values():
+            for lowered in variants.so_far:
+                lowered.forget_costs(search_again_at)
+
+    def measure_within(self, size: int, sizes: Sizes) -> bool:
+        """Measure the ops that were too large to run so far and fit in `size`. Return whether a plan may change."""
+        if is_new := self.workspaces.allow(size):
+            self._forget_costs(sizes)
+        return is_new
+
+    def compile(self, lowered: LoweredGraph, conditions: Conditions) -> bool:
+        """Compile the functions of one variant. Return whether what they allocate may change a plan."""
+        if is_new := lowered.compile(conditions):
+            self._forget_costs()
+            lowered.forget_costs()
+        return is_new
+
+    def search_at(self, conditions: Conditions) -> bool:
+        """Drop the tilings and the schedules that were found at other sizes. Return whether there were any."""
+        variants = self.variants(conditions)
+        if variants.sizes == conditions.sizes:
             return False
-        tilings = self._tilings.of(scheme)
-        graph = tilings[0].rewritten
-        fused = self._fused(graph.joint, graph.legality, graph.overrides)
-        loop_of = cache(partial(TiledLoop, around=fused.lowering.facts))
-        alike = []
-        for number, tiling in enumerate(tilings, len(self.lowered)):
-            loops = {
-                node.name: loop_of(call.template, call.layout, tiling.counts[call.region.seed])
-                for call in graph.calls
-                for node in filter(None, (call.node, call.repeat))
-            }
-            alike.append(LoweredGraph(fused, number, tiling.descriptions, loops))
-        for coarser in alike[:-1]:
-            coarser.finest = alike[-1]
-        self.lowered += alike
+        variants.so_far[0].forget_searches()
+        self._variants = {key: others for key, others in self._variants.items() if others is not variants}
         return True
 
-    def _added_seconds(self, sizes: Sizes, number: int) -> float:
-        """A tiled variant takes no less than this beyond the baseline: its repeated products, at the nominal rate."""
-        scheme = self._scheme_of(number)
-        return sum(work.least_seconds(node, sizes, self.device) for node in scheme.repeated()) if scheme else 0.0
-
-    def left_whole(self, peak: int) -> list[str]:
-        """What keeps the values that weigh on this peak from being tiled, if a budget has called for tiles."""
-        return self._tilings.obstacles(peak * WORTH_EXPLAINING) if self._tilings else []
-
-    def every_tiling(self) -> list[LoweredGraph]:
-        while self._lower_more():
-            pass
-        return self.lowered
-
-    def candidates(self, sizes: Sizes, released: frozenset[int] | None = None) -> Candidates:
-        variant = partial(self._variant, sizes, self.released if released is None else released)
-        return Candidates(variant, partial(self._added_seconds, sizes))
-
-    def replanned(self, choice: Choice, sizes: Sizes) -> Choice:
-        """The same schedule, with the figures that it has at these sizes and with the gradients now released."""
-        variant = self.lowered[choice.variant.number].at(sizes, self.released, choice.plan)
-        return Choice(variant, replanned_for(variant.graph, choice.plan))
-
-    def _variant(self, sizes: Sizes, released: frozenset[int], number: int) -> Variant | None:
-        while len(self.lowered) <= number and self._lower_more():
-            pass
-        return self.lowered[number].at(sizes, released) if number < len(self.lowered) else None
-
-    def measure_within(self, size: int) -> bool:
-        """Measures the ops that were too large to run so far and fit in `size`. Returns whether any plan may change."""
-        if not self.workspaces.allow(size):
-            return False
-        changed = [lowered.update_workspaces() for lowered in reversed(self.lowered)]  # the finest first
-        return any(changed)
-
-    def emit(self, choice: Choice, barriers: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
-        """The forward and the backward graph."""
-        lowered, graph, plan = self.lowered[choice.variant.number], choice.variant.graph, choice.plan
-        playback = check(graph, plan)
-        segments = segments_of(graph, plan, playback, within_peak=barriers)
-        self.segments = [lowered.positions_of(gradients) for gradients in segments]
-        groups = assign_fusion_groups(graph, plan, playback) if barriers else [0] * len(plan.schedule)
-        modules = emit(lowered.lowering, lowered.fused.kernels, graph, plan, groups, self.offload_to)
-        registered = cache(lambda loop: loop.registered(self.hints, op_by_op))
+    def emit(self, choice: Choice, conditions: Conditions) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """Return the forward and the backward graph of one plan."""
+        lowered = self.lowered(conditions, choice.variant.number)
+        check(choice.variant.graph, choice.plan)
+        modules = emit(lowered.lowering, lowered.fused.kernels, choice.variant.graph, choice.plan)
         for module in modules if lowered.tiles else ():
             for node in module.graph.find_nodes(op="call_function", target=LOOP):
-                node.meta[TILED_LOOP] = lowered.loops[node.meta[LOOP_NAME]]
-            bind_loops(module, registered)  # a compiler may then put its own code in their bodies' place
+                inputs: Any = node.args[1]
+                node.update_arg(
+                    0, lowered.loops[node.meta[LOOP_NAME]].runner(self.hints, list(map(val, inputs))).registered()
+                )
+            module.recompile()
         return modules
 
-    def notes(self) -> list[str]:
-        notes = [_assumption(symbol, self.ranges) for symbol in self.symbols if symbol.hint is None and symbol.is_size]
+    def notes(self, conditions: Conditions) -> list[str]:
+        guessed = (symbol for symbol in self.symbols if symbol.hint is None and symbol.is_size)
+        notes = [_assumption(symbol, self.ranges, conditions.sizes) for symbol in guessed]
         if unknown := sorted(self.custom_ops - self.pure):
             notes.append(f"Memory that these ops use inside themselves is not counted: {', '.join(unknown)}.")
         if not self.setting.device and (card := unknown_card(self.torch_device)):
             notes.append(f"There is no profile of {card}; times are those of {self.device.name}.")
         if failed := sorted(self.workspaces.out_of_memory):
             notes.append(f"There was no memory to measure the workspace of {', '.join(failed)}, so it is estimated.")
-        if self.released and self.why_at_the_end:
+        if conditions.released and self.why_at_the_end:
             notes.append(f"Its gradients all leave as its backward ends, because {self.why_at_the_end}.")
         return notes + list(self.overrides.overruled)
+
+
+class Variants:
+    """A program untiled and in each of its tilings, for sizes of one magnitude. Each is made when it is asked for."""
+
+    def __init__(self, program: Program, untiled: LoweredGraph, conditions: Conditions) -> None:
+        self._program, self.sizes, self._is_alone = program, conditions.sizes, conditions.is_alone
+        self.so_far = [untiled]  # by their numbers
+        self._tilings: Tilings | None = None
+
+    def _scheme_of(self, number: int) -> Scheme | None:
+        """That a tiled variant belongs to; None past the last."""
+        program = self._program
+        if program.setting.options.tile and not self._tilings:
+            keep, count = program.setting.options.keep, program.num_fwd_outputs
+            self._tilings = Tilings(
+                program.joint,
+                count,
+                self.sizes,
+                lambda node: bool(matching(node, keep)),
+                program.restrictions,
+                self._is_alone,
+            )
+        schemes = self._tilings.schemes if self._tilings else ()
+        return next(islice((scheme for scheme in schemes for _ in scheme.counts), number - 1, None), None)
+
+    def _lower_more(self) -> bool:
+        """Adds the tilings of the next scheme, if there is one."""
+        start, program = time.perf_counter(), self._program
+        if not (scheme := self._scheme_of(len(self.so_far))) or not self._tilings:
+            return False
+        tilings = self._tilings.of(scheme)
+        graph = tilings[0].rewritten
+        after_pass("tiling", graph.joint, start)
+        fused = program.fused(graph.joint, graph.legality, graph.overrides)
+        loop_of = cache(partial(TiledLoop, around=fused.lowering.facts, functions=program.functions))
+        alike = []
+        for number, tiling in enumerate(tilings, len(self.so_far)):
+            loops = {
+                node.name: loop_of(call.template, call.layout, tiling.counts[call.region.seed])
+                for call in graph.calls
+                for node in filter(None, (call.node, call.repeat))
+            }
+            alike.append(LoweredGraph(fused, program.offload_to, number, tiling.descriptions, loops))
+        for coarser in alike[:-1]:
+            coarser.finest = alike[-1]
+        self.so_far += alike
+        return True
+
+    def lowered(self, number: int) -> LoweredGraph | None:
+        while len(self.so_far) <= number and self._lower_more():
+            pass
+        return self.so_far[number] if number < len(self.so_far) else None
+
+    def candidates(self, conditions: Conditions) -> Candidates:
+        def variant(number: int) -> Variant | None:
+            return lowered.at(conditions) if (lowered := self.lowered(number)) else None
+
+        return Candidates(variant, partial(self._added_seconds, conditions.sizes))
+
+    def _added_seconds(self, sizes: Sizes, number: int) -> float:
+        """A tiled variant takes no less than this beyond the baseline: its repeated products, at the nominal rate."""
+        scheme, device = self._scheme_of(number), self._program.device
+        return sum(work.least_seconds(node, sizes, device) for node in scheme.repeated()) if scheme else 0.0
+
+    def left_whole(self, peak: int) -> list[str]:
+        """What keeps the values that weigh on this peak from being tiled, if a budget has called for tiles."""
+        return self._tilings.obstacles(peak * WORTH_EXPLAINING) if self._tilings else []
 
 
 def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> tuple[fx.GraphModule, ...]:
     """The body of a nested region saves what is fastest. The graph around it decides whether to run it again."""
     assert aot.is_nested_region(joint)
-    program = Program(joint, num_fwd_outputs, setting)
-    candidates = program.candidates(program.hints)
-    program.measure_within(candidates.baseline.peak_bytes)
-    return program.emit(candidates.fastest(), barriers=False)
+    program = Program(joint, num_fwd_outputs, replace(setting, config=None))
+    conditions = Conditions(program.hints)
+    return program.emit(program.candidates(conditions).fastest(), conditions)
 
 
 def unmet_overrides(programs: list[Program]) -> list[str]:
@@ -293,7 +322,7 @@ def unmet_overrides(programs: list[Program]) -> list[str]:
     return unmatched + list({message: None for found in overrides for message in found.overruled})
 
 
-def _assumption(symbol: Symbol, ranges: Ranges) -> str:
+def _assumption(symbol: Symbol, ranges: Ranges, sizes: Sizes) -> str:
     is_bounded = symbol.upper is not None or symbol.expr in ranges.limits
     basis = "is planned at its bound," if is_bounded else "has no known bound, and is assumed to be at most"
-    return f"The data-dependent size {symbol.source} {basis} {ranges.hints.values[symbol.expr]}."
+    return f"The data-dependent size {symbol.source} {basis} {sizes.values[symbol.expr]}."

@@ -20,7 +20,8 @@ class Progress:
         self.result: Callable[[], str] | None = None  # gives a line that stays on the screen, if anything was shown
 
     @contextmanager
-    def compiling(self, name: str) -> Iterator[None]:
+    def compiling(self, name: str, phase: str) -> Iterator[None]:
+        self.phase = phase
         is_wanted = (
             self._enabled and sys.stderr and sys.stderr.isatty() and not (dist.is_initialized() and dist.get_rank())
         )

@@ -18,6 +18,7 @@ from remat.offline.loop import Loop, loop_asked_for, optimizer_named
 from remat.offline.planning import Planning
 from remat.offline.request import DTYPES, Request, asks_for_nf4, autocast_dtype, count_given
 from remat.offline.saving import save
+from remat.offline.step import Fates
 from remat.offline.targets import Target
 from remat.offline.trace import Trace
 from remat.offline.tracing import FreshTrace, traced
@@ -63,7 +64,7 @@ def analyze(
     planning = analyzer.plan(request)
     trace, report = analyzer.trace(request), planning.report
     assert isinstance(trace, FreshTrace)
-    trace.emit(planning.selected.choices)
+    trace.link(planning.selected.choices)
     if report.budget_bytes is not None and not within_budget(report):
         analyzer.capture(request, planning)
         live = sum((graph.live_at_peak() for graph in report.graphs), Counter[str]())
@@ -110,7 +111,7 @@ class Analyzer:
             self.nodes_since_collection = 0
             gc.collect()
         trace = traced(self.target.model, inputs, request, comparison.partition if comparison else None)
-        self.nodes_since_collection += sum(len(graph.program.joint.graph.nodes) for graph in trace.compiled)
+        self.nodes_since_collection += sum(len(call.graph.program.joint.graph.nodes) for call in trace.calls.values())
         return trace
 
     def plan(self, request: Request) -> Planning:
@@ -141,6 +142,6 @@ class Analyzer:
         trace = self._traced(request, comparison := Comparison())
         self.pinned = {request.graphs_key(): trace}
         report = self.answer(request, planning := self.plan(request))
-        plans = comparison.plans(trace.compiled).items()
-        pytorch = tuple(compared(report, planning.step.kept_stages, *entry) for entry in plans)
+        plans = comparison.plans(trace.calls).items()
+        pytorch = tuple(compared(report, planning.step.model(Fates(Loop.PLAIN, False)), *entry) for entry in plans)
         return replace(report, analysis=replace(report.analysis, pytorch=pytorch))

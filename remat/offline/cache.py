@@ -15,9 +15,9 @@ from pydantic import TypeAdapter
 from remat.adapter.caches import settings_of_torch, store
 from remat.offline.step import Tiling
 from remat.offline.trace import Obstacles, Outline, Trace
+from remat.plan.candidates import Variant, are_alike
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Op
-from remat.plan.select import Variant, are_alike
 
 LIBRARIES_VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "HF_", "USE_", "BNB_")  # how their names start
 TRACED_LIBRARIES = ("transformers", "peft", "bitsandbytes")

@@ -1,27 +1,25 @@
 """Graph files as the planner's graphs, with the fates that their gradients had or with others. This needs no torch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 from remat.errors import RematError
 from remat.offline.device import device_named
 from remat.offline.loop import Loop, Parameter
 from remat.offline.step import Fates, PlainGraph, PlainStep, Tiling
-from remat.plan.allot import Cost, Stage
+from remat.plan.candidates import Choice, Variant
 from remat.plan.check import InvalidPlanError, check
 from remat.plan.cost.devices import Device
 from remat.plan.cost.seconds import priced
-from remat.plan.graph import Action, Graph, Instruction, Kind, Plan
+from remat.plan.graph import Action, Graph, Instruction, Plan
 from remat.plan.memory.gradients import Fate
-from remat.plan.select import Choice, Variant
+from remat.plan.stages import Moment, Phase, Stage
 from remat.serialize.graph_file import STEP_FILE, fates_named, graph_of, graph_path, graphs_in
+from remat.serialize.migration import migrated, stage_of
 from remat.serialize.reading import read, read_tiling
 from remat.serialize.schema import GradientsRecord, GraphOutline, StepFile
-
-ITEMSIZES = {"bfloat16": 2, "float16": 2, "float64": 8}  # any other is taken to have 4 bytes
-MOST_GUESSED_PARAMETERS = 1000
 
 
 class Captured(PlainGraph):
@@ -30,6 +28,7 @@ class Captured(PlainGraph):
     def __init__(self, path: Path, device: Device | None) -> None:
         self.path, self.file = path, read(path, GraphOutline)
         super().__init__(self.file.name, device or device_named(self.file.device), self._read)
+        self.live_choice = cache(self._live_choice)
         self.moved = self.device.name != self.file.device
         self.live_fates = Fates(None, self.file.for_the_job or self.file.budget_bytes is None)
 
@@ -61,12 +60,12 @@ class Captured(PlainGraph):
         moved = f"Captured on {self.file.device}: its ops, dtypes and workspaces are kept, and only priced anew."
         return [*self.file.notes, *[moved] * self.moved], []
 
-    @cached_property
-    def live_choice(self) -> Choice:
-        schedule = tuple(Instruction(Action(action), subject) for action, subject in self.file.plan.steps)
+    def _live_choice(self, number: int) -> Choice:
         self.live_tiling  # noqa: B018 (its own faults are not the plan's)
         try:
-            choice = self.replanned(self.file.plan.tiling, Plan(schedule, 0, 0, 0, 0, 0, 0), self.live_fates)
+            record = self.file.plans[number]
+            schedule = tuple(Instruction(Action(action), subject) for action, subject in record.steps)
+            choice = self.replanned(record.tiling, Plan(schedule, 0, 0, 0, 0, 0, 0), self.live_fates)
             check(choice.variant.graph, replace(choice.plan, schedule=schedule))
         except (InvalidPlanError, LookupError, ValueError):
             raise RematError(f"{self.path} is damaged: its plan is not a plan for its graph.") from None
@@ -74,8 +73,6 @@ class Captured(PlainGraph):
 
 
 class CapturedStep(PlainStep):
-    """A file does not tell a stage's outputs from its gradients, so its stages have both as gradients."""
-
     def __init__(
         self,
         files: dict[int, Captured],
@@ -87,15 +84,14 @@ class CapturedStep(PlainStep):
         self.files, self.file, self.first = files, file, next(iter(files.values()))
         calls = sum(stage.graph is not None for stage in stages)
         self.whole = file if file and calls > 1 else self.first.file  # has the step's budget and its model's sizes
-        trained = [Parameter(*sizes) for sizes in self.whole.trained_sizes]
-        if self.whole.version == 1:
-            trained = _guessed_parameters(self.whole.trained_bytes, files.values())
-        super().__init__({**files}, stages, gradients, self.whole.resident_bytes, trained)
-
-    def bytes_with(self, fate: Fate, fates: Fates) -> int:
-        if self.whole.version == 1:
-            return self.whole.trained_bytes if fate in fates.of(()) else 0
-        return super().bytes_with(fate, fates)
+        graphs = (graph.live_tiling.kept.graph for graph in files.values())
+        self.migrated = migrated(self.whole, graphs, gradients, len(stages))
+        trained = [Parameter(*sizes) for sizes in self.migrated.trained_sizes]
+        order = [Moment(stage, Phase(phase)) for stage, phase in file.order] if file else []
+        super().__init__({**files}, stages, self.migrated.gradients, self.whole.resident_bytes, trained, (), order)
+        # Each call ran the plan with this number among its graph's, by the index of its stage.
+        calls_made = ((index, stage.graph) for index, stage in enumerate(stages) if stage.graph is not None)
+        self.live_plans = {index: (files[n], file.stages[index].plan if file else 0) for index, n in calls_made}
 
     @property
     def live_loop(self) -> Loop:
@@ -105,29 +101,11 @@ class CapturedStep(PlainStep):
         return Loop.IN_BACKWARD if Fate.CONSUMED in seen and Fate.KEPT not in seen else Loop.PLAIN
 
 
-def _guessed_parameters(total: int, graphs: Iterable[Captured]) -> list[Parameter]:
-    """Version 1 has only their total, so they are all taken to be like the largest gradient."""
-    values = (value for graph in graphs for value in graph.live_tiling.kept.graph.values)
-    size, dtype = max(((v.bytes, v.dtype) for v in values if v.kind is Kind.GRADIENT), default=(0, ""))
-    itemsize = ITEMSIZES.get(dtype, 4)
-    elements = max(size, total // MOST_GUESSED_PARAMETERS, itemsize) // itemsize
-    count, rest = divmod(total // itemsize, elements)
-    return [*[Parameter(elements, itemsize)] * count, Parameter(rest, itemsize)]
-
-
 def load(path: Path, device: Device | None) -> CapturedStep:
     if path.name == STEP_FILE or (path / STEP_FILE).exists():
         directory = path if path.is_dir() else path.parent
         file = read(directory / STEP_FILE, StepFile)
-        stages = [
-            Stage(
-                s.graph,
-                Cost(s.forward_peak_bytes, s.held_bytes, s.backward_peak_bytes + s.waiting_bytes),
-                gradient_bytes=s.left_bytes,
-                retained=s.retained,
-            )
-            for s in file.stages
-        ]
+        stages = list(map(stage_of, file.stages))
         numbers = dict.fromkeys(stage.graph for stage in file.stages if stage.graph is not None)
         graphs = {number: Captured(graph_path(directory, number), device) for number in numbers}
         return CapturedStep(graphs, stages, file.gradients, file)
@@ -146,4 +124,4 @@ def load(path: Path, device: Device | None) -> CapturedStep:
 
 def _left_bytes(graph: Captured) -> int:
     kept = graph.live_tiling.kept
-    return kept.bytes_of(Kind.GRADIENT) + (0 if graph.file.retained else kept.bytes_of(Kind.OUTPUT))
+    return kept.kept_gradient_bytes + (0 if graph.file.retained else kept.output_bytes)

@@ -186,5 +186,5 @@ def _change(edits: Sequence[Edit], planning: Planning | None) -> Change | None:
 
 
 def _offloaded_bytes(report: Report) -> int:
-    stores = ((g, value) for g in report.graphs for action, value in g.plan.schedule if action is Action.STORE)
+    stores = ((g, value) for g in report.plans for action, value in g.plan.schedule if action is Action.STORE)
     return sum(graph.graph.values[value].bytes * graph.calls for graph, value in stores)

@@ -3,56 +3,60 @@
 It chooses what to save, and its backward makes everything else once, at its first use, and keeps it until its last.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from remat.adapter.stock import saved_by_pytorch
-from remat.offline.planning import peak_of
+from remat.offline.planning import reported_peak
 from remat.passes.fx.nodes import storage_root
-from remat.plan.allot import Stage
 from remat.plan.cost.seconds import priced
 from remat.plan.fuse import choose_kernels, fuse, unfused
 from remat.plan.graph import Graph, Plan
 from remat.plan.search.tasks import Tasks
 from remat.plan.search.timeline import Timeline
+from remat.plan.step import StepModel
 from remat.reporting.model import PyTorchPlan, StepReport
 from remat.reporting.summary import share
-from remat.step.graph import CompiledGraph
+from remat.step.graph import PlannedCall
 
 SETTINGS = (1.0, 0.7, 0.5, 0.2, 0.1)  # of activation_memory_budget; 1 is its default
 
 
 class Comparison:
     def __init__(self) -> None:
-        self.saved: dict[tuple[CompiledGraph, float], set[str]] = {}
+        self.saved: dict[tuple[fx.GraphModule, float], set[str]] = {}
 
-    def partition(self, graph: CompiledGraph, joint: fx.GraphModule, context: dict[str, Any]) -> None:
+    def partition(self, joint: fx.GraphModule, context: dict[str, Any]) -> None:
         for setting in SETTINGS:
-            self.saved[graph, setting] = {storage_root(node).name for node in saved_by_pytorch(joint, context, setting)}
+            self.saved[joint, setting] = {storage_root(node).name for node in saved_by_pytorch(joint, context, setting)}
 
-    def plans(self, graphs: Sequence[CompiledGraph]) -> dict[float, dict[int, Plan]]:
-        """For each setting, by the graph's number."""
-        return {s: {n: _plan(graph, self.saved[graph, s]) for n, graph in enumerate(graphs)} for s in SETTINGS}
+    def plans(self, calls: Mapping[int, PlannedCall]) -> dict[float, dict[int, Plan]]:
+        """For each setting, by the graph's number. A graph with no backward has only one plan."""
+
+        def plan(call: PlannedCall, setting: float) -> Plan:
+            return _plan(call, self.saved[call.graph.program.joint, setting]) if call.graph.has_backward else call.plan
+
+        return {setting: {number: plan(call, setting) for number, call in calls.items()} for setting in SETTINGS}
 
 
-def compared(report: StepReport, stages: Sequence[Stage], setting: float, plans: dict[int, Plan]) -> PyTorchPlan:
+def compared(report: StepReport, model: StepModel, setting: float, plans: dict[int, Plan]) -> PyTorchPlan:
     seconds = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
     flops = sum(graph.flops * graph.calls for graph in report.graphs)
-    calls = [plans[stage.graph] for stage in stages if stage.graph is not None]
+    calls = {index: plans[stage.graph] for index, stage in enumerate(model.stages) if stage.graph is not None}
     return PyTorchPlan(
         setting,
-        peak_of(stages, plans) + report.accumulated_bytes,
-        share(sum(plan.seconds for plan in calls) - seconds, seconds),
-        share(sum(plan.extra_flops for plan in calls), flops),
+        reported_peak(model, calls) + report.accumulated_bytes,
+        share(sum(plan.seconds for plan in calls.values()) - seconds, seconds),
+        share(sum(plan.extra_flops for plan in calls.values()), flops),
     )
 
 
-def _plan(compiled: CompiledGraph, names: set[str]) -> Plan:
-    program = compiled.program
-    ops = program.untiled.lowering.at(compiled.sizes)
+def _plan(call: PlannedCall, names: set[str]) -> Plan:
+    program = call.graph.program
+    ops = program.untiled.lowering.at(call.conditions.sizes, call.conditions.absent_tangents)
     saved = {index for index, value in enumerate(ops.values) if value.name in names}
     values = (replace(v, override=None, stored=True if i in saved else v.stored) for i, v in enumerate(ops.values))
     # PyTorch also moves into the forward the backward's ops that need no gradient, and saves their results.

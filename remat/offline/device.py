@@ -8,14 +8,14 @@ from itertools import accumulate
 
 from remat.errors import OptionError
 from remat.offline.loop import Loop, Optimizer, Parameter
-from remat.plan.allot import Stage
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
+from remat.plan.candidates import Choice
 from remat.plan.check import check
 from remat.plan.cost.devices import DEVICES, Device
 from remat.plan.graph import Graph, Kind, Plan
 from remat.plan.memory.fragmentation import requests_of
 from remat.plan.memory.gradients import segments_of
-from remat.plan.select import Choice
+from remat.plan.stages import Stage
 from remat.reporting.messages import slack_advice
 from remat.reporting.model import DeviceMemory
 from remat.reporting.report import Report
@@ -76,7 +76,7 @@ class Occupancy:
     @property
     def planned_capacity(self) -> Capacity | None:
         """What the budget comes from. The machine that analyses says nothing of the one that trains."""
-        return self.capacity if self.budget.kind in ("auto", "total") else None
+        return self.capacity if self.budget.is_of_a_device else None
 
     def step_budget(self) -> Budget:
         return Budget("share", 1.0) if self.budget.kind == "auto" and self.capacity is None else self.budget
@@ -84,9 +84,9 @@ class Occupancy:
     def with_slack(self, capacity: Capacity, calls: Sequence[Choice]) -> Capacity:
         if capacity.allocator is None:
             return capacity
-        choices = {id(choice): choice for choice in calls}
-        requests = {key: requests_of(variant.graph, plan) for key, (variant, plan) in choices.items()}
-        return capacity.with_slack_for([requests[id(choice)] for choice in calls])
+        choices = set(calls)
+        requests = {choice: requests_of(choice.variant.graph, choice.plan) for choice in choices}
+        return capacity.with_slack_for([requests[choice] for choice in calls])
 
     @cached_property
     def peak_in_hooks(self) -> Callable[[Choice], int]:
@@ -113,10 +113,10 @@ class Occupancy:
         """With what the optimizer's hooks take beyond each plan, which a live run would measure."""
         if self.loop is not Loop.IN_BACKWARD:
             return list(stages)
-        excess: dict[int | None, float] = {
-            number: self.peak_in_hooks(choice) - choice.plan.backward_peak_bytes for number, choice in choices.items()
+        excess = {
+            index: self.peak_in_hooks(choice) - choice.plan.backward_peak_bytes for index, choice in choices.items()
         }
-        backward = (max(stage.fixed.backward_peak_bytes, excess.get(stage.graph, 0)) for stage in stages)
+        backward = (max(stage.fixed.backward_peak_bytes, excess.get(index, 0)) for index, stage in enumerate(stages))
         return [replace(s, fixed=s.fixed._replace(backward_peak_bytes=size)) for s, size in zip(stages, backward)]
 
     def memory(self, peak: int, calls: Sequence[Choice], capacity: Capacity | None) -> DeviceMemory:

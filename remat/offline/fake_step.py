@@ -3,20 +3,19 @@
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from remat.adapter import aot, dynamo, fake, inductor
-from remat.adapter.aot import Boxed, PartitionFn
+from remat.adapter import aot, dynamo, fake
 from remat.adapter.autograd import leaves_under
 from remat.adapter.fake_cuda import cuda_rules
 from remat.adapter.ops import tree_leaves
 from remat.adapter.recorder import close_recorder
-from remat.backend import compile_under
-from remat.compilers import Compiler
+from remat.backend import Compilation
+from remat.compiler.program import Program, Setting
 from remat.errors import RematError
 from remat.offline.adapters import adapt
 from remat.offline.failures import USE_CAPTURE, failure, own_line
@@ -26,76 +25,68 @@ from remat.offline.loop import Parameter
 from remat.offline.request import Request
 from remat.passes.fx.clean import results
 from remat.passes.fx.nodes import val
+from remat.passes.fx.sizes import Sizes
 from remat.plan.budget import Budget
 from remat.reporting import latest
+from remat.runtime.schedule import Schedule
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
-from remat.step.observe import ObservedStep
-from remat.step.records import Phase
+from remat.step.history import KnownStep
 
 UNLIMITED = Budget("bytes", 2**80)  # so that tracing searches for no plan
-MOST_STEPS = 3  # a graph is compiled again if the loss uses an output that it was expected not to
 MOST_READS = 1000  # of tensors' values; more is a loop that waits for one to change
 
 # Sees each joint graph before remat changes it, with the keyword arguments of a partition function.
-OnJoint = Callable[[CompiledGraph, fx.GraphModule, dict[str, Any]], None]
+OnJoint = Callable[[fx.GraphModule, dict[str, Any]], None]
 
 
-class _Tracer(Compiler):
-    run_ops = False
+class _Tracing(Compilation):
+    """Plans for the device that was asked about, and has every call give results of the right shapes at once."""
 
-    def __init__(self, step: "FakeStep", graph: CompiledGraph, coordinator: Coordinator) -> None:
-        super().__init__(graph, coordinator)
-        self.device, self.on_joint, self.groups = step.request.device, step.on_joint, step.groups
-        options = coordinator.options
-        self.inductor = options.compiler == "inductor"
-        self.config = inductor.config_of(options.mode, options.inductor)
-        self.inputs: list[list[Any]] = []  # of each call until its backward, since another plan may save any of them
+    keeps_traces = False
 
-    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn) -> Callable[..., Any]:
-        def shown(joint: fx.GraphModule, joint_inputs: Sequence[Any], **context: Any) -> Any:
-            if self.on_joint and not aot.is_nested_region(joint):
-                self.on_joint(self.graph, joint, context)
-            return partition(joint, joint_inputs, **context)
+    def __init__(self, step: "FakeStep", module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        super().__init__(step.coordinator, module, inputs)
+        self.step = step
 
-        def forward(graph: fx.GraphModule) -> Boxed:
-            return self._stand_in(graph, self.inputs.append) if self.graph.attempts else aot.op_by_op(graph)
+    def setting(self) -> Setting:
+        return replace(super().setting(), config=None, run_ops=False, device=self.step.request.device)
 
-        def backward(graph: fx.GraphModule) -> Boxed:
-            return self._backward(graph, lambda _: self._stand_in(graph, self._let_go))
+    def on_joint(self, joint: fx.GraphModule, context: dict[str, Any]) -> None:
+        if self.step.on_joint:
+            self.step.on_joint(joint, context)
 
-        if self.inductor:
-            return inductor.trace_with(module, inputs, self.config, shown, forward, backward)
-        return aot.compile_with(module, inputs, shown, forward, backward)
+    def link(self, graph: CompiledGraph) -> None:
+        graph.link = lambda lowered, plan, conditions: _stand_in(graph.program, conditions.sizes)
 
-    def for_autograd(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        return self.groups.holding_outputs(compiled) if self.groups else compiled
 
-    def _let_go(self, _: list[Any]) -> None:
-        del self.inputs[-1:]
+def _stand_in(program: Program, sizes: Sizes) -> Schedule:
+    """It saves all its inputs, since some plan may save any of them. Under the fake mode, its results are fake."""
+    examples = [val(node) if isinstance(node, fx.Node) else node for node in results(program.joint.graph)]
+    primals = [
+        val(node) for node in program.joint.graph.find_nodes(op="placeholder") if not aot.is_backward_input(node)
+    ]
+    passed = {id(t.untyped_storage()): index for index, t in enumerate(primals) if isinstance(t, torch.Tensor)}
 
-    def _stand_in(self, module: fx.GraphModule, on_call: Callable[[list[Any]], None]) -> Boxed:
-        """Gives results of the right shapes at once. Under the fake mode, they are fake."""
-        sizes = self.graph.sizes
-        examples = [val(node) if isinstance(node, fx.Node) else node for node in results(module.graph)]
+    def like(inputs: list[Any], example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return sizes(example) if isinstance(example, torch.SymInt) else example
+        shape, strides = sizes.shape(example), list(map(sizes, example.stride()))
+        source = passed.get(id(example.untyped_storage()))
+        if source is not None and inputs[source].dtype is example.dtype:
+            return inputs[source].as_strided(shape, strides)
+        return torch.empty_strided(shape, strides, dtype=example.dtype)
 
-        tensors = [(index, val(node)) for index, node in enumerate(module.graph.find_nodes(op="placeholder"))]
-        passed = {id(t.untyped_storage()): index for index, t in tensors if isinstance(t, torch.Tensor)}
+    def forward(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        return [like(inputs, example) for example in examples[: program.num_fwd_outputs]], list(inputs)
 
-        def like(inputs: list[Any], example: Any) -> Any:
-            if not isinstance(example, torch.Tensor):
-                return sizes(example) if isinstance(example, torch.SymInt) else example
-            shape, strides = sizes.shape(example), list(map(sizes, example.stride()))
-            source = passed.get(id(example.untyped_storage()))
-            if source is not None and inputs[source].dtype is example.dtype:  # a saved input stays in memory
-                return inputs[source].as_strided(shape, strides)
-            return torch.empty_strided(shape, strides, dtype=example.dtype)
+    def backward(saved: list[Any], _: list[Any]) -> list[Any]:
+        gradients = [like(saved, example) for example in examples[program.num_fwd_outputs :]]
+        saved.clear()
+        return gradients
 
-        def run(inputs: list[Any]) -> list[Any]:
-            on_call(list(inputs))
-            return [like(inputs, example) for example in examples]
-
-        return aot.boxed(run)
+    names = [f"input {number}" for number in range(len(primals))]
+    return Schedule(forward, lambda *_: backward, names, (), (), (), {}, frozenset(), {})
 
 
 class FakeStep:
@@ -107,7 +98,7 @@ class FakeStep:
         self.reads: list[str] = []  # where Python read a tensor's value
         self.returned_bytes = 0
         self.coordinator = Coordinator(request.with_options(budget=UNLIMITED, capture=None, progress=False).options)
-        self.coordinator.recorder_type = fake.FakeRecorder
+        self.coordinator.measurer.recorder_type = fake.FakeRecorder
         self.backend = self._compile  # one object, by which Dynamo knows it
         self.fakes = fakes = fake.Fakes(self._note_read)
         self.model, self.inputs = _copies(fakes, model, inputs)
@@ -122,7 +113,7 @@ class FakeStep:
         for module in fakes.modules:
             if hasattr(module, "support_avx512bf16_for_cpu"):  # or bitsandbytes repacks its weight for CPU inference
                 vars(module)["support_avx512bf16_for_cpu"] = False
-        self.groups = Groups(groups, self.coordinator.calls.__len__, self.backend) if groups else None
+        self.groups = Groups(groups, self._calls_so_far, self.backend) if groups else None
         sharded = {parameter for group in groups for parameter, _, _ in group.parameters}
         whole = [tensor for tensor in fakes.tensors if tensor not in sharded]
         batch = {id(leaf) for leaf in tree_leaves(self.inputs) if not isinstance(leaf, nn.Parameter)}
@@ -139,10 +130,10 @@ class FakeStep:
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         with dynamo.errors_unwrapped():
-            return compile_under(self.coordinator, module, inputs, partial(_Tracer, self))
+            compiled = _Tracing(self, module, inputs).run()
+        return dynamo.untraced(self.groups.holding_outputs(compiled)) if self.groups else compiled
 
-    def observe(self) -> ObservedStep:
-        """Runs steps until no graph changes any more, and returns the last."""
+    def observe(self) -> KnownStep:
         close_recorder()
         with ExitStack() as stack:
             stack.callback(close_recorder)
@@ -153,17 +144,15 @@ class FakeStep:
             if self.request.device.type == "cuda":
                 stack.enter_context(cuda_rules())
             compiled = stack.enter_context(fake.compiled_apart(self.model, self.backend))
-            for _ in range(MOST_STEPS):
-                with self.groups.one_step() if self.groups else nullcontext():
-                    self._run(compiled, self.autocast)
-                if not (step := self.coordinator.latest_step):
-                    raise RematError(
-                        "no training graph reached remat. TORCH_LOGS=graph_breaks shows what Dynamo skips."
-                    )
-                if all(graph.record.phase is not Phase.STALE for graph in step.graphs):
-                    break
-        assert step
+            with self.groups.one_step() if self.groups else nullcontext():
+                self._run(compiled, self.autocast)
+            self.coordinator.open_step()  # A call that the backward did not reach has been dropped by now.
+        if not (step := self.coordinator.history.latest):
+            raise RematError("no training graph reached remat. TORCH_LOGS=graph_breaks shows what Dynamo skips.")
         return step
+
+    def _calls_so_far(self) -> int:
+        return len(step.calls) if (step := self.coordinator.open_step()) else 0
 
     def _run(self, compiled: Callable[..., Any], autocast: torch.dtype | None) -> None:
         try:

@@ -7,7 +7,7 @@ from remat.errors import RematError
 from remat.offline.captured import CapturedStep, load
 from remat.offline.changes import with_changes
 from remat.offline.loop import Loop, Optimizer
-from remat.offline.planning import Planning, Selected
+from remat.offline.planning import Planning
 from remat.offline.request import Request
 from remat.offline.step import Fates
 from remat.options import Options
@@ -15,19 +15,11 @@ from remat.plan.budget import Budget
 from remat.plan.check import InvalidPlanError
 from remat.plan.cost.devices import Device
 from remat.plan.memory.gradients import Fate
+from remat.plan.step import StepPlan
 from remat.reporting.report import Report
 from remat.serialize.graph_file import STEP_FILE
 from remat.serialize.schema import StepFile
 from remat.util.units import size_text
-
-NO_SIZES = (
-    "A file of version 1 has only the total of the trained parameters. For the optimizer's temporaries and 8-bit "
-    "state, each is taken to be like the largest gradient."
-)
-NO_FATES = (
-    "A file of version 1 does not say which gradients can leave the backward early, so all are counted until it ends. "
-    "The real peak may be lower by as much as they take. Capture the step again to plan for that."
-)
 
 
 class _Replay(Planning):
@@ -45,7 +37,7 @@ class _Replay(Planning):
     def is_live(self) -> bool:
         """Whether this is the job that was captured. Hooks that are asked for may run another optimizer."""
         return (
-            self.budget.bytes == self.step.whole.budget_bytes
+            self.limit.bytes == self.step.whole.budget_bytes
             and self.occupancy.loop is self.step.live_loop
             and self.fates.loop is not Loop.IN_BACKWARD
             and all(
@@ -55,10 +47,11 @@ class _Replay(Planning):
             )
         )
 
-    def select(self) -> Selected:
+    def select(self) -> StepPlan:
         if not self.is_live:
             return super().select()
-        return Selected({number: graph.live_choice for number, graph in self.step.files.items()}, self.budget)
+        choices = {index: graph.live_choice(plan) for index, (graph, plan) in self.step.live_plans.items()}
+        return StepPlan(choices, self.peak(choices), self.limit)
 
     def peaks(self) -> tuple[int, dict[int, int]]:
         (peak, own), step = super().peaks(), self.step
@@ -66,14 +59,14 @@ class _Replay(Planning):
             return peak, own
         if step.file or len(own) == 1:
             peak = step.whole.peak_bytes if isinstance(step.whole, StepFile) else step.whole.plan.peak_bytes
-        return peak, {number: graph.file.plan.peak_bytes for number, graph in step.files.items()}
+        return peak, {index: graph.file.plans[plan].peak_bytes for index, (graph, plan) in step.live_plans.items()}
 
     def notes(self) -> list[str]:
         step, notes = self.step, []
         if len(step.graphs) > 1 and not step.file:
             notes.append(f"There is no {STEP_FILE}, so the graphs are taken to run once each, in order.")
-        if step.whole.version == 1:
-            notes += [NO_SIZES, NO_FATES] if self.fates.loop else [NO_SIZES]
+        if step.migrated.notes:
+            notes += [*step.migrated.notes, *(step.migrated.notes_for_another_loop if self.fates.loop else ())]
         elif self.fates.loop and not any(record.fates for record in step.gradients):
             notes.append("No backward had run when this was captured, so no parameter is taken to be shared.")
         if self.fates.loop and (buffered := step.bytes_with(Fate.BUFFERED, self.fates)):
@@ -102,7 +95,7 @@ def analyze_files(
     step = load(path, device)
     for graph in step.files.values():
         if budget is None and not graph.moved:
-            graph.live_choice  # noqa: B018 (refuses a damaged plan before other tilings take up memory)
+            graph.live_choice(0)  # This refuses a damaged plan before other tilings take up memory.
     if budget is None and device and device.memory_bytes:
         budget = Budget("auto")
     first = _Replay(step, budget, optimizer, loop, f"{path} on {step.device.name}")

@@ -1,48 +1,36 @@
 """Writes a traced step and its plans as graph files, as the `capture` option does in a live run."""
 
+from functools import partial
 from pathlib import Path
 
-from remat.capture import stage_record
 from remat.offline.planning import Planning
-from remat.offline.step import Fates, Tiling
-from remat.serialize.graph_file import STEP_FILE, graph_path, names_of, record_of, write
-from remat.serialize.schema import VERSION, GraphFile, PlanRecord, StepFile, TilingRecord
+from remat.offline.step import Fates, PlainGraph
+from remat.serialize.graph_file import names_of, record_of
+from remat.serialize.schema import TilingRecord
+from remat.serialize.writing import StoredGraph, StoredJob, StoredStep, write_step
 
 
 def save(planning: Planning, directory: Path, offload_to_host: bool) -> None:
-    step, fates, (choices, budget), (peak, own) = planning.step, planning.fates, planning.selected, planning.peaks()
-    job = {
-        "version": VERSION,
-        "budget_bytes": budget.bytes,
-        "for_the_job": fates.for_the_job,
-        "resident_bytes": step.resident_bytes,
-        "trained_bytes": planning.occupancy.trained_bytes,
-        "trained_sizes": [tuple(parameter) for parameter in step.trained],
-    }
+    step, fates, (choices, _, limit) = planning.step, planning.fates, planning.selected
+    trained = [(parameter.elements, parameter.itemsize) for parameter in step.trained]
+    job = StoredJob(limit.bytes, fates.for_the_job, step.resident_bytes, planning.occupancy.trained_bytes, trained)
+    graphs = {}
     for number, graph in step.graphs.items():
-        variant, plan = choice = choices[number]
-        steps = [(action.value, subject) for action, subject in plan.schedule]
-        record = GraphFile.model_construct(
-            format="remat-graph",
-            name=graph.name,
-            device=graph.device.name,
-            offload_to_host=offload_to_host,
-            retained=variant.graph.retained,
-            notes=tuple(graph.notes(choice, fates, wants_tiles=True)[0]),
-            plan=PlanRecord.model_construct(tiling=variant.number, peak_bytes=own[number], steps=steps),
-            tilings=[_tiling_record(tiling, fates) for tiling in graph.tilings()],
-            **job,  # type: ignore[arg-type]
-        )
-        write(graph_path(directory, number), record)
+        choice = next(choice for index, choice in choices.items() if step.kept_stages[index].graph == number)
+        notes, retained = graph.notes(choice, fates, wants_tiles=True)[0], choice.variant.graph.retained
+        tilings = partial(_tiling_records, graph, fates)
+        graphs[number] = StoredGraph(graph.name, graph.device.name, offload_to_host, retained, notes, tilings)
+    plans = {index: (variant.number, plan) for index, (variant, plan) in choices.items()}
     gradients = [record.model_copy(update={"fates": names_of(fates.of(record.fates))}) for record in step.gradients]
-    stages = list(map(stage_record, step.kept_stages))
-    whole = StepFile(format="remat-step", peak_bytes=peak, stages=stages, gradients=gradients, **job)  # type: ignore[arg-type]
-    write(directory / STEP_FILE, whole)
+    write_step(directory, StoredStep(job, graphs, step.kept_stages, step.order, plans, planning.peaks()[0], gradients))
 
 
-def _tiling_record(tiling: Tiling, fates: Fates) -> TilingRecord:
-    trained = [
-        record.model_copy(update={"fates": names_of(fates.of(record.fates)), "released": fates.release(record.fates)})
-        for record in tiling.trained
-    ]
-    return record_of(tiling.kept.graph, tiling.kept.tiles, trained)
+def _tiling_records(graph: PlainGraph, fates: Fates) -> list[TilingRecord]:
+    records = []
+    for tiling in graph.tilings():
+        trained = [
+            each.model_copy(update={"fates": names_of(fates.of(each.fates)), "released": fates.release(each.fates)})
+            for each in tiling.trained
+        ]
+        records.append(record_of(tiling.kept.graph, tiling.kept.tiles, trained))
+    return records

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from remat.offline.loop import Parameter
 from remat.offline.step import PlainStep
-from remat.plan.allot import Cost, Stage
+from remat.plan.stages import Cost, Stage
 from remat.serialize.schema import GradientsRecord
 from remat.util.units import size_text
 
@@ -92,6 +92,7 @@ def sharded(step: PlainStep, layout: Layout, gpus: int) -> PlainStep:
         step.resident_bytes + sum(parameter.shard(gpus).bytes for parameter in parameters),
         [*step.trained, *(parameter.shard(gpus) for parameter in parameters if parameter.is_trained)],
         (note, *step.notes),
+        step.order,
     )
 
 

@@ -8,12 +8,13 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from remat.offline.loop import Loop, Parameter
-from remat.plan.allot import Stage
+from remat.plan.candidates import Candidates, Choice, Variant, are_alike
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Plan
 from remat.plan.memory.gradients import Fate, is_released
 from remat.plan.search.timeline import replanned_for
-from remat.plan.select import Candidates, Choice, Variant, are_alike
+from remat.plan.stages import Moment, Stage
+from remat.plan.step import Part, StepModel
 from remat.reporting.model import GraphReport, variant_notes
 from remat.serialize.graph_file import fates_named
 from remat.serialize.schema import GradientsRecord, TrainedRecord
@@ -107,6 +108,7 @@ class PlainStep:
     resident_bytes: int  # parameters, buffers and inputs
     trained: Sequence[Parameter]
     notes: Sequence[str] = ()
+    order: Sequence[Moment] = ()
 
     @cached_property
     def calls(self) -> Counter[object]:
@@ -116,12 +118,15 @@ class PlainStep:
     def device(self) -> Device:
         return next(iter(self.graphs.values())).device
 
-    def stages(self, fates: Fates) -> list[Stage]:
+    def model(self, fates: Fates) -> StepModel:
         freed: Counter[int] = Counter()
         for record in self.gradients:
             freed[record.stage] += record.bytes if fates.release(record.fates) else 0
-        stages = enumerate(self.kept_stages)
-        return [replace(stage, gradient_bytes=max(stage.gradient_bytes - freed[n], 0)) for n, stage in stages]
+        stages = [
+            replace(s, gradient_bytes=max(s.gradient_bytes - freed[n], 0)) for n, s in enumerate(self.kept_stages)
+        ]
+        parts = {number: Part(graph.candidates(fates)) for number, graph in self.graphs.items()}
+        return StepModel(parts, stages, self.order)
 
     def bytes_with(self, fate: Fate, fates: Fates) -> int:
         return sum(record.bytes for record in self.gradients if fate in fates.of(record.fates))

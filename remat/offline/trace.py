@@ -7,9 +7,9 @@ from functools import cache, cached_property, partial
 from remat.offline.loop import Parameter
 from remat.offline.sharding import Layout, sharded
 from remat.offline.step import Fates, PlainGraph, PlainStep, Tiling
-from remat.plan.allot import Stage
+from remat.plan.candidates import Choice
 from remat.plan.cost.devices import Device
-from remat.plan.select import Choice
+from remat.plan.stages import Moment, Stage
 from remat.serialize.schema import GradientsRecord
 
 # Notes on the values that cannot be tiled. Which are worth one depends on the peak, so they are listed for each
@@ -32,6 +32,7 @@ class Outline:
 
     graphs: Sequence[GraphFacts]
     stages: Sequence[Stage]
+    order: Sequence[Moment]
     gradients: Sequence[GradientsRecord]
     resident_bytes: int  # with none of the layout's parameters
     trained: Sequence[Parameter]  # the same
@@ -54,7 +55,7 @@ class Trace:
         outline = self.outline
         graphs: dict[int, PlainGraph] = {number: _TracedGraph(self, number) for number in range(len(outline.graphs))}
         sizes = outline.resident_bytes, outline.trained
-        return PlainStep(graphs, outline.stages, outline.gradients, *sizes, outline.notes)
+        return PlainStep(graphs, outline.stages, outline.gradients, *sizes, outline.notes, outline.order)
 
     def gpus(self, asked_for: int | None) -> int:
         return asked_for or (self.outline.layout.gpus if self.outline.layout else 1)

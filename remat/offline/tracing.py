@@ -1,19 +1,21 @@
 """Traces a model on fake tensors, and turns what the backend saw into plain graphs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from remat.capture import fates_of, gradient_records, trained_records
+from remat.capture import fates_of, first_calls, gradient_records, kept_stages, trained_records
+from remat.compiler.program import Variants
 from remat.offline.fake_step import FakeStep, OnJoint
 from remat.offline.request import Request
 from remat.offline.step import Tiling
 from remat.offline.trace import PEAK_BITS, GraphFacts, Obstacles, Outline, Trace
-from remat.plan.allot import uncompiled_bytes
-from remat.plan.select import Choice
+from remat.plan.stages import uncompiled_bytes
+from remat.plan.step import Choices
 from remat.step import reports
-from remat.step.graph import CompiledGraph
-from remat.step.observe import ObservedStep
+from remat.step.graph import PlannedCall
+from remat.step.history import KnownStep
+from remat.step.running import Forecast, order_of
 from remat.util.units import size_text
 
 GPU_NOTE = (
@@ -26,56 +28,62 @@ class FreshTrace(Trace):
     """One that still has torch's graphs."""
 
     def __init__(self, fake: FakeStep) -> None:
-        step = fake.observe()
-        self.compiled = step.graphs
+        known = fake.observe()
+        forecast, gradients = fake.coordinator.planner.settled(known), fake.coordinator.job.gradients
+        self.calls = first_calls(forecast)  # by the numbers of their graphs
         # Under FSDP2 a graph keeps its gradients in any loop. It is their shards that are added up or consumed.
-        self.fates = [{} if fake.groups else fates_of(graph, step.gradients) for graph in step.graphs]
-        super().__init__(_outline(fake, step), fake.request.device, self._tiling, self._obstacles)
+        self.fates = {n: {} if fake.groups else fates_of(call.graph, gradients) for n, call in self.calls.items()}
+        super().__init__(_outline(fake, forecast, known), fake.request.device, self._tiling, self._obstacles)
+
+    def _variants(self, number: int) -> Variants:
+        return self.calls[number].graph.program.variants(self.calls[number].conditions)
 
     def _tiling(self, number: int, tiling: int) -> Tiling | None:
-        graph = self.compiled[number]
-        if not (variant := graph.program.candidates(graph.sizes).variant(tiling)):
+        if not (lowered := self._variants(number).lowered(tiling)):
             return None
-        return Tiling(
-            replace(variant, finest=None), trained_records(graph, graph.program.lowered[tiling], self.fates[number])
-        )
+        call = self.calls[number]
+        variant = replace(lowered.at(call.conditions), finest=None, nearby=None)
+        return Tiling(variant, trained_records(call, lowered, self.fates[number]))
 
     def _obstacles(self, number: int) -> Obstacles:
         self._tiling(number, 1)  # they are found as tiles are
-        return [self.compiled[number].program.left_whole(2**bits // 2) for bits in range(PEAK_BITS)]
+        return [self._variants(number).left_whole(2**bits // 2) for bits in range(PEAK_BITS)]
 
-    def emit(self, choices: Mapping[int, Choice]) -> None:
-        """Raises what the backend would as it wrote these plans out, such as for a recomputation's dtype."""
-        for number, choice in choices.items():
-            if choice.plan != self.compiled[number].choice.plan:
-                self.compiled[number].program.emit(choice, barriers=True)
+    def link(self, choices: Choices) -> None:
+        """Raise what the backend would as it wrote the code for these plans, such as for a recomputation's dtype."""
+        for number, (variant, plan) in {(self.outline.stages[index].graph, c) for index, c in choices.items()}:
+            assert number is not None
+            conditions = self.calls[number].conditions
+            lowered = self.calls[number].graph.program.lowered(conditions, variant.number)
+            lowered.schedule(plan, conditions).backward(False, False)
 
 
 def traced(model: Callable[..., Any], inputs: Any, request: Request, on_joint: OnJoint | None = None) -> FreshTrace:
     return FreshTrace(FakeStep(model, inputs, request, on_joint))
 
 
-def _outline(fake: FakeStep, step: ObservedStep) -> Outline:
-    graphs = list(map(_facts, step.graphs))
-    unmet = fake.coordinator.unmet_overrides(step.graphs)
+def _outline(fake: FakeStep, forecast: Forecast, known: KnownStep) -> Outline:
+    graphs, stages = list(map(_facts, first_calls(forecast).values())), kept_stages(forecast, known)
+    unmet = fake.coordinator.unmet_overrides(known.graphs)
     notes = [*fake.notes, *(note for note in unmet if not any(note in graph.notes for graph in graphs))]
-    if len(step.calls) > 1 and (held := uncompiled_bytes(step.stages)):
+    if len(forecast.calls) > 1 and (held := uncompiled_bytes(stages)):
         notes.append(f"Uncompiled code takes up to {size_text(held)}, which the step's peaks include.")
     notes += [f"{line} reads a tensor's value, which was taken to be zero." for line in dict.fromkeys(fake.reads)]
     return Outline(
         graphs,
-        step.stages,
-        [record for stage in enumerate(step.parameters) for record in gradient_records(*stage)],
+        stages,
+        order_of(known.events),
+        gradient_records(known),
         fake.resident_bytes,
         fake.trained,
-        fake.groups.layout(len(step.stages), fake.returned_bytes) if fake.groups else None,
-        sum(output.bytes for graph in step.calls for output in graph.wide_outputs if not output.why_not_lazy),
+        fake.groups.layout(len(stages), fake.returned_bytes) if fake.groups else None,
+        sum(output.bytes for call in known.latest for output in call.graph.wide_outputs if not output.why_not_lazy),
         [*notes, *[GPU_NOTE] * (fake.request.device.type == "cuda")],
     )
 
 
-def _facts(graph: CompiledGraph) -> GraphFacts:
-    notes, advice = reports.graph_notes(graph), reports.graph_report(graph).advice
-    graph.program.released = frozenset(graph.frame.trained)
-    if_released, graph.program.released = reports.graph_notes(graph), frozenset()
-    return GraphFacts(graph.frame.name, notes, if_released, advice)
+def _facts(call: PlannedCall) -> GraphFacts:
+    released = replace(call, conditions=call.conditions._replace(released=frozenset(call.graph.frame.trained)))
+    return GraphFacts(
+        call.graph.frame.name, reports.graph_notes(call), reports.graph_notes(released), reports.advice(call)
+    )

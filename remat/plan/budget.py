@@ -6,7 +6,7 @@ from typing import Literal
 
 from remat.plan.memory import fragmentation
 from remat.plan.memory.allocator import MIB, Allocator
-from remat.plan.memory.audit import Requests
+from remat.plan.memory.fragmentation import Requests
 
 CPU_SLACK = 0.05  # of what is free, for the heap's fragmentation and the libraries' own buffers
 BLAS_BYTES = 2 * 33 * MIB  # the largest workspaces of cuBLAS and cuBLASLt, for the forward's thread and the backward's
@@ -49,9 +49,8 @@ class Capacity:
     def left(self) -> int:
         return max(self.total - sum(self.reserves.values()), 0)
 
-    def updated(self, now: "Capacity", accumulated_bytes: int) -> "Capacity":
-        """With what the device holds `now`, and the slack that it had."""
-        return replace(now, accumulated_bytes=accumulated_bytes, gpu_slack=self.gpu_slack, basis=self.basis)
+    def with_slack_of(self, other: "Capacity") -> "Capacity":
+        return replace(self, gpu_slack=other.gpu_slack, basis=other.basis)
 
     def with_slack_for(self, calls: Sequence[Requests], sizes_change: bool = False) -> "Capacity":
         if not self.allocator:
@@ -59,9 +58,9 @@ class Capacity:
         slack = fragmentation.slack(self.allocator, calls, sizes_change, self.allocator, self.accumulated_bytes > 0)
         return replace(self, gpu_slack=slack, basis=(calls, sizes_change))
 
-    def lowered_for(self, peak: int, calls: Sequence[Requests], sizes_change: bool = False) -> "Capacity | None":
-        """What to plan for next, if plans with this peak fit what is left but not beside their own slack."""
-        if peak > self.left or (excess := peak - self.with_slack_for(calls, sizes_change).left) <= 0:
+    def lowered_for(self, peak: int, with_their_slack: "Capacity") -> "Capacity | None":
+        """Return what to plan for next, if plans with this peak fit what is left but not beside their own slack."""
+        if peak > self.left or (excess := peak - with_their_slack.left) <= 0:
             return None
         # A quarter of the way, since a lower plan may need much less slack; but at least 2%, to end in a few rounds.
         next_left = peak - max(excess // 4, peak // 50, 1)
@@ -83,32 +82,42 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget as the user gave it."""
+
     kind: Literal["bytes", "share", "min", "auto", "total"]
     amount: float = 0
-    capacity: Capacity | None = None  # that "auto" and "total" come out of
-    baseline_peak: int = 0  # that a share is of
-
-    @property
-    def bytes(self) -> int | None:
-        """None for "min"."""
-        if self.capacity:
-            return self.capacity.left
-        if self.kind == "share":
-            return int(self.amount * self.baseline_peak)
-        return None if self.kind == "min" else int(self.amount)
 
     @property
     def is_relative(self) -> bool:
-        """Whether it grows with the sizes of the inputs."""
+        """This is true if it grows with the sizes of the inputs."""
         return self.kind in ("min", "share")
 
     @property
+    def is_of_a_device(self) -> bool:
+        return self.kind in ("auto", "total")
+
+    @property
     def is_for_the_job(self) -> bool:
-        """Whether gradients that earlier micro-batches have left count against it. Other budgets are for one step."""
+        """This is true if the gradients of earlier micro-batches count against it. Other budgets are for one step."""
         return self.kind in ("min", "auto", "total")
 
-    def on(self, capacity: Capacity | None) -> "Budget":
-        return replace(self, capacity=capacity)
 
-    def of(self, baseline_peak: int) -> "Budget":
-        return replace(self, baseline_peak=baseline_peak)
+@dataclass(frozen=True)
+class Limit:
+    """The bytes that a step may take."""
+
+    step_bytes: int | None = None  # With neither this nor a capacity, the step is to take as little as it can.
+    capacity: Capacity | None = None
+
+    @property
+    def bytes(self) -> int | None:
+        return self.capacity.left if self.capacity else self.step_bytes
+
+
+def limit_of(budget: Budget, baseline_peak: int, capacity: Capacity | None) -> Limit:
+    """Return what a budget comes to, for a step with this peak when nothing is recomputed, on this device."""
+    if budget.is_of_a_device:
+        return Limit(capacity=capacity) if capacity else Limit(baseline_peak)
+    if budget.kind == "share":
+        return Limit(int(budget.amount * baseline_peak))
+    return Limit(None if budget.kind == "min" else int(budget.amount))

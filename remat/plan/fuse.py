@@ -1,6 +1,6 @@
 """From ops to kernels: which values a fusing compiler keeps in memory, and which it computes inside their users.
 
-The choice is made here and then imposed on Inductor, so the planner reasons about the buffers that will exist.
+Each kernel is compiled as a function of its own, so the planner reasons about the buffers that will exist.
 """
 
 import math
@@ -17,6 +17,7 @@ from remat.plan.search.cut import Network
 
 # Inlining a value past a library call keeps its inputs live instead of it. That pays while they are about as small.
 SMALL_ENOUGH = 1.25
+SMALL_RESULT = 1 / 16  # Beside a kernel's own result, a value that is no larger than this hardly adds to a peak.
 MOST_SHARED_READS = 4  # Inductor stores a shared value that reads more than this
 MOST_INLINED_OPS = 48  # Inductor stores a value whose expression is much longer than this
 # What saving a value for the backward costs, in passes over its bytes.
@@ -27,10 +28,15 @@ FORBIDDEN_PASSES = 100  # for a value that must be inlined: prohibitive, but fin
 
 @dataclass(frozen=True)
 class Kernel:
-    """Ops that run as one. The last is the one whose outputs are stored."""
+    """Ops that run as one function. The outputs of the last are stored, and so are those of the `also_stored`."""
 
     members: tuple[int, ...]
     backward: bool
+    also_stored: tuple[int, ...] = ()
+
+    @property
+    def inlined(self) -> list[int]:
+        return [member for member in self.members[:-1] if member not in self.also_stored]
 
 
 def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
@@ -45,7 +51,7 @@ def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
     early = {value for index in forward for value in graph.ops[index].outputs}
     backward = [i for i in range(graph.boundary, len(graph.ops)) if early.isdisjoint(graph.ops[i].outputs)]
     chooser.store_what_pays(backward, early - saved)
-    return kernels + chooser.kernels(backward, saved | (chooser.stored - early), backward=True)
+    return _clustered(graph, kernels + chooser.kernels(backward, saved | (chooser.stored - early), backward=True))
 
 
 def unfused(graph: Graph) -> list[Kernel]:
@@ -71,34 +77,74 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
     if len(members) == 1 and root.backward == kernel.backward:
         return root
     inner = {value for op in members[:-1] for value in op.outputs}
+    inlined = sorted(value for index in kernel.inlined for value in graph.ops[index].outputs)
+    reduced = [value for value in inlined if graph.ops[graph.producer[value]].fusion is Fusion.ROOT]
     reads: dict[int, int] = {}
     misaligned: set[int] = set()  # read at other indices than the result is written, so not safe to overwrite
+    needed: set[int] = set()  # The result's own expression reads these.
     for op in reversed(members):
         for value, size in zip(op.inputs, bytes_read(graph, op)):
-            if value not in op.overwrites or not misaligned.isdisjoint(op.outputs):
-                misaligned.add(value)
             if value not in inner:
                 reads[value] = max(size, reads.get(value, 0))
+            if op.fusion is Fusion.ROOT and op is not root:  # A reduction ends before the kernel's result is written.
+                misaligned.update([value] if size != graph.values[value].bytes else [])
+            elif op is root or not needed.isdisjoint(op.outputs):
+                needed.add(value)
+                if value not in op.overwrites or not misaligned.isdisjoint(op.outputs):
+                    misaligned.add(value)
     return replace(
         root,
         backward=kernel.backward,
         inputs=tuple(reads),
+        outputs=(*(value for index in kernel.also_stored for value in graph.ops[index].outputs), *root.outputs),
         reads=tuple(reads.values()),
-        overwrites=tuple(value for value in reads if value not in misaligned),
-        workspace=max(op.workspace for op in members),
+        overwrites=tuple(value for value in reads if value in needed and value not in misaligned),
+        workspace=max(op.workspace for op in members) + sum(graph.values[value].bytes for value in reduced),
         arithmetic=sum(op.arithmetic for op in members),
         ban=next((op.ban for op in reversed(members) if op.ban), None)
-        or next((graph.values[value].keep for value in sorted(inner) if graph.values[value].keep), None),
-        spill_bytes=sum(graph.values[value].bytes for value in inner if _may_spill(graph, value)),
+        or next((graph.values[value].keep for value in inlined if graph.values[value].keep), None),
     )
 
 
-def _may_spill(graph: Graph, value: int) -> bool:
-    """Inductor stores a shared value if it is expensive: on a CPU, if it calls a transcendental function."""
-    op = graph.ops[graph.producer[value]]
-    nearby = [op, *(graph.ops[graph.producer[v]] for v in op.inputs if v in graph.producer)]
-    expensive = any(o.fusion is Fusion.INLINE and o.arithmetic > graph.values[value].bytes for o in nearby)
-    return expensive and len(graph.users[value]) > 1
+def _clustered(graph: Graph, kernels: list[Kernel]) -> list[Kernel]:
+    """Join a reduction to the neighbours that read its result, as a norm's scaling does, since one launch serves them.
+
+    All of a cluster's results but the last are small, so no plan would gain from running its kernels apart.
+    """
+    fused = fuse(graph, kernels)
+    clusters: list[list[int]] = []
+    for index in reversed(range(len(kernels))):
+        if clusters and _may_join(fused, index, clusters[-1]):
+            clusters[-1].insert(0, index)
+        else:
+            clusters.append([index])
+    joined = []
+    for cluster in reversed(clusters):
+        *earlier, last = map(kernels.__getitem__, cluster)
+        members = sorted({member for kernel in earlier for member in kernel.members} | {*last.members[:-1]})
+        is_read = (any(set(fused.users[v]) - {*cluster} for v in fused.ops[index].outputs) for index in cluster[:-1])
+        stored = tuple(kernel.members[-1] for kernel, is_stored in zip(earlier, is_read) if is_stored)
+        joined.append(Kernel((*members, last.members[-1]), last.backward, stored))
+    return joined
+
+
+def _may_join(fused: Graph, index: int, later: list[int]) -> bool:
+    op, last = fused.ops[index], fused.ops[later[-1]]
+    if op.backward != last.backward or last.fusion is not Fusion.INLINE or op.fusion is Fusion.OPAQUE:
+        return False
+    if any(each.ban or each.ordered or not each.outputs or not each.inputs for each in (op, last)):
+        return False
+    results = [fused.values[value] for value in (*op.outputs, *last.outputs)]
+    is_plain = not any(v.keep or v.override or v.stored or v.kind is Kind.GRADIENT for v in results[:-1])
+    is_plain &= not any(v.kind is Kind.OUTPUT or not v.bytes for v in results[:-1]) and not results[-1].keep
+    is_small = sum(value.bytes for value in results[:-1]) <= SMALL_RESULT * results[-1].bytes
+    readers = {user for value in op.outputs for user in fused.users[value]}
+    # The search can put off an op of the backward only if it has one result.
+    is_read = readers <= set(later) if op.backward else not readers.isdisjoint(later)
+    # What the earlier kernel alone reads would have to stay in memory while the later one's result is made.
+    others = {value for each in later for value in fused.ops[each].inputs}
+    extra = sum(fused.values[v].bytes for v in op.inputs if v not in others and fused.values[v].kind is not Kind.INPUT)
+    return is_plain and is_small and bool(readers) and is_read and extra <= SMALL_RESULT * results[-1].bytes
 
 
 class _Chooser:

@@ -94,7 +94,6 @@ class Op:
     state_bytes: int = 0  # of the random generator's state, which is saved to run it again
     fusion: Fusion = Fusion.OPAQUE
     overwrites: tuple[int, ...] = ()  # inputs whose memory its result may take
-    spill_bytes: int = 0  # inlined values that the compiler may store if this op is fused with its neighbours
     flops: int = 0  # of matrix products, convolutions and attention
     unit: Unit = Unit.MATMUL
     arithmetic: int = 0  # other work, in elementwise additions

@@ -35,15 +35,27 @@ def mostly_uncompiled(held: float, cure: str) -> str:
     )
 
 
-def over_the_budget(budget: int, measured: int | None, peak: int, live: Counter[str], mostly: bool, cure: str) -> str:
-    """`peak` is for the largest sizes that the plans serve. `mostly` says that uncompiled code holds the most."""
-    found = f"may take {size_text(peak)}"
-    if measured is not None:
-        found = f"was measured at {size_text(measured)}" + ("" if measured > budget else f", and larger inputs {found}")
+def over_the_budget(budget: int, measured: int, live: Counter[str], mostly: bool, cure: str) -> str:
+    """`mostly` says that uncompiled code holds the most."""
     return (
-        f"No plan keeps this step within the budget of {size_text(budget)}. It {found}, with up to {_listed(live)} "
+        f"No plan keeps this step within the budget of {size_text(budget)}. It was measured at {size_text(measured)}, "
+        f"with up to {_listed(live)} "
         + ("Most of this step's memory is out of remat's reach. " if mostly else "")
         + cure
+    )
+
+
+def step_over_the_budget(budget: int, peak: int) -> str:
+    return (
+        f"This step needs {size_text(peak)}, which is over the budget of {size_text(budget)}. It runs on the lowest "
+        "plans that are open to it. The next one like it will keep the budget, or be refused with a budget that holds."
+    )
+
+
+def measured_over_the_budget(budget: int, measured: int) -> str:
+    return (
+        f"A step was measured at {size_text(measured)}, over the budget of {size_text(budget)}, because code that "
+        "remat did not compile took more than before. Later steps are planned for that."
     )
 
 
@@ -146,13 +158,6 @@ def _listed(live: Counter[str]) -> str:
     return ", ".join(parts) + (", ..." if len(live) > MOST_LISTED else ".")
 
 
-def too_large_alone(name: str, peak: int, budget: int) -> str:
-    return (
-        f"{name} alone needs {size_text(peak)}, which is over the budget of {size_text(budget)}. It runs on a frugal "
-        "plan until the rest of the step is known, and then BudgetError will name a budget that holds."
-    )
-
-
 def capacity_note(capacity: Capacity) -> str:
     reserves = ", ".join(f"{size_text(size)} {use}" for use, size in capacity.reserves.items())
     state = "" if capacity.has_run else "An optimizer's state is counted once it exists."
@@ -165,13 +170,6 @@ def slack_advice(capacity: Capacity) -> str:
     if gain < max(WORTH_TELLING * capacity.total, 1):
         return ""
     return f"PYTORCH_ALLOC_CONF=expandable_segments:True would cut the allocator's slack by {size_text(gain)}."
-
-
-def last_runs_plan_missed(budget: int, peak: int) -> str:
-    return (
-        f"The first step took {size_text(peak)}, over the budget of {size_text(budget)}. It ran on the plans that this "
-        "job had when it last ran, and the step has changed since. The next is planned afresh."
-    )
 
 
 def refusal(
@@ -189,8 +187,9 @@ def refusal(
         total = size_text(capacity.total_for(lowest), round_up=True).replace(" ", "")
         cure = f'{capacity_note(capacity)} The lowest peak needs a device of "{total} total".'
         cure += "\nFree memory on the device, or use a smaller batch."
+    # accelerate's `find_executable_batch_size` tries a smaller batch after an error that has these words.
     return BudgetError(
-        f"no plan fits a budget of {size_text(budget)}. "
+        f"no plan fits a budget of {size_text(budget)}{', so the step would run out of memory' * bool(capacity)}. "
         f"The lowest peak is {enough} ({size_text(baseline)} with nothing recomputed).\n"
         f"Live at that peak: {_listed(live)}\n" + "".join(f"{line}\n" for line in advice) + cure,
         lowest,

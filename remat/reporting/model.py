@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from remat.plan.candidates import Variant
 from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Kind, Plan
-from remat.plan.select import Variant
 from remat.util.units import size_text
 
 
@@ -34,13 +34,15 @@ class GraphReport:
     baseline: Plan = field(repr=False)  # nothing recomputed, on `baseline_graph`
     baseline_graph: Graph = field(repr=False)  # differs from `graph` where that is tiled
     variants: Callable[[], Iterable[Variant]] = field(repr=False)  # untiled first; the first call runs the search
-    peak_bytes: int  # under Inductor, from the allocations in its code
+    peak_bytes: int  # Under Inductor, this comes from the allocations in its functions' code.
     budget_bytes: int | None
     device: str  # the name of the profile that priced it
     calls: int = 1  # in one step
     notes: tuple[str, ...] = ()
     tiles: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # the notes that a refusal repeats
+    # If its calls take several plans, each has a report here, and the fields above are those of the first call's.
+    by_plan: tuple["GraphReport", ...] = field(default=(), repr=False)
 
     @property
     def baseline_peak_bytes(self) -> int:
@@ -97,6 +99,19 @@ class GraphReport:
             else:
                 live["copies of inputs"] += instance.bytes
         return +live
+
+
+def merged(reports: Sequence[GraphReport]) -> GraphReport:
+    """Return one report for the calls of a graph, given one for each of their plans."""
+    if len(reports) == 1:
+        return reports[0]
+    calls, shares = sum(report.calls for report in reports), [r.extra_flops / (r.flops or 1) for r in reports]
+    note = (
+        f"Its {calls} calls take {len(reports)} plans, with {min(shares):.1%} to {max(shares):.1%} extra FLOPs. "
+        "The tables are for the first call's."
+    )
+    peak, notes = max(report.peak_bytes for report in reports), (*reports[0].notes, note)
+    return replace(reports[0], calls=calls, peak_bytes=peak, notes=notes, by_plan=tuple(reports))
 
 
 @dataclass(frozen=True)
@@ -175,18 +190,23 @@ class StepReport:
     accumulated_bytes: int = 0  # of gradients, which the step's peaks and budget include and its graphs' do not
 
     @property
+    def plans(self) -> list[GraphReport]:
+        """This has a report for each plan that a call takes."""
+        return [each for graph in self.graphs for each in graph.by_plan or (graph,)]
+
+    @property
     def is_one_call(self) -> bool:
         return sum(graph.calls for graph in self.graphs) == 1
 
     @property
     def extra_flops(self) -> float:
         """FLOPs spent on recomputation, as a share of the step's FLOPs without it."""
-        total = sum(graph.flops * graph.calls for graph in self.graphs)
-        return sum(graph.extra_flops * graph.calls for graph in self.graphs) / total if total else 0.0
+        total = sum(graph.flops * graph.calls for graph in self.plans)
+        return sum(graph.extra_flops * graph.calls for graph in self.plans) / total if total else 0.0
 
     @property
     def least_extra_time(self) -> float:
         """A share of the step's predicted time with nothing recomputed. No plan within the budget adds less."""
-        total = sum(graph.baseline.seconds * graph.calls for graph in self.graphs)
+        total = sum(graph.baseline.seconds * graph.calls for graph in self.plans)
         budget = max(self.budget_bytes or 0, self.peak_bytes) - self.accumulated_bytes
-        return sum(g.least_extra_seconds(budget) * g.calls for g in self.graphs) / total if total else 0.0
+        return sum(g.least_extra_seconds(budget) * g.calls for g in self.plans) / total if total else 0.0

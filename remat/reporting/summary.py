@@ -63,8 +63,8 @@ def share(part: float, whole: float) -> float:
 
 def extra_time(report: StepReport) -> float:
     """As a share of the step's predicted time with nothing recomputed."""
-    before = sum(graph.baseline.seconds * graph.calls for graph in report.graphs)
-    return share(sum(graph.plan.seconds * graph.calls for graph in report.graphs) - before, before)
+    before = sum(graph.baseline.seconds * graph.calls for graph in report.plans)
+    return share(sum(graph.plan.seconds * graph.calls for graph in report.plans) - before, before)
 
 
 def within_budget(report: StepReport) -> bool:

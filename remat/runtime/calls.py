@@ -2,14 +2,14 @@
 as they were, and which gradients come only from outputs that the loss has left unused.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from types import GeneratorType
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 from remat.adapter import autograd
 from remat.adapter.aot import Boxed
@@ -27,28 +27,21 @@ WEIGHT_CHANGED = (
 
 
 @dataclass
-class HookedCall:
-    """Calls a compiled graph, and adds those hooks to the node of each call."""
+class NodeHooks:
+    """Adds those hooks to the node of each call of one graph."""
 
-    forward: Callable[..., Any]
-    graph: object  # by which that node is known
-    weights: Sequence[int]  # their positions among the arguments
     outputs_behind: Mapping[int, frozenset[int]]  # for each gradient, by its position among the backward's results
     inputs: Mapping[int, int] | None  # the node's input for each such position, if some gradients come in parts
     weights_have_passed: bool = False
 
-    def __call__(self, *args: Any) -> Any:
-        start, fingerprints = autograd.next_sequence_number(), self._fingerprints(args) if self.weights else []
-        outputs = self.forward(*args)
-        if node := autograd.node_since(start, chain(outputs, args), self.graph):
-            node.register_prehook(self._find_unused_gradients)
-            if fingerprints:
-                node.register_prehook(partial(self._check_weights, fingerprints))
-        return outputs
+    def add_to(self, node: Node, fingerprints: list[Fingerprint]) -> None:
+        node.register_prehook(self._find_unused_gradients)
+        if fingerprints:
+            node.register_prehook(partial(self._check_weights, fingerprints))
 
-    def _fingerprints(self, args: Sequence[Any]) -> list[Fingerprint]:
+    def fingerprints(self, args: Sequence[Any], positions: Sequence[int]) -> list[Fingerprint]:
         """The second is of the frozen weights, if there are hooks that could update those during the backward."""
-        weights = [args[position] for position in self.weights]
+        weights = [args[position] for position in positions]
         has_hooks = any(autograd.hooks_of(arg) for arg in args if isinstance(arg, torch.Tensor))
         frozen = [Fingerprint(weight for weight in weights if not weight.requires_grad)] if has_hooks else []
         return [Fingerprint(weight for weight in weights if weight.requires_grad or not has_hooks), *frozen]

@@ -1,8 +1,7 @@
 """The op that runs a region's body on one tile after another."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -48,10 +47,10 @@ class TileLoop:
         default_factory=dict, compare=False, repr=False
     )
 
-    def registered(self, bodies: Mapping[Position, Any], code: str) -> str:
-        """The key by which a graph calls it. Equal code has an equal key in any process, so such a graph is cached."""
-        key = hashlib.sha256(f"{self} {code}".encode()).hexdigest()[:32]
-        LOOPS[key] = replace(self, bodies=bodies)
+    def registered(self) -> str:
+        """Return the key by which an FX graph calls it. A schedule calls `run` itself."""
+        key = f"{self} {id(self.bodies) if self.bodies else ''}"
+        LOOPS[key] = self
         return key
 
     def allocate(self, shapes: Sequence[Any]) -> list[torch.Tensor]:
@@ -89,7 +88,7 @@ def _tile(position: Position, start: int, end: int, tensor: torch.Tensor, cut: C
     return tensor.narrow(cut.dim, low, (tensor.size(cut.dim) if position.is_last else cut.lead + end) - low)
 
 
-# Never emptied, since an autograd graph can outlive all that compiled it. It holds code, and no tensor.
+# This is never emptied, since the graphs that `remat.partitioner` returns can outlive all that made them.
 LOOPS: dict[str, TileLoop] = {}
 
 _library = torch.library.Library("remat", "FRAGMENT")

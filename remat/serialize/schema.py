@@ -1,16 +1,17 @@
 """The graph file and the step file. These must open for ever, so they share nothing with the planner.
 
-Versions 2 and 3 only add fields, whose defaults give what an earlier file meant.
+Each version only adds fields. migration.py says what an earlier file meant, where their defaults do not.
 """
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-VERSION = 3
+VERSION = 4
 MOST_FILE_BYTES = 512 * 2**20
 MOST_NODES = 250_000  # ops, and also values, of one graph
 MOST_TILINGS = 64
+MOST_PLANS = 128  # that the calls of one graph take
 MOST_BYTES = 2**53  # the planner adds sizes up in floats
 
 Index = Annotated[int, Field(ge=0, lt=MOST_NODES)]
@@ -163,6 +164,11 @@ class _Graph(_File):
     retained: bool = False
     notes: Texts = ()
     plan: PlanRecord
+    other_plans: Annotated[list[PlanRecord], Field(max_length=MOST_PLANS, fail_fast=True)] = []
+
+    @property
+    def plans(self) -> list[PlanRecord]:
+        return [self.plan, *self.other_plans]
 
 
 class GraphFile(_Graph):
@@ -176,18 +182,22 @@ class GraphOutline(_Graph):
 
     @model_validator(mode="after")
     def _plans_a_tiling(self) -> Self:
-        _require(self.plan.tiling < len(self.tilings), f"the plan is for tiling {self.plan.tiling}, which is missing")
+        for plan in self.plans:
+            _require(plan.tiling < len(self.tilings), f"the plan is for tiling {plan.tiling}, which is missing")
         return self
 
 
 class StageRecord(Record):
     graph: Index | None = None
+    plan: Index = 0
     forward_peak_bytes: Bytes = 0
     held_bytes: Bytes = 0
     backward_peak_bytes: Bytes = 0
     left_bytes: Bytes = 0
+    output_bytes: Bytes = 0
     waiting_bytes: Bytes = 0
     retained: bool = False
+    shares_plan: bool = False
 
 
 class GradientsRecord(Record):
@@ -200,12 +210,14 @@ class StepFile(_File):
     format: Literal["remat-step"]
     peak_bytes: Bytes
     stages: Annotated[list[StageRecord], Many]
+    order: Annotated[list[tuple[Index, Literal["forward", "backward", "freed"]]], Many] = []
     gradients: Annotated[list[GradientsRecord], Many] = []
 
     @model_validator(mode="after")
     def _calls_a_graph(self) -> Self:
         _require(any(stage.graph is not None for stage in self.stages), "no stage calls a graph")
         _require(all(r.stage < len(self.stages) for r in self.gradients), "`gradients` names a stage that is missing")
+        _require(all(stage < len(self.stages) for stage, _ in self.order), "`order` names a stage that is missing")
         return self
 
 

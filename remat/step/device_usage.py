@@ -17,9 +17,7 @@ from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.runtime.transfers import give_back_free_pages
 
 TOLERANCE = 0.01  # of a step's peak: the slack covers a smaller change
-# Steps in a row with more room, after which it is used. This doubles each time, so that memory which comes and goes
-# does not keep a model compiling.
-FIRST_WAIT = 8
+WAIT = 8  # More room is used once it has been there for this many steps in a row.
 SECONDS_BETWEEN_READINGS = 1  # of a machine with room to spare, since a reading takes as long as a small step
 # A reading takes longer than a tiny step. One that has long had this many times its peak is read for only seldom.
 AMPLE_ROOM, STEPS_BETWEEN_READINGS = 128, 32
@@ -48,34 +46,54 @@ class DeviceUsage:
             )
         self.budget, self.device = budget, device
         self.holes = 0
+        # As this step began, others had these bytes of the GPU, and these more were free than the budget allows.
+        self._outside: tuple[int, int] | None = None
         if device.type == "cuda":
             # What stays reserved now may fit nothing. Later holes are the step's own, and its slack counts them.
             torch.cuda.empty_cache()
             self.holes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         self.capacity = self._read(gradient_bytes, collect=True)
-        self.steps_with_more_room, self.wait, self.next_reading = 0, FIRST_WAIT, 0.0
+        self.steps_with_more_room, self.next_reading = 0, 0.0
+        self._gradient_bytes, self.planned_peak, self._is_read = gradient_bytes, 0, True
+        self._spare = 0  # The latest reading found this much more room than the capacity has.
         self.left, self.steps_with_ample_room = self.capacity.left, 0
 
-    def step_starts(self, gradient_bytes: int, peak: int, is_compiling: bool) -> bool:
-        """Takes less room at once, and more only when it has lasted or a graph is being compiled anyway. Returns
-        whether the capacity is new.
-        """
+    def step_starts(self, gradient_bytes: int, peak: int) -> bool:
+        """Take less room at once, and more only when it has lasted. Return whether the capacity is new."""
+        self._gradient_bytes, self.planned_peak, self._outside = gradient_bytes, peak, None
         is_ample = AMPLE_ROOM * (peak + gradient_bytes) <= self.left
         steps = self.steps_with_ample_room = self.steps_with_ample_room + 1 if is_ample else 0
-        if steps > STEPS_BETWEEN_READINGS / 2 and steps % STEPS_BETWEEN_READINGS and not is_compiling:
+        self._is_read = steps <= STEPS_BETWEEN_READINGS / 2 or not steps % STEPS_BETWEEN_READINGS
+        if not self._is_read:
             return False
         if self.device.type == "cpu" and self.budget.kind == "auto" and self._machine_has_room(peak):
+            self._is_read = False
             return False
         now = replace(self._read(gradient_bytes), has_run=True)
-        if is_compiling or now.left < min(self.left, peak):  # garbage is no reason to plan again
+        if now.left < min(self.left, peak):  # Garbage is no reason for a lower plan.
             now = replace(self._read(gradient_bytes, collect=True), has_run=True)
         gain = now.left - self.left
         self.steps_with_more_room = self.steps_with_more_room + 1 if gain > TOLERANCE * peak else 0
-        if has_lasted := self.steps_with_more_room > self.wait:
-            self.wait *= 2
-        if has_lasted or is_compiling or gain < -TOLERANCE * peak or not self.capacity.has_run:
-            self.capacity, self.left = now, now.left
+        if self.steps_with_more_room > WAIT or gain < -TOLERANCE * peak or not self.capacity.has_run:
+            self.capacity, self.left, self.steps_with_more_room = now, now.left, 0
+        self._spare = max(now.left - self.left, 0)
         return self.capacity is now
+
+    def read_for(self, peak: int) -> bool:
+        """Read the device after all, if this step needs more than was assumed when that was left out."""
+        if self._is_read or peak <= 2 * self.planned_peak:
+            self.planned_peak = peak
+            return False
+        self.steps_with_ample_room, self.next_reading = 0, 0.0
+        return self.step_starts(self._gradient_bytes, peak)
+
+    def taken_since_the_start(self) -> int:
+        """Return how much of the step's room other processes have taken. Only a GPU tells theirs from its own."""
+        if self._outside is None:
+            return 0
+        free, total = torch.cuda.mem_get_info(self.device)
+        outside, unused = self._outside
+        return max(total - free - torch.cuda.memory_reserved(self.device) - outside - unused - self._spare, 0)
 
     def _machine_has_room(self, peak: int) -> bool:
         """Other processes make its free memory vary all the time, which matters only near the step's peak."""
@@ -105,11 +123,14 @@ class DeviceUsage:
         (free, total), own = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device) + self.holes
         outside = max(total - free - torch.cuda.memory_reserved(device), 0)
         context = min(outside, 2 * CONTEXT_BYTES)  # any more is other processes'
-        limits = [Memory(int(budget.amount), own + context) if budget.kind == "total" else Memory(total, own + outside)]
+        real = Memory(total, own + outside)
+        limits = [Memory(int(budget.amount), own + context), real] if budget.kind == "total" else [real]
         with suppress(RuntimeError, AttributeError):  # only torch's own allocators have a fraction
             if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
                 limits.append(Memory(int(fraction * total), own))
-        return Capacity(*min(limits, key=lambda memory: memory.free), 0, allocator_in_use(), context)
+        least = min(limits, key=lambda memory: memory.free)
+        self._outside = outside, real.free - least.free
+        return Capacity(*least, 0, allocator_in_use(), context)
 
 
 def _cgroup_limits() -> list[Memory]:

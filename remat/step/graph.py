@@ -1,102 +1,113 @@
-"""A compiled graph: what the policy knows of it, beside the objects of torch that the policy never sees."""
+"""A compiled graph, and a plan for one call of it."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
 
-import torch
-
-from remat.adapter import autograd
-from remat.adapter.recorder import Recorder
+from remat.compiler.lowered import Conditions, LoweredGraph
 from remat.compiler.program import Program
 from remat.passes.dynamo.lazy_outputs import WideOutput
 from remat.passes.fx.sizes import Sizes
-from remat.passes.lowering import Lowering
-from remat.plan.memory.audit import Footprint, Requests
-from remat.plan.memory.measured import Call
+from remat.plan.candidates import Choice
+from remat.plan.check import check
+from remat.plan.graph import Plan
+from remat.plan.memory.gradients import segments_of
 from remat.plan.search.timeline import replanned_for
-from remat.plan.select import Choice, Variant, footprint_of
+from remat.plan.stages import Cost
+from remat.runtime.schedule import Schedule
 from remat.step.model_call import Strategy
-from remat.step.records import Decision, Frame, GraphRecord, Phase, Scope
+from remat.step.observe.frame import Frame
+
+Values = tuple[int, ...]  # A call gives each of its graph's symbols one of these.
+Segments = tuple[tuple[int, ...], ...]  # Each has the positions of the gradients that leave together.
+
+
+@dataclass(eq=False)
+class FrameHistory:
+    """What calls have shown of a frame. It holds for each graph that Dynamo traces from that frame."""
+
+    uses_all_outputs: bool = False
+    may_go_unreached: bool = False  # A step has waited for a backward of it that never came, as for a metric.
+    retains: bool = False  # Its latest backward kept its saved values.
 
 
 @dataclass(eq=False)
 class CompiledGraph:
-    """Only the coordinator and its own guard write to it."""
-
     frame: Frame
-    on_stale: Callable[[], None] = lambda: None
-    on_kept: Callable[[], None] = lambda: None  # by a review
-    on_call: Callable[[], None] = lambda: None  # before its guard is read
-    audit: Callable[[Variant], tuple[Footprint, Requests] | None] = lambda variant: None  # of its code
+    history: FrameHistory
+    program: Program
+    has_backward: bool
+    symbols: Sequence[Any]  # A call's arguments give these their values.
+    link: Callable[[LoweredGraph, Plan, Conditions], Schedule] = LoweredGraph.schedule
+    is_captured: bool = False  # Its schedules run as CUDA graphs, whose memory no profiler sees.
     wide_outputs: Sequence[WideOutput] = ()
     strategy: Strategy | None = None  # of its model, under `remat.compile`
-    errors: list[BaseException] = field(default_factory=list)  # that `on_call` has raised, for its next call
-    attempts: int = 0  # to plan it; there are none for a graph with no backward
-    program: Program = field(init=False)
-    decision: Decision = field(init=False)  # of the latest attempt
-    record: GraphRecord = field(init=False)  # the decision's, kept up to date
-    requests: Requests | None = None  # that its code makes of the allocator, if the code has been read
-    latest_sizes: dict[object, int] = field(default_factory=dict)  # of its symbols, at its latest call
+    notes: Sequence[str] = ()
+    has_been_planned: bool = False
     has_run: bool = False  # a backward too
-    measured_sizes: dict[object, int] = field(default_factory=dict)  # the largest that a measurement was asked for
-    largest_sizes: dict[object, int] = field(default_factory=dict)  # that it has been called with
-    most_checkpointed: int = 0  # The bytes that checkpoints have held before any call of it.
-    tries_to_measure: int = 0  # that are left: a call of it starts to record a step
-    # The autograd sequence numbers of its first call, and of the first call that it turned away for being stale.
-    served_from: float = math.inf
-    served_until: float = math.inf
+    largest_found: dict[Any, int] = field(default_factory=dict)  # Each size that depends on data has been this large.
+    under_hooks: WeakSet[Any] = field(default_factory=WeakSet)  # Saved-tensor hooks have seen these calls.
 
-    @property
-    def choice(self) -> Choice:
-        return self.record.choice
+    def plan_under_hooks(self, values: Values) -> "PlannedCall | None":
+        """A checkpoint that runs a call again has to save the same values, and does not say which call that is. So
+        calls under saved-tensor hooks share a plan for as long as one of them has its saved values.
+        """
+        waiting = (call for call in self.under_hooks if call.saved and not call.saved.are_freed)
+        return next((call.planned for call in waiting if call.planned.values == values), None)
 
-    @property
-    def sizes(self) -> Sizes:
-        """That it is planned for."""
-        return Sizes(dict(self.record.range.sizes))
-
-    @property
-    def called_sizes(self) -> Sizes:
-        return Sizes(self.program.hints.values | self.latest_sizes)
-
-    @property
-    def lowering(self) -> Lowering:
-        return self.program.lowered[self.choice.variant.number].lowering
-
-    def call(self, recorder: Recorder) -> Call:
-        """What its latest call is planned to take. On a GPU, a first run also tunes kernels and sets up libraries."""
-        is_typical, sizes = recorder.real and (self.has_run or recorder.device_type == "cpu"), self.called_sizes
-        tangents = self.program.tangent_bytes(sizes) - self.program.tangent_bytes(sizes, absent_only=True)
-        return Call(self.record.footprint if is_typical else None, tangents, self.frame.scope is not Scope.PART)
+    def sizes(self, values: Values) -> Sizes:
+        return self.program.ranges.at(dict(zip(self.symbols, values)), self.largest_found)
 
     def positions(self, numbers: frozenset[int] | None) -> frozenset[int]:
         """Among its arguments, of some of its trained parameters."""
         return frozenset(position for number, position in enumerate(self.frame.trained) if number in (numbers or ()))
 
-    def release(self, positions: frozenset[int]) -> None:
-        """Keeps its code, and works out what that takes if these arguments' gradients are freed as they leave."""
-        self.program.released, sizes = positions, self.sizes
-        choice, candidates = self.program.replanned(self.choice, sizes), self.program.candidates(sizes)
-        self.record = replace(self.record, choice=choice, range=replace(self.record.range, candidates=candidates))
-        footprint, self.requests = self.audit(choice.variant) or (footprint_of(choice.plan), None)
-        self.record = replace(self.record, audits={choice.plan: footprint})
 
-    def peak_with_gradients_kept(self) -> int:
-        """At the sizes that it is planned for."""
-        variant = self.program.lowered[self.choice.variant.number].at(self.sizes)
-        found = self.audit(variant)
-        return (found[0] if found else replanned_for(variant.graph, self.choice.plan)).peak_bytes
+@dataclass(eq=False)
+class PlannedCall:
+    """It refers to no plain graph, since those are large and many of these are remembered."""
 
-    def serves(self) -> bool:
-        """Its guard. A checkpoint that runs it again in the backward needs the plan that its forward had."""
-        if (position := autograd.running_sequence_number()) is not None:
-            return (self.served_from <= position or self.served_from == math.inf) and position < self.served_until
-        if self.record.phase is not Phase.STALE and torch.is_grad_enabled():
-            try:
-                self.on_call()
-            except BaseException as error:  # Dynamo would drop it, even a KeyboardInterrupt, and compile again
-                self.errors.append(error)
-        if self.record.phase is Phase.STALE:
-            self.served_until = min(self.served_until, autograd.next_sequence_number())
-        return self.record.phase is not Phase.STALE
+    graph: CompiledGraph
+    values: Values
+    shares_plan: bool
+    conditions: Conditions
+    lowered: LoweredGraph
+    plan: Plan
+    size: int  # This is its forward's peak with nothing recomputed, by which calls are compared.
+    baseline_peak: int
+    spare_bytes: int = 0  # It copies small weights that its plan does not read, so that it can move to another plan.
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.lowered.at(self.conditions, self.plan), self.plan)
+
+    @property
+    def with_spare(self) -> Plan:
+        """This has the figures that the call really takes."""
+        forward, held, backward = (int(size) + self.spare_bytes for size in Cost.of(self.plan)[:3])
+        return replace(self.plan, forward_peak_bytes=forward, held_bytes=held, backward_peak_bytes=backward)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self.graph.link(self.lowered, self.plan, self.conditions)
+
+    @cached_property
+    def segments(self) -> Segments:
+        """Gradients wait for each other where the peak allows. That depends on the sizes only if they are freed."""
+
+        def find() -> Segments:
+            graph = self.choice.variant.graph
+            plan = replanned_for(graph, self.plan)
+            found = segments_of(graph, plan, check(graph, plan), within_peak=True)
+            return tuple(tuple(self.lowered.positions_of(gradients)) for gradients in found)
+
+        return find() if self.conditions.released else self.lowered.segments.get(self.plan.schedule, find)
+
+    def under(self, conditions: Conditions) -> "PlannedCall":
+        """Return the same schedule, with the figures that it has under other conditions."""
+        if conditions == self.conditions:
+            return self
+        plan = replanned_for(self.lowered.at(conditions, self.plan).graph, self.plan)
+        return replace(self, conditions=conditions, plan=plan)

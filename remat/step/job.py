@@ -1,86 +1,106 @@
 """The training job around the steps: what becomes of their gradients, and what else the device holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
+from remat.adapter.autograd import local_bytes
 from remat.adapter.live_objects import live_optimizers
 from remat.adapter.optimizer_step import OptimizerRecording, OptimizerStep
 from remat.plan.budget import Budget, Capacity
-from remat.plan.memory.audit import Requests
-from remat.plan.memory.fragmentation import requests_of
-from remat.reporting.messages import tensors_not_found
-from remat.step import reports
+from remat.reporting.messages import optimizer_peaks, tensors_not_found
 from remat.step.device_usage import DeviceUsage
 from remat.step.graph import CompiledGraph
-from remat.step.observe import GradientHistory, ObservedStep
-from remat.step.records import Scope
+from remat.step.observe.gradients import GradientHistory, ParameterHistory
+from remat.step.running import Forecast
 
 MOST_OPTIMIZER_BYTES = 3  # times the parameters: their gradients, and two temporaries of their size
+WORTH_A_WARNING = 2**20  # bytes; below this, uncompiled code is no cause of running out of memory
 
 
 class Job:
     def __init__(self, budget: Budget, warn: Callable[[list[str]], None]) -> None:
         self.budget, self.warn = budget, warn
         self.gradients = GradientHistory(budget.is_for_the_job)
-        self.usages: dict[torch.device, DeviceUsage] = {}
+        # An evaluation finds other things on a device than a training step does, so each has its own readings.
+        self.usages: dict[tuple[torch.device, bool], DeviceUsage] = {}
+        self.gradient_bytes = 0  # The latest step that was not known found these gradients as it began.
         self.optimizers: list[OptimizerRecording] | None = None  # None until they have been looked for
-        self.current: ObservedStep | None = None  # whose graphs were last brought up to date
-        self.peak: int | None = None  # of that step, once it has been asked for
 
-    def first_capacity(self, graph: CompiledGraph, in_a_step: bool) -> Capacity | None:
-        """Reads the device afresh for a new model. A step that is under way has put its own values there, so it keeps
-        the reading of its start.
-        """
-        device, gradient_bytes = graph.program.torch_device, graph.frame.gradient_bytes
-        if self.budget.kind not in ("auto", "total"):
-            return None
-        if device not in self.usages or not in_a_step:
-            self.usages[device] = DeviceUsage(self.budget, device, gradient_bytes)
-            if self.usages[device].capacity.in_use < graph.frame.parameter_bytes and device.type == "cpu":
-                self.warn([tensors_not_found()])
-        return replace(self.usages[device].capacity, accumulated_bytes=gradient_bytes)
+    def _usage(self, graph: CompiledGraph) -> DeviceUsage | None:
+        return self.usages.get((graph.program.torch_device, graph.has_backward))
 
-    def capacity_now(self, capacity: Capacity | None, step: ObservedStep) -> Capacity | None:
-        usage = self.usages.get(step.graphs[0].program.torch_device)
-        return capacity.updated(usage.capacity, step.accumulated_bytes) if capacity and usage else capacity
+    def new_step_starts(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
+        """Read the device for a step that is not known. A new graph may belong to a new model, so it starts afresh."""
+        if not self.budget.is_of_a_device:
+            return
+        parameters = (args[position] for position in graph.frame.trained if graph.has_backward)
+        gradient_bytes = sum(local_bytes(parameter) for parameter in parameters if parameter.grad is not None)
+        device, self.gradient_bytes = graph.program.torch_device, gradient_bytes
+        if (usage := self._usage(graph)) and graph.has_been_planned:
+            usage.step_starts(gradient_bytes, usage.planned_peak)
+            return
+        usage = self.usages[device, graph.has_backward] = DeviceUsage(self.budget, device, gradient_bytes)
+        if usage.capacity.in_use < graph.frame.parameter_bytes and device.type == "cpu":
+            self.warn([tensors_not_found()])
 
-    def step_starts(self, step: ObservedStep, is_compiling: bool) -> None:
+    def step_starts(self, graph: CompiledGraph, parameters: Sequence[ParameterHistory], peak: int) -> bool:
+        """Return whether anything has changed that plans depend on. That is not so in nearly every step."""
         if self.optimizers and any(recording.has_stepped for recording in self.optimizers):
             self.close()
-        gradient_bytes = self.gradients.step_starts(step.all_parameters)
-        if self.usages and (usage := self.usages.get(step.graphs[0].program.torch_device)):
-            if step is not self.current or self.gradients.changed:
-                self.current = self.peak = None
-            if self.peak is None:
-                self.peak = step.peak
-            if usage.step_starts(gradient_bytes, self.peak, is_compiling):
-                self.current = None
+        gradient_bytes = self.gradients.step_starts(parameters)
+        usage = self.usages and self._usage(graph)
+        return bool(usage and usage.step_starts(gradient_bytes, peak)) | self.have_fates_changed()
 
-    def is_current(self, step: ObservedStep) -> bool:
-        """Whether nothing that its graphs' figures come from has changed. That is so in nearly every step."""
-        return step is self.current and not self.gradients.changed
+    def have_fates_changed(self) -> bool:
+        """Return whether they have since this was last asked."""
+        if has_changed := bool(self.gradients.changed):
+            self.gradients.changed.clear()
+        return has_changed
 
-    def make_current(self, step: ObservedStep) -> None:
-        self.current, self.peak = step, None
-        self.gradients.changed.clear()
+    def read_again(self, graph: CompiledGraph, peak: int) -> bool:
+        """A device that seemed to have ample room may not have been read for this step, which has turned out larger."""
+        usage = self._usage(graph)
+        return bool(usage and usage.read_for(peak))
 
-    def backward_ends(self, step: ObservedStep) -> None:
-        """Has the optimizer's next step measured, once, if that could come near the budget."""
+    def capacity(self, graph: CompiledGraph, parameters: Sequence[ParameterHistory] | None) -> Capacity | None:
+        """`parameters` are those of the step, if it is known."""
+        if not (usage := self._usage(graph)):
+            return None
+        accumulated = self.gradients.accumulated_bytes(parameters) if parameters else self.gradient_bytes
+        return replace(usage.capacity, accumulated_bytes=accumulated)
+
+    def taken_since_the_start(self, graph: CompiledGraph) -> int:
+        """Return how much less room the step has than it was given, because of other processes."""
+        usage = self.usages and self._usage(graph)
+        return usage.taken_since_the_start() if usage else 0
+
+    def backward_ends(self, parameters: Sequence[ParameterHistory], forecast: Forecast) -> None:
+        """Have the optimizer's next step measured, once, if that could come near the budget."""
         self.gradients.forget_freed()
-        gradients = sum(parameter.bytes for parameter in step.all_parameters if parameter.has_gradient)
-        limit, device = step.graphs[0].record.budget.bytes, step.graphs[0].program.torch_device
-        if self.optimizers is None and MOST_OPTIMIZER_BYTES * gradients > max(
-            (limit or 0) / 2, reports.WORTH_A_WARNING
-        ):
+        gradients = sum(parameter.bytes for parameter in parameters if parameter.has_gradient)
+        least = max((forecast.limit.bytes or 0) / 2, WORTH_A_WARNING)
+        if self.optimizers is None and MOST_OPTIMIZER_BYTES * gradients > least:
             own = (found for found in live_optimizers() if any(map(self.gradients.of, _parameters(found))))
-            on_step = partial(self._optimizer_stepped, step, gradients)
+            device = forecast.planned[0].graph.program.torch_device
+            on_step = partial(self._optimizer_stepped, parameters, forecast, gradients)
             self.optimizers = [OptimizerRecording(optimizer, device.type, on_step) for optimizer in own]
 
-    def _optimizer_stepped(self, step: ObservedStep, gradient_bytes: int, found: OptimizerStep) -> None:
-        self.warn(reports.optimizer_is_the_peak(step, gradient_bytes, found))
+    def _optimizer_stepped(
+        self, parameters: Sequence[ParameterHistory], forecast: Forecast, gradient_bytes: int, found: OptimizerStep
+    ) -> None:
+        """Warn if it is the job's peak, unless the budget has much room to spare."""
+        limit, accumulated = forecast.limit, self.gradients.accumulated_bytes(parameters)
+        peak = forecast.peak_bytes + accumulated
+        if limit.bytes is not None:
+            room = limit.bytes + accumulated - (found.state_bytes if limit.capacity else 0)
+            peak = room if forecast.is_guess and forecast.baseline_peak_bytes > room else peak
+            peak = max(min(peak, room), room // 2)
+        if gradient_bytes + found.temporary_bytes > peak and found.temporary_bytes >= WORTH_A_WARNING:
+            self.warn([optimizer_peaks(found.name, gradient_bytes, found.temporary_bytes)])
 
     def close(self) -> None:
         while self.optimizers:
@@ -89,27 +109,3 @@ class Job:
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def has_own_slack(graph: CompiledGraph) -> bool:
-    """The slack of a part of a step comes from all of the step's requests, once it has run."""
-    capacity = graph.record.budget.capacity
-    return bool(capacity and capacity.allocator) and graph.record.frame.scope is not Scope.PART
-
-
-def requests_by_call(calls: list[CompiledGraph]) -> tuple[list[Requests], bool]:
-    """What each call asks of the allocator, by its code or else by its plan, and whether the sizes change."""
-    found = {
-        graph: graph.requests or requests_of(graph.choice.variant.graph, graph.choice.plan) for graph in set(calls)
-    }
-    return [found[graph] for graph in calls], any(graph.program.sizes_change for graph in found)
-
-
-def capacity_for_step(step: ObservedStep) -> Capacity | None:
-    """From the first graph's, which saw the device before the step had put anything on it."""
-    capacity = step.graphs[0].record.budget.capacity
-    if capacity and capacity.allocator:
-        whole = capacity.with_slack_for(*requests_by_call(step.calls))
-        # The slack never shrinks, or plans that need more of it and plans that need less would take turns.
-        capacity = replace(whole, gpu_slack=max(whole.slack, capacity.slack if len(step.calls) > 1 else 0))
-    return capacity

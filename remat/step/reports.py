@@ -1,45 +1,25 @@
-"""What the user is told of a step: its report, the warnings and the refusals."""
+"""What the user is told of a step: its report, its line in a log, and the words of a warning or a refusal."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
-from remat.adapter.optimizer_step import OptimizerStep
 from remat.errors import BudgetError
-from remat.passes.fx.sizes import Sizes
-from remat.plan.allot import uncompiled_bytes
 from remat.plan.memory.gradients import Fate
-from remat.reporting.messages import (
-    COMPILE_MORE,
-    SMALLER_BATCH,
-    blocks_over_the_budget,
-    capacity_note,
-    dynamos_reason,
-    last_runs_plan_missed,
-    mostly_uncompiled,
-    optimizer_peaks,
-    over_the_budget,
-    plan_figures,
-    refusal,
-)
-from remat.reporting.model import GraphReport, variant_notes
+from remat.plan.stages import Stage, uncompiled_bytes
+from remat.reporting import messages
+from remat.reporting.model import GraphReport, merged, variant_notes
 from remat.reporting.report import Report, with_accumulated
-from remat.step import policy
-from remat.step.graph import CompiledGraph
-from remat.step.observe import ObservedStep
-from remat.step.records import Phase, StepRecord
+from remat.step.graph import CompiledGraph, PlannedCall
+from remat.step.history import KnownStep
+from remat.step.job import WORTH_A_WARNING
+from remat.step.observe.gradients import GradientHistory
+from remat.step.running import Forecast
 from remat.util.units import size_text
 
-WORTH_A_WARNING = 2**20  # bytes; below this, uncompiled code is no cause of running out of memory
-FEW_SCALARS = 4096  # bytes; arithmetic on a loss takes this much on a GPU, and no plan could make room for less
 
-
-def graph_report(graph: CompiledGraph, calls: int = 1, sizes: Sizes | None = None) -> GraphReport:
-    """By default at the sizes that the graph is planned for."""
-    record, (variant, plan), sizes = graph.record, graph.choice, sizes or graph.sizes
-    candidates, peak = graph.program.candidates(sizes), record.footprint.peak_bytes
-    if sizes != graph.sizes:
-        variant, plan = graph.program.replanned(graph.choice, sizes)
-        peak = round(peak * plan.peak_bytes / max(record.choice.plan.peak_bytes, 1))
+def call_report(call: PlannedCall, budget: int | None, calls: int = 1) -> GraphReport:
+    graph, (variant, plan), candidates = call.graph, call.choice, call.graph.program.candidates(call.conditions)
     return GraphReport(
         graph.frame.name,
         variant.graph,
@@ -47,148 +27,160 @@ def graph_report(graph: CompiledGraph, calls: int = 1, sizes: Sizes | None = Non
         candidates.baseline,
         candidates.untiled.graph,
         candidates.variants,
-        peak,
-        record.budget.bytes,
+        call.with_spare.peak_bytes,
+        budget,
         graph.program.device.name,
         calls,
-        (*variant_notes(variant), *graph_notes(graph)),
+        (*variant_notes(variant), *graph_notes(call)),
         variant.tiles,
-        tuple(_advice(graph)),
+        tuple(advice(call)),
     )
 
 
-def _advice(graph: CompiledGraph) -> list[str]:
-    """What keeps its peak from going lower."""
-    is_lazy = graph.program.setting.options.lazy_outputs
-    outputs = (output.note(is_lazy) for output in graph.wide_outputs if output.why_not_lazy or not is_lazy)
-    return [*graph.program.left_whole(graph.choice.plan.peak_bytes), *filter(None, outputs)]
+def plan_line(call: PlannedCall, budget: int | None) -> str:
+    return messages.plan_line(call_report(call, budget))
+
+
+def advice(call: PlannedCall) -> list[str]:
+    """Return what keeps its peak from going lower."""
+    program, is_lazy = call.graph.program, call.graph.program.setting.options.lazy_outputs
+    outputs = (output.note(is_lazy) for output in call.graph.wide_outputs if output.why_not_lazy or not is_lazy)
+    return [*program.variants(call.conditions).left_whole(call.plan.peak_bytes), *filter(None, outputs)]
 
 
 def _model_notes(graph: CompiledGraph) -> list[str]:
     """Return what `remat.compile` did otherwise than it would have, and what Dynamo left uncompiled."""
     if not graph.strategy:
         return []
-    obstacles = [dynamos_reason(graph.strategy.obstacle)] if graph.strategy.obstacle else []
+    obstacles = [messages.dynamos_reason(graph.strategy.obstacle)] if graph.strategy.obstacle else []
     return [*graph.strategy.notes, *(" ".join(text.splitlines()[:2]) for text in obstacles)]
 
 
-def graph_notes(graph: CompiledGraph) -> list[str]:
-    record, notes = graph.record, []
-    if text := graph.program.ranges.describe(record.range.bounds):
-        notes.append(f"The plan holds for {text}. It is made for a peak of {size_text(record.footprint.peak_bytes)}.")
-    if graph.program.setting.options.lazy_outputs:
+def graph_notes(call: PlannedCall) -> list[str]:
+    graph, program, conditions = call.graph, call.graph.program, call.conditions
+    notes = list(graph.notes)
+    if sizes := [f"{s.source} = {conditions.sizes.values[s.expr]}" for s in program.symbols if s.is_size and s.hint]:
+        notes.append(f"The figures are for {', '.join(sizes)}.")
+    if program.setting.options.lazy_outputs:
         notes += filter(None, (output.note(True) for output in graph.wide_outputs if not output.why_not_lazy))
-    elif spare := graph.program.tangent_bytes(graph.sizes, absent_only=True):
+    elif (spare := program.tangent_bytes(conditions.sizes, conditions.absent_tangents)) >= WORTH_A_WARNING:
         notes.append(f"Returning only the loss would save up to {size_text(spare)} of outputs.")
-    if record.phase_of_plan is Phase.PROVISIONAL:
-        notes.append("This is a first plan, made before the rest of the step was known.")
-    return notes + _advice(graph) + graph.program.notes()
+    return notes + advice(call) + program.notes(conditions)
 
 
-def step_report(compiled: list[CompiledGraph], observed: ObservedStep | None, unmet: list[str]) -> Report:
-    """At the sizes of the latest calls. `observed` is None for a graph that no backward has run yet."""
-    step, measured = (observed.record(), observed.measured_peak) if observed else (None, None)
-    calls = Counter(stage.graph for stage in step.stages if stage.graph is not None) if step else Counter([0])
-    graphs = tuple(graph_report(graph, calls[number], graph.called_sizes) for number, graph in enumerate(compiled))
-    budget = compiled[0].record.budget
+def _graph_reports(forecast: Forecast) -> list[GraphReport]:
+    """Each graph has one, however many plans its calls take. A graph with no backward is left to the notes."""
+    counts = Counter(call for call in forecast.planned if call.graph.has_backward)
+    by_graph: dict[CompiledGraph, list[GraphReport]] = {}
+    for call, count in counts.items():
+        by_graph.setdefault(call.graph, []).append(call_report(call, forecast.limit.bytes, count))
+    return list(map(merged, by_graph.values()))
+
+
+def step_report(forecast: Forecast, known: KnownStep | None, gradients: GradientHistory, unmet: list[str]) -> Report:
+    """`known` is None for a step that has had no backward yet."""
+    graphs, limit, first = tuple(_graph_reports(forecast)), forecast.limit, forecast.planned[0]
     notes = [note for note in unmet if not any(note in graph.notes for graph in graphs)]
-    notes += _model_notes(compiled[0])
-    notes += [capacity_note(budget.capacity)] if budget.capacity else []
-    if observed and not observed.measurements:
+    notes += _model_notes(first.graph)
+    notes += [messages.capacity_note(limit.capacity)] if limit.capacity else []
+    if not known:
+        notes.append("These are first plans, made before the step was known.")
+    elif not known.measurements:
         notes.append("No step has been measured, so the peak leaves out the code that remat did not compile.")
+    elif any(graph.is_captured for graph in known.graphs):
+        notes.append("No profiler sees the memory of a CUDA graph, so no peak is given as measured.")
     peak, baseline = graphs[0].peak_bytes, graphs[0].baseline_peak_bytes
-    if step and calls.total() > 1:
-        peak, baseline = step.peak, policy.candidates_of(step).baseline_peak()
-        if held := uncompiled_bytes(step.stages):
+    if len(forecast.calls) > 1:
+        peak, baseline = forecast.peak_bytes, forecast.baseline_peak_bytes
+        if held := uncompiled_bytes(forecast.stages):
             notes.append(f"Uncompiled code takes up to {size_text(held)}, which the step's peaks include.")
-        if any(graph.latest_sizes for graph in compiled):
-            notes.append("The step's peaks are for the sizes that its plans are made for.")
-    report = Report(graphs, peak, baseline, budget.bytes, tuple(notes), measured_peak_bytes=measured)
-    if not (observed and observed.accumulated_bytes):
+    report = Report(
+        graphs, peak, baseline, limit.bytes, tuple(notes), measured_peak_bytes=known.measured_peak if known else None
+    )
+    if not known or not (accumulated := gradients.accumulated_bytes(known.parameters)):
         return report
-    report = with_accumulated(report, observed.accumulated_bytes)
-    if calls.total() > 1 or any(parameter.latest_fate is not Fate.KEPT for parameter in observed.all_parameters):
+    report = with_accumulated(report, accumulated)
+    if len(forecast.calls) > 1 or any(parameter.latest_fate is not Fate.KEPT for parameter in known.parameters):
         return report
     note = "The peak is that of the latest micro-batch, which was the first to make them."
-    peak = min(report.peak_bytes, compiled[0].peak_with_gradients_kept())
-    return replace(report, peak_bytes=peak, notes=(*report.notes, note))
+    kept = first.under(first.conditions._replace(released=frozenset())).with_spare.peak_bytes
+    return replace(report, peak_bytes=min(report.peak_bytes, kept), notes=(*report.notes, note))
 
 
-def step_line(observed: ObservedStep, highest_peak: int) -> tuple[int, str]:
-    """Return the job's highest peak so far, with its uncompiled code, and a line that gives it with the latest plan."""
-    step, accumulated = observed.record(), observed.accumulated_bytes
-    graphs = [graph_report(graph, observed.calls.count(graph)) for graph in observed.graphs]
+def step_line(forecast: Forecast, accumulated: int, highest_peak: int) -> str:
+    """Return a line with the job's highest peak so far, and with the cost of the latest plans."""
+    counts = Counter(call for call in forecast.planned if call.graph.has_backward)
+    graphs = [call_report(call, None, count) for call, count in counts.items()]
     extra_flops = sum(g.extra_flops * g.calls for g in graphs) / (sum(g.flops * g.calls for g in graphs) or 1)
-    budget, baseline = step.graphs[0].budget.bytes, policy.candidates_of(step).baseline_peak()
-    peak, baseline = step.peak + accumulated, baseline + accumulated
-    if step.headroom and observed.measured_peak:  # Its plans are made for larger sizes than it has had.
-        # A step is measured again only once a size has grown by a quarter, and until then it is taken to grow with it.
-        growths = [size / g.measured_sizes.get(s, size) for g in observed.graphs for s, size in g.largest_sizes.items()]
-        found = min(round(observed.measured_peak * max([1, *growths])), peak)
-        peak, baseline = found, baseline * found // peak
-    highest = max(peak, highest_peak)
-    return highest, plan_figures(highest, budget and budget + accumulated, baseline * highest // peak, extra_flops)
+    baseline, budget = forecast.baseline_peak_bytes + accumulated, forecast.limit.bytes
+    peak = max(highest_peak, forecast.peak_bytes + accumulated)
+    baseline = baseline * peak // max(forecast.peak_bytes + accumulated, 1)
+    return messages.plan_figures(peak, budget and budget + accumulated, baseline, extra_flops)
 
 
-def out_of_reach(observed: ObservedStep, measured: int | None, is_confirmed: bool) -> list[str]:
-    """Warnings of memory that no plan can do anything about."""
-    step, strategy = observed.record(), observed.graphs[0].strategy
-    # `remat.compile` has compiled all that it can, so only an obstacle of Dynamo's leaves the user anything to cure.
-    cure = strategy.obstacle and dynamos_reason(strategy.obstacle) if strategy else COMPILE_MORE
-    budget, held = step.graphs[0].budget.bytes, uncompiled_bytes(step.stages)
-    held_now = held / min(step.headroom.values(), default=1)  # `held` is for the largest sizes that the plans serve
-    is_most = held > policy.candidates_of(step).baseline_peak() / 2 and held_now > WORTH_A_WARNING
-    peak = step.peak if measured is None or step.headroom else min(measured, step.peak)
-    if budget is None or peak <= budget + FEW_SCALARS:
-        return [mostly_uncompiled(held_now, cure)] if is_most and cure else []
-    if not is_confirmed or step.planned_peak > budget or any(graph.phase is Phase.STALE for graph in step.graphs):
-        return []  # it is about to be measured again, refused or planned again
+def _cure(graph: CompiledGraph) -> str | None:
+    """`remat.compile` has compiled all that it can, so only an obstacle of Dynamo's leaves anything to cure."""
+    if not graph.strategy:
+        return messages.COMPILE_MORE
+    return graph.strategy.obstacle and messages.dynamos_reason(graph.strategy.obstacle)
+
+
+def _is_mostly_uncompiled(stages: Sequence[Stage], calls: Sequence[PlannedCall]) -> bool:
+    return uncompiled_bytes(stages) > max(sum(call.baseline_peak for call in calls), WORTH_A_WARNING)
+
+
+def mostly_uncompiled(known: KnownStep) -> list[str]:
+    """Return a warning if most of a step's memory is out of any plan's reach."""
+    left = known.observed.gradient_bytes if known.observed else {}
+    stages = [Stage(None, cost, gradient_bytes=left.get(index, 0)) for index, cost in enumerate(known.fixed)]
+    cure = _cure(known.latest[0].graph)
+    return (
+        [messages.mostly_uncompiled(uncompiled_bytes(stages), cure)]
+        if cure and _is_mostly_uncompiled(stages, known.sized)
+        else []
+    )
+
+
+def out_of_reach(forecast: Forecast, measured: int) -> str:
+    """Return the warning for a step that no plan can fit beside its uncompiled code."""
+    strategy, cure = forecast.planned[0].graph.strategy, _cure(forecast.planned[0].graph)
     if strategy and strategy.block_obstacle and not cure:
-        cure = dynamos_reason(strategy.block_obstacle)
-    return [over_the_budget(budget, measured, step.peak, _live(step), is_most, cure or SMALLER_BATCH)]
+        cure = messages.dynamos_reason(strategy.block_obstacle)
+    is_most = _is_mostly_uncompiled(forecast.stages, forecast.planned)
+    return messages.over_the_budget(
+        forecast.limit.bytes or 0, measured, _live(forecast), is_most, cure or messages.SMALLER_BATCH
+    )
 
 
-def blocks_missed(step: StepRecord, measured: int | None) -> list[str]:
-    """Return a warning if a step was over the budget, once its model is to be compiled whole for the next."""
-    budget, peak = step.graphs[0].budget.bytes, measured or step.peak
-    return [blocks_over_the_budget(budget, peak)] if budget is not None and peak > budget else []
+def evaluation_over_the_budget(forecast: Forecast) -> list[str]:
+    return (
+        []
+        if forecast.graphs_fit
+        else [messages.no_backward_over_the_budget(call_report(forecast.planned[0], forecast.limit.bytes))]
+    )
 
 
-def step_has_changed(step: StepRecord, measured: int | None) -> list[str]:
-    """A warning, if a first step on the last run's plans was over the budget, and others are on their way."""
-    budget, peak = step.graphs[0].budget.bytes, measured or step.peak
-    is_replanned = any(graph.phase is Phase.STALE for graph in step.graphs)
-    return [last_runs_plan_missed(budget, peak)] if budget is not None and peak > budget and is_replanned else []
+def refusal(forecast: Forecast) -> BudgetError:
+    calls, limit = forecast.planned, forecast.limit
+    lines = [
+        *dict.fromkeys(line for call in dict.fromkeys(calls) for line in advice(call)),
+        *_model_notes(calls[0].graph),
+    ]
+    if len(calls) > 1:
+        peak, baseline, live = forecast.peak_bytes, forecast.baseline_peak_bytes, _live(forecast)
+    else:
+        report = call_report(calls[0], limit.bytes)
+        peak, baseline, live = report.peak_bytes, report.baseline_peak_bytes, report.live_at_peak()
+    return messages.refusal(limit.bytes or 0, peak, baseline, live, limit.capacity, lines)
 
 
-def optimizer_is_the_peak(step: ObservedStep, gradient_bytes: int, found: OptimizerStep) -> list[str]:
-    """A warning, if it is. It is left out where the budget has much room to spare."""
-    budget, accumulated = step.graphs[0].record.budget, step.accumulated_bytes
-    own, peak = gradient_bytes + found.temporary_bytes, step.peak + accumulated
-    if budget.bytes is not None:
-        limit = budget.bytes + accumulated - (found.state_bytes if budget.capacity else 0)
-        peak = max(min(peak, limit), limit // 2)
-    if own <= peak or found.temporary_bytes < WORTH_A_WARNING:
-        return []
-    return [optimizer_peaks(found.name, gradient_bytes, found.temporary_bytes)]
-
-
-def graph_refusal(graph: CompiledGraph) -> BudgetError:
-    report, budget = graph_report(graph), graph.record.budget
-    live, advice = report.live_at_peak(), [*report.advice, *_model_notes(graph)]
-    return refusal(budget.bytes or 0, report.peak_bytes, report.baseline_peak_bytes, live, budget.capacity, advice)
-
-
-def step_refusal(step: StepRecord, graphs: list[CompiledGraph]) -> BudgetError:
-    budget, baseline = step.graphs[0].budget, policy.candidates_of(step).baseline_peak()
-    advice = [line for graph in graphs for line in _advice(graph)] + _model_notes(graphs[0])
-    return refusal(budget.bytes or 0, step.peak, baseline, _live(step), budget.capacity, advice)
-
-
-def _live(step: StepRecord) -> Counter[str]:
-    live = Counter({"uncompiled code": int(uncompiled_bytes(step.stages))})
-    for number, graph in enumerate(step.graphs):
-        calls, footprint = sum(stage.graph == number for stage in step.stages), graph.footprint
-        live[graph.frame.name if calls == 1 else f"{calls} calls of {graph.frame.name}"] += calls * footprint.held_bytes
-        live["one graph at work"] = max(live["one graph at work"], footprint.peak_bytes - footprint.held_bytes)
+def _live(forecast: Forecast) -> Counter[str]:
+    live, counts = (
+        Counter({"uncompiled code": int(uncompiled_bytes(forecast.stages))}),
+        Counter(c.graph for c in forecast.planned),
+    )
+    for call in forecast.planned:
+        name, count = call.graph.frame.name, counts[call.graph]
+        live[name if count == 1 else f"{count} calls of {name}"] += call.plan.held_bytes
+        live["one graph at work"] = max(live["one graph at work"], call.plan.peak_bytes - call.plan.held_bytes)
     return +live

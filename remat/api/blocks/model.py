@@ -53,7 +53,10 @@ def compile(model: Module, **options: Any) -> Module:
 
 def _asks_for_the_whole(options: Options) -> bool:
     """Return whether they ask for the last byte, or for CUDA graphs, which would be recorded for each block."""
-    uses_cuda_graphs = options.mode in ("reduce-overhead", "max-autotune") or options.inductor.get("triton.cudagraphs")
+    from remat.adapter import inductor
+
+    config = inductor.config_of(options.mode, options.inductor) if options.compiler == "inductor" else None
+    uses_cuda_graphs = config is not None and inductor.uses_cuda_graphs(config)
     return bool(options.budget.kind == "min" or options.offload or uses_cuda_graphs)
 
 
@@ -118,7 +121,8 @@ class CompiledModel(forwards.Runner):
         if not self.has_run:  # A trainer shards the model only as it starts.
             sharded.refuse_unsupported_sharding(self.model)
         self.has_run = True
-        coordinator_for(self.options).model_call_starts(self.strategy)
+        if torch.is_grad_enabled():
+            coordinator_for(self.options).model_call_starts(self.strategy)
         if before := self._state_if_blocks_may_not_fit(arguments):
             are_untouched = arguments.watched()
             try:
@@ -154,7 +158,9 @@ class CompiledModel(forwards.Runner):
         finally:
             strategy.may_restart = None
         if not call.compiled_calls and any(tensor.requires_grad for tensor in Arguments((result,), {}).tensors):
-            coordinator_for(self.options).warn_once([nothing_compiled(strategy.block_obstacle, strategy.obstacle)])
+            coordinator_for(self.options).misses.warn_once(
+                [nothing_compiled(strategy.block_obstacle, strategy.obstacle)]
+            )
         return result
 
     def _run(self, call: _Call, module: nn.Module, arguments: Arguments) -> Any:

@@ -5,11 +5,11 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from remat.plan.check import check
 from remat.plan.graph import Action, Graph, Plan
 from remat.plan.memory.allocator import LARGE_SEGMENT, Allocator, Cache
-from remat.plan.memory.audit import Requests
 
 Key = tuple[int, int]  # the numbers of a call and of its storage
 Request = tuple[Key, int]  # with its bytes, or 0 to free it
@@ -17,6 +17,14 @@ STEPS = 3  # the optimizer makes its state in the first, and the layout has sett
 # Blocks that remat does not know of, such as the user's batches, shift the layout.
 MARGIN = 0.02  # of the peak
 TRIALS = 4  # random orders of sizes to replay, when sizes change; each adds to the time of every compilation
+
+
+class Requests(NamedTuple):
+    """What a graph asks of the allocator, in order: a storage's number and its bytes, or 0 to free it."""
+
+    forward: list[tuple[int, int]]
+    backward: list[tuple[int, int]]
+    released: frozenset[int] = frozenset()  # These are the gradients among the storages that the backward frees.
 
 
 def requests_of(graph: Graph, plan: Plan) -> Requests:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from remat.plan.allot import Cost, Stage
-from remat.plan.memory.audit import Footprint
+from remat.plan.stages import Cost, Stage
 
 
 class Span(Enum):
     FORWARD = auto()  # of a compiled graph
     BACKWARD = auto()  # of a compiled graph
+    FREED = auto()  # A call is dropped with no backward. This span has only a start.
     COMPILATION = auto()
     ENGINE = auto()  # one call of `backward()` or `grad()`, which frees saved values
     RETAINING_ENGINE = auto()  # one that keeps them
@@ -31,16 +31,15 @@ Event = int | Mark  # a number is the bytes of an allocation, negative for a fre
 
 
 @dataclass(frozen=True)
-class Call:
-    footprint: Footprint | None  # None if what it allocates inside itself tells nothing, as while kernels are tuned
+class RecordedCall:
+    cost: Cost | None  # This is None if what it allocates inside itself tells nothing, as while kernels are tuned.
     tangent_bytes: int  # of the gradients that its backward takes, which its plan counts
-    takes_the_batch: bool = False  # its inputs without a history are the batch, which no budget counts
 
 
 @dataclass(frozen=True)
 class Recording:
     events: Sequence[Event]
-    calls: Sequence[Call]
+    calls: Sequence[RecordedCall]
     earlier_bytes: int  # that the step allocated before the first event, and holds
     is_real: bool = True  # or else of fake tensors
 
@@ -49,12 +48,12 @@ class Recording:
         return any(isinstance(event, Mark) and event.new_gradient_share < 1 for event in self.events)
 
 
-def measured(recording: Recording, stages: Sequence[Stage], growth: float = 1) -> tuple[int, list[Stage]]:
-    """The peak, and `stages` with their fixed costs filled in, for inputs that are larger by `growth`.
+def measured(recording: Recording, stages: Sequence[Stage]) -> tuple[int, list[Stage]]:
+    """Return the peak, and `stages` with their fixed costs filled in.
 
     Calls are at the odd indices of `stages`, and the uncompiled code around them at the even ones.
     """
-    replay = _Replay(recording, stages, growth)
+    replay = _Replay(recording, stages)
     for event, outlives in _without_compilations(recording.events):
         if isinstance(event, Mark):
             replay.cross(event)
@@ -90,21 +89,17 @@ def _without_compilations(events: Sequence[Event]) -> Iterator[tuple[Event, bool
 class _Replay:
     """Follows the live bytes from stage to stage, and takes off what the plans and the stages count already."""
 
-    def __init__(self, recording: Recording, stages: Sequence[Stage], growth: float) -> None:
-        self.calls, self.stages, self.growth = recording.calls, stages, growth
-        self.share = 1.0
+    def __init__(self, recording: Recording, stages: Sequence[Stage]) -> None:
+        self.calls, self.stages = recording.calls, stages
         self.forward = [0.0] * len(stages)
         self.backward = [0.0 if stage.graph is not None else stage.gradient_bytes for stage in stages]
-        # What the stages after each have left by the time of its backward.
-        self.gradients_after, self.outputs_after = [0.0], [0.0]
-        for stage in stages[:0:-1]:
-            self.gradients_after.insert(0, self.gradients_after[0] + stage.gradient_bytes)
-            self.outputs_after.insert(0, self.outputs_after[0] + stage.output_bytes)
         self.live = self.peak = self.live_at_entry = float(recording.earlier_bytes)
-        self.held: dict[int, float] = {}  # by the calls that have run, for their backward
-        self.all_held, self.stage = 0.0, 0
-        self.engine: Span | None = None
-        self.gradients_to_come = 0.0
+        self.held: dict[int, float] = {}  # by the calls that are in flight
+        self.all_held, self.stage, self.calls_made = 0.0, 0, 0
+        self.engine: Mark | None = None  # of the backward that is running
+        self.is_backward = False  # A checkpoint can run a forward inside a backward.
+        self.ended: set[int] = set()  # These stages have run their backward, and have left gradients and outputs.
+        self.gradients = self.outputs = self.gradients_to_come = 0.0
 
     def allocate(self, size: float, outlives: bool) -> None:
         if outlives and self.engine:
@@ -112,37 +107,50 @@ class _Replay:
             size = min(size, self.gradients_to_come)
             self.gradients_to_come -= size
         self.live += size
-        if size < 0:  # no peak is reached here, and what a graph held may be freed just after its backward
+        if size < 0:  # No peak is reached here, and what a graph held may be freed just after its backward.
             return
         self.peak = max(self.peak, self.live)
         if self.stage % 2 == 0:
-            self._note(self.live - self.all_held, self.growth)
-        elif footprint := self.calls[self.stage // 2].footprint:
-            own = footprint.backward_peak_bytes if self.engine else footprint.forward_peak_bytes
-            self._note(self.live - (self.all_held - self.held.get(self.stage // 2, 0)) - own, growth=1)
+            self._note(self.live - self.all_held)
+        elif cost := self.calls[self.stage // 2].cost:
+            own = cost.backward_peak_bytes if self.is_backward else cost.forward_peak_bytes
+            self._note(self.live - (self.all_held - self.held.get(self.stage // 2, 0)) - own)
 
     def cross(self, mark: Mark) -> None:
         if mark.span in (Span.ENGINE, Span.RETAINING_ENGINE):
-            self.engine, self.stage, self.share = mark.span, len(self.stages) - 1, mark.new_gradient_share
-            self.gradients_to_come = self.share * sum(stage.gradient_bytes for stage in self.stages)
-        elif mark.call is None:
+            self._cross_engine(mark)
+        elif mark.call is None or mark.call >= len(self.calls):
             return
+        elif mark.span is Span.FREED:
+            self.all_held -= self.held.pop(mark.call, 0)
         elif mark.starts:
-            self.stage, self.live_at_entry = 2 * mark.call + 1, self.live
-            tangents = self.calls[mark.call].tangent_bytes if self.engine else 0
-            self._note(self.live - self.all_held - tangents, self.growth)
+            self._enter(2 * mark.call + 1, mark.span is Span.BACKWARD)
+            self.live_at_entry, self.calls_made = self.live, max(self.calls_made, mark.call + 1)
+            self._note(self.live - self.all_held - self.calls[mark.call].tangent_bytes * self.is_backward)
         elif mark.span is Span.FORWARD:
-            held, footprint = self.live - self.live_at_entry, self.calls[mark.call].footprint
-            self.held[mark.call] = held = min(held, footprint.held_bytes) if footprint else held
-            self.all_held, self.stage = self.all_held + held, 2 * mark.call + 2
+            held, cost = self.live - self.live_at_entry, self.calls[mark.call].cost
+            self.held[mark.call] = held = min(held, cost.held_bytes) if cost else held
+            self.all_held += held
+            self._enter(2 * mark.call + 2, False)
         else:
-            self.all_held -= self.held.pop(mark.call, 0) if self.engine is Span.ENGINE else 0
-            self.stage = 2 * mark.call
+            retains = self.engine and self.engine.span is Span.RETAINING_ENGINE
+            self.all_held -= 0 if retains else self.held.pop(mark.call, 0)
+            self._enter(2 * mark.call, True)
 
-    def _note(self, size: float, growth: float) -> None:
-        stage = self.stage
-        if self.engine:
-            size = (size - self.share * self.gradients_after[stage]) * growth - self.outputs_after[stage]
-            self.backward[stage] = max(self.backward[stage], size)
-        else:
-            self.forward[stage] = max(self.forward[stage], size * growth)
+    def _cross_engine(self, mark: Mark) -> None:
+        self._enter(2 * self.calls_made, mark.starts)
+        self.engine, self.outputs = mark if mark.starts else None, 0
+        left = sum(stage.gradient_bytes for index, stage in enumerate(self.stages) if index not in self.ended)
+        self.gradients_to_come = mark.new_gradient_share * left
+
+    def _enter(self, stage: int, is_backward: bool) -> None:
+        if self.is_backward and self.stage not in self.ended:
+            self.ended.add(self.stage)
+            share = self.engine.new_gradient_share if self.engine else 1
+            self.gradients += share * self.stages[self.stage].gradient_bytes
+            self.outputs += self.stages[self.stage].output_bytes
+        self.stage, self.is_backward = stage, is_backward
+
+    def _note(self, size: float) -> None:
+        fixed = self.backward if self.is_backward else self.forward
+        fixed[self.stage] = max(fixed[self.stage], size - self.gradients - self.outputs)

@@ -32,7 +32,7 @@ MOST_RECOMPUTATION = 2.0
 MOST_ROUNDS = 12  # of evictions for one limit; rounds can undo each other, so they need not end by themselves
 # After it misses a limit, a descent tries one this many times closer, and it ends if it misses that too.
 RETRY_DIVISOR = 8
-SEARCHES_CACHED = 16  # a graph that is compiled again, as most are once their step is known, is the same to the search
+SEARCHES_CACHED = 16  # A graph that is costed again after its workspaces were measured is often unchanged.
 FEWEST_OPS_STORED = 200  # a smaller graph is searched too fast to be worth a file
 NEAR_THE_BOUND = 1.1  # times the seconds that it says a plan must add
 MARGIN_FROM_THE_BOUND = 0.4  # a cut relieves one op alone, so the descent from it looks at many others
@@ -68,7 +68,7 @@ def default_effort(graph: Graph) -> Effort:
 class Frontier:
     """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward.
 
-    The schedules are those of `like`, if that is given. Its graph differs only in its ops' times and workspaces.
+    The schedules are those of `like`, if that is given. Its graph differs only in its sizes, times and workspaces.
     """
 
     def __init__(
@@ -126,8 +126,13 @@ class Frontier:
 
     @cached_property
     def _searched(self) -> list[Timeline]:
-        if self._like:
+        if self._like and (self._like.graph.values, self._like.graph.retained) == (
+            self.graph.values,
+            self.graph.retained,
+        ):
             return [timeline.with_costs_of(self._tasks) for timeline in self._like._searched]
+        if self._like:
+            return [Timeline(self._tasks, timeline.schedule) for timeline in self._like._timelines]
         # Evictions assume that a value dies at its last read. So the search frees saved values even for a retained
         # graph, whose frontier is what the same schedules take when nothing is freed.
         schedules = search(replace(self.graph, retained=False), self._gap_bytes, self._effort)

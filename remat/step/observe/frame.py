@@ -2,19 +2,55 @@
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from remat.adapter import dynamo
-from remat.adapter.autograd import hooks_of, local_bytes, nodes_under, saved_tensors, stored_bytes
+from remat.adapter.autograd import hooks_of, local_bytes, nodes_under, saved_sizes, saved_tensors, stored_bytes
 from remat.adapter.ops import tree_leaves
 from remat.passes.fx.libraries import parameter_positions
 from remat.step.model_call import ModelCall, storages_of
-from remat.step.records import Frame, RestOfStep, Scope
 
 LOGITS_UNDER_A_LOSS = 4  # An uncompiled loss holds the logits, their softmax, and the gradient of each.
+
+
+class Scope(Enum):
+    """How much of its step a graph seems to be."""
+
+    WHOLE = auto()
+    UNKNOWN = auto()  # It could be one block of several.
+    PART = auto()
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The piece of a model that Dynamo has handed over. It becomes a new graph each time that it is traced."""
+
+    key: Hashable  # This is the same for all those graphs.
+    name: str
+    scope: Scope
+    resident_bytes: int = 0  # its arguments or, if those are more, the whole model's parameters and buffers
+    parameter_bytes: int = 0  # among its arguments
+    trained_bytes: int = 0  # the parameters that need gradients, in the whole model if that is known
+    trained_sizes: tuple[tuple[int, int], ...] = ()  # the elements of each of those, and the bytes of an element
+    trained: tuple[int, ...] = ()  # These are the positions of the trained parameters among its arguments.
+    shared_inputs: frozenset[int] = frozenset()  # the positions of the arguments that every block of a stack gets
+    returns_logits: bool = False  # It runs a model's head, and leaves the loss to uncompiled code.
+
+
+@dataclass(frozen=True)
+class RestOfStep:
+    """Estimates what a step takes around a call, before any step has run. Only `remat.compile` knows enough."""
+
+    calls: int  # of the graph, from this one on
+    held_bytes: int  # by the uncompiled code so far
+    later_bytes: int  # that uncompiled code takes after the last of those calls, as for a head with its loss
+    gradient_bytes: int  # of all the model's parameters
+    possible_bytes: int = 0  # that uncompiled code may take too. They rule out the fastest plan, but not the blocks.
 
 
 def observe_frame(
@@ -25,7 +61,6 @@ def observe_frame(
     parameters = [inputs[position] for position in sorted(parameter_positions(module, inputs))]
     in_model = [*callers[0].parameters(), *callers[0].buffers()] if callers else []
     trained = {index: value for index, value in enumerate(inputs) if _is_parameter(value) and value.requires_grad}
-    with_gradients = frozenset(index for index, value in trained.items() if value.grad is not None)
     sizes = _trained_sizes(in_model) or _trained_sizes(parameters)
     by_blocks = call if call and not call.strategy.is_whole else None
     shared = {id(tensor) for tensor in call.shared_inputs} if call else set()
@@ -38,11 +73,9 @@ def observe_frame(
         trained_bytes=sum(elements * itemsize for elements, itemsize in sizes),
         trained_sizes=sizes,
         trained=tuple(trained),
-        with_gradients=with_gradients,
-        with_hooks=frozenset(index for index, value in trained.items() if hooks_of(value)),
-        gradient_bytes=sum(local_bytes(trained[index]) for index in with_gradients),
         shared_inputs=frozenset(index for index, value in enumerate(inputs) if id(value) in shared),
-        rest_of_step=_rest_of_step(module, tensors, by_blocks) if by_blocks else None,
+        returns_logits=bool(call and not _returns_a_loss(module))
+        and any(local_bytes(output) >= call.logits_bytes for output in _outputs(module)),  # type: ignore[union-attr]
     )
 
 
@@ -50,23 +83,24 @@ def compiled_model(callers: list[nn.Module], call: ModelCall | None) -> nn.Modul
     return call.model if call else dynamo.compiled_model(callers)
 
 
-def _rest_of_step(module: fx.GraphModule, tensors: list[torch.Tensor], call: ModelCall) -> RestOfStep:
-    later = 0
+def rest_of_step(frame: Frame, args: Sequence[Any], call: ModelCall) -> RestOfStep:
+    later, tensors = 0, [value for value in args if isinstance(value, torch.Tensor)]
     if not call.is_head_compiled:
         later = LOGITS_UNDER_A_LOSS * call.logits_bytes
-    elif any(local_bytes(output) >= call.logits_bytes for output in _outputs(module)) and not _returns_a_loss(module):
+    elif frame.returns_logits:
         later = (LOGITS_UNDER_A_LOSS - 1) * call.logits_bytes
     # A weight that two modules share is counted twice, since autograd holds one of its gradients while the other is
     # made. One with a hook is left out, since that may free its gradient.
     parameters = (p for _, p in call.model.named_parameters(remove_duplicate=False) if not hooks_of(p))
-    gradients = max(_trained_bytes(parameters) - _trained_bytes(tensors), 0) if torch.is_grad_enabled() else 0
+    gradients = _trained_bytes(parameters) if torch.is_grad_enabled() else 0
     return RestOfStep(call.calls_left, _saved_bytes(tensors, call), later, gradients, call.fused_head_bytes)
 
 
 def _saved_bytes(tensors: list[torch.Tensor], call: ModelCall) -> int:
-    """Return the bytes that are held for the backward of all that led to these tensors."""
+    """Return the bytes that uncompiled code holds for the backward of all that led to these tensors."""
     activations = [tensor for tensor in tensors if tensor.grad_fn]
-    saved = storages_of([*activations, *(t for node in nodes_under(activations) for t in saved_tensors(node))])
+    made = [tensor for tensor in activations if not saved_sizes(tensor.grad_fn)]  # A compiled call counts its outputs.
+    saved = storages_of([*made, *(t for node in nodes_under(activations) for t in saved_tensors(node))])
     weights = storages_of([*call.model.parameters(), *call.model.buffers()])
     return sum(storage.nbytes() for storage in (saved - weights) | call.hidden_storages())
 

@@ -16,8 +16,8 @@ from torch import nn
 from remat.adapter import autograd
 from remat.plan.memory.gradients import Fate, is_released
 
-# Backwards without a fate, after which a parameter is no longer planned for it. This doubles each time that one lapses,
-# so that a fate which comes and goes does not keep a model compiling.
+# After this many backwards without a fate, a parameter is no longer planned for it. That doubles each time that one
+# lapses, since a step that meets a fate which was not planned for may miss its budget.
 FIRST_WAIT = 8
 KEPT, ADDED, STRIDED = Fate.KEPT, Fate.ADDED, torch.strided
 
@@ -76,6 +76,9 @@ class GradientHistory:
         if fate not in history.seen:
             self.changed.append(history.storage)
         history.seen[fate] = self.backwards
+
+    def note_buffered(self, history: ParameterHistory) -> None:
+        self.note(history, Fate.BUFFERED)
 
     def _forget(self, history: ParameterHistory, fates: Iterable[Fate]) -> None:
         for fate in history.seen.keys() & fates:

@@ -1,0 +1,48 @@
+"""Writes the two graphs that AOTAutograd is given, which are the same under every plan.
+
+The forward is one call, which returns the outputs and a ticket. The backward is one call, which takes that ticket and
+the gradients of the outputs. AOTAutograd still handles mutation, aliasing and subclasses around them.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from remat.adapter import aot
+from remat.adapter.symbols import constant_size
+from remat.passes.fx.clean import results
+from remat.passes.fx.nodes import val
+
+
+def signatures(
+    joint: fx.GraphModule, num_fwd_outputs: int, run_backward: Callable[..., Any]
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Only compiled autograd runs one of them, and then `run_backward` gets the ticket and the backward's inputs."""
+    graph, outputs = fx.Graph(), results(joint.graph)
+    inputs = [graph.node_copy(node) for node in joint.graph.find_nodes(op="placeholder")]
+
+    def unpacked(call: fx.Node, originals: list[Any]) -> list[Any]:
+        items = []
+        for position, original in enumerate(originals):
+            if isinstance(original, fx.Node):
+                items.append(graph.call_function(operator.getitem, (call, position)))
+                items[-1].meta["val"] = val(original)
+            else:
+                items.append(original)
+        return items
+
+    call = graph.call_function(_forward, tuple(node for node in inputs if not aot.is_backward_input(node)))
+    returned = unpacked(call, outputs[:num_fwd_outputs])
+    ticket = graph.create_node("call_function", operator.getitem, (call, -1), name="ticket")
+    ticket.meta["val"] = constant_size(0)
+    forward = set(graph.nodes)
+    call = graph.call_function(run_backward, (ticket, *filter(aot.is_backward_input, inputs)))
+    graph.output([*returned, *unpacked(call, outputs[num_fwd_outputs:])]).meta = dict(joint.graph.output_node().meta)
+    backward = {node for node in graph.nodes if node not in forward or aot.is_backward_input(node)}
+    return aot.split(aot.module_of({}, graph), backward, [ticket], num_fwd_outputs)
+
+
+def _forward(*primals: Any) -> Any:
+    raise NotImplementedError("this graph only stands for the forward, whose plan is chosen at each call")

@@ -1,0 +1,84 @@
+"""A plan as code that can run, and the values that one call of it has saved."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from remat.adapter import autograd
+
+FREED = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
+    "freed). Specify retain_graph=True if you need to backward through the graph a second time."
+)
+
+
+@dataclass(eq=False)
+class Schedule:
+    forward: Callable[[list[Any]], tuple[list[Any], list[Any]]]  # It returns the outputs and the saved values.
+    # Given whether the saved values are to be left as they are and whether to yield gradients as they are finished,
+    # this returns a function of the saved values and the tangents.
+    backward: Callable[[bool, bool], Callable[[list[Any], list[Any]], Any]]
+    saved: Sequence[str]  # These are the names of the saved values.
+    tensors: Sequence[int]  # Saved-tensor hooks see the values at these positions.
+    shared: Sequence[int]  # The caller has the values at these positions too, so it could write to them.
+    weights: Sequence[int]  # The backward recomputes from these arguments, which eager's would not read.
+    spare: Mapping[str, int]  # Another plan could recompute from copies of these small inputs.
+    originals: frozenset[str]  # These saved values are the caller's own tensors, and not copies.
+    found_sizes: Mapping[Any, int]  # The saved values at these positions are the sizes that depended on data.
+
+
+class _Holder(torch.autograd.Function):
+    """Has autograd keep tensors, so that its hooks and its check of their versions apply."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.detach()
+
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class SavedValues:
+    """Autograd holds those that it has to. The others are held here, where they can be dropped one by one."""
+
+    __slots__ = ("_held", "_holder", "_values", "names")
+
+    def __init__(self, names: Sequence[str], values: list[Any], for_autograd: Sequence[int]) -> None:
+        self.names, self._held, self._holder = names, for_autograd, None
+        self._values: list[Any] | None = values
+        if for_autograd:
+            self._holder = autograd.apply(_Holder, _ANCHOR, [values[position] for position in for_autograd])
+            for position in for_autograd:
+                values[position] = None
+
+    @property
+    def are_freed(self) -> bool:
+        return self._values is None
+
+    def keep_only(self, names: Container[str]) -> None:
+        for position, name in enumerate(self.names if self._values else ()):
+            if name not in names and position not in self._held:
+                self._values[position] = None  # type: ignore[index]
+
+    @property
+    def available(self) -> frozenset[str]:
+        held = {self.names[position] for position in self._held}
+        return frozenset(held | {name for name, value in zip(self.names, self._values or ()) if value is not None})
+
+    def take(self, names: Sequence[str], retains: bool) -> list[Any]:
+        """Return the named values. Unless the graph is retained, nothing else refers to them from then on."""
+        assert self._values is not None
+        values = self._values.copy() if retains else self._values
+        if self._holder is not None:
+            for position, tensor in zip(self._held, self._holder.grad_fn.saved_tensors):
+                values[position] = tensor
+        if not retains:
+            self._values = self._holder = None
+        if names is self.names or names == self.names:
+            return values
+        by_name = dict(zip(self.names, values))
+        values.clear()
+        return [by_name[name] for name in names]

@@ -1,0 +1,79 @@
+"""Has calls that are in flight drop saved values when a step needs the room. Their backwards recompute them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from remat.plan.candidates import Candidates, Variant
+from remat.plan.giving_back import restricted
+from remat.plan.stages import Moment, Phase, Stage, completed
+from remat.plan.step import Part, StepModel, StepPlan, plan_step
+from remat.step.graph import PlannedCall
+from remat.step.running import Call, Step
+
+
+class Lower(NamedTuple):
+    found: StepPlan
+    calls: dict[int, Call]  # These are to take other plans, by the indices of their stages.
+
+
+def spare_bytes(call: PlannedCall) -> int:
+    """Return the bytes of the small weights that it would have to copy, for another plan to recompute from."""
+    if call.shares_plan or call.graph.is_captured or not call.graph.has_backward:
+        return 0
+    values = call.choice.variant.graph.values
+    return sum(values[int(name[1:])].bytes for name in call.schedule.spare)
+
+
+def plan(model: StepModel, found: StepPlan, step: Step, carried: Sequence[Call], counts_carried: bool) -> Lower | None:
+    """Return lower plans than those `found`, if giving memory back allows any."""
+    calls = {2 * call.number + 1: call for call in step.alive() if call.may_give_back}
+    earlier = {len(model.stages) + n: call for n, call in enumerate(call for call in carried if call.may_give_back)}
+    if not calls and not earlier:
+        return None
+    parts, stages = dict(model.parts), [*model.stages, *(Stage(None) for _ in earlier)]
+    numbers: dict[object, int] = {}
+    for index, call in (calls | earlier).items():
+        assert call.saved
+        if (key := (call.planned, call.saved.available)) not in numbers:
+            numbers[key] = len(parts)
+            parts[numbers[key]] = _part_of(*key)
+        stages[index] = replace(stages[index], graph=numbers[key])
+    # The earlier steps' calls hold their memory from the start, and the model had it as a constant.
+    order = [*(Moment(index, Phase.FORWARD) for index in earlier), *completed(model.order, len(model.stages))]
+    freer = replace(
+        model,
+        parts=parts,
+        stages=stages,
+        order=order,
+        start=model.start + len(earlier),
+        chosen={index: plan for index, plan in model.chosen.items() if index not in calls},
+        held_bytes=model.held_bytes - sum(call.planned.plan.held_bytes for call in earlier.values()),
+        may_stand_alone=False,
+    )
+    lower = plan_step(freer, found.limit, finds_slack=False)
+    spare = sum(call.planned.spare_bytes for call in calls.values())
+    if spare:
+        lower = plan_step(replace(freer, held_bytes=freer.held_bytes + spare), found.limit, finds_slack=False)
+    return Lower(lower, calls | earlier) if lower.peak_bytes < found.peak_bytes else None
+
+
+def _part_of(planned: PlannedCall, available: frozenset[str]) -> Part:
+    saved, offloaded, states = ({int(name[1:]) for name in available if name[0] == kind} for kind in "vhr")
+    code = planned.lowered.fused.code(planned.conditions.sizes, planned.conditions.absent_tangents)
+    copied = {weight for weight, name in code.marked_weights.items() if name in available - planned.schedule.originals}
+    checked = {*planned.schedule.weights, *copied}
+    graph = planned.choice.variant.graph
+    unchecked = {index for index in range(graph.boundary) if not code.weights(index) <= checked}
+    variant = Variant(restricted(graph, saved, offloaded, states, unchecked))
+    return Part(Candidates(lambda number: None if number else variant))
+
+
+def apply(lower: Lower, step: Step) -> None:
+    for index, call in lower.calls.items():
+        assert call.saved
+        before = call.planned
+        call.planned = replace(before, plan=lower.found.choices[index].plan)
+        call.saved.keep_only({*call.planned.schedule.saved, *call.planned.schedule.spare})
+        if call.step is step:
+            step.calls[call.number] = call.planned

@@ -1,0 +1,128 @@
+"""Decides which steps are recorded, and learns from them what the code around the compiled graphs takes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from remat.adapter import autograd
+from remat.adapter.measurement import Measurement
+from remat.adapter.recorder import Recorder
+from remat.plan.memory.measured import RecordedCall, measured
+from remat.plan.stages import Cost, Phase, Stage
+from remat.reporting.messages import not_measurable
+from remat.step.graph import PlannedCall
+from remat.step.history import KnownStep
+from remat.step.job import Job
+from remat.step.misses import Misses
+from remat.step.model_call import current_call
+from remat.step.observe.backward import ObservedBackwards
+from remat.step.observe.frame import Scope
+from remat.step.running import Step
+
+MOST_STEPS_UNMEASURED = 30  # Uncompiled code can appear or grow at any time, and on a CPU nothing else shows that.
+WORTH_MEASURING = 1.25  # A step that has grown by this factor may have uncompiled code that has grown by more.
+COUNTERS_TOLERANCE = 1.02
+
+
+class Measurer:
+    def __init__(self, job: Job, misses: Misses) -> None:
+        self.job, self.misses, self.recorder_type = job, misses, Recorder
+        self.highest_peak = 0  # Each step counts as it was measured, or else as it was planned.
+
+    def step_starts(self, step: Step, first: PlannedCall, args: Sequence[Any]) -> Measurement | None:
+        known, call, device = step.known, current_call.get(), first.graph.program.torch_device
+        if device.type == "cuda" and self.recorder_type.real:
+            step.counters = _counters(device)
+        if known and call and call.checkpointed_bytes > known.most_checkpointed:
+            # Checkpointed blocks, such as a vision tower's, can grow while no graph's sizes do.
+            known.most_checkpointed, known.wants_measuring = call.checkpointed_bytes, True
+        is_due = not known or known.wants_measuring or known.steps_unmeasured >= MOST_STEPS_UNMEASURED
+        if not (is_due or step.forecast.growth > WORTH_MEASURING) or not self.recorder_type.can_start():
+            return None
+        measurement = Measurement(self.recorder_type(device.type))
+        # The inputs of a whole step that have no history are the batch, which no budget counts.
+        is_part = first.graph.frame.scope is Scope.PART
+        measurement.add_earlier(arg for arg in args if isinstance(arg, torch.Tensor) and (is_part or arg.grad_fn))
+        measurement.add_made(call.hidden_storages() if call else ())
+        return measurement
+
+    def backward_starts(self, step: Step, is_new: bool, on_end: Callable[[], None]) -> None:
+        """`on_end` runs once the backward has ended and any recording of it can be read."""
+        measurement = step.measurement
+        if measurement and measurement.recorder.is_open and not measurement.recorder.engine:
+            self.misses.warn_once([not_measurable()])
+            measurement = None
+        is_recorded = bool(measurement and measurement.recorder.is_open)
+        if step.observed or (step.latest_reached < 0 and (is_new or is_recorded or not step.known.observed)):
+            nodes = autograd.running_backward()
+            step.observed = step.observed or ObservedBackwards()
+            step.observed.add(nodes, step.number_of, len(step.calls), self.job.gradients)
+            if measurement and step.latest_reached < 0:
+                earlier = nodes[: next((n for n, node in enumerate(nodes) if step.number_of(node) is not None), 0)]
+                measurement.add_earlier(tensor for node in earlier for tensor in autograd.saved_tensors(node))
+        if measurement and is_recorded:
+            measurement.recorder.after_backward = on_end
+        else:
+            autograd.after_backward(on_end)
+        if step.counters and step.known:
+            self._compare_counters(step, step.known)
+
+    def step_ends(self, step: Step, known: KnownStep) -> None:
+        known.steps_unmeasured += 1
+        if not step.measurement:
+            accumulated = step.forecast.limit.capacity.accumulated_bytes if step.forecast.limit.capacity else 0
+            self.highest_peak = max(self.highest_peak, step.forecast.peak_bytes + accumulated)
+        if step.counters:
+            self._compare_counters(step, known)
+
+    def _compare_counters(self, step: Step, known: KnownStep) -> None:
+        """CUDA's allocator counts for nothing, and shows at once if a step takes more than its forecast."""
+        assert step.counters
+        (at_the_start, earlier_peak), (now, peak) = step.counters, _counters(step.calls[0].graph.program.torch_device)
+        taken = (
+            (peak if peak > earlier_peak else now)
+            - at_the_start
+            - self.job.gradients.accumulated_bytes(known.parameters)
+        )
+        if taken > COUNTERS_TOLERANCE * step.forecast.peak_bytes + 2**20 and known.steps_unmeasured > 1:
+            known.wants_measuring = True
+
+    def learn(self, step: Step, known: KnownStep, stages: Sequence[Stage]) -> int | None:
+        """Return the step's peak, if it was recorded with real tensors."""
+        calls = [_recorded(call, step.measurement.recorder) for call in step.calls] if step.measurement else []
+        backwards = sum(event[0] is Phase.BACKWARD and event[2] for event in step.events)
+        recording = step.measurement.recording(calls, backwards) if step.measurement else None
+        graphs = {call.graph for call in step.calls}
+        is_first_run = any(not graph.has_run and graph.program.torch_device.type != "cpu" for graph in graphs)
+        for graph in graphs:
+            graph.has_run = True
+        if not recording:
+            return None
+        peak, found = measured(recording, stages)
+        accumulated = self.job.gradients.accumulated_bytes(known.parameters)
+        makes_state = not known.measurements and any(parameter.has_hooks for parameter in known.parameters)
+        is_typical = not (is_first_run or makes_state or (accumulated and not recording.adds_to_gradients))
+        known.add_measurement(found, is_typical and bool(known.measurements or step.known))
+        known.is_first_run = is_first_run
+        is_seen = recording.is_real and not any(graph.is_captured for graph in graphs)
+        known.measured_peak = peak + accumulated if is_seen else None
+        self.highest_peak = max(self.highest_peak, known.measured_peak or 0)
+        # The next step takes other plans than a guess had, or may take less than a first run did.
+        known.wants_measuring = known.measurements == 1 and (not is_typical or not step.forecast.is_fastest)
+        return peak if is_seen else None
+
+
+def _recorded(call: PlannedCall, recorder: Recorder) -> RecordedCall:
+    """On a GPU a first run also tunes kernels and sets up libraries, and a CUDA graph's replay allocates nothing."""
+    graph, conditions = call.graph, call.conditions
+    is_typical = recorder.real and not graph.is_captured and (graph.has_run or recorder.device_type == "cpu")
+    tangents = graph.program.tangent_bytes(conditions.sizes)
+    absent = graph.program.tangent_bytes(conditions.sizes, conditions.absent_tangents)
+    return RecordedCall(Cost.of(call.with_spare) if is_typical else None, tangents - absent)
+
+
+def _counters(device: torch.device) -> tuple[int, int] | None:
+    """Return the bytes that are allocated, and the most that have been."""
+    counts = torch.cuda.memory_stats_as_nested_dict(device).get("allocated_bytes")
+    return counts and (counts["all"]["current"], counts["all"]["peak"])

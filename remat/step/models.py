@@ -1,0 +1,123 @@
+"""Makes the planner's model of a live step, from the calls that it has made and those that are expected."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from remat.compiler.lowered import Conditions
+from remat.plan.stages import NOTHING, Cost, Phase, Stage
+from remat.plan.step import Part, StepModel
+from remat.step.graph import CompiledGraph, PlannedCall, Values
+from remat.step.history import KnownStep, size_of
+from remat.step.observe.frame import RestOfStep, Scope
+from remat.step.observe.gradients import GradientHistory
+from remat.step.running import Event, order_of
+
+# A first step takes the fastest plans, and so spares a search, if they need no more than this share of the limit. The
+# share is small where nothing tells what else the step will run.
+ROOMY, SURELY_ROOMY = 1 / 4, 1 / 64
+
+
+class Expected(NamedTuple):
+    """A call that has no plan yet."""
+
+    graph: CompiledGraph
+    values: Values
+    shares_plan: bool
+    conditions: Conditions
+    growth: float = 1  # Its inputs are expected to grow by this factor, which its graph's sizes cannot express.
+
+
+AnyCall = PlannedCall | Expected
+
+
+def part_of(call: AnyCall) -> Part:
+    return Part(call.graph.program.candidates(call.conditions), call.growth if isinstance(call, Expected) else 1)
+
+
+def size_at(graph: CompiledGraph, conditions: Conditions) -> int:
+    return graph.program.candidates(conditions).baseline.forward_peak_bytes
+
+
+def size_of_parts(parts: Iterable[Part]) -> int:
+    return round(sum(part.candidates.baseline.forward_peak_bytes * part.growth for part in parts))
+
+
+@dataclass
+class Guess:
+    """What is assumed of a step that has not run."""
+
+    fixed: Sequence[Cost]  # Another step that began alike took this.
+    rest: RestOfStep | None = None
+
+
+def model_of(
+    calls: Sequence[AnyCall], events: Sequence[Event], past: int, basis: KnownStep | Guess, gradients: GradientHistory
+) -> tuple[StepModel, float]:
+    """Return the model, and the factor by which the step has grown since it was measured. `past` counts events."""
+    numbers: dict[object, int] = {}
+    parts, own, stages = {}, [], [Stage(None)]
+    for call in calls:
+        key = call.graph, call.conditions, call.growth if isinstance(call, Expected) else 1
+        if key not in numbers:
+            numbers[key] = len(numbers)
+            parts[numbers[key]] = part_of(call)
+        part, retained = parts[numbers[key]], call.conditions.retained
+        own.append(part)
+        is_left = call.graph.has_backward and not retained  # What a retained graph holds includes its outputs.
+        outputs = part.candidates.untiled.output_bytes * part.growth * is_left
+        stages += [Stage(numbers[key], NOTHING, outputs, 0, retained, call.shares_plan), Stage(None)]
+    growth, share = 1.0, None
+    if isinstance(basis, KnownStep):
+        growth = max(size_of_parts(own), 1) / size_of(basis.sized)
+        fixed = [Stage(None, cost).grown(growth).fixed for cost in basis.fixed]
+        stages = [replace(stage, fixed=cost) for stage, cost in zip(stages, fixed)]
+    else:
+        is_estimated = basis.rest or (len(calls) == 1 and calls[0].graph.frame.scope is Scope.WHOLE)
+        stages, share = _guessed(stages, basis), ROOMY if is_estimated else SURELY_ROOMY
+        share = share if calls[0].graph.has_backward else None
+    stages = _with_gradients(stages, own, events, basis, gradients)
+    order = order_of(events)
+    chosen = {2 * number + 1: call.with_spare for number, call in enumerate(calls) if isinstance(call, PlannedCall)}
+    model = StepModel(
+        parts,
+        stages,
+        order,
+        len(order_of(events[:past])),
+        chosen,
+        sizes_change=any(call.graph.program.sizes_change for call in calls),
+        share_for_a_guess=share,
+        may_stand_alone=isinstance(basis, KnownStep) or calls[0].conditions.is_alone,
+    )
+    return model, growth
+
+
+def _guessed(stages: list[Stage], guess: Guess) -> list[Stage]:
+    fixed = list(guess.fixed)
+    if rest := guess.rest:
+        fixed[0], fixed[-1] = Cost(0, rest.held_bytes, 0), Cost(rest.later_bytes, 0, 0)
+    return [replace(stage, fixed=cost) for stage, cost in zip(stages, fixed)]
+
+
+def _with_gradients(
+    stages: list[Stage],
+    parts: Sequence[Part],
+    events: Sequence[Event],
+    basis: KnownStep | Guess,
+    history: GradientHistory,
+) -> list[Stage]:
+    """Give each stage the gradients that it leaves behind. Without a backward to go by, those are its graph's."""
+    if isinstance(basis, KnownStep) and (observed := basis.observed):
+        freed = (
+            sum(p.bytes for p in observed.parameters.get(n, ()) if history.is_released(p)) for n in range(len(stages))
+        )
+        left = [max(observed.gradient_bytes.get(index, 0) - size, 0) for index, size in enumerate(freed)]
+        return [replace(stage, gradient_bytes=size) for stage, size in zip(stages, left)]
+    stages, owners = list(stages), [event[1:3] for event in events if event[0] is Phase.FORWARD]
+    for number in {owner: number for number, owner in enumerate(owners)}.values():
+        size = parts[number].candidates.untiled.parameter_gradient_bytes
+        stages[2 * number + 1] = replace(stages[2 * number + 1], gradient_bytes=size)
+    if isinstance(basis, Guess) and basis.rest:
+        others = max(basis.rest.gradient_bytes - sum(stage.gradient_bytes for stage in stages), 0)
+        stages[-1] = replace(stages[-1], gradient_bytes=others)
+    return stages

@@ -1,0 +1,57 @@
+"""Reads the autograd graph of a running backward, to find which stage of the step gives each parameter its gradient."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch.distributed
+from torch import nn
+from torch.autograd.graph import Node
+
+from remat.adapter import autograd
+from remat.runtime.gates import is_gate, look_through
+from remat.step.observe.gradients import GradientHistory, ParameterHistory
+
+FSDP_NODE = "RegisterPostBackwardFunctionBackward"
+
+
+@dataclass
+class ObservedBackwards:
+    """Each stage has the leaves to which it is the first to give a gradient."""
+
+    gradient_bytes: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    parameters: defaultdict[int, list[ParameterHistory]] = field(default_factory=lambda: defaultdict(list))
+    all_parameters: list[ParameterHistory] = field(default_factory=list)
+    buffered: list[ParameterHistory] = field(default_factory=list)  # Autograd holds their first share until the last.
+    # This is a parameter's storage, because a weak reference to the parameter would stop `Module.to` from swapping it.
+    model: weakref.ref[torch.UntypedStorage] | None = None
+    _counted: set[int] = field(default_factory=set)  # These are the ids of the parameters that have a stage.
+
+    def add(
+        self, nodes: Sequence[Node], number_of: Callable[[Node], int | None], calls: int, gradients: GradientHistory
+    ) -> None:
+        """`nodes` are in the forward's order, and `number_of` tells which of the step's `calls` a node is."""
+        shards = torch.distributed.get_world_size() if any(node.name() == FSDP_NODE for node in nodes) else 1
+        stage, stages, shared = 2 * calls, dict[torch.Tensor, int](), []
+        for node in reversed(nodes):
+            number = number_of(node)
+            stage = stage if number is None else 2 * number + 1
+            for source in () if is_gate(node) else look_through(node)[0]:
+                if (leaf := autograd.leaf_of(source)) is not None:
+                    shared += [leaf] if leaf in stages else []
+                    stages.setdefault(leaf, stage)
+                    if number is not None:
+                        gradients.add(leaf)
+            stage -= number is not None
+        self.buffered += filter(None, map(gradients.of, shared))
+        for leaf, stage in stages.items():
+            is_parameter = isinstance(leaf, nn.Parameter)
+            # A pipeline's later backwards add to the parameters' gradients, and it frees those of its inputs.
+            if not self._counted or (is_parameter and id(leaf) not in self._counted):
+                self.gradient_bytes[stage] += autograd.local_bytes(leaf) / shards
+                self.parameters[stage] += filter(None, [gradients.of(leaf)])
+            if is_parameter and leaf.layout is torch.strided and not self.model:
+                self.model = weakref.ref(leaf.untyped_storage())
+        self._counted.update(map(id, stages))
+        self.all_parameters = [each for found in self.parameters.values() for each in found]

@@ -1,0 +1,192 @@
+"""The step that is under way, and its calls that are in flight."""
+
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from remat.adapter import autograd
+from remat.adapter.measurement import Measurement
+from remat.plan.budget import Limit
+from remat.plan.stages import Moment, Phase, Stage
+from remat.runtime.schedule import SavedValues
+from remat.step.graph import CompiledGraph, PlannedCall, Values
+
+# What happens in a step is a sequence of events, by which one step is known for another of its kind:
+#   FORWARD, the frame's history, the id of a parameter that tells models apart, whether hooks see the saved values
+#   BACKWARD, the number of the call, whether it is the first that a `backward()` reaches, whether the graph is retained
+#   FREED, the number of the call
+Event = tuple[Any, ...]
+
+
+def order_of(events: Sequence[Event]) -> list[Moment]:
+    """Call n is stage 2n + 1, and the uncompiled code around it has the even stages on either side."""
+    order, calls = list[Moment](), 0
+    for phase, subject, *rest in events:
+        if phase is Phase.FORWARD:
+            order += [Moment(2 * calls, phase), Moment(2 * calls + 1, phase)]
+            calls += 1
+        elif phase is Phase.BACKWARD:
+            order += [Moment(2 * calls, Phase.FORWARD), Moment(2 * calls, phase)] if rest[0] else []
+            order += [Moment(2 * subject + 1, phase), Moment(2 * subject, phase)]
+        else:
+            order.append(Moment(2 * subject + 1, phase))
+    return order
+
+
+@dataclass
+class Forecast:
+    """The plans of a step from its first call to its last, as far as those can be told."""
+
+    calls: list[PlannedCall | None]  # One that is expected to be traced again has none.
+    events: Sequence[Event]  # These are expected.
+    stages: Sequence[Stage]
+    peak_bytes: int
+    baseline_peak_bytes: int
+    limit: Limit
+    fits: bool = True
+    graphs_fit: bool = True  # The step fits but for the memory that no plan decides.
+    is_guess: bool = False
+    growth: float = 1  # The step is this many times as large as when its uncompiled code was measured.
+    is_binding: bool = True  # A step that is over the limit has missed its budget. Under "min" a limit is only an aim.
+    taken_bytes: int = 0  # The limit allows for other processes having taken these since the step began.
+    repeats: int = 0  # In a guess, this many more calls like the last have room for the same plan.
+
+    @property
+    def is_fastest(self) -> bool:
+        return not any(call.plan.extra_seconds or call.lowered.tiles for call in self.planned)
+
+    def expects(self, step: "Step", event: Event) -> bool:
+        return len(step.events) < len(self.events) and self.events[len(step.events)] == event
+
+    def plan_of(self, step: "Step", graph: CompiledGraph, values: Values, shares_plan: bool) -> PlannedCall | None:
+        """Return the plan of the step's next call, if that is the one that is expected."""
+        position, number = len(step.events), len(step.calls)
+        is_next = position < len(self.events) and self.events[position][0] is Phase.FORWARD
+        is_repeat = self.repeats and position == len(self.events) and number == len(self.calls)
+        planned = self.calls[number] if is_next else self.calls[-1] if is_repeat else None
+        if not (planned and planned.graph is graph and planned.values == values and planned.shares_plan == shares_plan):
+            return None
+        if not is_next:
+            self.calls, self.events, self.repeats = (
+                [*self.calls, planned],
+                [*self.events, self.events[-1]],
+                self.repeats - 1,
+            )
+        return planned
+
+    @property
+    def planned(self) -> list[PlannedCall]:
+        return [call for call in self.calls if call]
+
+
+NO_FORECAST = Forecast([], (), (), 0, 0, Limit())
+
+
+class Ticket(int):
+    """AOTAutograd takes this for a size, and keeps it in a call's autograd node for the backward."""
+
+    call: "Call"
+
+
+class Call:
+    """Its autograd node is all that keeps it alive, so its saved values go when the graph does."""
+
+    __slots__ = ("__weakref__", "has_ended", "number", "planned", "runner", "saved", "step", "values")
+
+    def __init__(self, planned: PlannedCall, step: "Step | None" = None, number: int = 0) -> None:
+        self.planned, self.step, self.number = planned, step, number
+        self.values: list[Any] = []  # The forward leaves its saved values here.
+        self.saved: SavedValues | None = None
+        self.runner: Any = None
+        self.has_ended = False  # A backward has reached it.
+
+    def is_its_node(self, node: object) -> bool:
+        return call_of(node) is self
+
+    @property
+    def may_give_back(self) -> bool:
+        """What hooks have packed is not remat's to drop, and a CUDA graph's memory stays in its pool."""
+        return not (self.saved is None or self.has_ended or self.planned.shares_plan or self.planned.graph.is_captured)
+
+
+def call_of(node: object) -> Call | None:
+    """Return the call whose backward an autograd node runs, if there is one."""
+    sizes = autograd.saved_sizes(node)
+    return sizes[0].call if sizes and type(sizes[0]) is Ticket else None
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """It runs from a call with none in flight until none is in flight, but for those that a backward has passed by."""
+
+    carried: list[weakref.ref[Call]]  # These calls of earlier steps are still in flight.
+    forecast: Forecast = field(default_factory=lambda: NO_FORECAST)
+    known: Any = None  # This is the remembered step that predicts it.
+    events: list[Event] = field(default_factory=list)
+    calls: list[PlannedCall] = field(default_factory=list)
+    in_flight: dict[int, weakref.ref[Call]] = field(default_factory=dict)
+    freed: list[int] = field(default_factory=list)  # Garbage collection may add to this at any time.
+    awaited: Collection[int] = ()  # These calls kept it open when its latest backward ended.
+    calls_at_the_end: int = 0  # It had made this many by then.
+    latest_reached: int = -1
+    in_backward: bool = False
+    measurement: Measurement | None = None
+    observed: Any = None  # This has what its autograd graphs have shown, if they have been read.
+    counters: tuple[int, int] | None = None  # CUDA's allocator had these bytes as it began, and had had these at most.
+
+    def add(self, planned: PlannedCall, event: Event) -> Call:
+        number, freed, measurement = len(self.calls), self.freed, self.measurement
+        call, in_flight = Call(planned, self, number), self.in_flight
+
+        def on_freed(_: object) -> None:
+            freed.append(number)
+            if measurement:
+                measurement.freed(number, is_the_last=len(freed) >= len(in_flight))
+
+        self.events.append(event)
+        self.calls.append(planned)
+        in_flight[number] = weakref.ref(call, on_freed)
+        return call
+
+    def reach(self, call: Call, event: Event) -> None:
+        self.events.append(event)
+        self.in_flight.pop(call.number, None)
+        self.latest_reached, call.has_ended = max(self.latest_reached, call.number), True
+
+    def number_of(self, node: object) -> int | None:
+        return call.number if (call := call_of(node)) and call.step is self else None
+
+    def note_freed(self) -> None:
+        while self.freed:
+            if self.in_flight.pop(number := self.freed.pop(0), None):
+                self.events.append((Phase.FREED, number))
+                self.calls[number].graph.history.may_go_unreached |= number in self.awaited
+
+    def alive(self) -> list[Call]:
+        """Return its own calls that are in flight."""
+        return [call for reference in list(self.in_flight.values()) if (call := reference())]
+
+    def still_carried(self) -> list[Call]:
+        return [call for reference in self.carried if (call := reference()) and not call.has_ended]
+
+    def backward_ends(self) -> None:
+        self.in_backward, self.calls_at_the_end = False, len(self.calls)
+        self.note_freed()
+        if self.in_flight:
+            for number in self.in_flight.keys() & self.awaited:
+                self.calls[number].graph.history.may_go_unreached |= number < self.latest_reached
+            later = (number for number in self.in_flight if number > self.latest_reached)
+            self.awaited = {number for number in later if not self.calls[number].graph.history.may_go_unreached}
+
+    @property
+    def is_over(self) -> bool:
+        """This is true of a step that has had a backward, once no call that is in flight is waited for."""
+        return not self.in_flight or not (
+            self.in_flight.keys() & self.awaited or max(self.in_flight) >= self.calls_at_the_end
+        )
+
+    @property
+    def is_abandoned(self) -> bool:
+        """This is true if its backward has failed, or if its first call was dropped before any backward."""
+        return not autograd.in_backward() if self.in_backward else self.latest_reached < 0 and 0 not in self.in_flight
