@@ -41,7 +41,13 @@ def signatures(
     call = graph.call_function(run_backward, (ticket, *filter(aot.is_backward_input, inputs)))
     graph.output([*returned, *unpacked(call, outputs[num_fwd_outputs:])]).meta = dict(joint.graph.output_node().meta)
     backward = {node for node in graph.nodes if node not in forward or aot.is_backward_input(node)}
-    return aot.split(aot.module_of({}, graph), backward, [ticket], num_fwd_outputs)
+    # The split would also save each symbol that it finds in the sizes of a tangent, but the ticket has those already.
+    hidden = {node.name: node.meta.pop("val") for node in inputs if aot.is_backward_input(node) and "val" in node.meta}
+    modules = aot.split(aot.module_of({}, graph), backward, [ticket], num_fwd_outputs)
+    for node in modules[1].graph.find_nodes(op="placeholder"):
+        if node.name in hidden:
+            node.meta = node.meta | {"val": hidden[node.name]}
+    return modules
 
 
 def _forward(*primals: Any) -> Any:

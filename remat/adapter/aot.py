@@ -149,7 +149,7 @@ def tracing_for_remat() -> Iterator[None]:
         enable_remote_autograd_cache=False,
         backward_pass_autocast="off",  # as in eager, where the backward of an fp32 island is fp32
         force_non_lazy_backward_lowering=True,  # A cache entry needs both graphs.
-        donated_buffer=False,  # A schedule knows what it may write over.
+        donated_buffer=True,  # It finds none among no saved tensors. Unless it has looked, it refuses `retain_graph`.
     ):
         yield
 

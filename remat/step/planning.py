@@ -136,7 +136,7 @@ class Planner:
         return found
 
     def as_it_ran(self, step: Step, known: KnownStep) -> tuple[StepModel, bool]:
-        """Return the model of a step that has ended, and whether it kept gradients that its plans counted on freeing."""
+        """Return the model of a step that has ended, and whether it kept gradients that its plans had as freed."""
         now = [each.conditions.released for each in self.as_in(known, step.calls)]
         kept_more = any(not call.conditions.released <= released for call, released in zip(step.calls, now))
         calls = [

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import uuid
 from collections.abc import Callable
 
 import pytest
@@ -57,7 +56,7 @@ class Tiled:
             tiles = call.template.tiles(count)
             bodies = {tile: call.template.written(tile) for tile in dict.fromkeys(tiles.values())}
             runs = {position: functools.partial(self._run, bodies[tile]) for position, tile in tiles.items()}
-            key = dataclasses.replace(call.layout, count=count).registered(runs, uuid.uuid4().hex)
+            key = dataclasses.replace(call.layout, count=count, bodies=runs).registered()
             copies[call.node].update_arg(0, key)
             self.bodies[copies[call.node]] = list(bodies.values())
         return module
