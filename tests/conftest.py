@@ -4,12 +4,16 @@ import re
 import subprocess
 import sys
 import uuid
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import emulator
+from tests import emulator, nullgpu
+
+# A machine with a GPU may have only torch and transformers. A test that needs one of these is skipped there.
+OPTIONAL = ("accelerate", "bitsandbytes", "datasets", "lightning", "matplotlib", "peft", "torchao", "trl")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,11 +22,14 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # The emulator changes the whole process, so it is loaded only into one that runs nothing but `gpu` tests.
-    if re.fullmatch(r"gpu( and .*)?", config.option.markexpr) and emulator.native.is_possible():
+    # A stand-in changes the whole process, so it is loaded only into one that runs nothing but `gpu` tests.
+    is_for_a_gpu = re.fullmatch(r"gpu( and .*)?", config.option.markexpr)
+    if is_for_a_gpu and nullgpu.native.is_possible():
+        nullgpu.install()
+    elif is_for_a_gpu and emulator.native.is_possible():
         emulator.install()
         # Its CUDA kernels need a real card. Where it sees none, it uses its kernels in torch's own ops.
-        with mock.patch("torch.cuda.is_available", return_value=False):
+        with mock.patch("torch.cuda.is_available", return_value=False), suppress(ModuleNotFoundError):
             import bitsandbytes  # noqa: F401
     import torch
 
@@ -49,25 +56,62 @@ def own_graphs(monkeypatch):
     monkeypatch.setattr(graph_cache, "_digest", lambda value: digest((test, value)))
 
 
+@contextmanager
+def skipped_without_its_libraries():
+    try:
+        yield
+    except (ModuleNotFoundError, pytest.Collector.CollectError) as error:
+        missing = getattr(error.__cause__ if isinstance(error, pytest.Collector.CollectError) else error, "name", None)
+        if missing not in OPTIONAL:
+            raise
+        pytest.skip(f"needs {missing}", allow_module_level=True)
+
+
+class Module(pytest.Module):
+    def collect(self):
+        with skipped_without_its_libraries():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+def why_it_cannot_run(item):
+    """For a `gpu` test. A CPU build of torch gets the emulator, and a CUDA build with no driver the null GPU."""
+    import torch
+
+    marks = {mark.name for mark in item.iter_markers()}
+    if emulator.native.is_possible():
+        return "needs a CUDA build of torch" if marks & {"cuda_build", "null_gpu"} else None
+    if nullgpu.native.is_possible():
+        return (
+            None if marks & {"without_values", "cuda_build", "null_gpu"} else "needs values, and the null GPU has none"
+        )
+    if not torch.cuda.is_available():
+        return "needs a GPU, or Linux for a stand-in"
+    return "needs a stand-in's own controls" if marks & {"emulated", "null_gpu"} else None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and (reason := why_it_cannot_run(item)):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    yield
+    with skipped_without_its_libraries():
+        yield
     if emulator.state.installed:
         assert emulator.take_faults() == []
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    """A `gpu` test among others gets a process of its own if it needs the emulator."""
-    import torch
-
-    if not pyfuncitem.get_closest_marker("gpu") or emulator.state.installed:
+    """A `gpu` test among others gets a process of its own if it needs a stand-in."""
+    is_missing = any(each.native.is_possible() and not each.state.installed for each in (emulator, nullgpu))
+    if not (pyfuncitem.get_closest_marker("gpu") and is_missing):
         return None
-    if emulator.native.is_possible():
-        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", pyfuncitem.nodeid]
-        assert subprocess.run(command, cwd=pyfuncitem.config.rootpath).returncode == 0
-        return True
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU, or a CPU build of torch on Linux for the emulator")
-    if pyfuncitem.get_closest_marker("emulated"):
-        pytest.skip("needs the emulator's own controls")
-    return None
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", pyfuncitem.nodeid]
+    assert subprocess.run(command, cwd=pyfuncitem.config.rootpath).returncode == 0
+    return True

@@ -8,6 +8,7 @@ from torch import fx
 from remat.adapter.ops import named_arguments, op_name
 from remat.passes.cost import work
 from remat.passes.cost.masks import INDEX
+from remat.passes.cost.scatters import adds_at_indices, scatter_bytes
 from remat.passes.cost.scratch import takes_structured_integers
 from remat.passes.fx.libraries import FLASH_ATTENTION, GROUPED_PRODUCTS, PRODUCT_4BIT, arguments_of, called_op
 from remat.passes.fx.nodes import is_tensor, tensors_involved, val
@@ -53,6 +54,8 @@ def estimate(node: fx.Node, sizes: Sizes, for_a_gpu: bool = False) -> int:
         return add_rows_bytes(inputs[0], inputs[1], sizes)
     if "embedding_bag" in name:
         return _embedding_bag_bytes(node, sizes, on_cpu)
+    if adds_at_indices(node) and not on_cpu:
+        return scatter_bytes(node, sizes)
     if name == "aten.masked_scatter" and not on_cpu:
         # A running sum of the mask, which is made contiguous first, as is the source.
         source = val(named_arguments(node)["source"])

@@ -7,16 +7,28 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from remat.adapter.ops import argument_names, named_arguments, negated_view, op_name, tree_leaves, written_arguments
+from remat.adapter.ops import (
+    argument_names,
+    has_tag,
+    named_arguments,
+    negated_view,
+    op_name,
+    tree_leaves,
+    written_arguments,
+)
 from remat.passes.cost import work
+from remat.passes.cost.scatters import adds_at_indices
 from remat.passes.fx.libraries import DEQUANTIZATIONS, PURE_OPS, is_known_pure
-from remat.passes.fx.nodes import namespace, tensors_of
+from remat.passes.fx.nodes import namespace, op_names, tensors_of
 from remat.runtime.embedding import ADD_ROWS
 
-# On a GPU, a kernel that rejects its input poisons the context, so only ops that take any numbers are run.
-# Matrix products need no measuring: cuBLAS has one workspace for all its calls.
-ON_A_GPU = work.CONVOLUTIONS | DEQUANTIZATIONS | {"aten.sort", "aten.topk", "aten.cumsum"}
+# On a GPU, a kernel that rejects its input ruins the process's context. These reject zeros.
+REJECTING_ZEROS = ("assert", "multinomial")
+# Its threads would all add at the one place that a grid of zeros points to. It has no workspace.
+SAMPLING_BACKWARDS = op_names("grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward")
+POINTWISE_IN_STEPS = op_names("ldexp pow")  # Any other pointwise op is one kernel on a GPU, which casts as it reads.
 ATTENTION = "aten._scaled_dot_product_"
 QUANTIZED = ("bitsandbytes.", "torchao.")  # the integers that these take are packed numbers
 SEEDS = ("philox_seed", "philox_offset")
@@ -45,11 +57,27 @@ def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -
         return False
     if takes_structured_integers(node) or node.target is ADD_ROWS:
         return False
+    is_torchs = namespace(node) in ("aten", "prims") and not node.is_impure(False)
     if all(tensor.is_cpu for tensor in tensors):
-        return (
-            (namespace(node) in ("aten", "prims") and not node.is_impure(False)) or name in pure or is_known_pure(node)
-        )
-    return tensors[0].is_cuda and (name in ON_A_GPU or name.startswith(ATTENTION))
+        return is_torchs or name in pure or is_known_pure(node)
+    if not tensors[0].is_cuda:
+        return False
+    if name in DEQUANTIZATIONS or name.startswith(ATTENTION):
+        return True
+    inputs = [tensor for other in node.all_input_nodes for tensor in tensors_of(other)]
+    takes_indices = not all(tensor.is_floating_point() or tensor.dtype is torch.bool for tensor in inputs)
+    if takes_indices and (not is_torchs or any(statically_known_true(t.numel() == 0) for t in inputs)):
+        return False  # 0 may then be no valid index.
+    return _is_worth_running_on_a_gpu(node) if is_torchs else name in pure
+
+
+def _is_worth_running_on_a_gpu(node: fx.Node) -> bool:
+    """Matrix products need no measuring, since cuBLAS has one workspace for all its calls."""
+    name = op_name(node.target)
+    if any(word in name for word in REJECTING_ZEROS) or name in SAMPLING_BACKWARDS or adds_at_indices(node):
+        return False
+    is_one_kernel = has_tag(node.target, torch.Tag.pointwise) and name not in POINTWISE_IN_STEPS
+    return not (is_one_kernel or name in work.MATMULS or node.meta.get("unbacked_bindings"))
 
 
 class Contents(Enum):
@@ -107,24 +135,12 @@ class Call:
 
         On a CPU, zeros that are only read take no memory. On a GPU, all arguments are views of the same zeros.
         """
-        scratches = _scratches([*self.args, *self.kwargs.values()])
+        scratches, shared = _scratches([*self.args, *self.kwargs.values()]), None
         if on_gpu := [scratch for scratch in scratches if scratch.device.type != "cpu"]:
             # complex128 is the widest dtype, so the bytes can be viewed as any other.
             words = -(-max(scratch.span_bytes for scratch in on_gpu) // torch.complex128.itemsize)
             shared = torch.zeros(words, dtype=torch.complex128, device=on_gpu[0].device).view(torch.uint8)
-
-        def real(argument: Any) -> Any:
-            if not isinstance(argument, Scratch):
-                return list(map(real, argument)) if isinstance(argument, list | tuple) else argument
-            if argument.contents is not Contents.ZEROS:
-                tensor = _varied(argument)
-            else:
-                zeros = _untouched_zeros(argument.span_bytes) if argument.device.type == "cpu" else shared
-                tensor = zeros.view(argument.dtype).as_strided(argument.shape, argument.stride)
-            tensor = tensor.conj() if argument.is_conj else tensor
-            return negated_view(tensor) if argument.is_neg else tensor
-
-        args, kwargs = real(self.args), {name: real(value) for name, value in self.kwargs.items()}
+        args, kwargs = _real(self.args, shared), {name: _real(value, shared) for name, value in self.kwargs.items()}
         if SEEDS[0] in (names := argument_names(self.op)):
             args, kwargs = [], _with_real_seeds(self.op, dict(zip(names, args)) | kwargs)
 
@@ -134,6 +150,19 @@ class Call:
             return result
 
         return run
+
+
+def _real(argument: Any, shared: Any) -> Any:
+    """As a closure this would refer to itself, and keep `shared` on the GPU until garbage is next collected."""
+    if not isinstance(argument, Scratch):
+        return [_real(each, shared) for each in argument] if isinstance(argument, list | tuple) else argument
+    if argument.contents is not Contents.ZEROS:
+        tensor = _varied(argument)
+    else:
+        zeros = _untouched_zeros(argument.span_bytes) if argument.device.type == "cpu" else shared
+        tensor = zeros.view(argument.dtype).as_strided(argument.shape, argument.stride)
+    tensor = tensor.conj() if argument.is_conj else tensor
+    return negated_view(tensor) if argument.is_neg else tensor
 
 
 def _untouched_zeros(size: int) -> torch.Tensor:

@@ -6,6 +6,7 @@ from torch import fx
 from remat.adapter.ops import has_tag, inductor_generates, named_arguments, op_name
 from remat.adapter.triton import is_triton_kernel, triton_ir
 from remat.passes.cost.masks import selects_by_mask
+from remat.passes.cost.scatters import LEFT_TO_ATEN
 from remat.passes.fx.libraries import (
     FLASH_ATTENTION,
     GROUPED_PRODUCTS,
@@ -29,7 +30,7 @@ from remat.plan.cost import flops as formulas
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Fusion, Unit
 
-MATMULS = op_names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _grouped_mm")
+MATMULS = op_names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _grouped_mm remat.addmm_in_fp32")
 CONVOLUTIONS = op_names("convolution _convolution convolution_backward")
 # These take [batch, positions, heads, width], where `scaled_dot_product_attention` has the heads first.
 HEADS_AFTER_POSITIONS = ("aten._flash_attention_", "aten._efficient_attention_")
@@ -173,7 +174,7 @@ def fusion(node: fx.Node) -> Fusion:
     )
     if not inductor_generates(node.target) or unusual or node.meta.get("unbacked_bindings") or selects_by_mask(node):
         return Fusion.OPAQUE
-    if node.meta.get(ADDS_IN_PLACE):
+    if node.meta.get(ADDS_IN_PLACE) or node.meta.get(LEFT_TO_ATEN):
         return Fusion.OPAQUE
     if is_tensor(node) and (is_elementwise(node) or name in INLINED or name in GATHERS):
         return Fusion.INLINE
@@ -184,5 +185,5 @@ def calls_a_library(node: fx.Node) -> bool:
     """Whether Inductor calls an existing kernel for it, which may have a workspace, instead of generating one."""
     name = op_name(node.target)
     draws = namespace(node) == "aten" and is_random(node)  # those that Inductor generates are prims by now
-    is_library = name in MATMULS or name in CONVOLUTIONS or node.meta.get(ADDS_IN_PLACE)
+    is_library = name in MATMULS or name in CONVOLUTIONS or node.meta.get(ADDS_IN_PLACE) or node.meta.get(LEFT_TO_ATEN)
     return is_library or draws or selects_by_mask(node) or not inductor_generates(node.target)

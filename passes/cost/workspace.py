@@ -60,15 +60,14 @@ class Workspaces:
     def are_unchanged(self) -> bool:
         """Measures its ops again: it may come from another machine, or a run with other threads or less memory."""
         with suppress(MemoryError):
-            same = (_measured(*key, torch.get_num_threads()) == usage for key, usage in self._measurements.items())
+            same = (_measured(*key, _settings()) == usage for key, usage in self._measurements.items())
             return not self.out_of_memory and all(same)
         return False
 
     @property
     def key(self) -> str:
         """For cache keys: what the workspaces depend on, other than the graph."""
-        libraries = torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
-        return f"{self.hints.key} {sorted(self.pure)} {libraries} {sorted(self.out_of_memory)}"
+        return f"{self.hints.key} {sorted(self.pure)} {_settings()} {sorted(self.out_of_memory)}"
 
     def allow(self, size: int) -> bool:
         """Raises `affordable` to `size`. Returns whether an op that was too large to run now fits."""
@@ -142,7 +141,7 @@ class Workspaces:
         call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
         key = call, tensors_involved(node)[0].device
         try:
-            self._measurements[key] = _measured(*key, torch.get_num_threads())
+            self._measurements[key] = _measured(*key, _settings())
         except MemoryError:
             self.out_of_memory.add(op_name(node.target))
             return None
@@ -162,9 +161,15 @@ def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:
     return sum(map(sizes.span_bytes, tensors_of(node))) + max(map(sizes.span_bytes, real), default=0)
 
 
+def _settings() -> tuple[int, ...]:
+    """Those of torch that choose a kernel or size its scratch space, which on a CPU it has for each thread."""
+    cudnn = torch.backends.cudnn
+    return torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+
+
 @lru_cache(maxsize=MEASUREMENTS_CACHED)
-def _measured(call: Call, device: torch.device, threads: int) -> Usage | None:
-    """`threads` is in the key because CPU kernels have scratch space for each. A lack of memory is not cached."""
+def _measured(call: Call, device: torch.device, settings: tuple[int, ...]) -> Usage | None:
+    """`settings` is there only to be in the cache's key. A lack of memory is not cached."""
     strides: list[tuple[int, ...]] = []
     try:
         found = allocated_by(lambda: call.prepare(strides), device)

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from remat.adapter import aot
 from remat.adapter.tracing import empty_graph_like, faking
-from remat.passes.fx.nodes import BACKWARD, RESHAPE, tensors_of, val, viewed
+from remat.passes.fx.nodes import BACKWARD, RESHAPE, in_backward, tensors_of, val, viewed
 
 aten = torch.ops.aten
 
@@ -37,6 +37,24 @@ def insert(origin: fx.Node, before: fx.Node, backward: bool, op: Any, *args: Any
         node = before.graph.call_function(op, args, kwargs)
         node.meta = meta_from(origin, backward) | {"val": evaluate(node)}
     return node
+
+
+def update_value(node: fx.Node) -> None:
+    """For a node whose arguments have changed."""
+    with faking(tensors_of(node)[0]):
+        node.meta = without_value(node.meta) | {"val": evaluate(node)}
+
+
+def without_value(meta: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in meta.items() if key not in ("eager_input_vals", "tensor_meta", "val")}
+
+
+def size_of(before: fx.Node, tensor: fx.Node, dim: int) -> Any:
+    """A number, or for a symbolic size a new node that reads it."""
+    size = val(tensor).shape[dim]
+    return (
+        size if isinstance(size, int) else insert(tensor, before, in_backward(before), aten.sym_size.int, tensor, dim)
+    )
 
 
 def all_zero(nodes: Sequence[fx.Node], before: fx.Node) -> fx.Node:

@@ -20,9 +20,12 @@ from remat.passes.fx.nodes import op_names
 FUNCTIONALIZED = ("higher_order.auto_functionalized", "higher_order.auto_functionalized_v2")
 PRODUCT_4BIT = "bitsandbytes.gemm_4bit"
 DEQUANTIZATIONS = op_names("dequantize_4bit dequantize_blockwise", "bitsandbytes")
-FLASH_ATTENTION = op_names(
-    "_flash_attn_forward _flash_attn_backward _flash_attn_varlen_forward _flash_attn_varlen_backward", "flash_attn"
-) | op_names("_flash_attn_forward _flash_attn_backward", "flash_attn_3")
+# The namespaces are those of flash-attn's own packages, and then of its kernels on the Hugging Face hub.
+FLASH_ATTENTION = frozenset(
+    f"{namespace}._flash_attn_{name}"
+    for namespace in ("flash_attn", "flash_attn_3", "flash_attn2", "flash_attn3")
+    for name in ("forward", "backward", "varlen_forward", "varlen_backward")
+)
 # transformers' loop over the experts, which stands in for torch's grouped product in any dtype but bf16.
 GROUPED_PRODUCTS = op_names("grouped_mm_fallback grouped_mm_fallback_backward", "transformers")
 # Each takes the rows as its first argument.
@@ -37,6 +40,7 @@ PURE_OPS = (
     | FLASH_ATTENTION
     | GROUPED_PRODUCTS
     | QUANTIZED_PRODUCTS
+    | op_names("addmm_in_fp32", "remat")
     | op_names("quantize_4bit quantize_blockwise int8_double_quant int8_vectorwise_quant", "bitsandbytes")
     | op_names("int8_mm_dequant int8_vectorwise_dequant", "bitsandbytes")
     | op_names("quantize_affine_float8_non_decomposed dequantize_affine_float8_non_decomposed", "torchao")

@@ -4,19 +4,33 @@ Under torch.compile, transformers builds such a mask from positions even for a b
 look at the batch. At 65,536 tokens that takes 8 GiB.
 """
 
+import math
 import operator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.nn.attention import SDPBackend
 
+from remat.adapter.attention_kernels import (
+    CUDNN,
+    CUDNNS_MINUS_INFINITY,
+    EFFICIENT,
+    FLASH,
+    Call,
+    draws_are_eagers,
+    takes,
+)
 from remat.adapter.ops import argument_names, named_arguments, op_name
-from remat.passes.analysis.positions import SAME_VALUES, Affine, Positions
+from remat.adapter.tracing import faking
+from remat.passes.analysis.positions import FILLS, SAME_VALUES, Affine, Positions
 from remat.passes.fx.clean import with_ancestors
-from remat.passes.fx.editing import insert
+from remat.passes.fx.editing import insert, size_of
 from remat.passes.fx.nodes import in_backward, is_getitem, is_tensor, storage_root, val
 from remat.passes.fx.shapes import shape_of
+from remat.passes.joint.attention_kernels import FORWARDS, KERNELS, can_move, move
+from remat.plan.cost.devices import Device
 
 aten = torch.ops.aten
 
@@ -57,8 +71,8 @@ class _Terms(NamedTuple):
     of_keys: tuple[fx.Node, ...]  # the same for every query
 
 
-def simplify_masks(graph: fx.Graph) -> None:
-    """Leaves the old masks' nodes, which nothing may read any more."""
+def simplify_masks(graph: fx.Graph, device: Device | None = None, inductor: bool = False) -> None:
+    """`device` is the one planned for, if the tensors are not on it. The old masks' nodes are left, with no reader."""
     positions, biases = Positions(), {}
     backwards = [node for op in BACKWARDS.values() for node in graph.find_nodes(op="call_function", target=op)]
     paired = {node: backward_of(node) for node in graph.nodes if node.target in BACKWARDS}
@@ -66,7 +80,7 @@ def simplify_masks(graph: fx.Graph) -> None:
         return  # a forward and its backward have to change together
     for call, backward in paired.items():
         mask, given = mask_of(call), named_arguments(call)
-        allowed = _allowed(mask, positions) if mask and not given["is_causal"] else None
+        allowed = _allowed(call, positions) if mask and not given["is_causal"] else None
         if not (mask and allowed) or shape_of(allowed)[-2:-1] in ((), (1,)) or (backward and _has_gradient(backward)):
             continue
         lengths = shape_of(given["query"])[-2], shape_of(given["key"])[-2]
@@ -74,13 +88,48 @@ def simplify_masks(graph: fx.Graph) -> None:
         # With more keys than queries, kernels differ in where they put the diagonal.
         if not terms or (terms.causal and lengths[0] != lengths[1]):
             continue
-        if terms.causal and terms.of_keys and "cudnn" in op_name(call.target):
-            continue  # it is not known to take both
-        if terms.of_keys and (key := (terms.of_keys, val(mask).dtype, call.target, shape_of(mask))) not in biases:
-            biases[key] = _bias(call, mask, terms.of_keys)
+        # Each kernel has its own way to draw a dropout's mask.
+        may_move = can_move(call, backward) and (not given["dropout_p"] or (inductor and not draws_are_eagers()))
+        if not (choice := _choose(call, terms, may_move, device)):
+            continue
+        op = FORWARDS[choice.kernel] if choice.kernel else call.target
+        if terms.of_keys and (key := (terms.of_keys, val(mask).dtype, op, shape_of(given["query"]))) not in biases:
+            biases[key] = _bias(call, op, terms.of_keys)
+        bias = biases[key] if terms.of_keys else None
+        if choice.kernel:
+            move(call, backward, choice.kernel, choice.repeats_heads, attn_bias=bias, is_causal=terms.causal)
+            continue
         for node in filter(None, (call, backward)):
-            _set(node, _mask_name(node), biases[key] if terms.of_keys else None)
+            _set(node, _mask_name(node), bias)
             _set(node, "is_causal", terms.causal)
+
+
+class _Choice(NamedTuple):
+    kernel: SDPBackend | None = None  # to move to
+    repeats_heads: bool = False
+
+
+def _choose(call: fx.Node, terms: _Terms, may_move: bool, device: Device | None) -> _Choice | None:
+    """The kernel for the call once its mask is simplified, or None if none is known to take it.
+
+    Only the CPU's and the efficient kernel are known to take both a bias and `is_causal`. The efficient one is the
+    slowest, so a call that has no bias left goes from it to flash.
+    """
+    given, present = named_arguments(call), KERNELS.get(call.target)
+    has_to_move = present == CUDNN and terms.causal and bool(terms.of_keys)
+    if may_move and (has_to_move or (present == EFFICIENT and not terms.of_keys)):
+        query, key, value = (val(given[name]) for name in ("query", "key", "value"))
+        capability = device.capability if device else torch.cuda.get_device_capability(query.device)
+        kernel = EFFICIENT if has_to_move else FLASH
+        simplified = Call(query, key, value, None, given["dropout_p"], terms.causal)
+        if takes(kernel, simplified, capability):
+            return _Choice(kernel)
+        if has_to_move and simplified.is_grouped:
+            with faking(query):
+                repeated = [t.new_empty(t.size(0), query.size(1), *t.shape[2:]) for t in (key, value)]
+            if takes(kernel, simplified._replace(key=repeated[0], value=repeated[1]), capability):
+                return _Choice(kernel, repeats_heads=True)
+    return None if has_to_move else _Choice()
 
 
 def masks_made_from(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
@@ -100,14 +149,26 @@ def _has_gradient(backward: fx.Node) -> bool:
     return any(named_arguments(backward).get("grad_input_mask", ())[3:])
 
 
-def _allowed(mask: fx.Node, positions: Positions) -> fx.Node | None:
-    """The booleans that a mask of zeros and minus infinity was made from."""
+def _allowed(call: fx.Node, positions: Positions) -> fx.Node | None:
+    """The booleans that its mask was made from, if that is one of zeros and minus infinity."""
+    mask: Any = mask_of(call)
     while op_name(mask.target) in SAME_VALUES or _is_aligned_copy(mask):
-        mask = storage_root(mask).args[0] if _is_aligned_copy(mask) else mask.args[0]  # type: ignore[assignment]
+        mask = storage_root(mask).args[0] if _is_aligned_copy(mask) else mask.args[0]
     if mask.target is not aten.where.self:
         return None
-    allowed, *values = mask.args
-    return allowed if list(map(positions.of, values)) == [Affine(0), Affine(-torch.inf)] else None  # type: ignore
+    allowed, kept, masked = mask.args
+    is_masked = positions.of(masked) == Affine(-torch.inf) or _is_filled_with(masked, _minus_infinity(call.target))
+    return allowed if positions.of(kept) == Affine(0) and is_masked else None
+
+
+def _minus_infinity(op: Any) -> float:
+    return CUDNNS_MINUS_INFINITY if op is FORWARDS[CUDNN] else -torch.inf
+
+
+def _is_filled_with(node: fx.Node, number: float) -> bool:
+    """Inductor's constant folding may have rounded the number, and bf16 has 8 bits of it."""
+    fill = named_arguments(node).get(str(FILLS.get(op_name(node.target))))
+    return isinstance(fill, int | float) and math.isclose(fill, number, rel_tol=2**-8)
 
 
 def _is_aligned_copy(node: fx.Node) -> bool:
@@ -139,22 +200,19 @@ def _terms(node: fx.Node, positions: Positions) -> _Terms | None:
     return None
 
 
-def _bias(call: fx.Node, mask: fx.Node, of_keys: tuple[fx.Node, ...]) -> fx.Node:
-    """One row for all queries, laid out as the kernel wants it."""
-    like, add = val(mask), partial(insert, mask, call, in_backward(mask))
-
-    def size(node: fx.Node, dim: int) -> Any:
-        return found if isinstance(found := val(node).shape[dim], int) else add(aten.sym_size.int, node, dim)
-
+def _bias(call: fx.Node, op: Any, of_keys: tuple[fx.Node, ...]) -> fx.Node:
+    """One row for all queries, laid out as the kernel `op` wants it."""
+    mask: Any = mask_of(call)
+    like, add, size = val(mask), partial(insert, mask, call, in_backward(mask)), partial(size_of, call)
     given, allowed = named_arguments(call), of_keys[0]
     for other in of_keys[1:]:
         allowed = add(aten.bitwise_and.Tensor, allowed, other)
     zero, minus_infinity = (
-        add(aten.full.default, [], n, dtype=like.dtype, device=like.device) for n in (0, -torch.inf)
+        add(aten.full.default, [], n, dtype=like.dtype, device=like.device) for n in (0, _minus_infinity(op))
     )
     keys = size(given["key"], 2)
     row = add(aten.where.self, add(aten.expand.default, allowed, [-1, -1, -1, keys]), zero, minus_infinity)
-    if "for_cpu" in op_name(call.target):
+    if "for_cpu" in op_name(op):
         return row
     if not isinstance(keys, int) or keys % ALIGNMENT:
         room = (
@@ -163,7 +221,7 @@ def _bias(call: fx.Node, mask: fx.Node, of_keys: tuple[fx.Node, ...]) -> fx.Node
             else add(operator.sub, ALIGNMENT, add(operator.mod, keys, ALIGNMENT))
         )
         row = add(aten.slice.Tensor, add(aten.constant_pad_nd.default, row, [0, room], 0.0), -1, 0, keys)
-    heads = -1 if shape_of(mask)[1] == 1 else size(given["query"], 1)
+    heads = -1 if op is FORWARDS[CUDNN] else size(given["query"], 1)
     return add(aten.expand.default, row, [size(given["query"], 0), heads, size(given["query"], 2), keys])
 
 

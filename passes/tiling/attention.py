@@ -1,5 +1,7 @@
 """Fused attention as a region: it is row-wise in its queries, and each tile needs only a strip of the mask."""
 
+from typing import Any
+
 import sympy
 from torch import fx
 
@@ -61,6 +63,13 @@ def rows_of_statistics(call: fx.Node, queries: Size) -> Size:
     return as_size(
         STATISTICS_ALIGNMENT * FloorDiv(sympy.sympify(queries + STATISTICS_ALIGNMENT - 1), STATISTICS_ALIGNMENT)
     )
+
+
+def with_length_of_strip(call: fx.Node, args: tuple[Any, ...], queries: Size) -> tuple[Any, ...]:
+    """cuDNN's backward is told the number of queries, and expands its mask to that."""
+    if call.target not in BACKWARDS.values():
+        return args
+    return tuple(queries if name == "max_q" else given for name, given in zip(named_arguments(call), args))
 
 
 def _tiled(call: fx.Node, rows: Rows, statistics: list[fx.Node]) -> TiledOp:

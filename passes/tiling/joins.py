@@ -23,6 +23,7 @@ from remat.passes.tiling.rules import (
     aten,
 )
 from remat.runtime.loops import Cut, Result
+from remat.runtime.products import ADDMM_IN_FP32
 
 Length = Callable[[Rows], Size]  # of one tile, in a value that has these rows
 
@@ -110,6 +111,16 @@ class _Product(Join):
         return [total]
 
 
+class _HalfProduct(Join):
+    """A GPU multiplies far faster in half precision, and can add the product to an fp32 sum without storing it."""
+
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        total = self._call(builder, ADDMM_IN_FP32, sums[0], *args)
+        total.meta[ADDS_IN_PLACE] = True
+        exempt_from_autocast(total)
+        return [total]
+
+
 class _Sum(Join):
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         has_dims = self._node.target in (aten.sum.dim_IntList, aten.mean.dim)
@@ -189,6 +200,7 @@ def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Joi
         return (_LossPerRow if node.args[3] == NO_REDUCTION else _Loss)(node, op, start)
     if node.target in SUMS:
         return _Sum(node, op, start)
-    # Accelerators multiply far faster in low precision, which is worth one rounding of each tile's product.
-    is_rounded = not on_cpu and val(node).itemsize < torch.float32.itemsize
-    return (_Share if is_rounded else _Product)(node, op, start)
+    if on_cpu or val(node).itemsize >= torch.float32.itemsize:
+        return _Product(node, op, start)
+    # Each tile of a batched product is rounded once, which is still far faster than multiplying in fp32.
+    return (_HalfProduct if node.target is aten.mm.default else _Share)(node, op, start)

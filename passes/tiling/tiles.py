@@ -12,7 +12,7 @@ from remat.adapter.symbols import simplified
 from remat.adapter.tracing import FloorDiv, faking
 from remat.passes.fx.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, producer, val
 from remat.passes.fx.shapes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
-from remat.passes.tiling.attention import rows_of_statistics
+from remat.passes.tiling.attention import rows_of_statistics, with_length_of_strip
 from remat.passes.tiling.bodies import Body, Piece
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.indexing import arguments_on_tile
@@ -199,6 +199,7 @@ class _Writer:
             elif node.target in FROM_NOTHING:
                 position = 1 if operands_of(node) else 0
                 args = (*args[:position], shape, *args[position + 1 :])
+            args = with_length_of_strip(node, args, self._length(op.result))
             piece = self._builder.call(node.target, *args, **kwargs)
         self._builder.inherit(piece, node)
         piece.meta |= {UNTILED_DTYPES: dtypes_of(val(node)), STORED: self._template.stored(node)}

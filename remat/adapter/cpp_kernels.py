@@ -15,6 +15,7 @@ from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.codecache import CodeCacheFuture
 
 from remat.adapter import caches
+from remat.adapter.autotuning import tune_in_place
 
 # A kernel of any other form, such as a template's, may declare things that would clash with another kernel's.
 PLAIN_KERNEL = re.compile(r'\s*(#include <\S+>)\s*extern "C"\s+(void\s+kernel\((?:(?!#include|#define).)*)', re.DOTALL)
@@ -82,6 +83,7 @@ class KernelBuilder(AsyncCompile):
                 entry.result() if isinstance(entry, CodeCacheFuture) else entry, kernel, *kernel.place
             )
         super().wait(scope)
+        tune_in_place(scope.values())
 
 
 def _place(kernels: list[_Kernel]) -> None:

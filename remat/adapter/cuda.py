@@ -1,12 +1,15 @@
-"""The settings of CUDA's caching allocator."""
+"""The settings of CUDA's caching allocator, and the pinning of the host's memory."""
 
 import math
 import os
 import re
+from contextlib import suppress
 
 import torch
 
 from remat.plan.memory.allocator import MIB, Allocator
+
+FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 
 
 def allocator_in_use() -> Allocator:
@@ -21,3 +24,18 @@ def allocator_in_use() -> Allocator:
         max_split=float(settings.get("max_split_size_mb", math.inf)) * MIB,
         divisions=min((count for count in divisions if count > 1), default=1),
     )
+
+
+def pin(address: int, size: int, device: torch.device) -> bool:
+    """Returns whether the system agreed."""
+    with torch.cuda.device(device):
+        if not int(torch.cuda.cudart().cudaHostRegister(address, size, FOR_EVERY_DEVICE)):
+            return True
+        # CUDA reports the failure again after the next launch, and torch has no call that only clears it.
+        with suppress(RuntimeError):
+            torch.cuda._sleep(0)
+    return False
+
+
+def unpin(address: int) -> None:
+    torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))

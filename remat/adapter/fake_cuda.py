@@ -5,17 +5,22 @@ They stand in for fake CUDA tensors, which cannot trace a backward on a machine 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import _ops
 from torch._C import DispatchKey, DispatchKeySet
 from torch.library import _scoped_library, fallthrough_kernel
+from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from remat.adapter.attention_kernels import CUDNN, EFFICIENT, FLASH, Call, predicted_kernel
 from remat.adapter.dynamo import untraced
 from remat.adapter.isolation import SharedPatch
+from remat.plan.cost.devices import GENERIC_GPU, Capability
 
 aten = torch.ops.aten
 
@@ -30,13 +35,20 @@ LOW_PRECISION = {"addmv", "addr", "mv", "einsum", "chain_matmul", "linalg_multi_
 LOW_PRECISION |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention"}
 WIDEST = {"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "index_put", "tensordot", "scatter_add"}
 WIDEST |= {"grid_sampler"}
+ALIGNMENT = 8  # elements, of flash attention's heads and of the rows of the efficient kernel's mask
+
+_capability: ContextVar[Capability] = ContextVar("capability")
 
 
 @contextmanager
-def cuda_rules() -> Iterator[None]:
-    """Inside, CPU autocast casts the ops that CUDA's does, and attention stays one fused op when it has dropout."""
-    with _kernels, _higher_order_ops_skip_the_key, torch._C._IncludeDispatchKeyGuard(KEY):
-        yield
+def cuda_rules(capability: Capability = GENERIC_GPU.capability) -> Iterator[None]:
+    """Inside, CPU autocast casts the ops that CUDA's does, and attention is traced to the kernel of such a card."""
+    token = _capability.set(capability)
+    try:
+        with _kernels, _higher_order_ops_skip_the_key, torch._C._IncludeDispatchKeyGuard(KEY):
+            yield
+    finally:
+        _capability.reset(token)
 
 
 @SharedPatch
@@ -107,16 +119,31 @@ def _attention(
     attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """With dropout, the CPU would store the whole attention matrix, and a GPU would not.
-
-    The CPU's fused op saves what a GPU's saves. It rejects dropout only on real tensors.
-    """
-    if not dropout_p or query.ndim != 4:
-        usual = aten.scaled_dot_product_attention.default
-        return usual(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    """Calls the kernel that the card would get, with its arguments as torch would prepare them."""
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal)
+    broadcasts = query.ndim == key.ndim == 4 and call.is_grouped and not enable_gqa
+    kernel = SDPBackend.MATH if broadcasts else predicted_kernel(call, _capability.get())
     if attn_mask is not None and attn_mask.dtype is torch.bool:
-        attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
-    fused = aten._scaled_dot_product_flash_attention_for_cpu
-    return fused(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
+        attn_mask = torch.where(attn_mask, torch.scalar_tensor(0, dtype=query.dtype), -torch.inf)
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call[:3])
+    if kernel == FLASH:
+        width = query.size(-1)
+        padded = [F.pad(tensor, (0, -width % ALIGNMENT)) if width % ALIGNMENT else tensor for tensor in call[:3]]
+        output = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
+        return output[..., :width] if width % ALIGNMENT else output
+    if kernel == SDPBackend.MATH:
+        unfused = aten._scaled_dot_product_attention_math
+        return unfused(*call[:3], attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+    if kernel == EFFICIENT and attn_mask is not None:
+        keys = attn_mask.size(-1)
+        if any(not isinstance(stride, int) or stride % ALIGNMENT for stride in attn_mask.stride()[:-1]):
+            attn_mask = aten.slice(F.pad(attn_mask, (0, ALIGNMENT - keys % ALIGNMENT)), -1, 0, keys)
+        attn_mask = attn_mask.expand(*query.shape[:3], key.size(2))
+    fused = (
+        aten._scaled_dot_product_cudnn_attention if kernel == CUDNN else aten._scaled_dot_product_efficient_attention
+    )
+    return fused(*call[:3], attn_mask, trains, dropout_p, is_causal, scale=scale)[0]

@@ -46,7 +46,8 @@ CompilePass = Callable[[fx.GraphModule, Sequence[Any], Lower], Boxed]
 
 # On a GPU, Inductor splits an expression of over 30 ops in two, and the second part then cannot write over what the
 # first reads. A loss's backward would take a second copy of the logits. 50 is its own limit on a CPU.
-DEFAULTS = {"realize_opcount_threshold": 50}
+# Inductor would decide whether to pad a product by timing it whole, so remat pads in a pass of its own.
+DEFAULTS = {"realize_opcount_threshold": 50, "shape_padding": False}
 
 
 def digest_of(package: Path) -> str:

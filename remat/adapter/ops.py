@@ -1,5 +1,6 @@
 """Facts about the op of an FX node."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["is_dense", "tree_leaves"]
+
+# A kernel from the Hugging Face hub registers its ops under its name, its backend and the hash of its build.
+HUB_NAMESPACE = re.compile(r"_(?P<kernel>\w+?)(?:_(?:cpu|cuda|metal|rocm|xpu))?_[0-9a-f]{7,40}(?:_dirty)?")
 
 
 def op_name(target: object) -> str:
@@ -24,7 +28,14 @@ def op_name(target: object) -> str:
 
 @cache
 def _operator_name(op: OpOverload) -> str:
-    return op._schema.name.replace("::", ".")
+    return name_of_op(op._schema.name)
+
+
+def name_of_op(text: str) -> str:
+    """As `op_name` gives it, from a text such as "aten::mm.default". Each build of a hub's kernel has the same."""
+    namespace, *rest = text.replace("::", ".").split(".")[:2]
+    built = HUB_NAMESPACE.fullmatch(namespace)
+    return ".".join([built["kernel"] if built else namespace, *rest])
 
 
 @cache

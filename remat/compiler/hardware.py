@@ -5,14 +5,23 @@ from dataclasses import replace
 import torch
 
 from remat.adapter.cuda import allocator_in_use
+from remat.errors import RematError
 from remat.plan.cost.devices import DEVICES, GENERIC_GPU, Device, profile_named
 from remat.plan.graph import Unit
 
 
 def profile_of(device: torch.device) -> Device:
-    if device.type != "cuda":
-        return DEVICES.get(device.type, GENERIC_GPU)
-    return with_torchs_settings(profile_named(torch.cuda.get_device_name(device)) or GENERIC_GPU)
+    """Refuses a device whose allocator, generators and kernels remat has no model of."""
+    if device.type == "cpu":
+        return DEVICES["cpu"]
+    if device.type != "cuda" or torch.version.hip:
+        kind = "ROCm" if device.type == "cuda" else device.type.upper()
+        raise RematError(
+            f"remat runs on CPUs and on NVIDIA's GPUs, and this graph is on {kind}, where it could promise neither "
+            "the budget nor the same result. Use torch.utils.checkpoint there."
+        )
+    profile = profile_named(torch.cuda.get_device_name(device)) or GENERIC_GPU
+    return with_torchs_settings(replace(profile, capability=torch.cuda.get_device_capability(device)))
 
 
 def with_torchs_settings(gpu: Device) -> Device:

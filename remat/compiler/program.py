@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from remat.adapter import aot, caches
-from remat.adapter.ops import op_name, tree_leaves
+from remat.adapter.ops import name_of_op, op_name, tree_leaves
 from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
 from remat.compiler.hardware import profile_of, unknown_card
@@ -22,6 +22,7 @@ from remat.passes.analysis.overrides import Overrides, find_overrides, matching
 from remat.passes.analysis.tangents import likely_unused, tangents_of
 from remat.passes.codegen.emit import emit
 from remat.passes.cost import work
+from remat.passes.cost.scatters import mark_scatters_left_to_aten
 from remat.passes.cost.workspace import Workspaces
 from remat.passes.fx.clean import clean, remove_dead_nodes
 from remat.passes.fx.counts import count_limits
@@ -33,6 +34,7 @@ from remat.passes.joint.attention import masks_made_from, simplify_masks
 from remat.passes.joint.embedding import add_rows_in_place
 from remat.passes.joint.gradients import early_gradients, lay_out_like_parameters, why_handed_over_at_the_end
 from remat.passes.joint.layouts import copy_to_channels_last
+from remat.passes.joint.padding import pad_products
 from remat.passes.joint.unused_outputs import mask_unused_outputs
 from remat.passes.joint.writes import remove_copies_for_writes
 from remat.passes.lowering import Facts
@@ -80,7 +82,7 @@ class Program:
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
         pin_default_dtype(joint)
         clean(joint, num_fwd_outputs)
-        simplify_masks(joint.graph)
+        simplify_masks(joint.graph, setting.device, setting.inductor)
         mask_unused_outputs(joint, setting.inductor)
         remove_dead_nodes(joint)
         remove_copies_for_writes(joint, setting.inductor)
@@ -106,9 +108,12 @@ class Program:
         ]
         self.ranges = Ranges(self.symbols, tensors, count_limits(graphs))
         self.hints = self.ranges.hints  # the sizes of this call
-        self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
+        self.pure = {name_of_op(name) for name in setting.options.pure}
         if add_rows_in_place(joint, self.hints):
             self.pure.add(op_name(ADD_ROWS))  # it needs no order among effects, and its workspace is known
+        mark_scatters_left_to_aten(joint, self.device)
+        if setting.inductor and "shape_padding" not in setting.options.inductor:
+            pad_products(joint, self.hints, self.device, self.torch_device.type)
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.absent_tangents = likely_unused(joint, self.hints) if setting.spare_tangents else set()

@@ -151,7 +151,7 @@ class FakeStep:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(fake.quietly())
             if self.request.device.type == "cuda":
-                stack.enter_context(cuda_rules())
+                stack.enter_context(cuda_rules(self.request.device.capability))
             compiled = stack.enter_context(fake.compiled_apart(self.model, self.backend))
             for _ in range(MOST_STEPS):
                 with self.groups.one_step() if self.groups else nullcontext():

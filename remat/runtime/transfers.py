@@ -18,6 +18,7 @@ import torch
 
 from remat.adapter.autograd import has_saved_tensor_hooks
 from remat.errors import RematError
+from remat.runtime.host_buffers import HostBuffers
 
 HOST = "host"
 
@@ -67,6 +68,11 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@cache
+def _host_buffers(device: torch.device) -> HostBuffers:
+    return HostBuffers(_side_stream(device))
+
+
 def _start_copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     host, gpu = (target, source) if source.is_cuda else (source, target)
     if not gpu.is_cuda or not host.is_pinned():
@@ -100,9 +106,10 @@ def _wait_store(stored: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 def _store(value: torch.Tensor, destination: str) -> torch.Tensor:
     """Gives a CPU tensor, pinned or mapped from a file, which autograd then frees like any saved tensor."""
-    if destination == HOST or not value.numel():
-        # torch's allocator of pinned memory reuses a buffer once the copies that touch it are done.
-        return _start_copy(torch.empty_like(value, device="cpu", pin_memory=value.is_cuda), value)
+    if not value.numel():
+        return torch.empty_like(value, device="cpu")
+    if destination == HOST:
+        return _start_copy(_host_buffers(value.device).empty_like(value), value)
     strides = torch.empty_like(value, device="meta").stride()
     dense = value if value.stride() == strides else torch.empty_like(value).copy_(value)
     data = dense.detach().as_strided((value.numel(),), (1,)).cpu().view(torch.uint8).numpy()

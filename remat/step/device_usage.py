@@ -4,10 +4,7 @@ import gc
 import time
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
-import psutil
 import torch
 
 from remat.adapter.cuda import allocator_in_use
@@ -15,6 +12,7 @@ from remat.adapter.live_objects import live_cpu_bytes
 from remat.errors import RematError
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.runtime.transfers import give_back_free_pages
+from remat.util.host_memory import Memory, host_limits
 
 TOLERANCE = 0.01  # of a step's peak: the slack covers a smaller change
 # Steps in a row with more room, after which it is used. This doubles each time, so that memory which comes and goes
@@ -23,19 +21,6 @@ FIRST_WAIT = 8
 SECONDS_BETWEEN_READINGS = 1  # of a machine with room to spare, since a reading takes as long as a small step
 # A reading takes longer than a tiny step. One that has long had this many times its peak is read for only seldom.
 AMPLE_ROOM, STEPS_BETWEEN_READINGS = 128, 32
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# The folder under CGROUPS, the files of the limit and the usage, and the entry of memory.stat that can be reclaimed.
-CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
-
-
-class Memory(NamedTuple):
-    total: int
-    in_use: int
-
-    @property
-    def free(self) -> int:
-        return self.total - self.in_use
 
 
 class DeviceUsage:
@@ -95,9 +80,7 @@ class DeviceUsage:
         elif self.budget.kind == "total":
             capacity = Capacity(int(self.budget.amount), live_cpu_bytes())
         else:
-            machine = psutil.virtual_memory()
-            limits = [Memory(machine.total, machine.total - machine.available), *_cgroup_limits()]
-            capacity = Capacity(*min(limits, key=lambda memory: memory.free))
+            capacity = Capacity(*min(host_limits(), key=lambda memory: memory.free))
         return replace(capacity, in_use=max(capacity.in_use - gradient_bytes, 0))
 
     def _read_gpu(self) -> Capacity:
@@ -110,20 +93,3 @@ class DeviceUsage:
             if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
                 limits.append(Memory(int(fraction * total), own))
         return Capacity(*min(limits, key=lambda memory: memory.free), 0, allocator_in_use(), context)
-
-
-def _cgroup_limits() -> list[Memory]:
-    """Of the process's own group and of each above it. In a container, only the top one may be visible."""
-    limits = []
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, limit, usage, reclaimable = CGROUP_V1 if controllers else CGROUP_V2
-        own = Path(group.lstrip("/"))
-        for folder in (CGROUPS / root / path for path in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # a group with no limit has no such file, or "max" in it
-                statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                in_use = int((folder / usage).read_text()) - int(statistics.get(reclaimable, 0))
-                limits.append(Memory(int((folder / limit).read_text()), in_use))
-    return limits

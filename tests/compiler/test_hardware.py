@@ -15,6 +15,7 @@ from remat.plan.graph import Unit
 from remat.plan.memory.allocator import MIB, Allocator
 from remat.runtime import transfers
 from remat.step import device_usage
+from remat.util import host_memory
 from tests.plan.graphs import graph_of
 from tests.support import WithLoss, mlp
 
@@ -126,8 +127,8 @@ def test_auto_keeps_within_a_cgroups_limit(membership, files, tmp_path, monkeypa
         (group / usage).write_text(f"{70 * MIB}\n")
         (group / "memory.stat").write_text(f"anon 1\n{reclaimable} {30 * MIB}\n")
     (tmp_path / "own").write_text(membership + "\n")
-    monkeypatch.setattr(device_usage, "CGROUPS", tmp_path)
-    monkeypatch.setattr(device_usage, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "OWN_CGROUPS", tmp_path / "own")
     capacity = device_usage.DeviceUsage(Budget("auto"), torch.device("cpu"), 0).capacity
     assert (capacity.total, capacity.in_use) == (100 * MIB, 40 * MIB)
 

@@ -13,6 +13,10 @@ def check(name, given):
         strides = [stride for size, stride in zip(bias.shape[:3], bias.stride()) if size > 1]
         if bias.stride(-1) != 1 or any(stride * bias.itemsize % 16 for stride in strides):
             raise RuntimeError(f"attn_bias is not aligned: its strides are {bias.stride()}")
+    if "efficient" in name and given["query"].size(1) != given["key"].size(1):
+        raise RuntimeError("the efficient kernel takes no grouped heads")
+    if "cudnn" in name and given["is_causal"] and given["attn_bias"] is not None:
+        state.faults.append("torch never gives cuDNN both a bias and is_causal, so it is not known to take them")
     if name.endswith("efficient_attention_backward") and given["dropout_p"] and given["philox_seed"].is_cuda:
         state.faults.append("segmentation fault: efficient attention's backward reads its seed on the host")
 

@@ -45,22 +45,26 @@ struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 
-// As in sdp_utils.cpp: flash attention takes half precision and no mask, and the efficient kernel no grouped heads.
-int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor&, const std::optional<Tensor>& mask,
-                         double, bool, std::optional<double>, bool) {
+// An H100 tries cuDNN, flash attention and the efficient kernel in turn. A test compares this with the null GPU.
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
+                         double, bool is_causal, std::optional<double>, bool enable_gqa) {
   using at::SDPBackend;
-  auto& enabled = at::globalContext();
+  auto& settings = at::globalContext();
+  if (query.dim() != 4 || query.scalar_type() == kDouble) return (int64_t)SDPBackend::math;
   bool half = query.scalar_type() == kHalf || query.scalar_type() == kBFloat16;
-  auto backend = SDPBackend::math;
-  if (query.dim() != 4 || query.scalar_type() == kDouble || query.sym_size(3) % (half ? 8 : 4) != 0)
-    backend = SDPBackend::math;
-  else if (enabled.userEnabledFlashSDP() && half && !mask.has_value())
-    backend = SDPBackend::flash_attention;
-  else if (enabled.userEnabledMemEfficientSDP() && query.sym_size(1) == key.sym_size(1))
-    backend = SDPBackend::efficient_attention;
-  else if (enabled.userEnabledCuDNNSDP() && half)
-    backend = SDPBackend::cudnn_attention;
-  return (int64_t)backend;
+  bool grouped = query.sym_size(1) != key.sym_size(1);
+  if (grouped && !enable_gqa) return (int64_t)SDPBackend::math;
+  bool aligned = query.sym_size(3) % (half ? 8 : 4) == 0 && value.sym_size(3) % (half ? 8 : 4) == 0;
+  bool narrow = half && query.sym_size(3) <= 256 && value.sym_size(3) <= 256;
+  bool plain_mask = !mask || (!mask->requires_grad() && (mask->dim() == 2 || mask->dim() == 4));
+  if (settings.userEnabledCuDNNSDP() && narrow && aligned && plain_mask && key.sym_size(2) != 1 &&
+      !settings.deterministicAlgorithms())
+    return (int64_t)SDPBackend::cudnn_attention;
+  if (settings.userEnabledFlashSDP() && narrow && !mask && query.sym_size(3) == value.sym_size(3) &&
+      (!is_causal || query.sym_size(2) == key.sym_size(2)))
+    return (int64_t)SDPBackend::flash_attention;
+  bool efficient = settings.userEnabledMemEfficientSDP() && aligned && !grouped;
+  return (int64_t)(efficient ? SDPBackend::efficient_attention : SDPBackend::math);
 }
 const bool registered = (at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention), true);
 

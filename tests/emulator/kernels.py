@@ -26,7 +26,8 @@ ON_THE_CPU = {
         incoming, x, *args[:5], True, args[5], [True] * 3
     ),
 }
-WITHOUT_A_CPU_KERNEL = ["convolution", "convolution_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward"] + [
+WITHOUT_A_CPU_KERNEL = ["addmm.dtype", "addmm.dtype_out"]
+WITHOUT_A_CPU_KERNEL += ["convolution", "convolution_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward"] + [
     f"_scaled_dot_product_{kind}_attention{direction}"
     for kind in ("flash", "efficient", "cudnn")
     for direction in ("", "_backward")
@@ -131,7 +132,7 @@ def _in_single_precision(op, name, args, kwargs):
                     tensor.copy_(wide)
         return computed
     out = args[0] if op._schema.is_mutable and "out" not in kwargs else kwargs.pop("out", None)
-    product = getattr(aten, name)(*widened, **kwargs)
+    product = getattr(aten, name)(*_tensors(widened), **kwargs)  # An `out_dtype` is that of the first argument.
     return product.to(args[0].dtype) if out is None else out.copy_(product)
 
 

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <sys/mman.h>
 
+#include <bit>
 #include <map>
 #include <mutex>
 
@@ -39,6 +40,7 @@ void release(void* address) {
 struct PinnedAllocator : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (!size) return {nullptr, c10::kCPU};
+    size = std::bit_ceil(size);  // as torch's own allocator of pinned memory does
     void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     std::lock_guard guard(lock);
     buffers[(const char*)address] = size;
@@ -69,6 +71,23 @@ void protect_pinned(int64_t address, int64_t protection) {
   std::lock_guard guard(lock);
   auto buffer = buffer_at((void*)address);
   mprotect((void*)buffer->first, buffer->second, protection);
+}
+
+void register_pinned(int64_t address, int64_t size) {
+  std::lock_guard guard(lock);
+  buffers[(const char*)address] = size;
+}
+
+void unregister_pinned(int64_t address) {
+  std::lock_guard guard(lock);
+  buffers.erase((const char*)address);
+}
+
+int64_t pinned_bytes() {
+  std::lock_guard guard(lock);
+  int64_t total = 0;
+  for (auto& [address, size] : buffers) total += size;
+  return total;
 }
 
 int64_t take_pinned_touches() { return std::exchange(touches, 0); }

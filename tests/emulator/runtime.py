@@ -139,10 +139,25 @@ def exchange_device(index):
     return before
 
 
+class Cudart:
+    """The calls that pin memory which the caller has allocated. Each returns CUDA's code for success."""
+
+    cudaError = SimpleNamespace(success=0)
+
+    def cudaHostRegister(self, address, size, flags):
+        native.call("register_pinned", address, size)
+        return 0
+
+    def cudaHostUnregister(self, address):
+        native.call("unregister_pinned", address)
+        return 0
+
+
 def install():
     streams.default_stream()
     vars(torch.cuda).update(
         _initialized=True,
+        _cudart=Cudart(),
         _lazy_init=lambda: None,
         is_available=lambda: True,
         is_initialized=lambda: True,

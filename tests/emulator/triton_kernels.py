@@ -136,7 +136,7 @@ def install():
     triton.runtime.driver.set_active(driver)
     torch.utils._triton.triton_hash_with_backend = lambda: "emulated"
     triton_helpers.set_driver_to_gpu = lambda: None
-    # These load a compiled kernel or time one.
+    # These load a compiled kernel or time one. remat pads products by its own pass, which does run here.
     for option in ("use_static_cuda_launcher", "bundle_triton_into_fx_graph_cache", "shape_padding"):
         setattr(torch._inductor.config, option, False)
     CachingAutotuner.precompile = lambda *_, **__: None

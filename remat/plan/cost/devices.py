@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from remat.plan.graph import Unit
 from remat.plan.memory.allocator import Allocator
 
+Capability = tuple[int, int]  # CUDA's number for a generation of cards, by which torch chooses its kernels
+
 GIB = 2**30
 # A rough cost for starting any kernel, so that the planner does not take many tiny ops to be free.
 CUDA_LAUNCH_SECONDS, CPU_LAUNCH_SECONDS = 4e-6, 2e-6
@@ -25,6 +27,7 @@ class Device:
     bytes_per_second: float
     link_bytes_per_second: float  # to pinned host memory, one way
     names: str = ""  # a pattern for what CUDA calls the card
+    capability: Capability = (0, 0)
     tf32_units: frozenset[Unit] = frozenset({Unit.CONVOLUTION})  # as torch sets it by default
     allocator: Allocator = field(default_factory=Allocator)
 
@@ -46,9 +49,10 @@ class Device:
         return self.tf32_flops if unit in self.tf32_units else self.single_flops
 
 
-def _gpu(name: str, names: str, gib: float, tflops: tuple[float, ...], memory: float, link: float) -> Device:
+def _gpu(name: str, names: str, sm: int, gib: float, tflops: tuple[float, ...], memory: float, link: float) -> Device:
     half, tf32, single, double = (rate * 1e12 for rate in tflops)
-    return Device(name, "cuda", int(gib * GIB), half, tf32, single, double, memory * 1e9, link * 1e9, names)
+    rates = half, tf32, single, double, memory * 1e9, link * 1e9
+    return Device(name, "cuda", int(gib * GIB), *rates, names, divmod(sm, 10))
 
 
 # The CPU is one AMD EPYC (Zen 4) core, from `python -m bench.suites.costs`. The GPUs have NVIDIA's nominal rates:
@@ -57,19 +61,19 @@ DEVICES = {
     device.name: device
     for device in (
         Device("cpu", "cpu", None, 200e9, 100e9, 100e9, 50e9, 16e9, 0),
-        _gpu("t4", r"T4", 14.5, (65, 8.1, 8.1, 0.25), 300, 16),
-        _gpu("v100", r"V100-SXM2-32GB", 31.7, (125, 15.7, 15.7, 7.8), 900, 16),
-        _gpu("l4", r"L4", 22, (121, 60, 30.3, 0.47), 300, 32),
-        _gpu("a10", r"A10", 22, (125, 62.5, 31.2, 0.49), 600, 32),
-        _gpu("l40s", r"L40S", 44.3, (362, 183, 91.6, 1.4), 864, 32),
-        _gpu("rtx3090", r"RTX 3090", 23.5, (71, 35.6, 35.6, 0.56), 936, 32),
-        _gpu("rtx4090", r"RTX 4090", 23.5, (165, 82.6, 82.6, 1.3), 1008, 32),
-        _gpu("a100-40gb", r"A100-(SXM4|PCIE)-40GB", 39.3, (312, 156, 19.5, 19.5), 1555, 32),
-        _gpu("a100-pcie", r"A100 80GB PCIe", 79.1, (312, 156, 19.5, 19.5), 1935, 32),
-        _gpu("a100", r"A100-SXM4-80GB", 79.1, (312, 156, 19.5, 19.5), 2039, 32),
-        _gpu("h100-pcie", r"H100 PCIe", 79.1, (756, 378, 51, 51), 2000, 64),
-        _gpu("h100", r"H100 80GB HBM3", 79.1, (989, 495, 67, 67), 3350, 64),
-        _gpu("h200", r"H200", 139.7, (989, 495, 67, 67), 4800, 64),
+        _gpu("t4", r"T4", 75, 14.5, (65, 8.1, 8.1, 0.25), 300, 16),
+        _gpu("v100", r"V100-SXM2-32GB", 70, 31.7, (125, 15.7, 15.7, 7.8), 900, 16),
+        _gpu("l4", r"L4", 89, 22, (121, 60, 30.3, 0.47), 300, 32),
+        _gpu("a10", r"A10", 86, 22, (125, 62.5, 31.2, 0.49), 600, 32),
+        _gpu("l40s", r"L40S", 89, 44.3, (362, 183, 91.6, 1.4), 864, 32),
+        _gpu("rtx3090", r"RTX 3090", 86, 23.5, (71, 35.6, 35.6, 0.56), 936, 32),
+        _gpu("rtx4090", r"RTX 4090", 89, 23.5, (165, 82.6, 82.6, 1.3), 1008, 32),
+        _gpu("a100-40gb", r"A100-(SXM4|PCIE)-40GB", 80, 39.3, (312, 156, 19.5, 19.5), 1555, 32),
+        _gpu("a100-pcie", r"A100 80GB PCIe", 80, 79.1, (312, 156, 19.5, 19.5), 1935, 32),
+        _gpu("a100", r"A100-SXM4-80GB", 80, 79.1, (312, 156, 19.5, 19.5), 2039, 32),
+        _gpu("h100-pcie", r"H100 PCIe", 90, 79.1, (756, 378, 51, 51), 2000, 64),
+        _gpu("h100", r"H100 80GB HBM3", 90, 79.1, (989, 495, 67, 67), 3350, 64),
+        _gpu("h200", r"H200", 90, 139.7, (989, 495, 67, 67), 4800, 64),
     )
 }
 GENERIC_GPU = DEVICES["a100"]  # the rates for a card that has no profile

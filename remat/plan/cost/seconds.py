@@ -25,9 +25,10 @@ def arithmetic_seconds(arithmetic: int, device: Device) -> float:
 
 
 def _dtype(graph: Graph, op: Op) -> str:
-    """The dtype that an op computes in: its result's, unless it is a product of 8-bit operands."""
+    """The dtype that an op computes in: its result's, unless it is a product of narrower operands."""
     operands = [graph.values[value].dtype for value in op.inputs if op.flops]
     narrow = [dtype for dtype in operands if dtype == "int8" or dtype.startswith("float8")]
+    narrow += [dtype for dtype in operands if dtype in ("float16", "bfloat16")]
     return narrow[0] if narrow else graph.values[op.outputs[0]].dtype if op.outputs else ""
 
 

@@ -1,0 +1,43 @@
+"""How much memory the machine has, and how much of it the process's control groups allow."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The folder under CGROUPS, the files of the limit and the usage, and the entry of memory.stat that can be reclaimed.
+CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
+
+
+class Memory(NamedTuple):
+    total: int
+    in_use: int
+
+    @property
+    def free(self) -> int:
+        return self.total - self.in_use
+
+
+def host_limits() -> list[Memory]:
+    machine = psutil.virtual_memory()
+    return [Memory(machine.total, machine.total - machine.available), *_cgroup_limits()]
+
+
+def _cgroup_limits() -> list[Memory]:
+    """Of the process's own group and of each above it. In a container, only the top one may be visible."""
+    limits = []
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, limit, usage, reclaimable = CGROUP_V1 if controllers else CGROUP_V2
+        own = Path(group.lstrip("/"))
+        for folder in (CGROUPS / root / path for path in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # a group with no limit has no such file, or "max" in it
+                statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                in_use = int((folder / usage).read_text()) - int(statistics.get(reclaimable, 0))
+                limits.append(Memory(int((folder / limit).read_text()), in_use))
+    return limits

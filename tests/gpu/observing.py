@@ -1,0 +1,53 @@
+"""What a step really calls, as torch's profiler records it."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from remat.plan.cost.devices import profile_named
+
+
+class AttentionCall(NamedTuple):
+    kernel: str
+    queries: int
+    is_causal: bool
+    bias_elements: int  # that are distinct in memory
+
+
+def calls_in(step):
+    with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as recorded:
+        step()
+    return sorted(recorded.function_events, key=lambda event: event.time_range.start)
+
+
+def attention_calls(step):
+    """Of the fused forwards, those that are recomputed included."""
+    calls = []
+    for event in calls_in(step):
+        if match := re.fullmatch(r"aten::(_scaled_dot_product_([a-z]+)_attention)", event.name):
+            names = [argument.name for argument in getattr(torch.ops.aten, match[1]).default._schema.arguments]
+            shapes, strides, scalars = (
+                dict(zip(names, recorded))
+                for recorded in (event.input_shapes, event.structured_input_strides, event.concrete_inputs)
+            )
+            bias = [
+                size if stride else 1 for size, stride in zip(shapes.get("attn_bias", ()), strides.get("attn_bias", ()))
+            ]
+            calls.append(
+                AttentionCall(match[2], shapes["query"][2], scalars["is_causal"], torch.Size(bias or [0]).numel())
+            )
+    return calls
+
+
+def products_in(step):
+    """The shapes of the two factors of each matrix product."""
+    events = (event for event in calls_in(step) if event.name in ("aten::mm", "aten::addmm", "aten::bmm"))
+    return [tuple(event.input_shapes[1:3] if "add" in event.name else event.input_shapes[:2]) for event in events]
+
+
+def profile_of_the_card():
+    if not (profile := profile_named(torch.cuda.get_device_name())):
+        pytest.skip("remat has no profile of this card")
+    return profile.name
