@@ -8,17 +8,19 @@ from contextlib import contextmanager, suppress
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from tests import emulator, nullgpu
 
 # A machine with a GPU may have only torch and transformers. A test that needs one of these is skipped there.
-OPTIONAL = ("accelerate", "bitsandbytes", "datasets", "lightning", "matplotlib", "peft", "torchao", "trl")
+OPTIONAL = ("accelerate", "bitsandbytes", "datasets", "hypothesis", "lightning", "matplotlib", "peft", "torchao", "trl")
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_configure(config):
@@ -33,6 +35,10 @@ def pytest_configure(config):
             import bitsandbytes  # noqa: F401
     import torch
 
+    if "remat" not in torch.compiler.list_backends():  # The checkout is not installed.
+        from remat.backend import compile_graph
+
+        torch._dynamo.register_backend(compile_graph, "remat")
     torch.set_num_threads(1)
     gc.set_threshold(20_000)  # tracing makes so many objects that the default spends a tenth of the time collecting
     # pytest gives a handler to each logger that does not propagate, and with one torch writes out every graph.

@@ -83,12 +83,16 @@ def show(title: str, rows: Sequence[Row]) -> None:
 
 def save(path: Path, rows: Sequence[Row], device: str) -> None:
     """Merge rows by name into the file's, unless those come from another machine or other versions."""
-    setting = {"machine": _machine(device), "versions": _versions()}
+    here = setting(device)
     earlier = json.loads(path.read_text()) if path.exists() else {}
-    kept = earlier["rows"] if setting.items() <= earlier.items() else []
+    kept = earlier["rows"] if here.items() <= earlier.items() else []
     merged = {row["name"]: row for row in (*kept, *rows)}
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({**setting, "rows": list(merged.values())}, indent=1) + "\n")
+    path.write_text(json.dumps({**here, "rows": list(merged.values())}, indent=1) + "\n")
+
+
+def setting(device: str) -> Row:
+    return {"machine": _machine(device), "versions": _versions()}
 
 
 def _machine(device: str) -> str:

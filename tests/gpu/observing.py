@@ -19,7 +19,16 @@ class AttentionCall(NamedTuple):
 def calls_in(step):
     with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as recorded:
         step()
-    return sorted(recorded.function_events, key=lambda event: event.time_range.start)
+    events = (event for event in recorded.function_events if not _is_inside_itself(event))
+    return sorted(events, key=lambda event: event.time_range.start)
+
+
+def _is_inside_itself(event):
+    """The emulator's kernel for an op calls that op again."""
+    outer = event.cpu_parent
+    while outer and outer.name != event.name:
+        outer = outer.cpu_parent
+    return outer is not None
 
 
 def attention_calls(step):

@@ -60,7 +60,7 @@ def test_an_analysis_names_the_kernel_that_torch_chooses(name):
         assert (set(predicted) or {"math"}) == kernels
 
 
-def masked(causal, padded, heads_first=False, dropout=0.0):
+def masked(causal, padded, heads_first=False, dropout=0.0, grouped=False):
     def loss(query, key, value, padding):
         if not heads_first:
             query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
@@ -68,7 +68,7 @@ def masked(causal, padded, heads_first=False, dropout=0.0):
         rows, columns = positions[None, None, :, None], positions[None, None, None]
         mask = columns <= rows if causal else (rows >= 0) & (columns >= 0)
         mask = mask & padding[:, None, None] if padded else mask
-        options = {"dropout_p": dropout, "enable_gqa": key.size(1) != query.size(1)}
+        options = {"dropout_p": dropout, "enable_gqa": grouped}
         output = F.scaled_dot_product_attention(query.sin(), key.sin(), value.sin(), mask, **options)
         return (output if heads_first else output.transpose(1, 2)).flatten(2).float().sin().sum()
 
@@ -112,7 +112,7 @@ def preferring(kernel):
 @pytest.mark.parametrize("move", MOVES)
 def test_a_call_that_moves_to_another_kernel_keeps_its_gradients(move, compiler, heads_first, dynamic):
     first, padded, heads, kernel = MOVES[move]
-    loss = masked(True, padded, heads_first)
+    loss = masked(True, padded, heads_first, grouped=heads != 4)
     run = compiled(loss, compiler, dynamic=dynamic)
     for length in (21, 27) if dynamic else (21,):
         inputs = inputs_of(length, heads, heads_first)

@@ -51,7 +51,7 @@ def gradients(run, model, ids):
 def test_padded_products_keep_their_gradients(make, budget, monkeypatch):
     # At sizes that the emulator can compute, padding would not pay.
     monkeypatch.setattr(padding, "_pays", lambda product, paddings, *_: any(paddings))
-    model, ids = make().to("cuda", torch.bfloat16), torch.randint(509, (512,)).cuda()
+    model, ids = make().to("cuda", torch.bfloat16), torch.randint(509, (2048,)).cuda()
     run = torch.compile(model, backend="remat", options={"budget": budget})
     for found, expected in zip(gradients(run, model, ids), gradients(model, model, ids)):
         assert error_in_norm([found], [expected]) < 2e-2

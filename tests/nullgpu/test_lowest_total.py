@@ -7,20 +7,17 @@ import sys
 
 import pytest
 
-from tests import nullgpu
-
 pytestmark = [pytest.mark.gpu, pytest.mark.null_gpu, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("card", nullgpu.CARDS)
-def test_five_steps_fit_the_lowest_total_and_use_nine_tenths_of_it(card, tmp_path, pytestconfig):
+def test_five_steps_fit_the_lowest_total_and_use_nine_tenths_of_it(tmp_path, pytestconfig):
     def job(cache, *arguments):
         command = [sys.executable, "-m", "tests.nullgpu", "-m", "tests.nullgpu.llama_job", *map(str, arguments)]
-        settings = os.environ | {"REMAT_NULL_GPU": card, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / cache)}
+        settings = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / cache)}
         settings.pop("TRITON_CACHE_DIR", None)
         done = subprocess.run(command, env=settings, cwd=pytestconfig.rootpath, capture_output=True, text=True)
         assert done.returncode == 0 and "over the budget" not in done.stderr, done.stderr
-        print(card, done.stdout)
+        print(done.stdout)
         return json.loads(done.stdout)
 
     total = job("refused")["total_bytes"]

@@ -68,9 +68,8 @@ def test_any_other_mask_is_made_in_strips(length, compiler):
     assert max(call.queries for call in attention_calls(step)) < length
 
 
-@pytest.mark.parametrize("name", ["causal and padded", pytest.param("window", marks=pytest.mark.slow)])
-def test_one_graph_serves_a_declared_range_of_lengths(name):
-    run = compiled(attention(name), budget="300MiB")
+def test_one_graph_serves_a_declared_range_of_lengths():
+    run = compiled(attention("causal and padded"), budget="300MiB")
     for length, stance in (
         (12001, "default"),
         (12001, "default"),

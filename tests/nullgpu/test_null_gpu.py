@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import remat
+from bench.suites import card
 from remat.plan.memory.allocator import Allocator, Cache
 from tests import emulator, nullgpu
 from tests.gpu.observing import calls_in
@@ -82,3 +83,16 @@ def test_rocm_is_refused(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(remat.RematError, match="NVIDIA's GPUs, and this graph is on ROCm"):
         compiled(lambda x: x.sin().sum(), "eager")(x)
+
+
+@pytest.mark.null_gpu
+@pytest.mark.slow
+def test_the_check_of_a_card_reports_each_tests_outcome_and_whether_all_ran(tmp_path, monkeypatch):
+    tests = ["pass", "assert 1 == 2", "pytest.skip()", "time.sleep(600)"]
+    functions = (f"@pytest.mark.gpu\ndef test_{number}(): {body}" for number, body in enumerate(tests))
+    (tmp_path / "test_some.py").write_text("\n".join(["import pytest, time", *functions]))
+    monkeypatch.setattr(card, "ROOT", tmp_path)
+    monkeypatch.setattr(card, "MOST_WORKERS", 1)
+    found = card.run_tests(20)
+    assert found["counts"] == {"passed": 1, "failure": 1, "skipped": 1} and not found["finished"]
+    assert found["failures"] == {"test_some::test_1": "assert 1 == 2"}
