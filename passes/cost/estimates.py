@@ -8,7 +8,7 @@ from torch import fx
 from remat.adapter.ops import named_arguments, op_name
 from remat.passes.cost import work
 from remat.passes.cost.masks import INDEX
-from remat.passes.cost.scatters import adds_at_indices, scatter_bytes
+from remat.passes.cost.scatters import adds_at_indices, scatter_bytes, with_rounding
 from remat.passes.cost.scratch import takes_structured_integers
 from remat.passes.fx.libraries import FLASH_ATTENTION, GROUPED_PRODUCTS, PRODUCT_4BIT, arguments_of, called_op
 from remat.passes.fx.nodes import is_tensor, tensors_involved, val
@@ -18,6 +18,7 @@ from remat.runtime.embedding import ADD_ROWS
 ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows
 # For each index, `embedding_bag` finds its bag by a running sum. The backward also sorts the indices, with their bags.
 BAG_INTEGERS, BAG_BACKWARD_INTEGERS = 2, 5
+BAG_REQUESTS = 12  # On a GPU it makes at most this many lists, and the allocator may round each.
 BAG_SEGMENT = 10  # the most indices whose gradients a GPU sums at once
 BAG_MAX_MODE = 2  # its backward reads where each maximum came from, and not the indices
 ADD_ROWS_INTEGERS = 16  # for each token: a bound on its own sort's and on those inside the kernels that it calls
@@ -53,7 +54,9 @@ def estimate(node: fx.Node, sizes: Sizes, for_a_gpu: bool = False) -> int:
     if node.target is ADD_ROWS:
         return add_rows_bytes(inputs[0], inputs[1], sizes)
     if "embedding_bag" in name:
-        return _embedding_bag_bytes(node, sizes, on_cpu)
+        lists = sizes.elements(val(named_arguments(node)["indices"])) * INDEX
+        rounding = 0 if on_cpu else BAG_REQUESTS * (with_rounding(lists) - lists)
+        return _embedding_bag_bytes(node, sizes, on_cpu) + rounding
     if adds_at_indices(node) and not on_cpu:
         return scatter_bytes(node, sizes)
     if name == "aten.masked_scatter" and not on_cpu:

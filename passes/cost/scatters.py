@@ -46,7 +46,12 @@ def _accumulates(put: fx.Node) -> bool:
 def scatter_bytes(node: fx.Node, sizes: Sizes) -> int:
     """The workspace on a GPU of an op that `adds_at_indices`. Each request may be rounded up by itself."""
     requests = _of_a_put(node, sizes) if op_name(node.target) in PUTS else _of_atomics(node, sizes)
-    return sum(size + (SMALL if size > SMALL else GRAIN) for size in requests if size)
+    return sum(map(with_rounding, requests))
+
+
+def with_rounding(request: int) -> int:
+    """The most that it may take of a GPU's allocator."""
+    return request and request + (SMALL if request > SMALL else GRAIN)
 
 
 def _of_a_put(node: fx.Node, sizes: Sizes) -> list[int]:

@@ -18,7 +18,19 @@ pytestmark = [pytest.mark.gpu, pytest.mark.null_gpu, pytest.mark.slow, ignore_ov
 # These read values on the host, or call cuSOLVER, cuFFT or cuSPARSE, for which the null GPU has no stand-in.
 LEFT_OUT = ("linalg", "fft", "stft", "sparse", "cholesky", "lu_", "svd", "lowrank", "ctc_loss", "segment_reduce")
 LEFT_OUT_EXACTLY = (
-    *("corrcoef", "cov", "logdet", "lu", "masked_select", "matrix_exp", "mode", "ormqr", "pinverse", "qr"),
+    *(
+        "corrcoef",
+        "cov",
+        "logdet",
+        "lu",
+        "masked_scatter",
+        "masked_select",
+        "matrix_exp",
+        "mode",
+        "ormqr",
+        "pinverse",
+        "qr",
+    ),
     "triangular_solve",
 )
 
