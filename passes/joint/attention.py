@@ -43,7 +43,7 @@ BACKWARDS = {
     )
 }
 CAUSAL = Affine(0, {-2: 1, -1: -1})  # the query's position less the key's, which must not be negative
-ALIGNMENT = 16  # elements: CUDA's kernels want each row of the mask to start at a multiple of 16 bytes
+ALIGNMENT = 8  # elements: CUDA's kernels want each row of the mask to start at a multiple of 16 bytes
 
 
 def mask_of(call: fx.Node) -> fx.Node | None:
@@ -214,12 +214,8 @@ def _bias(call: fx.Node, op: Any, of_keys: tuple[fx.Node, ...]) -> fx.Node:
     row = add(aten.where.self, add(aten.expand.default, allowed, [-1, -1, -1, keys]), zero, minus_infinity)
     if "for_cpu" in op_name(op):
         return row
-    if not isinstance(keys, int) or keys % ALIGNMENT:
-        room = (
-            ALIGNMENT - keys % ALIGNMENT
-            if isinstance(keys, int)
-            else add(operator.sub, ALIGNMENT, add(operator.mod, keys, ALIGNMENT))
-        )
+    # A symbolic length is multiplied. Inductor could not prove a rounded one aligned, and would guard its remainder.
+    if room := -keys % ALIGNMENT if isinstance(keys, int) else add(operator.mul, keys, ALIGNMENT - 1):
         row = add(aten.slice.Tensor, add(aten.constant_pad_nd.default, row, [0, room], 0.0), -1, 0, keys)
     heads = -1 if op is FORWARDS[CUDNN] else size(given["query"], 1)
     return add(aten.expand.default, row, [size(given["query"], 0), heads, size(given["query"], 2), keys])

@@ -13,7 +13,7 @@ class AttentionCall(NamedTuple):
     kernel: str
     queries: int
     is_causal: bool
-    bias_elements: int  # that are distinct in memory
+    has_bias: bool
 
 
 def calls_in(step):
@@ -37,15 +37,9 @@ def attention_calls(step):
     for event in calls_in(step):
         if match := re.fullmatch(r"aten::(_scaled_dot_product_([a-z]+)_attention)", event.name):
             names = [argument.name for argument in getattr(torch.ops.aten, match[1]).default._schema.arguments]
-            shapes, strides, scalars = (
-                dict(zip(names, recorded))
-                for recorded in (event.input_shapes, event.structured_input_strides, event.concrete_inputs)
-            )
-            bias = [
-                size if stride else 1 for size, stride in zip(shapes.get("attn_bias", ()), strides.get("attn_bias", ()))
-            ]
+            shapes, scalars = dict(zip(names, event.input_shapes)), dict(zip(names, event.concrete_inputs))
             calls.append(
-                AttentionCall(match[2], shapes["query"][2], scalars["is_causal"], torch.Size(bias or [0]).numel())
+                AttentionCall(match[2], shapes["query"][2], scalars["is_causal"], bool(shapes.get("attn_bias")))
             )
     return calls
 

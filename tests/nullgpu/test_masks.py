@@ -50,14 +50,14 @@ def test_a_simple_mask_becomes_at_most_a_row_on_a_kernel_that_takes_it(name, com
     step = backward_of(compiled(attention(name), compiler, budget="8GiB"), *inputs_of(length))
     assert peak_of(step) <= remat.report().peak_bytes < length * length * 2
     (call,) = attention_calls(step)
-    assert call == (kernel_for(name), length, "causal" in name, 2 * length * ("padded" in name))
+    assert call == (kernel_for(name), length, "causal" in name, "padded" in name)
 
 
 @pytest.mark.slow
 def test_under_inductor_a_call_with_dropout_loses_its_mask_too():
     step = backward_of(compiled(attention("causal and padded", 0.125), budget="8GiB"), *inputs_of(8192))
     assert peak_of(step) <= remat.report().peak_bytes < 8192 * 8192 * 2
-    assert attention_calls(step) == [("efficient", 8192, True, 2 * 8192)]
+    assert attention_calls(step) == [("efficient", 8192, True, True)]
 
 
 @both_compilers
@@ -101,7 +101,7 @@ def test_a_padded_llama_gets_the_kernel_and_the_peak_that_an_analysis_predicts()
     step = backward_of(compiled(model, **options), tokens())
     assert peak_of(step) <= remat.report().peak_bytes < 512 * MIB  # The mask alone would take 1 GiB.
     assert remat.report().extra_flops > 0
-    assert set(attention_calls(step)) == {("efficient", 16384, True, 2 * 16384)}
+    assert set(attention_calls(step)) == {("efficient", 16384, True, True)}
     live, predicted = remat.report(), remat.analyze(model, tokens(), device=profile_of_the_card(), **options)
     assert "aten._scaled_dot_product_efficient_attention" in {op.target for op in predicted.graphs[0].graph.ops}
     assert predicted.peak_bytes == pytest.approx(live.peak_bytes, rel=0.1)
