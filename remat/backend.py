@@ -12,8 +12,9 @@ from remat.adapter.cpp_kernels import built_together
 from remat.adapter.recorder import close_recorder, not_recorded
 from remat.capture import capturing
 from remat.compiler import cuda_graphs
-from remat.compiler.passes import Context, Level, run_passes
-from remat.compiler.program import Program, Setting, partition_region
+from remat.compiler.passes import DYNAMO_PASSES, DynamoContext, run_passes
+from remat.compiler.program import Program, partition_region
+from remat.compiler.setting import Setting
 from remat.options import parse_options
 from remat.passes.analysis.legality import Replay
 from remat.passes.codegen.signatures import signatures
@@ -82,7 +83,7 @@ class Compilation:
         module, misses = self.module, self.coordinator.misses
         callers, self.model_call = dynamo.calling_modules(), current_call.get()
         owners = [*callers, *filter(None, [dynamo.frame_module()])]
-        run_passes(Level.DYNAMO, module, Context(compiled_model(callers, self.model_call), owners))
+        run_passes(DYNAMO_PASSES, module, DynamoContext(compiled_model(callers, self.model_call), owners))
         if has_own_checkpointing(callers):
             misses.warn_once([own_checkpointing()])
         self.frame, self.wide_outputs = (

@@ -21,7 +21,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from bench.workloads.models import token_batch
 from remat.adapter import inductor
 from remat.adapter.stock import copy_of
-from remat.compiler.program import Program, Setting
+from remat.compiler.program import Program
+from remat.compiler.setting import Setting
 from remat.options import Options
 from remat.plan.search.frontier import search
 from remat.util.stack import with_stack_space

@@ -8,7 +8,8 @@ from torch import fx
 
 from remat.adapter.aot import PartitionFn
 from remat.compiler.lowered import Conditions
-from remat.compiler.program import Program, Setting, unmet_overrides
+from remat.compiler.program import Program, unmet_overrides
+from remat.compiler.setting import Setting
 from remat.options import PLANNING_OPTIONS, parse_options
 from remat.plan.budget import limit_of
 from remat.plan.stages import Stage

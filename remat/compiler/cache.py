@@ -13,7 +13,8 @@ import torch
 from torch import fx
 
 from remat.adapter import aot_cache, caches, pickling
-from remat.compiler.program import Program, Setting
+from remat.compiler.program import Program
+from remat.compiler.setting import Setting
 from remat.passes.dynamo.module_paths import module_path
 from remat.passes.fx.libraries import parameter_positions
 

@@ -2,16 +2,17 @@
 
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import fx, nn
 
 from remat.adapter.tracing import dump_graph
+from remat.compiler.setting import Setting
 from remat.passes.analysis.default_dtype import pin_default_dtype
 from remat.passes.analysis.weights import stamp_no_grad
+from remat.passes.cost.scatters import mark_scatters_left_to_aten
 from remat.passes.dynamo.autocast import stamp
 from remat.passes.dynamo.custom_functions import detach_repeated_results
 from remat.passes.dynamo.module_paths import name_modules
@@ -23,74 +24,85 @@ from remat.passes.joint.attention import simplify_masks
 from remat.passes.joint.embedding import add_rows_in_place
 from remat.passes.joint.gradients import lay_out_like_parameters, why_handed_over_at_the_end
 from remat.passes.joint.layouts import copy_to_channels_last
+from remat.passes.joint.padding import pad_products
 from remat.passes.joint.unused_outputs import mask_unused_outputs
 from remat.passes.joint.writes import remove_copies_for_writes
+from remat.plan.cost.devices import Device
 
 log = logging.getLogger("remat.passes")
 
 LINTS = False  # The tests set this, to check each graph after each pass.
 
 
-class Level(Enum):
-    DYNAMO = auto()  # This is the forward as Dynamo has traced it.
-    JOINT = auto()  # This is the forward and the backward, as AOTAutograd has traced them.
+class DynamoContext(NamedTuple):
+    """What a pass over the forward, as Dynamo has traced it, may read beside that graph."""
+
+    model: nn.Module | None
+    callers: list[nn.Module]
+
+
+class JointContext(NamedTuple):
+    """What a pass over the forward and the backward, as AOTAutograd has traced them, may read beside that graph."""
+
+    num_fwd_outputs: int
+    setting: Setting
+    hints: Sizes
+    device: Device
+    device_type: str  # Offline, a GPU's tensors are fake ones on the CPU.
+
+
+Context = TypeVar("Context")
 
 
 @dataclass(frozen=True)
-class Context:
-    """What a pass may read beside its graph. Those of Dynamo's graph get the first two fields, and others the rest."""
-
-    model: nn.Module | None = None
-    callers: list[nn.Module] = field(default_factory=list)
-    num_fwd_outputs: int = 0
-    inductor: bool = False
-    is_parameter: Callable[[fx.Node], bool] = lambda node: False
-    may_hand_over_early: bool = False
-    hints: Sizes = field(default_factory=lambda: Sizes({}))
-
-
-class Pass(NamedTuple):
+class Pass(Generic[Context]):
     name: str
-    level: Level
     run: Callable[[fx.GraphModule, Context], Any]
     applies: Callable[[fx.GraphModule, Context], Any] = lambda graph, context: True
 
 
-def _name_modules(module: fx.GraphModule, context: Context) -> None:
+def _name_modules(module: fx.GraphModule, context: DynamoContext) -> None:
     if context.model is not None:
         name_modules(module, context.model, context.callers)
 
 
-def _hands_over_early(joint: fx.GraphModule, context: Context) -> bool:
-    return context.may_hand_over_early and not why_handed_over_at_the_end(joint, context.num_fwd_outputs)
+def _hands_over_early(joint: fx.GraphModule, context: JointContext) -> bool:
+    return not (context.setting.why_at_the_end or why_handed_over_at_the_end(joint, context.num_fwd_outputs))
 
 
-PASSES = (
-    Pass("custom_functions", Level.DYNAMO, lambda graph, _: detach_repeated_results(graph)),
-    Pass("autocast", Level.DYNAMO, lambda graph, _: stamp(graph)),
-    Pass("no_grad", Level.DYNAMO, lambda graph, _: stamp_no_grad(graph)),
-    Pass("4bit_products", Level.DYNAMO, lambda graph, _: split_4bit_products(graph)),
-    Pass("module_paths", Level.DYNAMO, _name_modules),
-    Pass("default_dtype", Level.JOINT, lambda graph, _: pin_default_dtype(graph)),
-    Pass("clean", Level.JOINT, lambda graph, c: clean(graph, c.num_fwd_outputs)),
-    Pass("attention_masks", Level.JOINT, lambda graph, _: simplify_masks(graph.graph)),
-    Pass("unused_outputs", Level.JOINT, lambda graph, c: mask_unused_outputs(graph, c.inductor)),
-    Pass("dead_nodes", Level.JOINT, lambda graph, _: remove_dead_nodes(graph)),
-    Pass("writes", Level.JOINT, lambda graph, c: remove_copies_for_writes(graph, c.inductor)),
+def _may_pad(_: fx.GraphModule, context: JointContext) -> bool:
+    return context.setting.inductor and "shape_padding" not in context.setting.options.inductor
+
+
+DYNAMO_PASSES: tuple[Pass[DynamoContext], ...] = (
+    Pass("custom_functions", lambda graph, _: detach_repeated_results(graph)),
+    Pass("autocast", lambda graph, _: stamp(graph)),
+    Pass("no_grad", lambda graph, _: stamp_no_grad(graph)),
+    Pass("4bit_products", lambda graph, _: split_4bit_products(graph)),
+    Pass("module_paths", _name_modules),
+)
+JOINT_PASSES: tuple[Pass[JointContext], ...] = (
+    Pass("default_dtype", lambda graph, _: pin_default_dtype(graph)),
+    Pass("clean", lambda graph, c: clean(graph, c.num_fwd_outputs)),
+    Pass("attention_masks", lambda graph, c: simplify_masks(graph.graph, c.setting.device, c.setting.inductor)),
+    Pass("unused_outputs", lambda graph, c: mask_unused_outputs(graph, c.setting.inductor)),
+    Pass("dead_nodes", lambda graph, _: remove_dead_nodes(graph)),
+    Pass("writes", lambda graph, c: remove_copies_for_writes(graph, c.setting.inductor)),
     Pass(
         "gradient_layouts",
-        Level.JOINT,
-        lambda graph, c: lay_out_like_parameters(graph, c.num_fwd_outputs, c.is_parameter),
+        lambda graph, c: lay_out_like_parameters(graph, c.num_fwd_outputs, c.setting.is_parameter),
         _hands_over_early,
     ),
-    Pass("channels_last", Level.JOINT, lambda graph, _: copy_to_channels_last(graph), lambda _, c: c.inductor),
-    Pass("embedding", Level.JOINT, lambda graph, c: add_rows_in_place(graph, c.hints)),
+    Pass("channels_last", lambda graph, _: copy_to_channels_last(graph), lambda _, c: c.setting.inductor),
+    Pass("embedding", lambda graph, c: add_rows_in_place(graph, c.hints)),
+    Pass("scatters", lambda graph, c: mark_scatters_left_to_aten(graph, c.device)),
+    Pass("padding", lambda graph, c: pad_products(graph, c.hints, c.device, c.device_type), _may_pad),
 )
 
 
-def run_passes(level: Level, module: fx.GraphModule, context: Context) -> None:
-    for each in PASSES:
-        if each.level is level and each.applies(module, context):
+def run_passes(passes: Sequence[Pass[Context]], module: fx.GraphModule, context: Context) -> None:
+    for each in passes:
+        if each.applies(module, context):
             start = time.perf_counter()
             each.run(module, context)
             after_pass(each.name, module, start)

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from typing import Any
@@ -12,16 +11,16 @@ import torch
 from torch import fx
 
 from remat.adapter import aot, caches
-from remat.adapter.ops import op_name, tree_leaves
+from remat.adapter.ops import name_of_op, op_name, tree_leaves
 from remat.adapter.symbols import Symbol, symbols_of
 from remat.adapter.triton import is_triton_kernel
 from remat.compiler.functions import Functions
 from remat.compiler.hardware import profile_of, unknown_card
 from remat.compiler.loops import TiledLoop
 from remat.compiler.lowered import Conditions, FusedGraph, LoweredGraph
-from remat.compiler.passes import Context, Level, after_pass, run_passes
-from remat.options import Options
-from remat.passes.analysis.legality import Legality, Replay, find_legality, is_unknown
+from remat.compiler.passes import JOINT_PASSES, JointContext, after_pass, run_passes
+from remat.compiler.setting import Setting
+from remat.passes.analysis.legality import Legality, find_legality, is_unknown
 from remat.passes.analysis.overrides import Overrides, find_overrides, matching
 from remat.passes.analysis.tangents import likely_unused, tangents_of
 from remat.passes.codegen.emit import emit
@@ -39,7 +38,6 @@ from remat.passes.lowering import Facts
 from remat.passes.tiling.variants import Scheme, Tilings
 from remat.plan.candidates import Candidates, Choice, Variant
 from remat.plan.check import check
-from remat.plan.cost.devices import Device
 from remat.plan.graph import Kind, Override
 from remat.plan.search import stored
 from remat.runtime.embedding import ADD_ROWS
@@ -53,41 +51,20 @@ MAGNITUDE = 4
 stored.find_store = caches.store
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What planning needs to know beyond the joint graph."""
-
-    options: Options
-    inductor: bool
-    is_parameter: Callable[[fx.Node], bool] = field(repr=False)
-    replay: Callable[[torch.device], Replay] = field(default=lambda device: Replay(), repr=False)
-    config: dict[str, Any] | None = field(default=None, repr=False)  # Inductor compiles the functions with this.
-    shared_inputs: tuple[int, ...] = ()  # the positions of arguments that many calls get, and that none should copy
-    # Why no gradient can be handed over before the backward ends, whatever the graph is.
-    why_at_the_end: str | None = "it is not compiled by remat's backend"
-    run_ops: bool = True  # to measure their workspaces
-    device: Device | None = None  # to plan for, if not the one that the tensors are on
-    hidden_sizes: Mapping[Any, int] = field(default_factory=dict)  # of this call's inputs, where a symbol has no hint
-
-
 class Program:
     """Its sizes may be symbolic, and `candidates` fixes them."""
 
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
         self._find_symbols()
-        may_hand_over = not setting.why_at_the_end
-        run_passes(
-            Level.JOINT,
-            joint,
-            Context(None, [], num_fwd_outputs, setting.inductor, setting.is_parameter, may_hand_over, self.hints),
-        )
+        self.device = setting.device or profile_of(self.torch_device)
+        context = JointContext(num_fwd_outputs, setting, self.hints, self.device, self.torch_device.type)
+        run_passes(JOINT_PASSES, joint, context)
         self._find_symbols()  # The passes have removed dead nodes, whose sizes must not count.
         self.why_at_the_end = setting.why_at_the_end or why_handed_over_at_the_end(joint, num_fwd_outputs)
-        self.device = setting.device or profile_of(self.torch_device)
         self.offload_to = str(setting.options.offload or "")
         self._check_destination()
-        self.pure = {".".join(name.replace("::", ".").split(".")[:2]) for name in setting.options.pure}
+        self.pure = {name_of_op(name) for name in setting.options.pure}
         if joint.graph.find_nodes(op="call_function", target=ADD_ROWS):
             self.pure.add(op_name(ADD_ROWS))  # it needs no order among effects, and its workspace is known
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
@@ -102,9 +79,7 @@ class Program:
         self._variants: dict[tuple[int, bool], Variants] = {}
 
     def _find_symbols(self) -> None:
-        graphs = [
-            module.graph for module in self.joint.modules() if isinstance(module, fx.GraphModule)
-        ]  # with `cond`'s
+        graphs = [module.graph for module in self.joint.modules() if isinstance(module, fx.GraphModule)]
         values = [val(node) for graph in graphs for node in graph.nodes]
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
         self.torch_device = next(

@@ -15,7 +15,8 @@ from remat.adapter.fake_cuda import cuda_rules
 from remat.adapter.ops import tree_leaves
 from remat.adapter.recorder import close_recorder
 from remat.backend import Compilation
-from remat.compiler.program import Program, Setting
+from remat.compiler.program import Program
+from remat.compiler.setting import Setting
 from remat.errors import RematError
 from remat.offline.adapters import adapt
 from remat.offline.failures import USE_CAPTURE, failure, own_line
@@ -142,7 +143,7 @@ class FakeStep:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(fake.quietly())
             if self.request.device.type == "cuda":
-                stack.enter_context(cuda_rules())
+                stack.enter_context(cuda_rules(self.request.device.capability))
             compiled = stack.enter_context(fake.compiled_apart(self.model, self.backend))
             with self.groups.one_step() if self.groups else nullcontext():
                 self._run(compiled, self.autocast)
