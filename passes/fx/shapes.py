@@ -39,10 +39,10 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 def tensor_of(node: fx.Node) -> torch.Tensor | None:
-    """The node's fake tensor; for an op with several results, the first."""
+    """The node's fake tensor; for an op with several results, the first that it computes."""
     value = node.meta.get("val")
-    if isinstance(value, (tuple, list)) and value:
-        value = value[0]
+    if isinstance(value, (tuple, list)):
+        value = next((each for each in value if each is not None), None)
     return value if isinstance(value, torch.Tensor) else None
 
 

@@ -11,29 +11,38 @@ from remat.passes.fx.nodes import is_getitem, is_random, is_tensor, storage_root
 from remat.passes.fx.shapes import Size, as_size, shape_of
 from remat.passes.joint.attention import BACKWARDS, backward_of, mask_of
 from remat.passes.tiling.dependencies import Dependencies
-from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING
+from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING, NO_RULE, has_no_rule
 from remat.passes.tiling.masks import mask_ops
 from remat.passes.tiling.regions import Axis, Loop, Obstacle, Region
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import operands_of
 
-QUERIES = 2  # the dimension, in [batch, heads, queries, width] and in the mask
+QUERIES = 2  # the dimension, in [batch, heads, queries, width]
 STATISTICS_ALIGNMENT = 32  # the memory-efficient kernel pads the queries to this
-WITH_ROWS = ("query", "attn_mask", "attn_bias", "grad_out", "grad_out_", "out")
+WITH_ROWS = ("query", "grad_out", "grad_out_", "out")
+MASKS = ("attn_mask", "attn_bias")
 
 
 def attention_region(graph: Dependencies, node: fx.Node) -> Region | Obstacle | None:
     symbols, mask = graph.symbols, mask_of(node) if node.target in BACKWARDS else None
-    if mask is None or len(shape_of(mask)) != 4 or not all(map(symbols.can_compute, shape_of(mask))):
+    if mask is None or len(shape_of(mask)) < 2 or not all(map(symbols.can_compute, shape_of(mask))):
         return None
     given, stored = named_arguments(node), storage_root(mask)
     rows, backward = Rows(QUERIES, shape_of(given["query"])[QUERIES]), backward_of(node)
-    remade = mask_ops(graph, [(mask, rows)]) if shape_of(mask)[QUERIES] == rows.length else frozenset()
+    strips = Rows(len(shape_of(mask)) - 2, rows.length)
+    remade = mask_ops(graph, [(mask, strips)]) if shape_of(mask)[-2] == rows.length else frozenset()
+    # These parts of the mask stay whole for want of a rule, as the result of `tril` does until it is decomposed.
+    unknown = graph.in_order(
+        source
+        for source in {mask}.union(*map(operands_of, remade)) - remade - graph.from_floats
+        if has_no_rule(source) and symbols.bytes(source) >= MIN_INNER_BYTES
+    )
+    obstacles = tuple(Obstacle(source, (source,), NO_RULE) for source in unknown)
     # The mask's logic is often on 64-bit positions, and its last step may be a broadcast over the heads.
     inner_bytes = max((symbols.bytes(other) for other in remade if not viewed(other)), default=0)
     edge_bytes = symbols.bytes(given["query"])
     if stored not in remade or inner_bytes < max(MIN_INNER_BYTES, MIN_WIDENING * edge_bytes):
-        return None
+        return next(iter(obstacles), None)
     results = [user for call in filter(None, (node, backward)) for user in call.users]
     # Only the output, and the gradients of the query, the key and the value, can be put together from tiles.
     private = [user for user in node.users if user.args[1] != 0]
@@ -47,13 +56,13 @@ def attention_region(graph: Dependencies, node: fx.Node) -> Region | Obstacle | 
         return Obstacle(stored, (node,), "gives its mask a gradient")
     statistics = [user for user in private if user.args[1] == 1]
     seeds = [user for user in private if is_tensor(user) and user not in statistics]  # with no dropout, unread
-    ops = {call: _tiled(call, rows, statistics) for call in filter(None, (node, backward))}
+    ops = {call: _tiled(call, rows, strips, statistics) for call in filter(None, (node, backward))}
     ops |= {user: TiledOp((rows,), rows if user.args[0] is node or user.args[1] == 0 else None) for user in results}
     ops |= dict.fromkeys(seeds, TiledOp((rows,), None))
     loops = tuple(_loop(graph, call, ops) for call in filter(None, (node, backward)))
     axis = Axis(ops, 0, rows.length, rows.length)
     saved = frozenset(user for user in node.users if user.args[1] in (0, 1))
-    return Region(node, (axis,), loops, frozenset(), inner_bytes, edge_bytes, rows.length, remade, saved=saved)
+    return Region(node, (axis,), loops, frozenset(), inner_bytes, edge_bytes, rows.length, remade, obstacles, saved)
 
 
 def rows_of_statistics(call: fx.Node, queries: Size) -> Size:
@@ -72,12 +81,13 @@ def with_length_of_strip(call: fx.Node, args: tuple[Any, ...], queries: Size) ->
     return tuple(queries if name == "max_q" else given for name, given in zip(named_arguments(call), args))
 
 
-def _tiled(call: fx.Node, rows: Rows, statistics: list[fx.Node]) -> TiledOp:
+def _tiled(call: fx.Node, rows: Rows, strips: Rows, statistics: list[fx.Node]) -> TiledOp:
     """By the arguments' names, since one tensor can be both the query and the key."""
     given = named_arguments(call)
     names = [*list(given)[: len(call.args)], *call.kwargs]
     tensors = [name for name in names if given[name] in operands_of(call)]
-    return TiledOp(tuple(rows if name in WITH_ROWS or given[name] in statistics else None for name in tensors), rows)
+    cuts = dict.fromkeys(WITH_ROWS, rows) | dict.fromkeys(MASKS, strips)
+    return TiledOp(tuple(rows if given[name] in statistics else cuts.get(name) for name in tensors), rows)
 
 
 def _loop(graph: Dependencies, call: fx.Node, ops: dict[fx.Node, TiledOp]) -> Loop:

@@ -29,7 +29,7 @@ class Body:
     @property
     def counts_rows(self) -> bool:
         """Whether it needs its tile's positions, which are then one more input."""
-        return any(op.counts_rows for _, op in self.ops)
+        return self.axis.overlaps or any(op.counts_rows for _, op in self.ops)
 
     def repeats(self, node: fx.Node) -> bool:
         """Whether it is an op of the forward that this loop of the backward computes again."""
@@ -87,7 +87,8 @@ class _Walk:
         if node in self.axis.ops:
             return self.axis.ops[node] if self.axis.ops[node].result == rows and self._may_repeat(node) else None
         is_remade = node.target in (*FROM_NOTHING, *TRANSPOSES) or node in self.region.remade
-        return follow(node, RESULT, rows) if is_remade and self.may_recompute(node) else None
+        op = follow(node, RESULT, rows) if is_remade and self.may_recompute(node) else None
+        return op if op and (not self.axis.overlaps or op.fits_among_halos) else None
 
     def _may_repeat(self, node: fx.Node) -> bool:
         return node not in self.whole and self.may_recompute(node)

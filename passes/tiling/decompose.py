@@ -4,6 +4,8 @@ The op itself could not simply run on a tile: what it derives from its input's s
 change. In the decomposition those are numbers.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +14,13 @@ from torch import fx
 from remat.adapter.ops import written_arguments
 from remat.adapter.tracing import decomposition_of, has_decomposition
 from remat.passes.cost import work
+from remat.passes.dynamo.autocast import exempt_from_autocast
 from remat.passes.fx.clean import has_effect
-from remat.passes.fx.nodes import is_getitem, is_tensor, tensors_of, val
-from remat.passes.fx.shapes import as_size
+from remat.passes.fx.editing import insert
+from remat.passes.fx.nodes import in_backward, is_getitem, is_tensor, tensors_of, val
+from remat.passes.fx.shapes import as_size, memory_order
 from remat.passes.tiling.builder import VALUE_KEYS
-from remat.passes.tiling.rules import NLL_LOSSES, aten, rule_of
+from remat.passes.tiling.rules import CONVOLUTION, NLL_LOSSES, WEIGHT_GRADIENT, aten, for_each_dim, rule_of
 
 # These have rules, but not for the dimension that they work along. Their parts are sums, maxima and gathers, which do.
 ACROSS_ROWS = (
@@ -34,23 +38,25 @@ def can_decompose(node: fx.Node) -> bool:
     """A fused attention's parts take far more memory than it does."""
     is_plain = not (has_effect(node) or work.is_attention(node) or node.meta.get("unbacked_bindings"))
     return (
-        has_decomposition(node.target)
+        (node.target in _OWN or has_decomposition(node.target))
         and is_plain
         and bool(tensors_of(node))
-        and (node.target in ACROSS_ROWS or not rule_of(node))
+        and (node.target in (*ACROSS_ROWS, aten.new_zeros.default) or not rule_of(node))
     )
 
 
 def decompose(node: fx.Node) -> bool:
-    """Returns whether it has. The ops that follow rely on each result's dtype and strides, so those must not change."""
-    sources = node.all_input_nodes
+    """Returns whether it has. The ops that follow rely on each result's dtype and strides, so those are kept."""
+    sources, own = node.all_input_nodes, _OWN.get(node.target)
 
     def call(*values: Any) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), dict(zip(sources, values)).__getitem__)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return (own or node.target)(*args, **kwargs)  # type: ignore[operator]
 
-    parts = decomposition_of(node.target, call, list(map(val, sources)), tensors_of(node)[0])
-    if parts is None or any(n.op == "get_attr" or n.target is node.target or written_arguments(n) for n in parts.nodes):
+    parts = decomposition_of(None if own else node.target, call, list(map(val, sources)), tensors_of(node)[0])
+    if parts is None or any(n.op == "get_attr" or written_arguments(n) for n in parts.nodes):
+        return False
+    if not own and any(part.target is node.target for part in parts.nodes):
         return False
     result: Any = parts.output_node().args[0]
     pairs = [(node, result)] if is_tensor(node) else [(user, result[user.args[1]]) for user in node.users]
@@ -63,8 +69,10 @@ def decompose(node: fx.Node) -> bool:
             if part.op == "call_function":
                 copies[part] = copy = graph.node_copy(part, copies.__getitem__)
                 copy.meta = marks | {"val": val(part)}
+                if own:
+                    exempt_from_autocast(copy)
     for old, new in pairs:
-        old.replace_all_uses_with(copies[new])
+        old.replace_all_uses_with(_laid_out_like(old, copies[new], node))
         graph.erase_node(old)
     if not is_tensor(node):
         graph.erase_node(node)
@@ -72,9 +80,44 @@ def decompose(node: fx.Node) -> bool:
 
 
 def _can_stand_for(new: Any, old: fx.Node) -> bool:
-    return is_tensor(new) and new.op != "placeholder" and _layout(val(new)) == _layout(val(old))
+    if not is_tensor(new) or new.op == "placeholder":
+        return False
+    ours, theirs = _layout(val(new)), _layout(val(old))
+    return ours == theirs or (ours[:2] == theirs[:2] and memory_order(val(old)) is not None)
 
 
-def _layout(tensor: torch.Tensor) -> object:
+def _laid_out_like(old: fx.Node, new: fx.Node, before: fx.Node) -> fx.Node:
+    if _layout(val(new)) == _layout(val(old)):
+        return new
+    call, order = partial(insert, new, before, in_backward(new)), memory_order(val(old)) or []
+    copy = call(aten.clone.default, call(aten.permute.default, new, order), memory_format=torch.contiguous_format)
+    return call(aten.permute.default, copy, [order.index(dim) for dim in range(len(order))])
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
     sizes = list(map(as_size, tensor.shape))
     return tensor.dtype, sizes, [as_size(stride) for size, stride in zip(sizes, tensor.stride()) if size != 1]
+
+
+def _convolution_backward(gradient: torch.Tensor, source: torch.Tensor, weight: torch.Tensor, *options: Any) -> Any:
+    """Compute each gradient by itself, since the input's has rows and the others are sums over them."""
+    _, stride, padding, dilation, transposed, _, groups, wanted = options
+    steps = (for_each_dim(sizes, weight.ndim - 2) for sizes in (stride, padding, dilation))
+    sizes = zip(source.shape[2:], gradient.shape[2:], weight.shape[2:], *steps)
+    unread = [0 if transposed else n - ((m - 1) * s - 2 * p + d * (k - 1) + 1) for n, m, k, s, p, d in sizes]
+    results: list[torch.Tensor | None] = [None] * 3
+    if wanted[0]:
+        results[0] = CONVOLUTION(gradient, weight, None, stride, padding, dilation, not transposed, unread, groups)
+    if wanted[1]:
+        results[1] = WEIGHT_GRADIENT(gradient, source, weight, *options[:-1], [False, True, False])[1]
+    if wanted[2]:
+        results[2] = gradient.sum([0, *range(2, gradient.ndim)])
+    return results
+
+
+def _new_zeros(like: torch.Tensor, size: list[int], **options: Any) -> Any:
+    """It takes only the dtype and the device of a value, which then need not exist whole."""
+    return aten.full.default(size, 0, dtype=options.get("dtype") or like.dtype, device=options.get("device") or like.device)
+
+
+_OWN: dict[object, Callable[..., Any]] = {WEIGHT_GRADIENT: _convolution_backward, aten.new_zeros.default: _new_zeros}

@@ -4,9 +4,11 @@ The region takes in every op that makes or reads such a *wide* value, in the for
 *narrow* values, which can exist whole at little cost.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import sympy
 import torch
 from torch import fx
 
@@ -23,21 +25,27 @@ from remat.passes.fx.nodes import (
     val,
     viewed,
 )
-from remat.passes.fx.shapes import as_size, memory_order, product, shape_of, tensor_of
+from remat.passes.fx.shapes import Size, as_size, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.dependencies import Dependencies
+from remat.passes.tiling.halos import coarsening, follow_with_halo, relation_of
 from remat.passes.tiling.masks import mask_ops
 from remat.passes.tiling.regions import Axis, Loop, Obstacle, Region
 from remat.passes.tiling.rows import RESULT, Rows, TiledOp, factors, follow
 from remat.passes.tiling.rules import (
+    BY_LISTS,
+    FILLS,
     FROM_NOTHING,
     GROUPED,
     RESHAPES,
     TORCH_NAMESPACES,
+    WINDOWS,
     compares_floats,
     is_pointwise,
+    is_spatial,
     operands_of,
     rule_of,
 )
+from remat.passes.tiling.spans import spans_of
 from remat.runtime.embedding import ADD_ROWS
 
 MIN_INNER_BYTES = 2**20  # tiling a smaller value saves too little to pay for the extra kernels and compile time
@@ -45,6 +53,8 @@ MIN_INNER_BYTES = 2**20  # tiling a smaller value saves too little to pay for th
 # leave are live beside their concatenation, so with less than twice there is little to gain.
 MIN_WIDENING = 2
 MOST_LOOPS = 4  # in the forward, and in the backward: each computes the wide values again
+MOST_LOOPS_WITH_HALOS = 8  # Each norm among convolutions ends a loop, and nothing else can lower their peak.
+NO_RULE = "is not known to work row by row"
 MIXES_ROWS = "mixes the rows"
 UNEVEN = "has rows that later ops slice unevenly"
 MUST_NOT_MOVE = "has an effect, so tiles cannot be moved across it"
@@ -56,9 +66,11 @@ class _Stopped(Exception):
 
 
 class Growth:
-    """One attempt, along one axis. Values of up to `narrow_elements` are narrow."""
+    """One attempt, along one axis. Values of up to `narrow_elements` are narrow. Tiles have halos only if it `overlaps`."""
 
-    def __init__(self, graph: Dependencies, seed: fx.Node, rows: Rows, narrow_elements: int) -> None:
+    def __init__(self, graph: Dependencies, seed: fx.Node, rows: Rows, narrow_elements: int, overlaps: bool) -> None:
+        self._overlaps = overlaps
+        self.needs_halos = False  # An op that stopped it could run on tiles that overlap.
         self.graph, self.seed, self.rows, self._narrow_elements = graph, seed, rows, narrow_elements
         self.ops: dict[fx.Node, TiledOp] = {}
         self.wide: set[fx.Node] = set()
@@ -68,7 +80,7 @@ class Growth:
     def region(self) -> Region | Obstacle | None:
         """None if there is nothing to gain."""
         self._spread()
-        if self.shorter_axes or not self.ops:
+        if self.shorter_axes or self.needs_halos or self.seed not in self.ops:
             return None
         try:
             return self._region()
@@ -93,6 +105,7 @@ class Growth:
         remade = mask_ops(self.graph, self._entering(), self._narrow_elements)
         edge = {node for node, _ in self._entering()}.union(*(loop.leaving for loop in loops)) - remade
         made_whole = self.graph.in_order({producer(storage_root(node)) for node in edge if self._is_large(node)})
+        shape = shape_of(self.seed)
         return Region(
             self.seed,
             (self._axis(),),
@@ -100,12 +113,12 @@ class Growth:
             frozenset(whole),
             inner_bytes,
             self._largest(node for node in edge if not self._is_large(node)),
-            product(shape_of(self.seed)[:-1]),
+            product(size for dim, size in enumerate(shape) if dim != (1 if is_spatial(self.seed) else len(shape) - 1)),
             remade,
             tuple(
                 Obstacle(node, (node,), self._why_refused(node))
                 for node in (*made_whole, *between)
-                if _has_no_rule(node)
+                if has_no_rule(node)
             ),
         )
 
@@ -123,29 +136,56 @@ class Growth:
             return "draws random numbers"
         if self._depends_on_data(node):
             return "has a size or a number that depends on data"
-        return MIXES_ROWS if node in self.ops or not _has_no_rule(node) else "is not known to work row by row"
+        return MIXES_ROWS if node in self.ops or not has_no_rule(node) else NO_RULE
 
     def _spread(self) -> None:
         # The backward of a gather or a sum reads no wide value, so nothing else may lead to the seed's gradient.
         pending = [(node, RESULT, self.rows) for node in (*self.graph.gradients_of(self.seed), self.seed)]
-        while pending and not self.shorter_axes:
+        while pending and not (self.shorter_axes or self.needs_halos):
             node, value, rows = pending.pop()
             if node not in self.ops and self._admit(node, value, rows):
                 pending.extend(self._neighbours(node))
 
-    def _admit(self, node: fx.Node, value: int, rows: Rows) -> bool:
+    def _admit(self, node: fx.Node, value: int, rows: Rows, is_narrow: bool = False) -> bool:
         if node.op != "call_function" or self.graph.frozen(node):
             return False
         if self._depends_on_data(node):
             return False
+        is_upstream = value == RESULT and node is not self.seed and node not in self.graph.backward
+        if is_upstream and not self.graph.mutated.isdisjoint(map(storage_root, operands_of(node))):
+            return False  # It is computed whole, before the write.
         op = follow(node, value, rows)
+        if (
+            not is_narrow
+            and self._calls_for_a_halo(node, op, rows)
+            and (relation := relation_of(node, value, rows.dim))
+        ):
+            if not self._overlaps:
+                self.needs_halos = True
+            elif (factor := coarsening(relation, node, value, rows)) > 1:
+                length = as_size(sympy.Rational(self.rows.length, factor))
+                self.shorter_axes = [replace(self.rows, length=length, inner=self.rows.inner * factor)]
+            else:
+                self.ops[node] = follow_with_halo(relation, node, value, rows)
+            return node in self.ops
         if op and op.counts_rows and node.target is not GROUPED and self._moves_many_rows(node, op):
+            return False
+        if op and self._overlaps and not op.fits_among_halos:
             return False
         if op is not None:
             self.ops[node] = op
         elif rows.length == self.rows.length:
             self.shorter_axes = [self._within_seed(factor) for factor in factors(node, value, rows)]
         return op is not None
+
+    def _calls_for_a_halo(self, node: fx.Node, op: TiledOp | None, rows: Rows) -> bool:
+        """A resize of a narrow value reads all of it, and without halos a slice only shifts the axis."""
+        if rows.outer != 1 or not isinstance(rows.inner, int) or not _is_static(self.rows.length):
+            return False
+        if node.target in BY_LISTS:
+            is_resize = next(iter(node.args[1])) is None  # type: ignore[arg-type]
+            return is_resize and self._is_large(operands_of(node)[0])
+        return self._overlaps if node.target in WINDOWS else op is None
 
     def _moves_many_rows(self, node: fx.Node, op: TiledOp) -> bool:
         """What is gathered or scattered across tiles exists whole."""
@@ -175,10 +215,14 @@ class Growth:
     def _is_remade(self, node: fx.Node) -> bool:
         """A broadcast of narrow values stays outside, so that its readers may cut it in different ways."""
         if node not in self._remade:
-            self._remade[node] = node.target in FROM_NOTHING or (
+            operands, elements = operands_of(node), self.graph.symbols.elements
+            is_broadcast = node.target in FROM_NOTHING and (
+                node.target in FILLS or elements(operands[0]) < elements(node)
+            )
+            self._remade[node] = is_broadcast or (
                 self.graph.may_remake(node)
                 and is_pointwise(node)
-                and all(map(self._is_remade, filter(self._is_large, operands_of(node))))
+                and all(map(self._is_remade, filter(self._is_large, operands)))
             )
         return self._remade[node]
 
@@ -208,7 +252,7 @@ class Growth:
         for value, operand in enumerate(operands_of(node)):
             rows = self.ops[operand].result if operand in self.ops else None
             if rows:
-                return self._admit(node, value, rows)
+                return self._admit(node, value, rows, is_narrow=True)
         return False
 
     def _check_operands(self) -> None:
@@ -262,7 +306,7 @@ class Growth:
     def _check_loops(self, loops: list[Loop], span: list[fx.Node]) -> None:
         # A later loop computes its values again, so they may differ in their last bit from what it compares them with.
         compares = any(compares_floats(node) for loop in loops[1:] for node in loop.nodes)
-        if compares or len(loops) > MOST_LOOPS:
+        if compares or len(loops) > (MOST_LOOPS_WITH_HALOS if self._overlaps else MOST_LOOPS):
             raise _Stopped([n for n in loops[0].nodes if n in loops[0].leaving or not self.ops[n].result], MIXES_ROWS)
         delayed = (node for loop in loops for node in loop.delayed)
         if effects := [*filter(_must_not_move, delayed), *filter(written_arguments, span)]:
@@ -287,6 +331,8 @@ class Growth:
     def _axis(self) -> Axis:
         """The stretch of the axis that every value covers, though slices shift and shorten some."""
         every = {rows for op in self.ops.values() for rows in (*op.operands, op.result) if rows}
+        if self._overlaps:
+            return self._axis_with_halos(math.floor(min(rows.length for rows in every)))
         overhangs = [as_size(rows.start + rows.length - self.rows.length) for rows in every]
         if not all(isinstance(overhang, int) for overhang in overhangs):
             raise _Stopped([self.seed], UNEVEN)
@@ -297,8 +343,19 @@ class Growth:
             raise _Stopped([self.seed], UNEVEN)
         return Axis(self.ops, start, end, self.rows.length)
 
+    def _axis_with_halos(self, end: int) -> Axis:
+        if end < 1:
+            raise _Stopped([self.seed], UNEVEN)
+        _, wanted = spans_of([(node, self.ops[node]) for node in self.graph.in_order(self.ops)], (), end, False)
+        halo = max((span.high - span.low for (node, _), span in wanted.items() if node in self.wide), default=0)
+        return Axis(self.ops, 0, end, end, halo)
 
-def _has_no_rule(node: fx.Node) -> bool:
+
+def _is_static(size: Size) -> bool:
+    return isinstance(size, int | sympy.Rational)
+
+
+def has_no_rule(node: fx.Node) -> bool:
     return node.op == "call_function" and node.target not in RESHAPES and not rule_of(node)
 
 

@@ -1,25 +1,33 @@
 """Makes whole values from the results of tiles: rows are put side by side, and sums over rows are added up."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from remat.adapter.ops import op_name
 from remat.passes.dynamo.autocast import exempt_from_autocast
 from remat.passes.fx.nodes import ADDS_IN_PLACE, is_getitem, val
-from remat.passes.fx.shapes import Shape, Size, exact_quotient, memory_order, product, shape_of, tensor_of
+from remat.passes.fx.shapes import Shape, Size, as_size, exact_quotient, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
+from remat.passes.tiling.linearity import ZEROS
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import (
+    BY_LISTS,
     EXTREMES,
+    MATMULS,
     MEAN_REDUCTION,
     MEANS,
     NLL_LOSSES,
     NO_REDUCTION,
+    SCATTERS,
     SUM_REDUCTION,
     SUMS,
+    VARIANCE,
+    WEIGHT_GRADIENT,
     aten,
 )
 from remat.runtime.loops import Cut, Result
@@ -35,9 +43,14 @@ class Part(NamedTuple):
     result: Result
 
 
-def unflattened(shape: Shape, rows: Rows, length: Size) -> tuple[Shape, int]:
-    """`shape` with the axis, `length` long, as a dimension of its own; and which dimension that is."""
+def unflattened(shape: Shape, rows: Rows, length: Size, in_elements: bool = False) -> tuple[Shape, int]:
+    """Return `shape` with the axis, `length` long, as a dimension of its own, and which dimension that is.
+
+    That dimension takes in the inner factor too if it is counted `in_elements`, or ends within a position.
+    """
     outer, inner = ([] if size == 1 else [size] for size in (rows.outer, rows.inner))
+    if in_elements or rows.ends_within_a_position:
+        length, inner = product([length, *inner]), []
     return (*shape[: rows.dim], *outer, length, *inner, *shape[rows.dim + 1 :]), rows.dim + len(outer)
 
 
@@ -86,9 +99,8 @@ class _Rows(Join):
         shape, dim = unflattened(shape_of(self._node), rows, rows.length)
         added = len(shape) - self._like.ndim
         order = [new for d in self._order for new in range(d + added * (d > rows.dim), d + added * (d >= rows.dim) + 1)]
-        return [
-            Part(shape, Result(self._like.dtype, self._like.device, tuple(order), Cut(dim, self._start - rows.start)))
-        ]
+        cut = Cut(dim, self._start - rows.start, rows.inner if rows.ends_within_a_position else 1)
+        return [Part(shape, Result(self._like.dtype, self._like.device, tuple(order), cut))]
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         piece, rows = args[0], self._rows
@@ -154,6 +166,59 @@ class _Share(Join):
         return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs))]
 
 
+class _WeightGradient(Join):
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        gradients = self._call(builder, self._node.target, *args)
+        return [self._plus(builder, sums[0], builder.call(operator.getitem, gradients, 1))]
+
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
+        return None, super().whole(builder, parts), None
+
+
+class _Scatter(Join):
+    """Each tile adds its rows to zeros, so that what the op adds them to is counted once."""
+
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        like, values = val(sums[0]), 2 if self._node.target in BY_LISTS else 3
+        zeros = builder.call(aten.full.default, list(shape_of(sums[0])), 0, dtype=like.dtype, device=like.device)
+        args = zeros, *args[1:values], builder.cast(args[values], like.dtype), *args[values + 1 :]
+        return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs))]
+
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
+        into = self._node.all_input_nodes[0]
+        is_zeros = op_name(into.target) in ZEROS or (into.target is aten.full.default and into.args[1] == 0)
+        return super().whole(
+            builder, parts if is_zeros else [builder.call(aten.add.Tensor, parts[0], builder.whole[into])]
+        )
+
+
+class _Variance(Join):
+    """It adds up the elements and their squares in fp64, from each tile's own variance and mean."""
+
+    def _parts(self) -> list[Part]:
+        ((shape, result),) = super()._parts()
+        return [Part(shape, result._replace(dtype=torch.float64))] * 2
+
+    def _count(self, source: fx.Node) -> Size:
+        return exact_quotient(product(shape_of(source)), product(shape_of(self._node)))
+
+    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+        kwargs = {**self._node.kwargs, "correction": 0}
+        both = self._call(builder, VARIANCE, builder.cast(args[0], self._dtype), *args[1:], **kwargs)
+        variance, mean = (builder.cast(each, torch.float64) for each in builder.unpack(both))
+        squares = builder.call(aten.add.Tensor, variance, builder.call(aten.mul.Tensor, mean, mean))
+        parts = (builder.call(aten.mul.Tensor, each, self._count(args[0])) for each in (squares, mean))
+        return [self._plus(builder, total, part) for total, part in zip(sums, parts)]
+
+    def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
+        call, count = builder.call, self._count(self._node.all_input_nodes[0])
+        correction: Any = self._node.kwargs.get("correction")
+        mean = call(aten.div.Tensor, parts[1], count)
+        spread = call(aten.clamp_min.default, call(aten.sub.Tensor, parts[0], call(aten.mul.Tensor, parts[1], mean)), 0)
+        variance = call(aten.div.Tensor, spread, as_size(count - (1 if correction is None else int(correction))))
+        return builder.cast(variance, self._like.dtype), builder.cast(mean, self._like.dtype)
+
+
 class _Loss(Join):
     """`nll_loss_forward` gives the loss and the total weight of the rows. A mean is the quotient of their sums."""
 
@@ -200,6 +265,10 @@ def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Joi
         return (_LossPerRow if node.args[3] == NO_REDUCTION else _Loss)(node, op, start)
     if node.target in SUMS:
         return _Sum(node, op, start)
+    if node.target in SCATTERS:
+        return _Scatter(node, op, start)
+    if node.target not in MATMULS:
+        return {VARIANCE: _Variance, WEIGHT_GRADIENT: _WeightGradient}.get(node.target, _Share)(node, op, start)
     if on_cpu or val(node).itemsize >= torch.float32.itemsize:
         return _Product(node, op, start)
     # Each tile of a batched product is rounded once, which is still far faster than multiplying in fp32.

@@ -18,8 +18,8 @@ IN_EITHER = op_names("mul mm bmm")
 # The positions of the arguments that are added up or picked from: each must be a gradient, or zero.
 IN_ALL = {
     **dict.fromkeys(op_names("add sub slice_scatter select_scatter"), (0, 1)),
-    **dict.fromkeys(op_names("masked_fill index_put constant_pad_nd"), (0, 2)),
-    **dict.fromkeys(op_names("scatter scatter_add"), (0, 3)),
+    **dict.fromkeys(op_names("masked_fill index_put _unsafe_index_put constant_pad_nd"), (0, 2)),
+    **dict.fromkeys(op_names("scatter scatter_add index_add"), (0, 3)),
     **dict.fromkeys(op_names("cat stack"), (0,)),
     "aten.where": (1, 2),
 }
@@ -40,6 +40,8 @@ def is_linear(node: fx.Node, gradients: Container[fx.Node]) -> bool:
         return set(read) <= set(IN_ALL[name]) and all(_is_gradient_or_zero(term, gradients) for term in terms)
     if name == "prims.fma":
         return read in ([0, 2], [1, 2])
+    if name == "aten.convolution":
+        return read == [0] and node.args[2] is None
     is_formula = namespace(node) == "aten" and name.endswith(("_backward", "_backward_data"))
     return (
         len(read) == 1

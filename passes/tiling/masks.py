@@ -20,7 +20,9 @@ def mask_ops(
     while pending:
         node, rows = pending.pop()
         shape = shape_of(node)
-        is_square = len(shape) > 2 and 1 not in shape[-2:] and node not in graph.from_floats
+        # A value of two dimensions may be one of the batch and the positions, which is far smaller.
+        has_keys = len(shape) > 2 or graph.symbols.elements(node) >= graph.symbols.planned(rows.length) ** 2
+        is_square = len(shape) > 1 and has_keys and 1 not in shape[-2:] and node not in graph.from_floats
         is_mask = (is_square or graph.symbols.elements(node) > narrow_elements) and graph.may_remake(node)
         op = follow(node, RESULT, rows) if is_mask and node not in found else None
         if (

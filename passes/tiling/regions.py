@@ -1,13 +1,16 @@
 """A part of a joint graph that can run in tiles of rows, or the reason that it cannot."""
 
+import math
 from collections.abc import KeysView
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import fx
 
-from remat.passes.fx.shapes import Size
+from remat.passes.fx.shapes import Size, Symbols
 from remat.passes.tiling.rows import TiledOp
+
+MOST_HALO = 4  # A halo is at most this many times as long as its tile, since smaller tiles only repeat more work.
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,22 @@ class Axis:
     start: int
     end: Size
     length: Size  # in the seed
+    halo: Size = 0  # The longest piece of a wide value has this many positions more than its tile.
+
+    @cached_property
+    def overlaps(self) -> bool:
+        return any(op.halo for op in self.ops.values())
+
+    def most_tiles(self, symbols: Symbols) -> int:
+        """Tracing would take a symbolic length that happens to be 1 for one that always is."""
+        length = self.end - self.start
+        if not isinstance(length, int):
+            return symbols.planned(length) // 2
+        return length // max(math.ceil(self.halo / MOST_HALO), 1)
+
+    def least_share(self, symbols: Symbols) -> float:
+        """Return how much of a wide value the smallest tile holds, with its halo."""
+        return 1 / max(self.most_tiles(symbols), 1) + float(self.halo) / max(symbols.planned(self.end), 1)
 
 
 @dataclass(frozen=True)
@@ -60,3 +79,7 @@ class Region:
     @property
     def members(self) -> KeysView[fx.Node]:
         return self.axes[0].ops.keys()
+
+    def least_bytes(self, symbols: Symbols) -> float:
+        """Return about how large its largest values are in the smallest tiles, with those that enter and leave."""
+        return self.inner_bytes * min(axis.least_share(symbols) for axis in self.axes) + self.edge_bytes

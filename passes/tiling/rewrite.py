@@ -107,9 +107,9 @@ def _call(
     parts = [part for join in joins.values() for part in join.parts]
     with builder.on_behalf_of(seed, "tiles", backward):
         for node, rows in body.inputs:
-            shape, dim = unflattened(shape_of(node), rows, rows.length) if rows else ((), 0)
+            shape, dim = unflattened(shape_of(node), rows, rows.length, axis.overlaps) if rows else ((), 0)
             inputs.append(builder.reshape(builder.whole[node], shape) if rows else builder.whole[node])
-            cuts.append(Cut(dim, axis.start - rows.start) if rows else None)
+            cuts.append(Cut(dim, axis.start - rows.start) if rows and not axis.overlaps else None)
         if body.counts_rows:
             iota = {"start": 0, "step": 1, "dtype": torch.int64, "device": _device(seed), "requires_grad": False}
             inputs.append(builder.call(torch.ops.prims.iota.default, as_size(axis.end - axis.start), **iota))

@@ -2,10 +2,25 @@
 
 from dataclasses import dataclass, replace
 
+import sympy
 from torch import fx
 
-from remat.passes.fx.shapes import Shape, Size, exact_quotient, product, shape_of
-from remat.passes.tiling.rules import GROUPED, RESHAPES, SCATTERS, Labels, Rule, is_indexed, operands_of, rule_of
+from remat.passes.fx.nodes import is_getitem, producer, tensors_of
+from remat.passes.fx.shapes import Shape, Size, as_size, exact_quotient, product, shape_of
+from remat.passes.tiling.reach import Halo
+from remat.passes.tiling.rules import (
+    GROUPED,
+    RESHAPES,
+    SCATTERS,
+    SPLITS,
+    Labels,
+    Rule,
+    argument,
+    aten,
+    is_indexed,
+    operands_of,
+    rule_of,
+)
 
 RESULT = -1  # the index of the result among an op's values, which are its operands and then its result
 
@@ -16,6 +31,7 @@ class Rows:
 
     Dimension `dim` is a flattened [outer, length, inner], and its middle factor covers the axis from `start` on. With
     the sequence as the axis, [batch * sequence, vocabulary] has `outer` = batch, and `x[:, 1:]` has `start` = 1.
+    Where tiles overlap, `length` may be a fraction.
     """
 
     dim: int
@@ -28,6 +44,10 @@ class Rows:
     def is_whole_dim(self) -> bool:
         return bool(self.outer == 1 and self.inner == 1)
 
+    @property
+    def ends_within_a_position(self) -> bool:
+        return isinstance(self.length, sympy.Rational)
+
 
 @dataclass(frozen=True)
 class TiledOp:
@@ -36,6 +56,13 @@ class TiledOp:
     operands: tuple[Rows | None, ...]  # None for an operand that every tile reads whole
     result: Rows | None  # None if the tiles' results have to be added up
     counts_rows: bool = False  # one operand holds positions on the axis, which each tile counts from its own start
+    halo: Halo | None = None
+    shifts: bool = False  # It is a slice along the axis, or the backward of one.
+
+    @property
+    def fits_among_halos(self) -> bool:
+        every = [rows for rows in (*self.operands, self.result) if rows]
+        return not (self.counts_rows or self.shifts) and all(isinstance(rows.inner, int) for rows in every)
 
 
 def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
@@ -51,6 +78,15 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
         return TiledOp((rows,), other) if value == 0 else TiledOp((other,), rows)
     if (value == 0 or (value == RESULT and node.target in SCATTERS)) and is_indexed(node, rows.dim):
         return TiledOp((rows, *[None] * (len(shapes) - 2)), rows if node.target in SCATTERS else None, counts_rows=True)
+    if is_getitem(node) and _blocks(producer(node), rows.dim):
+        return TiledOp((rows,), rows)
+    if blocks := _blocks(node, rows.dim):
+        is_joined = (value == RESULT) != (node.target in SPLITS)
+        outer = exact_quotient(rows.outer, blocks) if is_joined else rows.outer
+        if not outer:
+            return None
+        block, joined = replace(rows, outer=outer), replace(rows, outer=product([outer, blocks]))
+        return TiledOp((joined,), block) if node.target in SPLITS else TiledOp((block,) * blocks, joined)
     op = (rule := rule_of(node)) and _by_labels(rule, shapes, value % len(shapes), rows)
     if op and node.target is GROUPED:
         return replace(op, counts_rows=True) if rows.outer == 1 else None
@@ -58,7 +94,9 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
 
 
 def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
-    """The shorter axes into which a reshape splits `rows`, outermost first."""
+    """Return the shorter axes into which a reshape, a split or a concatenation divides `rows`, outermost first."""
+    if (blocks := _blocks(node, rows.dim)) and rows.outer == 1 and (length := exact_quotient(rows.length, blocks)):
+        return [Rows(rows.dim, length, outer=blocks)]
     if node.target not in RESHAPES:
         return []
     shapes = shape_of(operands_of(node)[0]), shape_of(node)
@@ -71,6 +109,18 @@ def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
         if inner and size not in (1, rows.length):
             found.append(Rows(rows.dim, size, outer, inner))
     return found
+
+
+def _blocks(node: fx.Node, dim: int) -> int:
+    """Return into how many equal parts it splits this dimension, or of how many it joins it. A tile has some of each."""
+    if node.target is not aten.cat.default and node.target not in SPLITS:
+        return 0
+    is_split = node.target in SPLITS
+    parts = tensors_of(node) if is_split else [tensors_of(operand)[0] for operand in operands_of(node)]
+    rank = len(shape_of(node))
+    if argument(node, 1 + is_split, "dim", 0) % rank != dim or any(part.ndim != rank for part in parts):
+        return 0
+    return len(parts) if len({as_size(part.shape[dim]) for part in parts}) == 1 else 0
 
 
 def _reshaped(rows: Rows, source: Shape, target: Shape) -> Rows | None:
@@ -104,4 +154,4 @@ def _by_labels(rule: Rule, shapes: list[Shape], value: int, rows: Rows) -> Tiled
     else:
         return None
     *operands, result = (found.get(index) for index in range(len(labels)))
-    return TiledOp(tuple(operands), result)
+    return TiledOp(tuple(operands), result, shifts=window is not None and window.dim == label)

@@ -6,7 +6,7 @@ decomposed.
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -30,6 +30,23 @@ MEANS = (aten.mean.default, aten.mean.dim)
 SUMS = (aten.sum.default, aten.sum.dim_IntList, *MEANS)
 EXTREMES = (aten.amax.default, aten.amin.default)
 GROUPED = aten._grouped_mm.default
+CONVOLUTION = aten.convolution.default
+WEIGHT_GRADIENT = aten.convolution_backward.default  # It has a rule only where it is asked for nothing else.
+VARIANCE = aten.var_mean.correction
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+# Each pool is given with its number of spatial dimensions.
+AVERAGE_POOLS: dict[object, int] = {
+    aten.avg_pool2d.default: 2,
+    aten.avg_pool2d_backward.default: 2,
+    aten.avg_pool3d.default: 3,
+    aten.avg_pool3d_backward.default: 3,
+}
+MAX_POOLS: dict[object, int] = {
+    aten.max_pool2d_with_indices.default: 2,
+    aten.max_pool2d_with_indices_backward.default: 2,
+    aten.max_pool3d_with_indices.default: 3,
+    aten.max_pool3d_with_indices_backward.default: 3,
+}
 # These take their indices as a list, with an entry for each dimension. The others take a dimension and one index.
 BY_LISTS = (aten.index.Tensor, aten._unsafe_index.Tensor, aten.index_put.default, aten._unsafe_index_put.default)
 GATHERS = (*BY_LISTS[:2], aten.gather.default, aten.index_select.default)
@@ -77,6 +94,17 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
 
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def for_each_dim(sizes: Sequence[Any], count: int) -> list[Any]:
+    """ATen takes one stride or padding for all the spatial dimensions."""
+    return list(sizes) * count if len(sizes) == 1 else list(sizes)
+
+
+def is_spatial(node: fx.Node) -> bool:
+    """Return whether it is a convolution or a resize, whose result has the batch, the channels and then positions."""
+    is_resize = node.target in BY_LISTS[:2] and list(argument(node, 1, "indices")[:2]) == [None, None]
+    return node.target is CONVOLUTION or is_resize
 
 
 def rule_of(node: fx.Node) -> Rule | None:
@@ -167,6 +195,36 @@ def _grouped_matmul(node: fx.Node) -> Rule | None:
     return Rule(((None, 0), (0, None), (None,)), (None,) * 3, frozenset([0])) if ranks == [2, 2, 1] else None
 
 
+def _distances(node: fx.Node) -> Rule:
+    """`cdist` takes two sets of points. Its backward takes the gradient before them and the distances after."""
+    rank = _rank(node)
+    pairs, batch = _labels(rank), _labels(rank - 2)
+    first, second = (*batch, rank - 2, None), (*batch, rank - 1, None)
+    if node.target is aten._cdist_backward.default:
+        return Rule((pairs, first, second, pairs), first, frozenset([rank - 1]))
+    return Rule((first, second), pairs)
+
+
+def _convolution(node: fx.Node) -> Rule | None:
+    """It works along the batch, and along a spatial dimension in which it reads no neighbours."""
+    given, rank = named_arguments(node), _rank(node)
+    kernel = shape_of(given["weight"])[2:]
+    steps = [for_each_dim(given[name], rank - 2) for name in ("stride", "padding", "output_padding")]
+    mixed = [dim for dim, sizes in enumerate(zip(kernel, *steps), 2) if sizes != (1, 1, 0, 0)]
+    labels, weight = _labels(rank, whole=[1, *mixed]), (None,) * rank
+    if node.target is CONVOLUTION:
+        return Rule((labels, weight, *[(None,)] * (given["bias"] is not None)), labels)
+    summed = frozenset(label for label in labels if label is not None)
+    return (
+        Rule((labels, labels, weight), weight, summed) if list(given["output_mask"]) == [False, True, False] else None
+    )
+
+
+def _pool(node: fx.Node) -> Rule:
+    labels = _labels(_rank(node), whole=range(-(AVERAGE_POOLS | MAX_POOLS)[node.target], 0))
+    return Rule((labels,) * len(operands_of(node)), labels)
+
+
 def is_indexed(node: fx.Node, dim: int) -> bool:
     """Whether it gathers from, or scatters into, this dimension of its first operand."""
     if node.target not in BY_LISTS:
@@ -182,7 +240,8 @@ def _reduction(node: fx.Node) -> Rule:
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     kept = _labels(rank, whole=dims)
     result = kept if _rank(node) == rank else tuple(label for label in kept if label is not None)
-    if node.target in SUMS or (node.target in EXTREMES and val(node).is_floating_point()):
+    has_variance = node.target is VARIANCE and (named_arguments(node)["correction"] or 0) in (0, 1)
+    if node.target in SUMS or has_variance or (node.target in EXTREMES and val(node).is_floating_point()):
         return Rule((_labels(rank),), result, frozenset(dim for dim in range(rank) if kept[dim] is None))
     return Rule((kept,), result)
 
@@ -233,15 +292,27 @@ def _index(node: fx.Node) -> Rule | None:
 
 
 def _index_put(node: fx.Node) -> Rule | None:
-    """Along the dimensions before the first that is indexed."""
+    """It works along the dimensions that are not indexed, and if it accumulates, it is a sum along the indices."""
     _, *indices, values = operands_of(node)
     given = [dim for dim, index in enumerate(node.args[1]) if index is not None]  # type: ignore[arg-type]
     if given[-1] - given[0] >= len(given) or any(val(index).dtype in (torch.bool, torch.uint8) for index in indices):
         return None
-    rank = _rank(node) - len(given) + max(map(_rank, indices))
-    labels = _labels(_rank(node), whole=range(given[0], _rank(node)))
-    of_values = tuple(dim if dim is not None and dim < given[0] else None for dim in _broadcast(shape_of(values), rank))
-    return Rule((labels, *((None,) * _rank(index) for index in indices), of_values), labels)
+    end = given[0] + max(map(_rank, indices))
+    rank = end + _rank(node) - given[-1] - 1
+    labels = (*range(given[0]), *[None] * len(given), *range(end, rank))
+    operands = (labels, *(_broadcast(shape_of(index), end) for index in indices), _broadcast(shape_of(values), rank))
+    return Rule(operands, labels, frozenset(range(given[0], end) if argument(node, 3, "accumulate", False) else ()))
+
+
+def _gather(node: fx.Node) -> Rule:
+    labels = _labels(_rank(node))
+    return Rule((_labels(_rank(node), whole=[argument(node, 1, "dim")]), labels), labels)
+
+
+def _scatter_add(node: fx.Node) -> Rule:
+    dim, labels = argument(node, 1, "dim") % max(_rank(node), 1), _labels(_rank(node))
+    into = _labels(_rank(node), whole=[dim])
+    return Rule((into, (dim,) if node.target is aten.index_add.default else labels, labels), into, frozenset([dim]))
 
 
 def _index_select(node: fx.Node) -> Rule:
@@ -297,7 +368,9 @@ _UNTAGGED_POINTWISE = (
     aten.copy.default,
     aten.detach.default,
     aten.elu_backward.default,
+    aten.empty_like.default,
     aten.expand.default,
+    aten.fill.Scalar,
     aten.full_like.default,
     aten.gelu.default,
     aten.gelu_backward.default,
@@ -317,16 +390,13 @@ _ALONG_SECOND_ARGUMENT = (
     aten._softmax.default,
     aten.cat.default,
     aten.cumsum.default,
-    aten.gather.default,
     aten.scatter.src,
     aten.scatter.value,
-    aten.scatter_add.default,
 )
 _ALONG_THIRD_ARGUMENT = (
     aten._log_softmax_backward_data.default,
     aten._softmax_backward_data.default,
-    aten.split.Tensor,
-    aten.split_with_sizes.default,
+    *SPLITS,
 )
 _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
@@ -342,8 +412,16 @@ _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     GROUPED: _grouped_matmul,
     aten.flip.default: _flip,
     prims.rev.default: _flip,
-    aten.index.Tensor: _index,
-    aten.index_put.default: _index_put,
+    **dict.fromkeys(BY_LISTS[:2], _index),
+    **dict.fromkeys(BY_LISTS[2:], _index_put),
+    **dict.fromkeys((aten.scatter_add.default, aten.index_add.default), _scatter_add),
+    **dict.fromkeys(
+        (aten._euclidean_dist.default, aten._cdist_forward.default, aten._cdist_backward.default), _distances
+    ),
+    **dict.fromkeys((CONVOLUTION, WEIGHT_GRADIENT), _convolution),
+    **dict.fromkeys(AVERAGE_POOLS | MAX_POOLS, _pool),
+    aten.gather.default: _gather,
+    VARIANCE: _reduction,
     aten.index_select.default: _index_select,
     aten.select_scatter.default: _select_scatter,
     aten.stack.default: _stack,

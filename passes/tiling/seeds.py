@@ -1,14 +1,16 @@
 """Finds the regions of a joint graph, starting from its largest values."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import torch
 from torch import fx
 
 from remat.adapter.ops import op_name
 from remat.passes.analysis.drift import CASTS
-from remat.passes.fx.nodes import is_tensor, val, viewed
+from remat.passes.fx.nodes import computes, is_getitem, is_tensor, storage_root, val, viewed
 from remat.passes.fx.shapes import Symbols, shape_of
 from remat.passes.tiling.attention import attention_region
 from remat.passes.tiling.decompose import can_decompose
@@ -16,11 +18,26 @@ from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING, MIXES_ROWS, Growth
 from remat.passes.tiling.regions import Obstacle, Region
 from remat.passes.tiling.rows import Rows
-from remat.passes.tiling.rules import GROUPED, MATMULS, is_pointwise, operands_of
+from remat.passes.tiling.rules import (
+    CONVOLUTION,
+    FROM_NOTHING,
+    GATHERS,
+    GROUPED,
+    MATMULS,
+    RESHAPES,
+    aten,
+    is_pointwise,
+    is_spatial,
+    operands_of,
+    rule_of,
+)
 
 # A value is still wide at more than this share of the seed's result, which may be split in two or three, as a fused
 # gate and up projection is.
 MOST_NARROW_SHARE = 1 / 4
+MOST_SOURCES = (
+    3  # A region is grown again at most this often, each time as far as a smaller value that it is made from.
+)
 
 
 @dataclass
@@ -29,14 +46,16 @@ class Found:
 
     regions: list[Region] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)
+    limits: list[Obstacle] = field(default_factory=list)  # These keep a region from being larger than it is.
+    whole_bytes: int = 0  # This is the sum over the values that are computed outside the regions.
 
     def is_better_than(self, other: "Found") -> bool:
-        return (len(self.regions), -len(self.obstacles)) > (len(other.regions), -len(other.obstacles))
+        return (self.whole_bytes, len(self.obstacles)) < (other.whole_bytes, len(other.obstacles))
 
 
 def find_regions(graph: Dependencies) -> Found:
     symbols, found = graph.symbols, Found()
-    inputs = {node: _input_elements(node, symbols) for node in graph.nodes if node not in graph.backward}
+    inputs = {node: _input_elements(node, symbols) for node in graph.nodes}
     seeds = [node for node, elements in inputs.items() if 0 < MIN_WIDENING * elements <= symbols.elements(node)]
     visited: set[fx.Node] = set()
     taken: set[fx.Node] = set()
@@ -44,7 +63,9 @@ def find_regions(graph: Dependencies) -> Found:
 
     def add(outcome: Region | Obstacle | None) -> None:
         if isinstance(outcome, Obstacle):
-            found.obstacles.append(outcome)
+            # A weight's gradient may be larger than what it is made from, and yet has to exist.
+            if outcome.seed not in graph.backward or outcome.nodes[-1].op != "output":
+                found.obstacles.append(outcome)
         elif outcome:
             moves = {node for loop in outcome.loops for node in loop.delayed}
             # Two loops that each wait for the other could not be put in any order.
@@ -53,47 +74,71 @@ def find_regions(graph: Dependencies) -> Found:
                 found.obstacles += outcome.obstacles
                 taken.update(outcome.members)
                 delayed.update(moves)
+                visited.update(outcome.remade)
 
-    for seed in sorted(seeds, key=lambda node: (-symbols.elements(node), -inputs[node])):
+    for seed in sorted(seeds, key=lambda node: (node in graph.backward, -symbols.elements(node), -inputs[node])):
         if seed not in visited and seed not in taken:
-            add(_grow(graph, seed, visited))
+            add(_grow(graph, seed, visited, found.limits))
     for node in graph.nodes:
         add(attention_region(graph, node))
     found.regions.sort(key=lambda region: graph.position[region.seed])
+    taken.update(*(region.remade for region in found.regions))
+    found.whole_bytes = sum(symbols.bytes(node) for node in graph.nodes if node not in taken and computes(node))
     return found
 
 
+def _input_of(node: fx.Node, symbols: Symbols) -> fx.Node:
+    """Return the operand that the op's result is made from, as opposed to a weight or an index."""
+    operands = operands_of(node)
+    if node.target in (GROUPED, CONVOLUTION, *GATHERS):
+        return operands[0]
+    return operands[-2] if node.target in MATMULS else max(operands, key=symbols.elements)
+
+
 def _input_elements(node: fx.Node, symbols: Symbols) -> float:
-    """Of the input that a product or a broadcast makes its result from. Infinite for what could be no seed."""
-    if not (node.target in (*MATMULS, GROUPED) or is_pointwise(node)) or not all(
-        map(symbols.can_compute, shape_of(node))
-    ):
+    """Return the size of what an op makes its result from, or infinity if it could be no seed."""
+    if len(shape_of(node)) < 2 or not is_tensor(node) or not all(map(symbols.can_compute, shape_of(node))):
         return math.inf
-    if len(shape_of(node)) < 2 or symbols.elements(node) * torch.float64.itemsize < MIN_INNER_BYTES:
+    if symbols.elements(node) * torch.float64.itemsize < MIN_INNER_BYTES or not val(node).is_floating_point():
         return math.inf
-    if node.target is GROUPED:
-        return symbols.elements(operands_of(node)[0])
-    if node.target not in MATMULS:
-        operands = operands_of(node)
-        return max(map(symbols.elements, operands)) if operands and val(node).is_floating_point() else math.inf
-    # An adapter's second product only undoes the narrowing of its first.
-    source = operand = operands_of(node)[-2]
+    operands = operands_of(node)
+    # An op of one operand, or one that joins several, only copies what is there.
+    if len(operands) < 2 or node.target in (aten.cat.default, aten.stack.default) or not rule_of(node):
+        return math.inf
+    if is_pointwise(node):
+        return max(min(symbols.elements(each), symbols.elements(storage_root(each))) for each in operands)
+    source = operand = _input_of(node, symbols)
     while is_tensor(source) and (viewed(source) or op_name(source.target) in CASTS):
         source = source.all_input_nodes[0]
-    if source.target in MATMULS and symbols.elements(node) < MIN_WIDENING * symbols.elements(operands_of(source)[-2]):
+    # An adapter's second product only undoes the narrowing of its first.
+    is_adapter = node.target in MATMULS and source.target in MATMULS
+    if is_adapter and symbols.elements(node) < MIN_WIDENING * symbols.elements(operands_of(source)[-2]):
         return math.inf
     return symbols.elements(operand)
 
 
-def _grow(graph: Dependencies, seed: fx.Node, visited: set[fx.Node]) -> Region | Obstacle | None:
-    symbols = graph.symbols
-    narrow = int(max(_input_elements(seed, symbols), symbols.elements(seed) * MOST_NARROW_SHARE))
+def _grow(
+    graph: Dependencies, seed: fx.Node, visited: set[fx.Node], limits: list[Obstacle]
+) -> Region | Obstacle | None:
+    symbols, given = graph.symbols, int(_input_elements(seed, graph.symbols))
+    narrow = int(max(given, symbols.elements(seed) * MOST_NARROW_SHARE))
     outcome, wide = _along_every_axis(graph, seed, narrow)
     # A smaller seed has other narrow values, so it may well succeed where this one has failed.
     visited.update(node for node in wide if symbols.elements(node) == symbols.elements(seed))
-    if isinstance(outcome, Region) and seed.target in MATMULS and (source := _broadcast_into(seed, symbols)):
-        wider, _ = _along_every_axis(graph, seed, symbols.elements(source))
-        return wider if isinstance(wider, Region) else outcome
+    if given < narrow and not isinstance(outcome, Region) and any(map(is_getitem, wide)):
+        # The parts of a split are wide too, however many there are.
+        parted, _ = _along_every_axis(graph, seed, given)
+        outcome = parted if isinstance(parted, Region) else outcome
+    first = outcome
+    for elements in islice(_sources(seed, symbols), MOST_SOURCES) if isinstance(first, Region) else ():
+        assert isinstance(outcome, Region)
+        larger, _ = _along_every_axis(graph, seed, elements)
+        if isinstance(larger, Obstacle):
+            limits.append(larger)
+        elif larger and larger.least_bytes(symbols) < outcome.least_bytes(symbols):
+            outcome = larger
+    if outcome is not first:
+        return outcome
     returned = max(map(symbols.elements, graph.returned), default=0)
     is_one_loop = isinstance(outcome, Region) and len(outcome.loops) == 1
     if not is_one_loop and not graph.backward and returned < narrow:
@@ -104,33 +149,46 @@ def _grow(graph: Dependencies, seed: fx.Node, visited: set[fx.Node]) -> Region |
     return outcome
 
 
-def _broadcast_into(product: fx.Node, symbols: Symbols) -> fx.Node | None:
-    """The far smaller value that a product's input is made from, as where each frame meets each label."""
-    source = operand = operands_of(product)[-2]
-    while (is_pointwise(source) or viewed(source)) and operands_of(source):
-        source = max(operands_of(source), key=symbols.elements)
-        if MIN_WIDENING * symbols.elements(source) <= symbols.elements(operand):
-            return source
-    return None
+def _sources(seed: fx.Node, symbols: Symbols) -> Iterator[int]:
+    """Yield the sizes of the ever smaller values that the seed's input is made from, back to a matrix product."""
+    source = _input_of(seed, symbols)
+    elements = int(_input_elements(seed, symbols))
+    while source.target not in (*MATMULS, GROUPED) and (source.target in RESHAPES or rule_of(source)):
+        if not operands_of(source) or (source.target in FROM_NOTHING and not viewed(source)):
+            return
+        source = _input_of(source, symbols)
+        if MIN_WIDENING * symbols.elements(source) <= elements:
+            yield (elements := symbols.elements(source))
 
 
 def _along_every_axis(graph: Dependencies, seed: fx.Node, narrow: int) -> tuple[Region | Obstacle | None, set[fx.Node]]:
     """The region with every axis along which it can be cut, outermost first; and the wide values that were met."""
-    shape = shape_of(seed)
-    dims = [len(shape) - 2] if seed.target in MATMULS else [dim for dim, size in enumerate(shape[:-1]) if size != 1]
-    pending = [Rows(dim, shape[dim]) for dim in reversed(dims)]
-    regions, obstacle, wide = [], None, set()
+    shape, symbols = shape_of(seed), graph.symbols
+    dims = [dim for dim, size in enumerate(shape if is_spatial(seed) else shape[:-1]) if size != 1]
+    pending = [(Rows(dim, shape[dim]), False) for dim in reversed([len(shape) - 2] if seed.target in MATMULS else dims)]
+    regions, obstacles, wide = [], [], set()
     while pending:
-        growth = Growth(graph, seed, pending.pop(), narrow)
+        rows, overlaps = pending.pop()
+        growth = Growth(graph, seed, rows, narrow, overlaps)
         outcome = growth.region()
         wide |= growth.wide
-        pending.extend(reversed(growth.shorter_axes))
+        pending += [(shorter, overlaps) for shorter in reversed(growth.shorter_axes)]
+        pending += [(rows, True)] * growth.needs_halos
         if isinstance(outcome, Region):
             regions.append(outcome)
-        elif outcome and (not obstacle or obstacle.reason == MIXES_ROWS):  # any other reason may have a cure
-            obstacle = outcome
-    if not regions:
-        return obstacle, wide
-    longest = max(regions, key=lambda region: (-len(region.loops), graph.symbols.planned(region.axes[0].length)))
-    alike = [region.axes[0] for region in regions if replace(region, axes=longest.axes) == longest]
-    return replace(longest, axes=tuple(alike)), wide
+        elif outcome:
+            obstacles.append(outcome)
+    if not regions:  # Any other reason than that an op mixes the rows may have a cure.
+        return next(
+            (each for each in obstacles if each.reason != MIXES_ROWS), obstacles[-1] if obstacles else None
+        ), wide
+    plain = [region for region in regions if not region.axes[0].overlaps]
+    best = min(regions, key=lambda region: region.least_bytes(symbols))
+    if not plain:
+        return best, wide
+    longest = max(plain, key=lambda region: (-len(region.loops), symbols.planned(region.axes[0].length)))
+    alike = [region.axes[0] for region in plain if replace(region, axes=longest.axes) == longest]
+    longest = replace(longest, axes=tuple(alike))
+    # Halos are computed twice, so they have to save much more.
+    is_far_lower = MIN_WIDENING * best.least_bytes(symbols) <= longest.least_bytes(symbols)
+    return best if best.axes[0].overlaps and is_far_lower else longest, wide

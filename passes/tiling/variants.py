@@ -4,7 +4,6 @@ Tiling runs the ops around a wide value, such as a language model's logits, on a
 tile of it has to exist at once. It changes the order in which sums over rows are taken, and nothing else.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +19,7 @@ from remat.passes.fx.editing import copy_of
 from remat.passes.fx.nodes import HOISTED, source_line
 from remat.passes.fx.shapes import Symbols
 from remat.passes.tiling.bodies import Body, bodies_of
+from remat.passes.tiling.comparisons import protect_comparisons, with_comparisons_in_the_forward
 from remat.passes.tiling.decompose import can_decompose, decompose
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.hoisting import hoist
@@ -28,7 +28,7 @@ from remat.passes.tiling.rewrite import Rewritten, rewrite
 from remat.passes.tiling.seeds import Found, find_regions
 from remat.util.units import size_text
 
-MOST_DECOMPOSITIONS = 5  # rounds: each may uncover the next op that has no rule
+MOST_DECOMPOSITIONS = 8  # rounds: each may uncover the next op that has no rule
 MIN_ROWS_PER_TILE = 16  # each tile reads the whole weight, so with fewer rows a product mostly waits for memory
 LIVE_PER_TILE = 4  # about so many values of a tile's largest size exist at once
 MOST_REWRITES = 3  # each is searched for plans of its own, so the last takes all the regions that are left
@@ -72,6 +72,10 @@ class Tilings:
     ) -> None:
         self._outputs, self._size_of, self._frozen, self._restrictions = num_fwd_outputs, size_of, frozen, restrictions
         self._joint, self._graph, self._found = self._decomposed(joint)
+        if moved := with_comparisons_in_the_forward(self._joint, self._graph, self._found.regions):
+            graph, found = self._regions_of(moved)
+            if _limits(graph, found).keys() >= _limits(self._graph, self._found).keys():
+                self._joint, self._graph, self._found = moved, graph, found
         for name in [region.seed.name for region in self._found.regions]:
             self._hoist(name, may_hold_gradients)
 
@@ -84,17 +88,27 @@ class Tilings:
         graph, found = self._regions_of(joint)
         best = joint, graph, found
         for _ in range(MOST_DECOMPOSITIONS):
-            curable = [
-                o.nodes for o in found.obstacles if all(can_decompose(n) and not self._frozen(n) for n in o.nodes)
-            ]
-            if not curable:
+            if not (curable := self._curable(graph, found)):
                 break
             joint, copies = copy_of(joint)
-            if not sum(decompose(copies[node]) for node in dict.fromkeys(itertools.chain(*curable))):
+            if not sum(decompose(copies[node]) for node in curable):
                 break
             graph, found = self._regions_of(joint)
             best = (joint, graph, found) if found.is_better_than(best[2]) else best
         return best
+
+    def _curable(self, graph: Dependencies, found: Found) -> list[fx.Node]:
+        """Return the ops to decompose. Equal ops of no smaller size go with them, or each layer would take a round."""
+
+        def is_curable(node: fx.Node) -> bool:
+            return can_decompose(node) and not self._frozen(node)
+
+        def size(node: fx.Node) -> int:
+            return max(map(graph.symbols.elements, [node, *node.all_input_nodes]))
+
+        nodes = [node for o in (*found.obstacles, *found.limits) if all(map(is_curable, o.nodes)) for node in o.nodes]
+        least = {node.target: size(node) for node in sorted(nodes, key=size, reverse=True)}
+        return [n for n in graph.nodes if n.target in least and size(n) >= least[n.target] and is_curable(n)]
 
     def _hoist(self, seed: str, may_hold_gradients: bool) -> None:
         """Unless a region would then be lost, or could not be cut as finely."""
@@ -112,7 +126,9 @@ class Tilings:
 
     @cached_property
     def _restricted(self) -> tuple[Legality, Overrides]:
-        return self._restrictions(self._joint)
+        legality, overrides = self._restrictions(self._joint)
+        protect_comparisons(self._joint.graph, legality)
+        return legality, overrides
 
     @cached_property
     def schemes(self) -> list[Scheme]:
@@ -158,16 +174,10 @@ def _most_useful_tiles(region: Region, symbols: Symbols, has_backward: bool) -> 
 
     Without a backward, nothing is recomputed, so a tile may hold many values of its largest size at once.
     """
-    positions = max(_most_tiles_along(axis, symbols) for axis in region.axes)
+    positions = max(axis.most_tiles(symbols) for axis in region.axes)
     most = max(min(positions, symbols.planned(region.rows) // MIN_ROWS_PER_TILE), 1)
     ratio = LIVE_PER_TILE * region.inner_bytes / max(region.edge_bytes, 1) if has_backward else most
     return min(1 << (most.bit_length() - 1), _power_above(ratio))
-
-
-def _most_tiles_along(axis: Axis, symbols: Symbols) -> int:
-    """Tracing would take a symbolic length that happens to be 1 for one that always is."""
-    length = axis.end - axis.start
-    return length if isinstance(length, int) else symbols.planned(length) // 2
 
 
 def _halving(sizes: list[int], limits: list[int]) -> Iterator[list[int]]:
@@ -187,7 +197,7 @@ def _power_above(ratio: float) -> int:
 
 def _axis(region: Region, count: int, symbols: Symbols) -> Axis:
     """The outermost axis that divides evenly, whose tiles are contiguous; failing that, the longest."""
-    axes = [axis for axis in region.axes if _most_tiles_along(axis, symbols) >= count]
+    axes = [axis for axis in region.axes if axis.most_tiles(symbols) >= count]
     even = [axis for axis in axes if isinstance(axis.length, int) and axis.length % count == 0]
     return even[0] if even else max(axes, key=lambda axis: symbols.planned(axis.length))
 
@@ -195,7 +205,7 @@ def _axis(region: Region, count: int, symbols: Symbols) -> Axis:
 def _describe(region: Region, count: int, symbols: Symbols) -> str:
     is_hoisted = any(node.meta.get(HOISTED) for node in region.members)
     text = f"{_name(region.seed)}: {symbols.planned(region.rows)} rows in {count} tiles"
-    return text + ", with their gradients in the forward" * is_hoisted
+    return text + " that overlap" * region.axes[0].overlaps + ", with their gradients in the forward" * is_hoisted
 
 
 def _name(seed: fx.Node) -> str:

@@ -61,7 +61,7 @@ def has_decomposition(op: Any) -> bool:
 
 
 def decomposition_of(op: Any, call: Callable[..., Any], examples: list[Any], like: Any) -> fx.Graph | None:
-    """The graph of a `call` of `op` on fake tensors, one level down.
+    """The graph of a `call` of `op` on fake tensors, one level down. With no `op`, it is that of the call as it is.
 
     Dynamo has its guards by now, so there is none if it would assume anything of sizes. Before 2.13 torch cannot tell
     that, so there is none for symbolic sizes.
@@ -76,7 +76,8 @@ def decomposition_of(op: Any, call: Callable[..., Any], examples: list[Any], lik
         (no_guards or nullcontext)(),
     ):
         try:
-            graph = make_fx(call, decomposition_table={op: decomposition_table[op]})(*examples).graph
+            table = {op: decomposition_table[op]} if op else {}
+            graph = make_fx(call, decomposition_table=table)(*examples).graph
         except RuntimeError:  # some need values, or refuse a symbolic size
             return None
     graph.eliminate_dead_code()

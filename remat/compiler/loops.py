@@ -16,7 +16,8 @@ from remat.passes.fx.clean import results
 from remat.passes.fx.nodes import REPEATS
 from remat.passes.fx.sizes import Sizes
 from remat.passes.lowering import Facts
-from remat.passes.tiling.tiles import STORED, Template, Tile
+from remat.passes.tiling.tiles import Template
+from remat.passes.tiling.writer import STORED, Tile
 from remat.plan.cost.seconds import work_of
 from remat.plan.graph import Graph, Op, Plan, Work
 from remat.plan.search.frontier import Frontier

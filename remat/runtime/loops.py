@@ -14,6 +14,7 @@ class Cut(NamedTuple):
 
     dim: int
     lead: int
+    step: int = 1  # The dimension has this many elements to a position.
 
 
 class Result(NamedTuple):
@@ -84,8 +85,9 @@ class TileLoop:
 def _tile(position: Position, start: int, end: int, tensor: torch.Tensor, cut: Cut | None) -> torch.Tensor:
     if cut is None:
         return tensor
-    low = 0 if position.is_first else cut.lead + start
-    return tensor.narrow(cut.dim, low, (tensor.size(cut.dim) if position.is_last else cut.lead + end) - low)
+    low = 0 if position.is_first else cut.lead + start * cut.step
+    high = tensor.size(cut.dim) if position.is_last else cut.lead + end * cut.step
+    return tensor.narrow(cut.dim, low, high - low)
 
 
 # This is never emptied, since the graphs that `remat.partitioner` returns can outlive all that made them.
