@@ -12,7 +12,7 @@ from bench.workloads.models import WORKLOADS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compiler", choices=["inductor", "eager"], default="inductor")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["moe", "gat"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["moe", "gat", "unet_3d", "vae_decoder"])
 
 
 def run(args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bench.workloads.graph_attention import GraphAttention
 from bench.workloads.unet import Stage, UNet
+from bench.workloads.vae import LATENT_CHANNELS, Decoder
 
 # Left unset, a classifier fills it in during its first step, and is compiled again for its second.
 PROBLEM_TYPE = "single_label_classification"
@@ -164,6 +165,24 @@ def unet(small: bool) -> Workload:
     model = UNet(widths)
     batch = {"pixel_values": torch.randn(rows, 3, side, side), "labels": torch.randn(rows, 3, side, side)}
     return Workload(model, batch, _instances(model, Stage))
+
+
+@_workload
+def unet_3d(small: bool) -> Workload:
+    """A U-Net on one volume, so that there is no batch to divide."""
+    widths, size = ([8, 16], (64, 32, 32)) if small else ([16, 32, 64], (128, 64, 64))
+    model = UNet(widths, dims=3)
+    batch = {"pixel_values": torch.randn(1, 3, *size), "labels": torch.randn(1, 3, *size)}
+    return Workload(model, batch, _instances(model, Stage))
+
+
+@_workload
+def vae_decoder(small: bool) -> Workload:
+    """A VAE's decoder on one image, with a loss on its pixels."""
+    widths, side = ([32, 16], 96) if small else ([128, 64, 32], 128)
+    model, pixels = Decoder(widths), side * 2 ** (len(widths) - 1)
+    batch = {"latents": torch.randn(1, LATENT_CHANNELS, side, side), "labels": torch.randn(1, 3, pixels, pixels)}
+    return Workload(model, batch, list(model.blocks))
 
 
 @_workload

@@ -8,16 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 COLOURS = 3
+CONVOLUTIONS = {2: nn.Conv2d, 3: nn.Conv3d}
+POOLS = {2: F.avg_pool2d, 3: F.avg_pool3d}
 
 
 class Stage(nn.Module):
     """Two normalised convolutions."""
 
-    def __init__(self, channels_in: int, channels_out: int) -> None:
+    def __init__(self, channels_in: int, channels_out: int, dims: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(channels_in, channels_out, 3, padding=1)
+        self.first = CONVOLUTIONS[dims](channels_in, channels_out, 3, padding=1)
         self.first_norm = nn.GroupNorm(4, channels_out)
-        self.second = nn.Conv2d(channels_out, channels_out, 3, padding=1)
+        self.second = CONVOLUTIONS[dims](channels_out, channels_out, 3, padding=1)
         self.second_norm = nn.GroupNorm(4, channels_out)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,20 +35,21 @@ class UpStage(Stage):
 
 
 class UNet(nn.Module):
-    """Predicts an image from an image, with a level for each width."""
+    """Predicts an image from an image, or a volume from a volume, with a level for each width."""
 
-    def __init__(self, widths: Sequence[int]) -> None:
+    def __init__(self, widths: Sequence[int], dims: int = 2) -> None:
         super().__init__()
-        self.stem = Stage(COLOURS, widths[0])
-        self.down = nn.ModuleList(Stage(narrow, wide) for narrow, wide in pairwise(widths))
-        self.up = nn.ModuleList(UpStage(wide + narrow, narrow) for wide, narrow in pairwise(widths[::-1]))
-        self.head = nn.Conv2d(widths[0], COLOURS, 1)
+        self.pool = POOLS[dims]
+        self.stem = Stage(COLOURS, widths[0], dims)
+        self.down = nn.ModuleList(Stage(narrow, wide, dims) for narrow, wide in pairwise(widths))
+        self.up = nn.ModuleList(UpStage(wide + narrow, narrow, dims) for wide, narrow in pairwise(widths[::-1]))
+        self.head = CONVOLUTIONS[dims](widths[0], COLOURS, 1)
 
     def forward(self, pixel_values: Tensor, labels: Tensor) -> dict[str, Tensor]:
         x, skips = self.stem(pixel_values), []
         for stage in self.down:
             skips.append(x)
-            x = stage(F.avg_pool2d(x, 2))
+            x = stage(self.pool(x, 2))
         for stage in self.up:
             x = stage(x, skips.pop())
         prediction = self.head(x)

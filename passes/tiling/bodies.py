@@ -6,12 +6,13 @@ exist whole anyway, and those that may not be recomputed, which are made whole f
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeAlias
 
 from torch import fx
 
 from remat.passes.tiling.regions import Axis, Loop, Region
-from remat.passes.tiling.rows import RESULT, Rows, TiledOp, follow
+from remat.passes.tiling.rows import RESULT, Rows, TiledOp, adds_to_a_sum, follow
 from remat.passes.tiling.rules import FROM_NOTHING, TRANSPOSES, operands_of
 
 Piece: TypeAlias = tuple[fx.Node, Rows | None]  # a value, and where it is cut, if it is
@@ -70,7 +71,7 @@ class _Walk:
                 return
             seen.add((node, rows))
             if op := self.axis.ops[node] if node in own else self._op_from_outside(node, rows):
-                for operand, cut in zip(operands_of(node), op.operands):
+                for operand, cut in islice(zip(operands_of(node), op.operands), adds_to_a_sum(node, op), None):
                     visit(operand, cut)
                 ops.append((node, op))
             else:

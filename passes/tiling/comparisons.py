@@ -62,7 +62,7 @@ def _may_move(node: fx.Node, graph: Dependencies, region: Region) -> bool:
     return (
         graph.backward.isdisjoint([*sources, *sizes])
         and all(size.op == "placeholder" for size in sizes)
-        and all(source in region.members and region.axes[0].ops[source].result for source in sources)
+        and all(source in region.members and region.axes[0].ops[source].result for source in map(storage_root, sources))
     )
 
 

@@ -41,7 +41,7 @@ from remat.passes.tiling.rules import (
     WINDOWS,
     compares_floats,
     is_pointwise,
-    is_spatial,
+    feature_dim,
     operands_of,
     rule_of,
 )
@@ -105,7 +105,6 @@ class Growth:
         remade = mask_ops(self.graph, self._entering(), self._narrow_elements)
         edge = {node for node, _ in self._entering()}.union(*(loop.leaving for loop in loops)) - remade
         made_whole = self.graph.in_order({producer(storage_root(node)) for node in edge if self._is_large(node)})
-        shape = shape_of(self.seed)
         return Region(
             self.seed,
             (self._axis(),),
@@ -113,12 +112,12 @@ class Growth:
             frozenset(whole),
             inner_bytes,
             self._largest(node for node in edge if not self._is_large(node)),
-            product(size for dim, size in enumerate(shape) if dim != (1 if is_spatial(self.seed) else len(shape) - 1)),
+            product(size for dim, size in enumerate(shape_of(self.seed)) if dim != feature_dim(self.seed)),
             remade,
             tuple(
                 Obstacle(node, (node,), self._why_refused(node))
                 for node in (*made_whole, *between)
-                if has_no_rule(node)
+                if has_no_rule(node) and not viewed(node)
             ),
         )
 
@@ -347,8 +346,9 @@ class Growth:
         if end < 1:
             raise _Stopped([self.seed], UNEVEN)
         _, wanted = spans_of([(node, self.ops[node]) for node in self.graph.in_order(self.ops)], (), end, False)
-        halo = max((span.high - span.low for (node, _), span in wanted.items() if node in self.wide), default=0)
-        return Axis(self.ops, 0, end, end, halo)
+        elements = self.graph.symbols.elements
+        halos = (float(span.high - span.low) * elements(node) for (node, _), span in wanted.items() if node in self.wide)
+        return Axis(self.ops, 0, end, end, max(halos, default=0) / max(map(elements, self.wide)))
 
 
 def _is_static(size: Size) -> bool:

@@ -80,7 +80,7 @@ class OverlappingWriter(Writer):
     def _part(self, node: fx.Node, rows: Rows | None, span: Span) -> Any:
         """Return this span of a value, out of the longer one that its other readers may need."""
         if rows is None:
-            return self._inputs[node, None]
+            return self._piece(node, None)
         builder, dim = self._builder, rows.dim + (rows.outer != 1)
         if (node, rows) not in self._pieces:
             self._spans[node, rows] = wanted = self._wanted[node, rows]

@@ -7,6 +7,8 @@ from functools import cached_property
 
 from torch import fx
 
+from remat.passes.fx.nodes import storage_root
+from remat.passes.tiling.rules import FROM_NOTHING
 from remat.passes.fx.shapes import Size, Symbols
 from remat.passes.tiling.rows import TiledOp
 
@@ -21,7 +23,7 @@ class Axis:
     start: int
     end: Size
     length: Size  # in the seed
-    halo: Size = 0  # The longest piece of a wide value has this many positions more than its tile.
+    halo: float = 0  # The largest piece takes as much more room than its tile as this many positions do.
 
     @cached_property
     def overlaps(self) -> bool:
@@ -36,7 +38,7 @@ class Axis:
 
     def least_share(self, symbols: Symbols) -> float:
         """Return how much of a wide value the smallest tile holds, with its halo."""
-        return 1 / max(self.most_tiles(symbols), 1) + float(self.halo) / max(symbols.planned(self.end), 1)
+        return 1 / max(self.most_tiles(symbols), 1) + self.halo / max(symbols.planned(self.end), 1)
 
 
 @dataclass(frozen=True)
@@ -81,5 +83,8 @@ class Region:
         return self.axes[0].ops.keys()
 
     def least_bytes(self, symbols: Symbols) -> float:
-        """Return about how large its largest values are in the smallest tiles, with those that enter and leave."""
-        return self.inner_bytes * min(axis.least_share(symbols) for axis in self.axes) + self.edge_bytes
+        """Return about how large its largest value is in the smallest tiles, with the largest that it needs whole."""
+        read = (source for node in self.members for source in node.all_input_nodes if source not in self.members)
+        computed = (storage_root(node) for node in read if node not in self.remade and node.target not in FROM_NOTHING)
+        whole = max((symbols.bytes(node) for node in computed if node.op != "placeholder"), default=0)
+        return self.inner_bytes * min(axis.least_share(symbols) for axis in self.axes) + max(whole, self.edge_bytes)

@@ -93,6 +93,11 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
     return op or None
 
 
+def adds_to_a_sum(node: fx.Node, op: TiledOp) -> bool:
+    """Return whether it scatters each tile's rows. No tile then reads its first operand, which is added afterwards."""
+    return node.target in SCATTERS and op.result is None
+
+
 def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
     """Return the shorter axes into which a reshape, a split or a concatenation divides `rows`, outermost first."""
     if (blocks := _blocks(node, rows.dim)) and rows.outer == 1 and (length := exact_quotient(rows.length, blocks)):

@@ -101,10 +101,10 @@ def for_each_dim(sizes: Sequence[Any], count: int) -> list[Any]:
     return list(sizes) * count if len(sizes) == 1 else list(sizes)
 
 
-def is_spatial(node: fx.Node) -> bool:
-    """Return whether it is a convolution or a resize, whose result has the batch, the channels and then positions."""
+def feature_dim(node: fx.Node) -> int:
+    """Return the dimension that lies within each row: the channels of a convolution or a resize, or else the last."""
     is_resize = node.target in BY_LISTS[:2] and list(argument(node, 1, "indices")[:2]) == [None, None]
-    return node.target is CONVOLUTION or is_resize
+    return 1 if node.target is CONVOLUTION or is_resize else _rank(node) - 1
 
 
 def rule_of(node: fx.Node) -> Rule | None:

@@ -27,7 +27,7 @@ from remat.passes.tiling.rules import (
     RESHAPES,
     aten,
     is_pointwise,
-    is_spatial,
+    feature_dim,
     operands_of,
     rule_of,
 )
@@ -164,7 +164,7 @@ def _sources(seed: fx.Node, symbols: Symbols) -> Iterator[int]:
 def _along_every_axis(graph: Dependencies, seed: fx.Node, narrow: int) -> tuple[Region | Obstacle | None, set[fx.Node]]:
     """The region with every axis along which it can be cut, outermost first; and the wide values that were met."""
     shape, symbols = shape_of(seed), graph.symbols
-    dims = [dim for dim, size in enumerate(shape if is_spatial(seed) else shape[:-1]) if size != 1]
+    dims = [dim for dim, size in enumerate(shape) if size != 1 and dim != feature_dim(seed)]
     pending = [(Rows(dim, shape[dim]), False) for dim in reversed([len(shape) - 2] if seed.target in MATMULS else dims)]
     regions, obstacles, wide = [], [], set()
     while pending:

@@ -101,7 +101,7 @@ class Writer:
 
     def _piece(self, node: fx.Node, rows: Rows | None) -> Any:
         if rows is None:
-            return self._inputs[node, None]
+            return self._inputs.get((node, None))  # What a scatter adds to is no input.
         if (node, rows) not in self._pieces:
             piece = self._inputs[node, rows]
             if rows.outer != 1:  # it has gaps, and so cannot be flattened again as a view
