@@ -105,6 +105,7 @@ class Compilation:
                 with_stack_space(program.untiled.code, program.hints, absent)
         self.runner.traced = dynamo.without_wrapper(traced)
         compiled = guard_overlaps(dynamo.untraced(self.runner.call), module, self.inputs, written_inputs(program.joint))
+        del self.inputs, self.examples, self.model_call  # AOTAutograd keeps this object, which must keep no model.
         return with_lazy_outputs(compiled, lazy, count) if lazy else compiled
 
     def setting(self) -> Setting:

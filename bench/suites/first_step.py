@@ -8,17 +8,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from typing import TypeVar
-from unittest import mock
 
 import torch
 
 from bench.harness import methods
-from bench.harness.trial import Trial, time_in_turn, time_ratio
+from bench.harness.trial import Trial
 from bench.workloads.models import Workload, causal_lm
-from remat.passes.codegen import outlining
 
 Result = TypeVar("Result")
-WARM_ROUNDS, ROUNDS = 5, 15
+WARM_ROUNDS = 5
 CONTENDERS = {"stock Inductor": (methods.inductor, {}), "remat": (methods.remat_model, {"budget": "50%"})}
 
 
@@ -36,20 +34,6 @@ def _two_steps_seconds(name: str, layers: int) -> float:
     return time.perf_counter() - start
 
 
-def _steps(layers: int) -> str:
-    """Beside the same plan with each graph compiled whole, as is one whose layers all differ."""
-    torch.set_num_threads(1)
-    workload, (method, options) = _llama(layers), CONTENDERS["remat"]
-    outlined, whole = Trial.of(workload, method, **options), Trial.of(workload, method, **options, progress=False)
-    outlined.warm_up()
-    with mock.patch.object(outlining, "cuts_at_repeats", return_value=None):
-        whole.warm_up()
-    peaks = [trial.figures()["peak_bytes"] for trial in (outlined, whole)]
-    time_in_turn([outlined, whole], ROUNDS)
-    times = "{median:.2f} ({low:.2f}-{high:.2f})".format(**time_ratio(outlined, whole))
-    return f"peak: {peaks[0]:,} bytes, and {peaks[1]:,} compiled whole\nratio of a step's time to that: {times}"
-
-
 def in_a_fresh_process(function: Callable[..., Result], *args: object, cache: str | None = None) -> Result:
     """With Inductor's cache in that directory, or else in an empty one."""
     with tempfile.TemporaryDirectory() as empty:
@@ -61,7 +45,6 @@ def in_a_fresh_process(function: Callable[..., Result], *args: object, cache: st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--steps", action="store_true", help="also measure the steps that follow")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as caches:
 
@@ -74,8 +57,6 @@ def main() -> None:
         for state, rounds in (("cold", 1), ("warm", WARM_ROUNDS)):
             pairs = [[seconds(name, state) for name in CONTENDERS] for _ in range(rounds)]
             print(f"ratio, {state}: {statistics.median(ours / stock for stock, ours in pairs):.2f}", flush=True)
-        if arguments.steps:
-            print(in_a_fresh_process(_steps, arguments.layers, cache=os.path.join(caches, "remat")))
 
 
 if __name__ == "__main__":

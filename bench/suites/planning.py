@@ -19,8 +19,9 @@ from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from bench.workloads.models import token_batch
-from remat.adapter import inductor
+from remat.adapter import aot, inductor
 from remat.adapter.stock import copy_of
+from remat.compiler.lowered import Conditions
 from remat.compiler.program import Program
 from remat.compiler.setting import Setting
 from remat.options import Options
@@ -43,7 +44,7 @@ def at_partition(layers: int, action: Callable[..., None]) -> None:
         raise _Done
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return inductor.compile_with(module, inputs, {}, partition, None, None)  # type: ignore[arg-type]
+        return inductor.trace_with(module, inputs, {}, aot.Stages(partition, None, None, None), False)  # type: ignore[arg-type]
 
     config = transformers.LlamaConfig(
         num_hidden_layers=layers, hidden_size=256, intermediate_size=704, num_attention_heads=4, vocab_size=512
@@ -59,8 +60,8 @@ def at_partition(layers: int, action: Callable[..., None]) -> None:
 def _remat(joint: fx.GraphModule, num_fwd_outputs: int, static: set[str]) -> None:
     """All that the backend does between the joint graph and the two graphs."""
     program = Program(joint, num_fwd_outputs, Setting(Options(), True, lambda node: node.name in static))
-    candidates = program.candidates(program.hints)
-    program.emit(candidates.within(int(candidates.baseline.peak_bytes * BUDGET)) or candidates.lowest(), barriers=True)
+    candidates = program.candidates(conditions := Conditions(program.hints, is_alone=True))
+    program.emit(candidates.within(int(candidates.baseline.peak_bytes * BUDGET)) or candidates.lowest(), conditions)
 
 
 def measure(layers: int, with_stock: bool) -> dict[str, float]:

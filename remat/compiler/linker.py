@@ -62,6 +62,9 @@ class _Linker:
         self.backward = [line for instruction in schedule[turn + 1 :] for line in self._lines(*instruction)]
         self.tangents = [node for node in kernels.inputs if aot.is_backward_input(node)]
         self.symbols = set(kernels.input_sizes)
+        for lines in (self.forward, self.backward):
+            for index, _ in filter(None, (line.kernel for line in lines)):
+                kernels.check_dtypes(index, lines is self.backward)
 
     def _values_in(self, nodes: Iterable[object]) -> list[int]:
         return [value for node in nodes if isinstance(node, fx.Node) for value in self.lowering.values_behind(node)]

@@ -63,6 +63,7 @@ class Kernels:
         """`ops` are the planner's, one for each kernel, at any sizes."""
         self.lowering, self._kernels, self.ops, self._functions = lowering, kernels, ops, functions
         self.given = as_broadcast_zeros(lowering.joint.graph, set(absent_tangents))
+        self.check_dtypes = cache(self._check_dtypes)
         self.printer, self._dtypes = Printer(lowering.target_of), DtypeChecker(lowering.joint)
         self.inputs = lowering.joint.graph.find_nodes(op="placeholder")
         self.input_sizes: dict[sympy.Symbol, str] = {}
@@ -147,13 +148,15 @@ class Kernels:
         nodes = (self.lowering.value_nodes[value] for value in self.ops[index].inputs)
         return checked_weights(self._members(index), set(nodes))
 
+    def _check_dtypes(self, index: int, in_backward: bool) -> None:
+        for node in self._members(index):
+            if note := annotation(node, in_backward):
+                self._dtypes.check(node, note)
+
     def _statements(self, index: int, in_backward: bool, keeps_state: bool, dying: tuple[int, ...]) -> Statements:
         """`keeps_state` has a random op save or replay its generator's state. It may write over the `dying` inputs."""
         op, root, nodes = self.ops[index], self.root(index), self.lowering.value_nodes
         assert root
-        for node in self._members(index):
-            if note := annotation(node, in_backward):
-                self._dtypes.check(node, note)
         variables = {nodes[value]: f"v{value}" for value in op.inputs} | {nodes[v]: f"o{v}" for v in op.mutates}
         is_rerun = in_backward and not op.backward
         kept = self.lowering.facts.legality.kept if is_rerun else ()

@@ -96,12 +96,15 @@ class _Reader:
         if self.stream.peek() not in ("[", ""):
             raise self._fault(place, "Input should be an array")
         most = next(limit.max_length for limit in field.metadata if hasattr(limit, "max_length"))
-        validate = _validator(get_args(field.annotation)[0])
+        validate = _validator(kind := get_args(field.annotation)[0])
         for index, _ in enumerate(self.stream.entries("[]")):
             if index == most:
                 raise self._fault(place, f"Array should have at most {most} items")
             at = (*place, index)
-            yield self._checked_tiling(at) if place == ("tilings",) else self._validated(validate, self._item(at), at)
+            if place == ("tilings",):
+                yield self._checked_tiling(at)
+            else:
+                yield self.record(kind, at) if kind is PlanRecord else self._validated(validate, self._item(at), at)
 
     def _checked_tiling(self, place: Place) -> int:
         """Only its position is kept."""

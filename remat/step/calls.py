@@ -42,6 +42,7 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
+@fx.node.has_side_effect  # It has to stay in its graph even if no input gets a gradient.
 @dynamo.untraced
 def backward_for_compiled_autograd(ticket: int, *tangents: Any) -> list[Any]:
     call = _calls[int(ticket)]

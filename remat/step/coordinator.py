@@ -66,6 +66,7 @@ class Coordinator:
                 if not graph.has_backward:
                     return Call(planned)  # It is a step by itself.
                 self.step, step.measurement = step, self.measurer.step_starts(step, planned, args)
+            self.measurer.call_starts(step, args)
             call = step.add(shared or planned, event)
         if has_hooks:
             graph.under_hooks.add(call)

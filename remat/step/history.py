@@ -70,6 +70,10 @@ class KnownStep:
         self.forecasts.clear()
         self.limit_at_largest, self.slack_is_current = None, False
 
+    def estimate(self, fixed: list[Cost]) -> None:
+        self.fixed, self.sized = fixed, self.latest
+        self.forget_plans()
+
     def add_measurement(self, stages: Sequence[Stage], is_typical: bool) -> None:
         found, growth = [stage.fixed for stage in stages], size_of(self.latest) / size_of(self.sized)
         changes = [new - old for pair in zip(found, self.fixed) for new, old in zip(*pair)]

@@ -16,13 +16,14 @@ from remat.step.history import KnownStep
 from remat.step.job import Job
 from remat.step.misses import Misses
 from remat.step.model_call import current_call
-from remat.step.observe.backward import ObservedBackwards
+from remat.step.observe.backward import ObservedBackwards, activation_sizes
 from remat.step.observe.frame import Scope
 from remat.step.running import Step
 
 MOST_STEPS_UNMEASURED = 30  # Uncompiled code can appear or grow at any time, and on a CPU nothing else shows that.
 WORTH_MEASURING = 1.25  # A step that has grown by this factor may have uncompiled code that has grown by more.
 COUNTERS_TOLERANCE = 1.02
+BACKWARD_COPIES = 2  # The backward of an op holds the gradients of its result and of its operand.
 
 
 class Measurer:
@@ -46,6 +47,12 @@ class Measurer:
         measurement.add_earlier(arg for arg in args if isinstance(arg, torch.Tensor) and (is_part or arg.grad_fn))
         measurement.add_made(call.hidden_storages() if call else ())
         return measurement
+
+    def call_starts(self, step: Step, args: Sequence[Any]) -> None:
+        """A call's plan counts none of its inputs, so a step that has never been recorded notes their sizes."""
+        if not (step.known and step.known.measurements):
+            made = (arg for arg in args if getattr(arg, "grad_fn", None) and not autograd.saved_sizes(arg.grad_fn))
+            step.made_outside[2 * len(step.calls)] = activation_sizes(made)
 
     def backward_starts(self, step: Step, is_new: bool, on_end: Callable[[], None]) -> None:
         """`on_end` runs once the backward has ended and any recording of it can be read."""
@@ -98,6 +105,8 @@ class Measurer:
         for graph in graphs:
             graph.has_run = True
         if not recording:
+            if step.observed and not known.measurements:
+                known.estimate(_estimated(step))
             return None
         peak, found = measured(recording, stages)
         accumulated = self.job.gradients.accumulated_bytes(known.parameters)
@@ -111,6 +120,17 @@ class Measurer:
         # The next step takes other plans than a guess had, or may take less than a first run did.
         known.wants_measuring = known.measurements == 1 and (not is_typical or not step.forecast.is_fastest)
         return peak if is_seen else None
+
+
+def _estimated(step: Step) -> list[Cost]:
+    """Without a recording, uncompiled code is taken to hold what autograd has saved and what it gave to the calls."""
+    costs, seen = [], set[int]()
+    for index in range(2 * len(step.calls) + 1):
+        found = step.made_outside.get(index, {}) | step.observed.saved.get(index, {})
+        held, largest = sum(size for key, size in found.items() if key not in seen), max(found.values(), default=0)
+        seen |= found.keys()
+        costs.append(Cost(held + largest, held, held + BACKWARD_COPIES * largest))
+    return costs
 
 
 def _recorded(call: PlannedCall, recorder: Recorder) -> RecordedCall:

@@ -356,6 +356,8 @@ def _lowered(limit: Limit, size: int) -> Limit:
 
 def _graphs_fit(model: StepModel, found: StepPlan) -> bool:
     """Return whether the step would fit if it ran no uncompiled code. Only then is it not refused."""
+    if len(model.calls) == 1 and found.choices:  # The parameters of other code get gradients too.
+        return all(choice.plan.peak_bytes <= (found.limit.bytes or 0) for choice in found.choices.values())
     alone = model.compiled_only()
     return alone.peak({index: choice.plan for index, choice in found.choices.items()}) <= (found.limit.bytes or 0) or (
         alone != model and plan_step(alone, found.limit, finds_slack=False).fits

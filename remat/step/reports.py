@@ -86,7 +86,7 @@ def step_report(forecast: Forecast, known: KnownStep | None, gradients: Gradient
     if not known:
         notes.append("These are first plans, made before the step was known.")
     elif not known.measurements:
-        notes.append("No step has been measured, so the peak leaves out the code that remat did not compile.")
+        notes.append("No step has been measured, so the memory of uncompiled code is an estimate.")
     elif any(graph.is_captured for graph in known.graphs):
         notes.append("No profiler sees the memory of a CUDA graph, so no peak is given as measured.")
     peak, baseline = graphs[0].peak_bytes, graphs[0].baseline_peak_bytes
@@ -166,11 +166,8 @@ def refusal(forecast: Forecast) -> BudgetError:
         *dict.fromkeys(line for call in dict.fromkeys(calls) for line in advice(call)),
         *_model_notes(calls[0].graph),
     ]
-    if len(calls) > 1:
-        peak, baseline, live = forecast.peak_bytes, forecast.baseline_peak_bytes, _live(forecast)
-    else:
-        report = call_report(calls[0], limit.bytes)
-        peak, baseline, live = report.peak_bytes, report.baseline_peak_bytes, report.live_at_peak()
+    peak, baseline = forecast.peak_bytes, forecast.baseline_peak_bytes
+    live = _live(forecast) if len(calls) > 1 else call_report(calls[0], limit.bytes).live_at_peak()
     return messages.refusal(limit.bytes or 0, peak, baseline, live, limit.capacity, lines)
 
 

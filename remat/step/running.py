@@ -133,6 +133,8 @@ class Step:
     in_backward: bool = False
     measurement: Measurement | None = None
     observed: Any = None  # This has what its autograd graphs have shown, if they have been read.
+    # Each stage of uncompiled code has given the next call storages of these sizes, by their ids.
+    made_outside: dict[int, dict[int, int]] = field(default_factory=dict)
     counters: tuple[int, int] | None = None  # CUDA's allocator had these bytes as it began, and had had these at most.
 
     def add(self, planned: PlannedCall, event: Event) -> Call:

@@ -1,4 +1,4 @@
-"""Inductor keeps the schedule, and its code is checked against the budget."""
+"""Under Inductor a step keeps its budget, and has the results that stock Inductor gives."""
 
 import uuid
 
@@ -11,8 +11,6 @@ import remat
 from bench.workloads.models import WORKLOADS
 from remat.adapter import inductor
 from remat.passes.analysis.storages import addresses_storage
-from remat.passes.codegen import barriers
-from remat.passes.lowering import Lowering
 from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
 
@@ -45,7 +43,7 @@ def test_a_warm_cache_gives_each_budget_its_own_plan_and_report():
         torch.compiler.reset()
         counters.clear()
         peaks.append((seeded_step(model, compiled(model, "inductor", budget=budget), x)[0], remat.report().peak_bytes))
-    assert counters["inductor"]["fxgraph_cache_hit"] == 2
+    assert counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"]
     assert peaks[:2] == peaks[2:]
     assert peaks[1] < peaks[0]
 
@@ -58,36 +56,16 @@ def test_code_that_another_remat_compiled_is_not_reused(monkeypatch):
         counters.clear()
         compiled(model, "inductor")(x).backward()
         hits.append(counters["inductor"]["fxgraph_cache_hit"])
-    assert hits[1:] == [2, 0]
+    assert hits[1] and not hits[2]
 
 
-@pytest.mark.parametrize("file", ["compilers.py", "plan/memory/audit.py", "passes/tiling/rules.py"])
+@pytest.mark.parametrize("file", ["backend.py", "plan/memory/allocator.py", "passes/tiling/rules.py"])
 def test_an_edit_to_any_source_file_changes_the_caches_key(tmp_path, file):
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text("old")
     before = inductor.digest_of(tmp_path)
     (tmp_path / file).write_text("new")
     assert inductor.digest_of(tmp_path) != before
-
-
-def test_code_that_overshoots_its_plan_is_planned_again(monkeypatch):
-    """The planner is told that every value is a fifth smaller than it is."""
-    true_bytes = Lowering._bytes
-    monkeypatch.setattr(Lowering, "_bytes", lambda *args: true_bytes(*args) * 4 // 5)
-    model, budget = WithLoss(mlp(8)), 480 * 1024
-    peak, _ = seeded_step(model, compiled(model, "inductor", budget=budget), torch.randn(512, 32))
-    assert remat.report().graphs[0].plan.peak_bytes < 0.9 * peak
-    assert peak <= budget
-    assert recomputed_ops()
-
-
-@pytest.mark.slow
-def test_without_barriers_inductor_undoes_the_plan_and_the_audit_sees_it(monkeypatch):
-    monkeypatch.setattr(barriers, "add_barriers", lambda module: None)
-    model, x = dropout_mlp()
-    peak, _ = seeded_step(model, compiled(model, "inductor", budget="min"), x)
-    assert recomputed_ops()
-    assert remat.report().graphs[0].plan.peak_bytes < peak <= remat.report().peak_bytes
 
 
 def test_the_workspace_of_an_op_that_inductor_leaves_to_torch_is_counted():

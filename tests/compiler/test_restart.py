@@ -30,8 +30,8 @@ def entries(tmp_path, monkeypatch):
 @pytest.fixture
 def traced(monkeypatch):
     """Gains an item whenever AOTAutograd traces a graph."""
-    calls, compile_with = [], inductor.compile_with
-    monkeypatch.setattr(inductor, "compile_with", lambda *args: calls.append(None) or compile_with(*args))
+    calls, trace_with = [], inductor.trace_with
+    monkeypatch.setattr(inductor, "trace_with", lambda *args: calls.append(None) or trace_with(*args))
     return calls
 
 
@@ -67,7 +67,7 @@ def test_a_kept_graph_is_planned_for_the_budget_that_it_has_now(traced):
         with pytest.raises(remat.BudgetError) as refusal:
             restarted(*job(), budget=lower // 2)
         assert refusal.value.lowest_peak_bytes >= lower
-    assert len(traced) == 3  # once for each plan
+    assert len(traced) == 1
 
 
 @pytest.mark.slow
@@ -98,8 +98,8 @@ def flipped(content):
 
 def test_a_damaged_or_foreign_entry_is_ignored_and_replaced(entries, traced):
     expected = restarted(*job())
-    code, graph = sorted(entries.iterdir())
-    for path, damage in [(code, flipped), (graph, lambda content: content[:-9]), (code, lambda _: graph.read_bytes())]:
+    (path,) = entries.glob("trace*")
+    for damage in [flipped, lambda content: content[:-9], lambda _: b"another program's file"]:
         path.write_bytes(damage(path.read_bytes()))
         traced.clear()
         assert_identical([restarted(*job()), restarted(*job())], [expected, expected])
@@ -195,7 +195,7 @@ def test_nothing_is_kept_if_torchs_cache_is_off(entries):
 
 
 def blocks_apart(calls, budget, steps=3):
-    """A block that is compiled by itself, and called in a loop. Returns the compilations and each step's peak."""
+    """A block that is compiled by itself, and called in a loop. Returns the compilations and the highest peak."""
     torch.compiler.reset()
     torch.manual_seed(0)
     block, x, before = mlp(4), torch.randn(512, 32, requires_grad=True), graphs_compiled()
@@ -207,22 +207,14 @@ def blocks_apart(calls, budget, steps=3):
             hidden = run(hidden)
         hidden.sum().backward()
 
-    step()
     peaks = [measured_peak(block, step) for _ in range(steps)]
-    return graphs_compiled() - before, peaks[-1]
+    return graphs_compiled() - before, max(peaks)
 
 
-def test_a_job_that_compiled_twice_compiles_once_when_it_restarts(traced):
-    (first, peak), (second, again), (third, _) = [blocks_apart(4, "0.9MiB") for _ in range(3)]
-    assert (first, second, third, len(traced)) == (2, 1, 1, 2)
-    assert again == peak <= 0.9 * 2**20 and recomputed_ops()
-
-
-@pytest.mark.slow
-def test_a_restart_whose_step_has_grown_says_so_and_is_planned_again():
-    with pytest.warns(UserWarning, match="the step has changed since") as caught:
-        peaks = [blocks_apart(calls, "0.9MiB")[1] for calls in (4, 8)]
-    assert len(caught) == 1 and max(peaks) <= 0.9 * 2**20
+def test_a_restart_needs_nothing_of_the_last_runs_step(traced):
+    counts, peaks = zip(*[blocks_apart(calls, "0.9MiB") for calls in (4, 4, 8)])
+    assert counts == (1, 1, 1) and len(traced) == 1
+    assert peaks[0] == peaks[1] and max(peaks) <= 0.9 * 2**20 and recomputed_ops()
 
 
 @pytest.mark.slow

@@ -6,40 +6,38 @@ import torch.nn.functional as F
 from torch import nn
 
 import remat
-from remat.adapter import aot
-from remat.passes.codegen import dtypes, emit
-from remat.passes.codegen.emit import STORED
+from remat.adapter import caches
+from remat.passes.codegen import dtypes
 from remat.passes.dynamo.autocast import Autocast
 from remat.passes.fx.nodes import tensors_of
 from remat.passes.lowering import Lowering
 from remat.passes.tiling.builder import Builder
+from remat.plan.graph import Action
 from tests.exact.cases import WIDTH, batch, low_precision, tower
 from tests.exact.checks import ignore_overruled, recomputing_all
-from tests.support import WithLoss
+from tests.support import WithLoss, compiled
 
 aten = torch.ops.aten
 pytestmark = ignore_overruled
-compilers = pytest.mark.parametrize("compiler", ["eager", "inductor"])  # `analyze` generates no code, so both are quick
-
-
-@pytest.fixture
-def recomputed(monkeypatch):
-    """The nodes that are emitted with `meta["remat"]`."""
-    nodes, split = [], aot.split
-
-    def recording(joint, *args):
-        nodes.extend(node for node in joint.graph.nodes if "remat" in node.meta)
-        return split(joint, *args)
-
-    monkeypatch.setattr(aot, "split", recording)
-    return nodes
+compilers = pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 
 
 @pytest.fixture
 def checked(monkeypatch):
-    nodes, check = [], dtypes.DtypeChecker.check
-    monkeypatch.setattr(dtypes.DtypeChecker, "check", lambda self, node: nodes.append(node) or check(self, node))
-    return nodes
+    """The annotation of each node whose dtypes have been checked."""
+    notes, check = {}, dtypes.DtypeChecker.check
+    monkeypatch.setattr(
+        dtypes.DtypeChecker, "check", lambda self, node, note: notes.update({node: note}) or check(self, node, note)
+    )
+    return notes
+
+
+def train(function, *inputs, autocast=False, **options):
+    run = compiled(function, **options)
+    for _ in range(2):
+        with low_precision(enabled=autocast):
+            output = run(*inputs)
+        (output[0] if isinstance(output, tuple) else output).sum().backward()
 
 
 def mislabel_sines(monkeypatch):
@@ -55,27 +53,28 @@ def mislabel_sines(monkeypatch):
     monkeypatch.setattr(Lowering, "__init__", mislabelling)
 
 
-def analyze_returned_logits(compiler):
+def train_returned_logits(compiler):
     def head(x, weight, labels):
         logits = (x @ weight).sin()
         return F.cross_entropy(logits, labels), logits
 
     inputs = batch(132, WIDTH), batch(WIDTH, 2100), torch.zeros(132, dtype=torch.long)
-    remat.analyze(head, inputs, compiler=compiler, budget=2 * 132 * 2100 * 4)
+    train(head, *inputs, compiler=compiler, budget=2 * 132 * 2100 * 4)
 
 
 @compilers
-def test_every_recomputed_node_is_checked(compiler, recomputed, checked):
+def test_every_recomputed_node_is_checked(compiler, checked):
     model = WithLoss(tower(lambda: nn.LayerNorm(WIDTH), nn.GELU, lambda: nn.Dropout(0.3), depth=2))
-    remat.analyze(model, batch(), autocast="bf16", compiler=compiler, recompute="*", budget="1MiB")
-    assert recomputed and checked == recomputed
+    train(model, batch(), autocast=True, compiler=compiler, recompute="*", budget="1MiB")
+    (report,) = remat.report().plans
+    reruns = {report.graph.ops[index].name for action, index in report.plan.schedule if action is Action.RERUN}
+    assert reruns and reruns <= {note.original for note in checked.values()}
 
 
 @compilers
-def test_what_tiles_repeat_is_checked(compiler, recomputed, checked):
-    analyze_returned_logits(compiler)
-    assert any("remat_repeats" in node.meta for node in recomputed)
-    assert checked == recomputed
+def test_what_tiles_repeat_is_checked(compiler, checked):
+    train_returned_logits(compiler)
+    assert any("remat_repeats" in node.meta for node in checked)
 
 
 def products_in_three_states(x, weight):
@@ -86,17 +85,15 @@ def products_in_three_states(x, weight):
     return (x @ weight).sin().float().sum()
 
 
-def analyze_products(compiler):
-    inputs = batch(), batch(WIDTH, WIDTH)
-    remat.analyze(products_in_three_states, inputs, autocast="bf16", compiler=compiler, recompute="*")
+def train_products(compiler):
+    train(products_in_three_states, batch(), batch(WIDTH, WIDTH), autocast=True, compiler=compiler, recompute="*")
 
 
 @compilers
-def test_each_recomputed_node_has_the_autocast_of_its_own_block(compiler, recomputed):
-    analyze_products(compiler)
-    notes = {node: node.meta["remat"] for node in recomputed}
-    assert all(note.autocast.enabled is not None for note in notes.values())
-    assert {(str(note.autocast), note.dtype) for node, note in notes.items() if node.target is aten.mm.default} == {
+def test_each_recomputed_node_has_the_autocast_of_its_own_block(compiler, checked):
+    train_products(compiler)
+    assert all(note.autocast.enabled is not None for note in checked.values())
+    assert {(str(note.autocast), note.dtype) for node, note in checked.items() if node.target is aten.mm.default} == {
         ("cpu float16", torch.float16),
         ("", torch.float32),
         ("cpu bfloat16", torch.bfloat16),
@@ -105,21 +102,23 @@ def test_each_recomputed_node_has_the_autocast_of_its_own_block(compiler, recomp
 
 @compilers
 def test_an_annotation_that_names_another_autocast_is_refused(compiler, monkeypatch):
-    monkeypatch.setattr(emit, "autocast_of", lambda node: Autocast("cpu", True, torch.bfloat16))
+    monkeypatch.setattr(dtypes, "autocast_of", lambda node: Autocast("cpu", True, torch.bfloat16))
     with pytest.raises(Exception, match=r"recomputing mm\w* would give torch.float(16|32) under autocast cpu bfloat16"):
-        analyze_products(compiler)
+        train_products(compiler)
 
 
-def test_a_wrong_dtype_in_an_inlined_op_is_refused(recomputed, monkeypatch):
-    def analyze():
-        remat.analyze(lambda x: x.sin().cos().sum(), batch(), recompute="*")
+def test_a_wrong_dtype_in_an_inlined_op_is_refused(checked, monkeypatch):
+    def train_sine():
+        torch.compiler.reset()
+        train(lambda x: x.sin().cos().sum(), batch(), compiler="inductor", recompute="*")
 
-    analyze()
-    (sine,) = (node for node in recomputed if node.meta["remat"].original == "sin")
-    assert STORED not in sine.meta
+    monkeypatch.setattr(caches, "cache_directory", lambda: None)
+    train_sine()
+    assert "sin" in {note.original for note in checked.values()}
+    assert "sin" not in {op.name for op in remat.report().graphs[0].graph.ops}
     mislabel_sines(monkeypatch)
     with pytest.raises(Exception, match=r"recomputing sin would give \[torch.float32\], not \[torch.float64\]"):
-        analyze()
+        train_sine()
 
 
 def test_a_wrong_dtype_inside_a_branch_is_refused(monkeypatch):
@@ -141,7 +140,7 @@ def test_a_tile_is_held_to_the_dtype_of_the_untiled_op(monkeypatch):
 
     monkeypatch.setattr(Builder, "call", with_a_wider_sine)
     with pytest.raises(Exception, match=r"would give \[torch.float64\], not \[torch.float32\]"):
-        remat.analyze(lambda x, w: (x @ w).sin().cos().sum(1), (batch(132, WIDTH), batch(WIDTH, 2100)), budget="1MiB")
+        train(lambda x, w: (x @ w).sin().cos().sum(1), batch(132, WIDTH), batch(WIDTH, 2100), budget="1MiB")
 
 
 def test_checking_adds_no_guard_and_no_symbol(monkeypatch):

@@ -129,7 +129,7 @@ def test_a_retained_graph_loads_its_values_again(compiler, tmp_path):
 def test_another_size_is_offloaded_by_the_same_code(tmp_path):
     model = tower(depth=5)
     run = offloading(model, tmp_path, dynamic=True)
-    for x in (batch(MANY_ROWS, WIDTH), batch(5, WIDTH)):
+    for x in (batch(MANY_ROWS, WIDTH), batch(5, WIDTH), batch(MANY_ROWS + 5, WIDTH)):
         assert_identical(step(run, x, model), step(model, x, model))
     assert instructions_of(Action.LOAD)
 

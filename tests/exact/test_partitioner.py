@@ -10,7 +10,7 @@ from remat.adapter import aot
 from remat.passes.dynamo.autocast import Autocast
 from remat.plan.check import InvalidPlanError
 from tests.exact.cases import ROWS, WIDTH, backpropagate, batch, low_precision, tower
-from tests.exact.checks import assert_close, assert_identical, ignore_overruled, recomputing_all, step
+from tests.exact.checks import assert_close, assert_identical, ignore_overruled, step
 from tests.support import WithLoss, measured_peak
 
 aten = torch.ops.aten
@@ -23,6 +23,15 @@ class Graphs(list):
     def __call__(self, module, _=None):
         self.append(module)
         return make_boxed_func(module)
+
+
+def make_boxed(module):
+    """Runs a graph op by op, and lets go of each input after its last use."""
+
+    def run(inputs):
+        return torch.fx.Interpreter(module).boxed_run(inputs)
+
+    return aot.boxed(run)
 
 
 def marked(module):
@@ -103,7 +112,7 @@ def test_the_budget_holds_for_graphs_that_are_run_op_by_op():
     model, x = WithLoss(tower(depth=8)), torch.randn(16 * ROWS, WIDTH)
 
     def peak(budget):
-        run = aot_module(model, lambda graph, _: aot.op_by_op(graph), partition_fn=remat.partitioner(budget=budget))
+        run = aot_module(model, lambda graph, _: make_boxed(graph), partition_fn=remat.partitioner(budget=budget))
         run(x).backward()
         return measured_peak(model, lambda: run(x).backward())
 
@@ -121,25 +130,6 @@ def test_a_budget_out_of_reach_and_an_option_of_the_backend_are_refused():
 def test_a_pattern_that_matches_nothing_is_warned_of():
     with pytest.warns(UserWarning, match="'conv' matches no op"):
         aot_function(chain, Graphs(), partition_fn=remat.partitioner(keep="conv"))(batch(), batch(WIDTH, WIDTH))
-
-
-def test_the_backend_marks_each_recomputed_node_with_the_autocast_of_its_own_block(monkeypatch):
-    graphs, op_by_op, model = [], aot.op_by_op, tower(depth=3)
-    monkeypatch.setattr(aot, "op_by_op", lambda module, *edit: graphs.append(module) or op_by_op(module, *edit))
-
-    def blocks(x):
-        x = model[0](x)
-        with low_precision(enabled=False):
-            x = model[1](x.float())
-        with low_precision(torch.float16):
-            return model[2](x)
-
-    step(recomputing_all(blocks), batch(), model, around=low_precision)
-    products = [mark for node, mark in marked(graphs[1]).items() if node.target is aten.addmm.default]
-    assert {(str(mark.autocast), mark.dtype) for mark in products} >= {
-        ("cpu bfloat16", torch.bfloat16),
-        ("", torch.float32),
-    }
 
 
 def test_a_recomputation_that_would_give_another_dtype_is_refused():

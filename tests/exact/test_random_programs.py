@@ -1,7 +1,7 @@
 """Random programs at random budgets give the results of their joint graph run as it is, within the budget.
 
 On a GPU, Inductor draws its own random numbers, so the reference there is its code with nothing recomputed. Under
-Inductor, every other program is cut into functions at random, and each is run a second time, from the cache.
+Inductor each is run a second time, from the cache, and an untiled plan has to give the bits of the fastest one.
 
 REMAT_SEED is the first seed, REMAT_EXAMPLES how many follow, and REMAT_COMPILER the compiler. Each test takes a batch
 of seeds, so `pytest -n` shares out a long run.
@@ -11,7 +11,7 @@ import copy
 import os
 import traceback
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -22,17 +22,17 @@ from torch.utils._pytree import tree_leaves
 import remat
 from remat.adapter import aot, dynamo
 from remat.adapter.ops import op_name
-from remat.backend import compile_under
-from remat.compilers import Compiler
-from remat.graph_cache import CachingCompiler
-from remat.options import Budget, parse_options
+from remat.backend import Compilation
+from remat.compiler.lowered import Conditions
+from remat.options import parse_options
 from remat.passes.fx.nodes import producer, val
+from remat.plan.budget import Budget
 from remat.plan.graph import Action
 from remat.runtime.calls import WEIGHT_CHANGED
 from remat.step.coordinator import Coordinator
+from remat.step.planning import planning
 from tests.exact.checks import assert_close_where_finite, default_dtype, ignore_overruled
 from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, UNREAD_WEIGHTS, random_program
-from tests.support import cut_at_random
 
 SEEDS_IN_A_BATCH = 50
 FEWEST_THAT_RECOMPUTE = 4  # seeds in a row, of which one is sure to
@@ -41,55 +41,46 @@ CHOICES = ("aten.argmax", "aten.max", "aten.sort", "aten.topk")
 # The reference runs op by op, so Inductor must draw its numbers and round its casts. Scalar C++ compiles faster.
 LIKE_EAGER = {"fallback_random": True, "emulate_precision_casts": True, "cpp.simdlen": 1}
 JOINTS = {}  # of the program under test, by Dynamo's graph: a restart traces none
+OTHER_PLANS = []  # whether each step that was compared bit for bit had a plan of its own
 REFUSED = set()  # the programs whose writes to weights have been refused
 
 
-class AtTightness(Coordinator):
-    """Chooses its budget once the graph's range of peaks is known, which saves compiling to find that out."""
+class WithReference(Compilation):
+    """Keeps the joint graph as it was before any pass, and sets a budget once the graph's range of peaks is known."""
 
-    def __init__(self, options, tightness):
-        super().__init__(options)
-        self.tightness = tightness
+    def on_joint(self, joint, context):
+        JOINTS[self.key] = fx.GraphModule(joint, copy.deepcopy(joint.graph))
 
-    def plan(self, graph, program):
-        if self.options.budget.kind == "auto":
-            candidates = program.candidates(program.hints)
-            lowest, highest = candidates.lowest().plan.peak_bytes, candidates.baseline.peak_bytes
-            budget = lowest + round((1 - self.tightness) * max(highest - lowest, 0))
-            self.options = self.options.model_copy(update={"budget": Budget("bytes", budget)})
-            self.job.budget = self.options.budget
-        self.graph = graph
-        super().plan(graph, program)
+    def compiled(self, tightness):
+        self.key = self.module.print_readable(print_output=False, include_stride=True)
+        with dynamo.errors_unwrapped():
+            function = self.run()
+        coordinator, program = self.coordinator, self.runner.graph.program
+        if coordinator.planner.budget.kind == "auto":
+            with planning():
+                candidates = program.candidates(Conditions(program.hints, is_alone=True))
+                lowest, highest = candidates.lowest().plan.peak_bytes, candidates.baseline.peak_bytes
+            budget = Budget("bytes", lowest + round((1 - tightness) * max(highest - lowest, 0)))
+            coordinator.planner.budget = coordinator.job.budget = budget
+        return function
 
 
 class BackendWithReference:
     """remat, or while `as_reference` is set, the joint graph as it was before any pass of remat's saw it."""
 
-    def __init__(self, coordinator, tangent):
-        self.coordinator, self.tangent, self.as_reference, self.rows = coordinator, tangent, False, 0
+    def __init__(self, coordinator, program):
+        self.coordinator, self.program, self.as_reference, self.rows = coordinator, program, False, 0
 
     def __call__(self, module, inputs):
-        key = module.print_readable(print_output=False, include_stride=True)
-
-        class Recording(CachingCompiler if self.coordinator.options.compiler == "inductor" else Compiler):
-            def compile(self, module, inputs, partition):
-                def recording(joint, *args, **kwargs):
-                    JOINTS[key] = fx.GraphModule(joint, copy.deepcopy(joint.graph))
-                    forward, backward = partition(joint, *args, **kwargs)
-                    check_recomputed_nodes(backward)
-                    return forward, backward
-
-                return super().compile(module, inputs, recording)
-
-        with dynamo.errors_unwrapped():
-            planned = compile_under(self.coordinator, module, inputs, Recording)
-        joint = JOINTS[key]
-        return lambda *args: run_joint(joint, args, self.rows, self.tangent) if self.as_reference else planned(*args)
+        compilation = WithReference(self.coordinator, module, inputs)
+        planned, tangent = compilation.compiled(self.program.tightness), self.program.tangent
+        joint = JOINTS[compilation.key]
+        return lambda *args: run_joint(joint, args, self.rows, tangent) if self.as_reference else planned(*args)
 
 
-def check_recomputed_nodes(backward):
+def check_recomputed_nodes(call):
     """What numbers seldom show: a choice that is made again nearly always comes out the same."""
-    for node in backward.graph.nodes:
+    for node in call.graph.program.emit(call.choice, call.conditions)[1].graph.nodes:
         if "remat" in node.meta:
             assert node.meta["remat"].autocast.enabled is not None, f"{node} has no autocast state"
         if node.users and op_name(producer(node).target) in CHOICES:
@@ -160,23 +151,26 @@ class Step:
 
 
 def check_at_budget(program, compiler, offload, budget):
-    """Returns the compiled graph."""
+    """Returns the call that the last step made, with its plan."""
     torch.compiler.reset()
     options = {"compiler": compiler, "budget": budget, "offload": offload if program.offload else None}
     options |= {"recompute": "*"} if program.recompute_all else {}
     own_draws = compiler == "inductor" and program.device == "cuda"
     if compiler == "inductor":
         options["inductor"] = LIKE_EAGER | {"fallback_random": not own_draws}
-    coordinator = AtTightness(parse_options(options), program.tightness)
-    backend = BackendWithReference(coordinator, program.tangent)
+    coordinator = Coordinator(parse_options(options))
+    backend = BackendWithReference(coordinator, program)
     function = torch.compile(program.function(), backend=backend, fullgraph=True)
     reference = function
     if own_draws:
         keeping = {"keep": "*", "inductor": options["inductor"]}
         reference = torch.compile(program.function(), backend="remat", fullgraph=True, options=keeping)
 
+    def latest_call():
+        return coordinator.history.latest.latest[0]
+
     def compare(step, expected):
-        if compiler == "eager" and not coordinator.graph.choice.variant.tiles:
+        if compiler == "eager" and not latest_call().lowered.tiles:
             torch.testing.assert_close(step.results(), expected, rtol=0, atol=0, equal_nan=True)
         else:
             dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if str(dtype) in program.source]
@@ -187,7 +181,7 @@ def check_at_budget(program, compiler, offload, budget):
         backend.as_reference, backend.rows = True, rows
         expected = Step(program, reference, parameters, rows).run().results()
         backend.as_reference = False
-        # Compiling must be over before measuring. One step shows that the graph is retained, and the next replans.
+        # Compiling must be over before measuring. A first step runs on plans that hold little.
         # AOTAutograd also watches a graph's first run through a dispatch mode, which wraps each scalar once more.
         for _ in range(2 if program.retains else 1):
             compare(Step(program, function, parameters, rows).run(), expected)
@@ -197,9 +191,33 @@ def check_at_budget(program, compiler, offload, budget):
         if program.retains:
             step.backward(retain_graph=False)
             compare(step, expected)
-        limit = coordinator.options.budget.amount
+        limit = coordinator.planner.budget.amount
         assert peak <= limit, f"the peak is {peak} bytes, in a budget of {limit}"
-    return coordinator.graph
+        call = latest_call()
+        if compiler == "inductor" and not call.lowered.tiles:
+            found = [tensor if tensor is None else tensor.clone() for tensor in step.results()]
+            with roomy(coordinator):
+                fastest = Step(program, function, parameters, rows).run()
+            if not latest_call().lowered.tiles:
+                torch.testing.assert_close(found, fastest.results(), rtol=0, atol=0, equal_nan=True)
+                OTHER_PLANS.append(latest_call().plan.schedule != call.plan.schedule)
+    if all(action is not Action.STORE for action, _ in call.plan.schedule):  # No FX graph can offload.
+        with planning():
+            check_recomputed_nodes(call)
+    return call
+
+
+@contextmanager
+def roomy(coordinator):
+    """The same trace runs under a budget that any plan fits."""
+    budget = coordinator.planner.budget
+    try:
+        coordinator.planner.budget = coordinator.job.budget = Budget("bytes", 2**40)
+        coordinator.history.forget_plans()
+        yield
+    finally:
+        coordinator.planner.budget = coordinator.job.budget = budget
+        coordinator.history.forget_plans()
 
 
 def check_program(program, compiler, offload):
@@ -228,6 +246,7 @@ def batches(device, compiler, examples, *marks):
     ("device", "compiler", "seeds"),
     [
         *batches("cpu", "eager", 12),
+        *batches("cpu", "inductor", 4, pytest.mark.slow),
         *batches("cuda", "eager", 4, pytest.mark.gpu),
         *batches("cuda", "inductor", 2, pytest.mark.gpu),
     ],
@@ -238,14 +257,15 @@ def test_random_programs_are_exact_and_within_their_budgets(device, compiler, se
         program = random_program(seed, device)
         JOINTS.clear()
         try:
-            with cut_at_random(seed) if seed % 2 else nullcontext():
-                for _ in range(2 if compiler == "inductor" else 1):
-                    variant, plan = check_program(program, compiler, "host" if device == "cuda" else tmp_path).choice
+            for _ in range(2 if compiler == "inductor" else 1):
+                OTHER_PLANS.clear()
+                variant, plan = check_program(program, compiler, "host" if device == "cuda" else tmp_path).choice
         except Exception:  # a long run should report every seed that fails
             failures.append(f"seed {seed}: {program}\n{program.source}\n{traceback.format_exc(limit=-3)}")
             continue
         actions = {action for action, _ in plan.schedule}
         counts.update(recomputed=Action.RERUN in actions, offloaded=Action.STORE in actions)
+        counts.update(same_bits_as_another_plan=any(OTHER_PLANS))
         counts.update(copied=Action.COPY in actions, tiled=bool(variant.tiles))
         counts.update(wrote_weights=program.writes_weights, refused=program.source in REFUSED)
         counts.update(zero_or_infinite=program.tangent != 1, hoisted="in the forward" in "".join(variant.tiles))

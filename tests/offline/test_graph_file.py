@@ -193,7 +193,7 @@ def cyclic(document):
         (lambda document: json.dumps(document)[:999], "is truncated"),
         (lambda document: "", "is truncated"),
         (lambda document: "[1, 2]", "is not a graph file"),
-        (lambda document: json.dumps(document | {"version": 4}), "is of version 4"),
+        (lambda document: json.dumps(document | {"version": 5}), "is of version 5"),
         (lambda document: json.dumps({"model_type": "gpt2"}), "is not a graph file"),
         (lambda document: json.dumps(document) + "{}", "more text follows"),
         (lambda document: json.dumps(document)[:-1] + ', "name": ""}', "name: Field is repeated"),

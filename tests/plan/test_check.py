@@ -4,7 +4,6 @@ import pytest
 
 from remat.plan.check import InvalidPlanError, check
 from remat.plan.graph import Action, Instruction, Override, Plan
-from remat.plan.memory.audit import Event, Handover, Trace, audit
 from tests.plan.graphs import chain
 
 
@@ -48,22 +47,3 @@ def test_a_plan_that_misstates_its_peak_is_rejected():
     graph = chain(2)
     with pytest.raises(InvalidPlanError, match="its peak is 12, not 11"):
         check(graph, replace(plan_of(graph, "f0 f1 | d1 d0", 12), forward_peak_bytes=11))
-
-
-def test_an_audit_follows_storages_through_aliases_and_into_the_backward():
-    forward = Trace(
-        ["x"],
-        [
-            Event("allocate", "a", 100),
-            Event("alias", "b", 0, ["a"]),
-            Event("free", "a"),  # b keeps the 100
-            Event("allocate", "loss", 4),
-            Event("workspace", "loss", 50),
-        ],
-        ["loss", "b"],
-    )
-    backward = Trace(
-        ["saved", "tangent"], [Event("allocate", "g", 30), Event("free", "saved"), Event("allocate", "h", 60)], ["h"]
-    )
-    footprint, _ = audit(forward, backward, Handover(1, {0: 1}, {1: 4}, frozenset({1}), 0))
-    assert footprint == (154, 104, 138)

@@ -1,13 +1,10 @@
 import pytest
 
-from remat.plan.check import check
 from remat.plan.cost.devices import DEVICES
 from remat.plan.cost.seconds import priced
 from remat.plan.fuse import choose_kernels, fuse
-from remat.plan.fusion_groups import assign_fusion_groups
 from remat.plan.graph import Fusion
 from remat.plan.memory.allocator import MIB
-from remat.plan.search.frontier import Frontier
 from tests.plan.graphs import graph_of
 
 INLINE, ROOT = {"fusion": Fusion.INLINE}, {"fusion": Fusion.ROOT}
@@ -42,16 +39,17 @@ def test_a_mask_that_needs_no_gradient_is_made_in_the_forward():
     assert [op.name for op in fused.ops if not op.backward] == ["mm", "dmask", "out"]
 
 
-def test_a_barrier_goes_only_where_fusing_would_pass_the_peak():
-    def groups(workspace):
+def test_a_small_reduction_shares_a_function_with_the_scaling_that_reads_it():
+    def fused_forward(reduced_bytes):
         graph = graph_of(
-            ("a", "x", 8, ROOT), ("b", "a", 8, ROOT), ("c", "b", 8, ROOT), ("d0", "c", 1, {"workspace": workspace})
-        )
-        plan = Frontier(graph).fastest
-        return assign_fusion_groups(graph, plan, check(graph, plan))[:3]
+            ("mm", "x", MIB), ("mean", "mm", reduced_bytes, ROOT), ("scaled", "mm mean", MIB, INLINE),
+            ("out", "scaled", 4), ("d0", "out mean", 4),
+        )  # fmt: skip
+        fused = fuse(graph, choose_kernels(graph, DEVICES["cpu"]))
+        return [[fused.values[value].name for value in op.outputs] for op in fused.ops if not op.backward]
 
-    assert groups(workspace=0) == [1, 1, 2]  # the peak is 16, and all three at once take 24
-    assert groups(workspace=15) == [1, 1, 1]
+    assert fused_forward(64) == [["mm"], ["mean", "scaled"], ["out"]]
+    assert fused_forward(MIB // 2) == [["mm"], ["mean"], ["scaled"], ["out"]]
 
 
 def test_an_op_takes_the_longer_of_its_arithmetic_and_its_memory_traffic():

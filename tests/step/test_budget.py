@@ -94,8 +94,10 @@ def test_each_plan_is_logged_in_one_line(caplog):
         run = compiled(WithLoss(mlp()), budget="80%")
         for _ in range(3):
             run(torch.randn(256, 32)).backward()
-    (line,) = [record.getMessage() for record in caplog.records if record.name == "remat"]
-    assert re.fullmatch(r"WithLoss: peak .* in a budget of .* with nothing recomputed\), .* extra FLOPs", line)
+    lines = [record.getMessage() for record in caplog.records if record.name == "remat"]
+    assert len(lines) == 2  # The first step has a plan that holds little, and later steps the fastest that fits.
+    for line in lines:
+        assert re.fullmatch(r"WithLoss: peak .* in a budget of .* with nothing recomputed\), .* extra FLOPs", line)
 
 
 class WithLogits(nn.Module):

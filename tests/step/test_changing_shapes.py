@@ -6,7 +6,6 @@ from torch import nn
 
 import remat
 from remat.adapter.profiling import graphs_compiled
-from remat.step.shapes import round_size
 from tests.step.models import UNIT, Block, Stack, batch, by_block, notes, peak, train, whole
 from tests.support import recomputed_ops
 
@@ -15,11 +14,6 @@ SETUPS = {
     "each block": (lambda **options: by_block(Stack(8), **options), 34 * UNIT, 1),
     "a graph break": (lambda **options: whole(Stack(4, broken=True), **options), 19 * UNIT, 2),
 }
-
-
-def test_ranges_grow_in_geometric_steps():
-    assert [round_size(size, coarse=False) for size in (96, 97, 129, 256, 257)] == [96, 128, 192, 256, 384]
-    assert [round_size(size, coarse=True) for size in (96, 129, 256, 257)] == [128, 256, 256, 512]
 
 
 def peaks_over(model, lengths):
@@ -38,9 +32,9 @@ def test_the_budget_holds_while_lengths_grow_and_is_used_at_the_longest(name):
     assert max(peaks) <= budget
     assert peaks[-1] >= 0.75 * budget
     assert recomputed_ops()
-    assert "<= 512" in notes()
-    assert graphs_compiled() - before <= 6 * graphs
-    assert sum(train(model, batch(rows)) for rows in (100, 300, 500)) == 0
+    assert sum(train(model, batch(rows)) for rows in (500, 300, 100)) == 0
+    assert graphs_compiled() - before == 2 * graphs  # Dynamo traces a static graph, and then a dynamic one.
+    assert not recomputed_ops()
 
 
 @pytest.mark.slow
@@ -49,10 +43,10 @@ def test_two_hundred_random_lengths_never_exceed_the_budget(name):
     make, budget, graphs = SETUPS[name]
     model, before = make(budget=budget), graphs_compiled()
     assert max(peaks_over(model, random.Random(0).choices(range(96, 513), k=200))) <= budget
-    assert graphs_compiled() - before <= 6 * graphs
+    assert graphs_compiled() - before == 2 * graphs
 
 
-def test_a_declared_maximum_is_planned_for_at_once():
+def test_one_trace_serves_a_declared_range():
     model, x = whole(Stack(3), budget=14 * UNIT), batch(16)
     torch._dynamo.mark_dynamic(x, 0, min=2, max=512)
     assert train(model, x) + train(model, batch(512)) == 1
@@ -60,9 +54,9 @@ def test_a_declared_maximum_is_planned_for_at_once():
     assert recomputed_ops()
 
 
-def test_an_unbacked_dimension_of_an_input_is_planned_for_and_guarded_like_any_other():
+def test_an_unbacked_dimension_of_an_input_is_planned_for_like_any_other():
     model = whole(Stack(3), budget=14 * UNIT)
-    for rows, compilations in ((100, 1), (120, 0), (512, 1)):
+    for rows, compilations in ((100, 1), (120, 0), (512, 0)):
         x = batch(rows)
         torch._dynamo.decorators.mark_unbacked(x, 0)
         assert train(model, x) == compilations

@@ -51,3 +51,11 @@ def test_a_refusal_on_one_rank_leaves_no_other_waiting_in_the_backward(ranks):
 
 def test_micro_batches_that_are_not_synchronised_add_up_as_they_do_without_remat(ranks):
     assert max(error for rank in ranks for error in rank["accumulation"]) < 1e-5
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_each_stage_of_a_pipeline_holds_the_budget_that_it_is_given(tmp_path, compiler):
+    ranks = on_two_ranks(tmp_path, compiler, ["GPipe", "1F1B"], "tests.step.pipeline_ranks")
+    for figures in (found for rank in ranks for found in rank.values()):
+        assert figures["peak"] <= figures["budget"] and figures["error"] < 1e-4
+    assert all(found["recomputed"] for found in ranks[0].values()) and ranks[1]["GPipe"]["recomputed"]

@@ -11,9 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import remat
 from remat import backend
-from remat.compilers import Compiler
-from remat.plan.memory.audit import Footprint
-from tests.step.models import UNIT, WIDTH, Block, Stack, batch, by_block, gradients, notes, peak, train, whole
+from tests.step.models import UNIT, WIDTH, Block, Stack, batch, by_block, gradients, peak, train, whole
 from tests.support import recomputed_ops
 
 BUDGET = 34 * UNIT  # Stack() takes about 45 with nothing recomputed
@@ -31,10 +29,9 @@ CUTS = [pytest.param(blocks, BUDGET, id="each block"), pytest.param(halves, 19 *
 
 
 @pytest.mark.parametrize(("cut", "budget"), CUTS)
-def test_graphs_share_one_budget_and_compile_at_most_once_more(cut, budget):
+def test_graphs_share_one_budget_and_are_traced_once(cut, budget):
     model, x = cut(budget=budget), batch()
-    first = train(model, x)
-    assert 0 < train(model, x) <= first
+    assert train(model, x) > 0
     assert train(model, x, steps=3) == 0
     assert 0.75 * budget <= peak(model, x) <= remat.report().peak_bytes <= budget < remat.report().baseline_peak_bytes
     assert recomputed_ops()
@@ -44,10 +41,9 @@ def test_graphs_share_one_budget_and_compile_at_most_once_more(cut, budget):
     torch.testing.assert_close(gradients(model), gradients(plain))
 
 
-def test_the_first_step_is_frugal():
+def test_the_first_step_holds_little():
     model, x = blocks(budget=BUDGET), batch()
     model(x)
-    assert "first plan" in notes()
     assert peak(model, x) <= 0.75 * BUDGET
 
 
@@ -65,7 +61,7 @@ def test_blocks_with_memory_to_spare_compile_once_and_repeat_no_product():
 @pytest.mark.parametrize("cut", [blocks, halves])
 def test_an_impossible_budget_is_refused_from_the_second_step_with_one_that_holds(cut):
     model, x = cut(budget=UNIT), batch()
-    with pytest.warns(UserWarning, match="alone needs"):
+    with pytest.warns(UserWarning, match="This step needs"):
         train(model, x)
     for _ in range(2):
         with pytest.raises(remat.BudgetError, match="lowest peak") as refused:
@@ -75,6 +71,16 @@ def test_an_impossible_budget_is_refused_from_the_second_step_with_one_that_hold
     train(model, x, steps=2)
     assert train(model, x) == 0
     assert peak(model, x) <= lowest < 20 * UNIT
+
+
+def test_the_last_blocks_of_a_stack_keep_more_than_the_first():
+    model, x = blocks(budget=BUDGET), batch()
+    train(model, x, steps=2)
+    loss = model(x)
+    (coordinator,) = backend._coordinators.values()
+    held = [call.plan.held_bytes for call in coordinator.step.calls]
+    loss.backward()
+    assert held == sorted(held) and held[0] < held[-1]
 
 
 def test_a_share_is_of_the_whole_step():
@@ -96,29 +102,11 @@ def test_min_holds_little_more_than_the_input_of_each_block():
 def test_min_stops_recomputing_once_the_peak_turns_out_to_be_a_gradient():
     model, tokens = Stack(2, broken=True), torch.zeros(512, dtype=torch.long)
     model.stem = nn.Embedding(2**15, 32)
-    train(whole(model, budget="min"), tokens)
+    loss = whole(model, budget="min")(tokens)
     assert recomputed_ops()
+    loss.backward()
     train(model, tokens, steps=2)
     assert not recomputed_ops()
-
-
-class Overshooting(Compiler):
-    """Its code holds two units more than planned, unless the plan holds next to nothing."""
-
-    def audit(self, variant):
-        plan = self.graph.choice.plan
-        extra = 2 * UNIT * (plan.held_bytes > 2 * UNIT)
-        sizes = plan.forward_peak_bytes, plan.held_bytes, plan.backward_peak_bytes
-        return Footprint(*(size + extra for size in sizes)), None
-
-
-def test_code_that_overshoots_its_plan_is_planned_again_before_the_step_runs(monkeypatch):
-    monkeypatch.setattr(backend, "Compiler", Overshooting)
-    model, x = blocks(budget=BUDGET), batch()
-    train(model, x, steps=2)
-    assert remat.report().peak_bytes <= BUDGET
-    assert peak(model, x) <= BUDGET - 8 * UNIT
-    assert train(model, x) == 0
 
 
 @pytest.mark.slow
@@ -182,7 +170,7 @@ def test_a_model_that_is_gone_is_freed_and_no_longer_counted():
 def test_a_steady_loop_reads_the_autograd_graph_no_more(monkeypatch):
     model, x = blocks(budget=BUDGET), batch()
     train(model, x, steps=2)
-    monkeypatch.delattr("remat.step.coordinator.observe_step")
+    monkeypatch.delattr("remat.step.measuring.ObservedBackwards")
     assert train(model, x, steps=2) == 0
 
 
@@ -200,7 +188,7 @@ def test_a_block_inside_a_checkpoint_keeps_its_plan_through_the_backward():
 def test_planning_again_uses_none_of_dynamos_limit():
     model, x = blocks(budget=BUDGET), batch()
     with torch._dynamo.config.patch(recompile_limit=1), warnings.catch_warnings(action="ignore"):
-        assert train(model, x, steps=3) == 2
+        assert train(model, x, steps=3) == 1
         assert peak(model, x) <= BUDGET
 
 
@@ -249,14 +237,14 @@ def test_a_model_with_its_own_checkpointing_on_is_warned_of():
         train(model, batch())
 
 
-def test_the_phases_of_a_model_with_a_graph_break_are_those_that_the_architecture_page_gives():
-    model, x, seen = halves(budget=19 * UNIT), batch(), []
+def test_the_plans_of_a_model_with_a_graph_break_are_those_that_the_design_page_gives():
+    model, x, held, is_guess = halves(budget=19 * UNIT), batch(), [], []
     for _ in range(3):
         loss = model(x)
         (coordinator,) = backend._coordinators.values()
-        graphs = [graph for graph, *_ in coordinator.calls]
-        seen.append([graph.record.phase.name for graph in graphs])
+        held.append([call.plan.held_bytes for call in coordinator.step.calls])
+        is_guess.append(coordinator.step.forecast.is_guess)
         loss.backward()
-        seen.append([graph.record.phase.name for graph in graphs])
-    assert seen == [["PROVISIONAL"] * 2, ["STALE"] * 2, *[["SETTLED"] * 2] * 4]
+    assert is_guess == [True, False, False] and held[1] == held[2]
+    assert sum(held[0]) < sum(held[1]) and len(held[0]) == 2
     assert recomputed_ops()

@@ -7,7 +7,7 @@ import torch
 import remat
 from remat.adapter.profiling import graphs_compiled
 from remat.passes.fx.sizes import Sizes
-from tests.step.models import UNIT, Stack, batch, notes
+from tests.step.models import UNIT, Stack, batch
 from tests.support import compiled, measured_peak, recomputed_ops
 
 BUDGET = 16 * UNIT
@@ -45,18 +45,17 @@ def test_the_budget_holds_where_a_smaller_symbol_gives_larger_tensors(name, comp
     assert recomputed_ops()
 
 
-def test_a_plan_serves_a_range_that_the_report_gives():
+def test_one_trace_serves_every_value_of_an_integer():
     model, x = Stack(4), batch()
     run = compiled(lambda x, n: model(x[n:]), dynamic=True, budget=BUDGET)
     warm_peak(model, run, x, 100)
     before = graphs_compiled()
-    assert max(warm_peak(model, run, x, n) for n in (90, 110, 400)) <= BUDGET
+    assert max(warm_peak(model, run, x, n) for n in (400, 110, 90)) <= BUDGET
     assert graphs_compiled() == before
     assert recomputed_ops()
-    assert "<= L['n'] <=" in notes()
 
 
-def test_a_declared_range_is_planned_for_at_both_ends():
+def test_a_declared_range_holds_the_budget_at_both_ends():
     model, x, prompt = Stack(4), batch(), torch.ones(400)
     run = compiled(lambda x, prompt: model(x[prompt.shape[0] :]), budget=BUDGET)
     torch._dynamo.mark_dynamic(prompt, 0, min=4, max=500)

@@ -8,7 +8,7 @@ import torch._inductor.config
 
 import remat
 from remat.adapter.version import require_supported_torch
-from remat.plan.search.frontier import Frontier
+from remat.passes.lowering import Lowering
 from tests.support import WithLoss, compiled, mlp, recomputed_ops
 
 
@@ -52,7 +52,7 @@ def test_a_failed_compilation_leaves_no_patched_state(monkeypatch, compiler, err
     model, x = WithLoss(mlp()), torch.randn(64, 32)
     before = configs()
     with monkeypatch.context() as patch, pytest.raises((RuntimeError, KeyboardInterrupt), match="stopped"):
-        patch.setattr(Frontier, "within", fail)
+        patch.setattr(Lowering, "at", fail)
         compiled(model, compiler, budget="70%")(x)
     assert configs() == before
     assert torch.equal(compiled(model, budget="70%")(x), model(x))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch.distributed
@@ -11,9 +11,17 @@ from torch.autograd.graph import Node
 
 from remat.adapter import autograd
 from remat.runtime.gates import is_gate, look_through
+from remat.step.model_call import storages_of
 from remat.step.observe.gradients import GradientHistory, ParameterHistory
 
 FSDP_NODE = "RegisterPostBackwardFunctionBackward"
+
+
+def activation_sizes(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
+    """Return the bytes of each storage by its id, but for those of parameters."""
+    bases = (tensor if tensor._base is None else tensor._base for tensor in tensors)
+    storages = storages_of(base for base in bases if not isinstance(base, nn.Parameter))
+    return {id(storage): storage.nbytes() for storage in storages}
 
 
 @dataclass
@@ -22,6 +30,8 @@ class ObservedBackwards:
 
     gradient_bytes: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     parameters: defaultdict[int, list[ParameterHistory]] = field(default_factory=lambda: defaultdict(list))
+    # Each stage of uncompiled code has saved storages of these sizes, by their ids.
+    saved: defaultdict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
     all_parameters: list[ParameterHistory] = field(default_factory=list)
     buffered: list[ParameterHistory] = field(default_factory=list)  # Autograd holds their first share until the last.
     # This is a parameter's storage, because a weak reference to the parameter would stop `Module.to` from swapping it.
@@ -37,6 +47,8 @@ class ObservedBackwards:
         for node in reversed(nodes):
             number = number_of(node)
             stage = stage if number is None else 2 * number + 1
+            if number is None:
+                self.saved[stage] |= activation_sizes(autograd.saved_tensors(node))
             for source in () if is_gate(node) else look_through(node)[0]:
                 if (leaf := autograd.leaf_of(source)) is not None:
                     shared += [leaf] if leaf in stages else []

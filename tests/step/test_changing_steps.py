@@ -1,0 +1,124 @@
+"""The budget holds at the step where something changes, or that step is warned of and the next one holds."""
+
+import warnings
+from collections import deque
+
+import pytest
+import torch
+from accelerate.utils import find_executable_batch_size
+from torch import nn
+
+from remat import backend
+from remat.adapter.profiling import graphs_compiled
+from remat.step.measuring import MOST_STEPS_UNMEASURED
+from tests.exact.checks import assert_identical
+from tests.step.models import UNIT, Block, Stack, batch, gradients, train, whole
+from tests.support import compiled, measured_peak, recomputed_ops
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+compilers = pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+
+
+@compilers
+def test_a_first_step_with_two_forwards_holds(compiler):
+    model, x = Stack(4), batch()
+    run = compiled(model, compiler, budget=20 * UNIT)
+    assert measured_peak(model, lambda: (run(x) + run(x)).backward()) <= 20 * UNIT
+    assert recomputed_ops()
+
+
+@compilers
+def test_earlier_calls_give_memory_back_to_one_more_and_their_gradients_stay_the_same(compiler):
+    model, batches, found = Stack(4), [batch() for _ in range(3)], []
+    for budget in (2**30, 26 * UNIT):
+        run = compiled(model, compiler, budget=budget)
+        for _ in range(3):
+            model.zero_grad()
+            run(batches[0]).backward()
+        before = graphs_compiled()
+        assert measured_peak(model, lambda run=run: sum(map(run, batches)).backward()) <= budget
+        assert graphs_compiled() == before
+        found.append(gradients(model))
+    assert recomputed_ops()
+    assert_identical(*found)
+
+
+@pytest.mark.parametrize("in_flight", [2, 4])
+def test_forwards_in_flight_share_the_budget_from_the_first_step(in_flight):
+    stage, batches, budget = nn.Sequential(*(Block() for _ in range(3))), [batch() for _ in range(6)], 24 * UNIT
+    run, received = compiled(stage, budget=budget), batch()
+
+    def step():
+        waiting = deque()
+        for x in batches:
+            waiting.append(run(x))
+            if len(waiting) == in_flight:
+                waiting.popleft().backward(received)
+        while waiting:
+            waiting.popleft().backward(received)
+
+    peaks = [measured_peak(stage, step) for _ in range(3)]
+    assert max(peaks) <= budget and peaks[-1] >= 0.7 * budget
+    assert recomputed_ops()
+
+
+def test_an_output_that_is_kept_and_never_reached_keeps_no_step_open():
+    model, x, kept = whole(Stack(4), budget=30 * UNIT), batch(), None
+    for _ in range(4):
+        model.zero_grad()
+        model(x).backward()
+        kept = model(x)
+    assert measured_peak(model, lambda: model(x).backward()) <= 30 * UNIT
+    (coordinator,) = backend._coordinators.values()
+    assert kept.requires_grad and coordinator.open_step() is None
+
+
+def test_uncompiled_code_that_appears_later_is_noticed_and_made_room_for():
+    model, x, budget = Stack(4), batch(), 20 * UNIT
+    run = compiled(model, budget=budget)
+
+    def step(with_more):
+        model.zero_grad()
+        (run(x) + (model.blocks[0](x).square().mean() if with_more else 0)).backward()
+
+    for _ in range(4):
+        step(False)
+    with pytest.warns(UserWarning, match="over the budget"):
+        for _ in range(MOST_STEPS_UNMEASURED + 2):
+            step(True)
+    assert measured_peak(model, lambda: step(True)) <= budget
+
+
+def test_a_size_that_depends_on_data_is_planned_for_once_it_is_seen():
+    model, x, budget = Stack(4), batch(128), 17 * UNIT
+    options = {"compiler": "eager", "budget": budget}
+    run = torch.compile(lambda n: model(x.repeat_interleave(n, 0)), backend="remat", fullgraph=True, options=options)
+    for _ in range(3):
+        run(torch.full((128,), 1)).backward()
+    longer = torch.full((128,), 4)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        peak = measured_peak(model, lambda: run(longer).backward())
+    assert peak <= budget or any("over the budget" in str(warning.message) for warning in said)
+    assert measured_peak(model, lambda: run(longer).backward()) <= budget
+    assert recomputed_ops()
+
+
+def test_a_short_batch_after_a_long_one_recomputes_nothing():
+    model = whole(Stack(4), budget=16 * UNIT)
+    for rows, recomputes in ((512, True), (64, False), (512, True), (64, False)):
+        train(model, batch(rows))
+        assert bool(recomputed_ops()) == recomputes
+
+
+def test_accelerate_retries_with_a_smaller_batch_when_the_device_is_too_small(monkeypatch):
+    monkeypatch.setattr("remat.step.device_usage.live_cpu_bytes", lambda: 0)
+    model, tried = whole(Stack(4), budget=f"{16 * UNIT}B total"), []
+
+    @find_executable_batch_size(starting_batch_size=4096, reduce_batch_size_fn=lambda: tried[-1] // 2)
+    def fit(rows):
+        tried.append(rows)
+        train(model, batch(rows), steps=2)
+
+    with warnings.catch_warnings(action="ignore"):
+        fit()
+    assert tried[0] == 4096 and 256 <= tried[-1] < 4096
