@@ -9,7 +9,7 @@ from types import GeneratorType
 from typing import Any
 
 import torch
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
 from remat.adapter import autograd
 from remat.adapter.aot import Boxed
@@ -35,7 +35,7 @@ class NodeHooks:
     weights_have_passed: bool = False
 
     def add_to(self, node: Node, fingerprints: list[Fingerprint]) -> None:
-        node.register_prehook(self._find_unused_gradients)
+        node.register_prehook(self._before_backward)
         if fingerprints:
             node.register_prehook(partial(self._check_weights, fingerprints))
 
@@ -58,6 +58,11 @@ class NodeHooks:
         if not autograd.graph_is_retained():
             fingerprints.clear()  # a loss that the caller keeps must not keep the weights
 
+    def _before_backward(self, tangents: Sequence[torch.Tensor | None]) -> None:
+        self._find_unused_gradients(tangents)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling() and (node := autograd.running_node()):
+            _refuse_second_derivatives(node)
+
     def _find_unused_gradients(self, tangents: Sequence[torch.Tensor | None]) -> None:
         """Only a hook can tell, since the node itself is given zeros in place of None."""
         absent = {number for number, tangent in enumerate(tangents) if tangent is None}
@@ -76,6 +81,28 @@ class NodeHooks:
                 return tuple(gradient if number in used else None for number, gradient in enumerate(gradients))
 
             handle = node.register_hook(drop)
+
+
+class _NotDifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError("torch.compile does not support double backward, and so neither does remat.")
+
+
+def _refuse_second_derivatives(node: Node) -> None:
+    """A gradient has to depend on the leaves behind it, or autograd would take its derivative for zero."""
+    leaves = autograd.leaves_under([GradientEdge(node, 0)])
+
+    def tie(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+        handle.remove()
+        tied = _NotDifferentiable.apply(torch.empty(0), *leaves)
+        return tuple(each if each is None else _NotDifferentiable.apply(each, tied) for each in gradients)
+
+    handle = node.register_hook(tie)
 
 
 def without_unused_gradients(backward: Boxed) -> Boxed:

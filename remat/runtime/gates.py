@@ -104,7 +104,7 @@ def through_gates(backward: Backward, call: _Call | None, count: int) -> list[An
 
     For a second derivative, AOTAutograd has to see the gradients, to raise its error if they are differentiated.
     """
-    if call is None or autograd.in_a_forward():
+    if call is None or autograd.in_a_forward() or torch.is_grad_enabled():
         return _all_at_once(backward)
     next(backward)  # up to its first op
     run = call.runs[autograd.backward_id()] = _Run(backward, call.device)
@@ -114,7 +114,7 @@ def through_gates(backward: Backward, call: _Call | None, count: int) -> list[An
 
 def _all_at_once(backward: Backward) -> list[Any]:
     handed: dict[int, Any] = {}
-    with aot.autocast_off():
+    with aot.autocast_off(), torch.no_grad():
         try:
             while True:
                 handed |= next(backward)

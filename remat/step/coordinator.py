@@ -20,6 +20,7 @@ from remat.step import reports
 from remat.step.graph import CompiledGraph, FrameHistory, Values
 from remat.step.history import History, KnownStep
 from remat.step.job import Job
+from remat.step.leftovers import Leftovers
 from remat.step.measuring import Measurer
 from remat.step.misses import Misses
 from remat.step.model_call import Strategy
@@ -42,6 +43,7 @@ class Coordinator:
         self.progress, self.lock = Progress(options.progress), threading.RLock()
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
         self.on_plans: Callable[[Forecast, KnownStep | None], None] | None = None
+        self.leftovers = None if options.budget.is_for_the_job else Leftovers()  # A reading of a device has them.
         self.step: Step | None = None
         self.carried: list[weakref.ref[Call]] = []  # These are in flight, and a backward has passed them by.
         self._is_job_read = False  # for the step that is about to begin
@@ -97,6 +99,8 @@ class Coordinator:
         elif not self._is_job_read:
             self._read_job(step.known)
         self._is_job_read = False
+        if self.leftovers and graph.has_backward:
+            step.piled_bytes, step.is_piling = self.leftovers.step_starts(step.known.parameters if step.known else ())
         return step
 
     def _read_job(self, known: KnownStep) -> None:
@@ -125,8 +129,9 @@ class Coordinator:
     def _announce(self, forecast: Forecast, number: int) -> None:
         call = forecast.planned[number]
         line = partial(reports.plan_line, call, forecast.limit.bytes)
-        if log.isEnabledFor(logging.INFO):
-            log.info("%s", line())
+        if log.isEnabledFor(logging.INFO) and line() != call.graph.latest_line:
+            call.graph.latest_line = line()
+            log.info("%s", call.graph.latest_line)
         if not call.graph.has_been_planned:
             call.graph.has_been_planned, self.progress.result = True, line
             if call.graph.has_backward and forecast.graphs_fit:
@@ -186,8 +191,9 @@ class Coordinator:
             call.planned = self.planner.under(call.planned, conditions)
             if (step := call.step) is not None and step is self.step:
                 before, step.calls[call.number] = step.forecast, call.planned
+                forward_peak = call.planned.plan.forward_peak_bytes  # It may move to another plan.
                 step.forecast = self.planner.revised(step, event)
-                self.misses.after_revision(step, call, before)
+                self.misses.after_revision(step, forward_peak, before)
 
     def _backward_ends(self, step: Step) -> None:
         """By now every rank has done its part in the step's collectives, so a refusal leaves none of them waiting."""

@@ -46,6 +46,7 @@ class CompiledGraph:
     strategy: Strategy | None = None  # of its model, under `remat.compile`
     notes: Sequence[str] = ()
     has_been_planned: bool = False
+    latest_line: str = ""  # The log has this about its plan.
     has_run: bool = False  # a backward too
     largest_found: dict[Any, int] = field(default_factory=dict)  # Each size that depends on data has been this large.
     under_hooks: WeakSet[Any] = field(default_factory=WeakSet)  # Saved-tensor hooks have seen these calls.

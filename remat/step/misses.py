@@ -7,6 +7,8 @@ import re
 import warnings
 from collections.abc import Callable
 
+import torch.distributed
+
 from remat.plan.budget import Limit
 from remat.reporting import messages
 from remat.step import reports
@@ -14,7 +16,7 @@ from remat.step.graph import CompiledGraph
 from remat.step.history import SAME_SIZE, History, KnownStep
 from remat.step.observe.frame import Scope
 from remat.step.planning import planning
-from remat.step.running import Call, Forecast, Step
+from remat.step.running import Forecast, Step
 
 SIZE = re.compile(r"[\d.,]+ (.i)?B\b")
 FEW_SCALARS = 4096  # Arithmetic on a loss takes this many bytes on a GPU, and no plan could make room for less.
@@ -52,18 +54,16 @@ class Misses:
                 step.known.was_refused = True
             with planning():
                 raise reports.refusal(forecast)
-        elif not forecast.graphs_fit or (step.known and step.calls and before.fits):
+        elif not forecast.graphs_fit or step.is_piling or (step.known and step.calls and before.fits):
             self._warn_of(forecast.peak_bytes, forecast.limit)
 
-    def after_revision(self, step: Step, call: Call, before: Forecast) -> None:
-        """Something unforeseen has turned up in a call that has been made."""
+    def after_revision(self, step: Step, forward_peak: int, before: Forecast) -> None:
+        """Something unforeseen has turned up in a call that has been made, whose forward took `forward_peak`."""
         forecast = step.forecast
         if before.fits and not forecast.fits and (step.known or not forecast.graphs_fit):
             self._warn_of(forecast.peak_bytes, forecast.limit)
         elif forecast.is_binding and before.fits:
-            self._warn_of(
-                call.planned.plan.forward_peak_bytes, Limit((forecast.limit.bytes or 0) + forecast.taken_bytes)
-            )
+            self._warn_of(forward_peak, Limit((forecast.limit.bytes or 0) + forecast.taken_bytes))
 
     def gradients_stayed(self, peak: int, ran: Forecast) -> None:
         if ran.is_binding and _is_over(peak, ran.limit):
@@ -96,5 +96,7 @@ def _is_sure(step: Step, graph: CompiledGraph, history: History) -> bool:
         return False
     if not (known := step.known):
         return graph.frame.scope is not Scope.PART
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False  # The other ranks would be left waiting in this step's collectives.
     is_one_call = len(known.latest) == 1 and not known.retained
     return is_one_call or (all(step.forecast.calls) and not known.was_refused and history.is_reliable(known))

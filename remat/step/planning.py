@@ -53,6 +53,7 @@ class Planner:
     ) -> tuple[dict[Any, Forecast], object]:
         """Return where the plans from this call on are kept. A guess, or a step that has lost room, keeps none."""
         held = sum(call.planned.plan.held_bytes for call in step.still_carried()) if step.carried else 0
+        held += step.piled_bytes
         if not step.calls:
             if step.known:
                 return step.known.forecasts, (graph, values, held)
@@ -205,6 +206,7 @@ class Planner:
         carried = step.still_carried() if step else []
         counts_carried = not self.budget.is_for_the_job  # A reading of the device has them already.
         held = sum(call.planned.plan.held_bytes for call in carried) * counts_carried
+        held += step.piled_bytes if step else 0
         open_calls = {2 * number + 1: call for number, call in enumerate(calls) if isinstance(call, Expected)}
         exact = {index: call for index, call in open_calls.items() if call.growth == 1}
         distinct = dict.fromkeys((call.graph.program, call.conditions) for call in exact.values())

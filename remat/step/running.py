@@ -131,6 +131,8 @@ class Step:
     calls_at_the_end: int = 0  # It had made this many by then.
     latest_reached: int = -1
     in_backward: bool = False
+    piled_bytes: int = 0  # Earlier micro-batches have left these behind.
+    is_piling: bool = False  # They are known to do so, and not just taken to.
     measurement: Measurement | None = None
     observed: Any = None  # This has what its autograd graphs have shown, if they have been read.
     # Each stage of uncompiled code has given the next call storages of these sizes, by their ids.

@@ -1,5 +1,7 @@
 """Tiling as a user meets it: a budget that recomputation alone cannot meet."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,14 +59,17 @@ def test_tiles_that_repeat_more_than_a_plan_that_fits_are_not_made():
 
     model = WithLoss(torch.nn.Sequential(block(), block(), block()))
     compiled(model, "90%")(torch.randn(512, 64)).backward()
-    (graph,) = coordinator_for({"mode": None, "budget": "90%", "compiler": "eager"}).latest_step.graphs
-    assert graph.choice.plan.extra_seconds > 0 and len(graph.program.lowered) == 1
+    coordinator = coordinator_for({"mode": None, "budget": "90%", "compiler": "eager"})
+    (call,) = coordinator.planner.settled(coordinator.history.latest).planned
+    variants = call.graph.program.variants(call.conditions)
+    assert call.plan.extra_seconds > 0 and len(variants.so_far) == 1
 
-    candidates, tilings = graph.program.candidates(graph.sizes), graph.program.every_tiling()
-    assert len(tilings) > 1
-    for number in range(1, len(tilings)):
-        added = candidates.variant(number).frontier.fastest.seconds - candidates.baseline.seconds
-        assert graph.choice.plan.extra_seconds < candidates.added_seconds(number) <= added
+    candidates = variants.candidates(call.conditions)
+    tiled = list(itertools.takewhile(bool, map(candidates.variant, itertools.count(1))))
+    assert tiled
+    for variant in tiled:
+        added = variant.frontier.fastest.seconds - candidates.baseline.seconds
+        assert call.plan.extra_seconds < candidates.added_seconds(variant.number) <= added
 
 
 def test_without_tiles_that_budget_is_refused():

@@ -59,9 +59,9 @@ def test_a_share_means_the_bytes_that_it_came_to_in_training():
 
 
 @torch.no_grad()
-def test_a_graph_that_fits_is_not_planned():
+def test_a_graph_that_fits_is_not_tiled():
     model = Model()
-    with mock.patch("remat.inference.Program", side_effect=AssertionError):
+    with mock.patch("remat.compiler.program.Tilings", side_effect=AssertionError):
         assert peak_of(compiled(model, budget="1GiB"), model, 256) > BUDGET
 
 
