@@ -23,7 +23,7 @@ FORWARDS = {
     EFFICIENT: aten._scaled_dot_product_efficient_attention.default,
     CUDNN: aten._scaled_dot_product_cudnn_attention.default,
 }
-KERNELS = {op: kernel for kernel, op in FORWARDS.items()}
+KERNELS: dict[object, SDPBackend] = {op: kernel for kernel, op in FORWARDS.items()}
 # Of the kernels that a call may move to: the backward, and which of the forward's results it takes, by its own names.
 BACKWARDS = {
     FLASH: (
@@ -46,7 +46,7 @@ def can_move(call: fx.Node, backward: fx.Node | None) -> bool:
 
 def move(call: fx.Node, backward: fx.Node | None, kernel: SDPBackend, repeats_heads: bool, **changes: Any) -> None:
     """`changes` are to its arguments. `repeats_heads` gives each head of queries its own keys and values."""
-    given = named_arguments(call) | {"return_debug_mask": False} | changes
+    given: dict[str, Any] = named_arguments(call) | {"return_debug_mask": False} | changes
     if repeats_heads:
         given |= {name: _with_repeated_heads(call, given[name], given["query"]) for name in ("key", "value")}
     (op, saved), new = BACKWARDS[kernel], _call_like(call, FORWARDS[kernel], given)

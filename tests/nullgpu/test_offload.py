@@ -16,13 +16,13 @@ from tests.nullgpu.support import MIB, backward_of, compiled, empty
 
 pytestmark = [pytest.mark.gpu, pytest.mark.null_gpu]
 ROWS, WIDTH = 16384, 4608  # A value takes 144 MiB, which torch's own allocator would round to 256.
+EARLIER_BUFFERS = []  # Their pages are still pinned, so they have to stay.
 
 
 @pytest.fixture
 def pinned():
     """Returns the bytes that the test has pinned. It starts with no buffers from an earlier one."""
-    kept = vars(transfers).setdefault("earlier_buffers", [])  # Their pages are still pinned, so they have to stay.
-    kept.append(transfers._host_buffers(torch.device("cuda", 0)))
+    EARLIER_BUFFERS.append(transfers._host_buffers(torch.device("cuda", 0)))
     transfers._host_buffers.cache_clear()
     gc.collect()
     before = nullgpu.counters().pinned_bytes
