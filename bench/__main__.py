@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 
 from bench.harness import results
-from bench.suites import accumulation, budgets, compare, job, lowest, offline, offload, smollm, steps, trainers
+from bench.suites import accumulation, budgets, compare, job, lengths, lowest, offline, offload, smollm, steps, trainers
 
 MEASURING_COMMANDS = {
     "compare": compare,
     "budgets": budgets,
     "accumulation": accumulation,
     "job": job,
+    "lengths": lengths,
     "lowest": lowest,
     "steps": steps,
     "trainers": trainers,

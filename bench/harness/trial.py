@@ -33,9 +33,9 @@ class Trial:
         return cls(clone, method(clone, **options), uses_remat=method in REMAT_METHODS)
 
     def warm_up(self) -> float:
-        """Take steps until one compiles nothing, since some models compile again on their second. Times the first."""
-        seconds, compiled = [], None
-        while compiled != graphs_compiled():
+        """Take steps until one compiles nothing and remat records no more of them. Returns the time of the first."""
+        seconds, compiled = list[float](), None
+        while compiled != graphs_compiled() or (self.uses_remat and len(seconds) < 3):
             compiled = graphs_compiled()
             seconds.append(self.time_step())
         return seconds[0]

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
     yield f"smollm-{args.compiler}", rows
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     return sum(os.times()[:4])  # user and system time, of this process and of the children that it has waited for
 
 
@@ -57,7 +57,7 @@ class _Clock(transformers.TrainerCallback):
         self.readings: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.readings.append(_cpu_seconds())
+        self.readings.append(cpu_seconds())
 
 
 def _train(args: argparse.Namespace, with_remat: bool) -> Row:
@@ -88,11 +88,11 @@ def _train(args: argparse.Namespace, with_remat: bool) -> Row:
             callbacks=[clock, ours] if with_remat else [clock],
         )
         trainer.remove_callback(transformers.PrinterCallback)
-        clock.readings.append(_cpu_seconds())
+        clock.readings.append(cpu_seconds())
         trainer.train()
     steps = [end - start for start, end in pairwise(clock.readings)]
     return {
-        "cpu_seconds": _cpu_seconds() - clock.readings[0],
+        "cpu_seconds": cpu_seconds() - clock.readings[0],
         "first_step_seconds": steps[0],
         "step_seconds": sum(steps[1:]) / len(steps[1:]),
         "compilations": graphs_compiled(),
