@@ -53,6 +53,7 @@ class Planner:
     ) -> tuple[dict[Any, Forecast], object]:
         """Return where the plans from this call on are kept. A guess, or a step that has lost room, keeps none."""
         held = sum(call.planned.plan.held_bytes for call in step.still_carried()) if step.carried else 0
+        held += step.piled_bytes
         if not step.calls:
             if step.known:
                 return step.known.forecasts, (graph, values, held)
@@ -205,6 +206,7 @@ class Planner:
         carried = step.still_carried() if step else []
         counts_carried = not self.budget.is_for_the_job  # A reading of the device has them already.
         held = sum(call.planned.plan.held_bytes for call in carried) * counts_carried
+        held += step.piled_bytes if step else 0
         open_calls = {2 * number + 1: call for number, call in enumerate(calls) if isinstance(call, Expected)}
         exact = {index: call for index, call in open_calls.items() if call.growth == 1}
         distinct = dict.fromkeys((call.graph.program, call.conditions) for call in exact.values())
@@ -356,6 +358,8 @@ def _lowered(limit: Limit, size: int) -> Limit:
 
 def _graphs_fit(model: StepModel, found: StepPlan) -> bool:
     """Return whether the step would fit if it ran no uncompiled code. Only then is it not refused."""
+    if len(model.calls) == 1 and found.choices:  # The parameters of other code get gradients too.
+        return all(choice.plan.peak_bytes <= (found.limit.bytes or 0) for choice in found.choices.values())
     alone = model.compiled_only()
     return alone.peak({index: choice.plan for index, choice in found.choices.items()}) <= (found.limit.bytes or 0) or (
         alone != model and plan_step(alone, found.limit, finds_slack=False).fits
