@@ -4,7 +4,6 @@ The region takes in every op that makes or reads such a *wide* value, in the for
 *narrow* values, which can exist whole at little cost.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -331,7 +330,7 @@ class Growth:
         """The stretch of the axis that every value covers, though slices shift and shorten some."""
         every = {rows for op in self.ops.values() for rows in (*op.operands, op.result) if rows}
         if self._overlaps:
-            return self._axis_with_halos(math.floor(min(rows.length for rows in every)))
+            return self._axis_with_halos(int(min(rows.length for rows in every)))
         overhangs = [as_size(rows.start + rows.length - self.rows.length) for rows in every]
         if not all(isinstance(overhang, int) for overhang in overhangs):
             raise _Stopped([self.seed], UNEVEN)
