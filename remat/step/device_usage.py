@@ -31,8 +31,8 @@ class DeviceUsage:
             )
         self.budget, self.device = budget, device
         self.holes = 0
-        # As this step began, others had these bytes of the GPU, and these more were free than the budget allows.
-        self._outside: tuple[int, int] | None = None
+        # The step keeps its room while the GPU has this many bytes that are free or are this process's own.
+        self._needed: int | None = None
         if device.type == "cuda":
             # What stays reserved now may fit nothing. Later holes are the step's own, and its slack counts them.
             torch.cuda.empty_cache()
@@ -45,7 +45,7 @@ class DeviceUsage:
 
     def step_starts(self, gradient_bytes: int, peak: int) -> bool:
         """Take less room at once, and more only when it has lasted. Return whether the capacity is new."""
-        self._gradient_bytes, self.planned_peak, self._outside = gradient_bytes, peak, None
+        self._gradient_bytes, self.planned_peak, self._needed = gradient_bytes, peak, None
         is_ample = AMPLE_ROOM * (peak + gradient_bytes) <= self.left
         steps = self.steps_with_ample_room = self.steps_with_ample_room + 1 if is_ample else 0
         self._is_read = steps <= STEPS_BETWEEN_READINGS / 2 or not steps % STEPS_BETWEEN_READINGS
@@ -74,11 +74,10 @@ class DeviceUsage:
 
     def taken_since_the_start(self) -> int:
         """Return how much of the step's room other processes have taken. Only a GPU tells theirs from its own."""
-        if self._outside is None:
+        if self._needed is None:
             return 0
-        free, total = torch.cuda.mem_get_info(self.device)
-        outside, unused = self._outside
-        return max(total - free - torch.cuda.memory_reserved(self.device) - outside - unused - self._spare, 0)
+        reachable = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        return max(self._needed - self._spare - reachable, 0)
 
     def _machine_has_room(self, peak: int) -> bool:
         """Other processes make its free memory vary all the time, which matters only near the step's peak."""
@@ -112,5 +111,5 @@ class DeviceUsage:
             if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
                 limits.append(Memory(int(fraction * total), own))
         least = min(limits, key=lambda memory: memory.free)
-        self._outside = outside, real.free - least.free
+        self._needed = total - outside - (real.free - least.free)
         return Capacity(*least, 0, allocator_in_use(), context)
