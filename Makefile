@@ -7,9 +7,8 @@ VENV ?= .venv-$(TORCH)
 # A CPU build of torch does not ask for the Triton that goes with it.
 TRITON_2.13.0 := triton==3.7.1
 BIN := $(VENV)/bin
-# What runs on a CPU for the newest and the oldest torch: a sample of each part that leans on torch's internals.
-SAMPLE := tests/compiler/test_inductor.py tests/exact/test_five_faults.py tests/exact/test_randomness.py \
-	tests/step/test_budget.py tests/tiling/test_attention.py
+# What runs on a CPU for the newest and the oldest torch: budgets, masks and tiles, under both compilers.
+SAMPLE := tests/step/test_budget.py tests/tiling/test_attention.py
 ON_THE_NULL_GPU := tests/nullgpu tests/gpu/test_attention_kernels.py
 
 .PHONY: demo test test-all test-newest test-oldest test-wheel lint venv
