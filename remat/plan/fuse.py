@@ -109,7 +109,8 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
 def _clustered(graph: Graph, kernels: list[Kernel]) -> list[Kernel]:
     """Join a reduction to the neighbours that read its result, as a norm's scaling does, since one launch serves them.
 
-    All of a cluster's results but the last are small, so no plan would gain from running its kernels apart.
+    All of a cluster's results but the last are small or are read only inside it, so no plan would gain from running
+    its kernels apart.
     """
     fused = fuse(graph, kernels)
     clusters: list[list[int]] = []
@@ -130,21 +131,27 @@ def _clustered(graph: Graph, kernels: list[Kernel]) -> list[Kernel]:
 
 def _may_join(fused: Graph, index: int, later: list[int]) -> bool:
     op, last = fused.ops[index], fused.ops[later[-1]]
-    if op.backward != last.backward or last.fusion is not Fusion.INLINE or op.fusion is Fusion.OPAQUE:
+    if op.backward != last.backward or Fusion.OPAQUE in (op.fusion, last.fusion):
         return False
     if any(each.ban or each.ordered or not each.outputs or not each.inputs for each in (op, last)):
         return False
     results = [fused.values[value] for value in (*op.outputs, *last.outputs)]
     is_plain = not any(v.keep or v.override or v.stored or v.kind is Kind.GRADIENT for v in results[:-1])
     is_plain &= not any(v.kind is Kind.OUTPUT or not v.bytes for v in results[:-1]) and not results[-1].keep
-    is_small = sum(value.bytes for value in results[:-1]) <= SMALL_RESULT * results[-1].bytes
-    readers = {user for value in op.outputs for user in fused.users[value]}
-    # The search can put off an op of the backward only if it has one result.
-    is_read = readers <= set(later) if op.backward else not readers.isdisjoint(later)
-    # What the earlier kernel alone reads would have to stay in memory while the later one's result is made.
     others = {value for each in later for value in fused.ops[each].inputs}
+    if last.fusion is Fusion.INLINE:
+        small = SMALL_RESULT * results[-1].bytes
+    else:  # Two reductions gain only if they pass over one value, as those of a softmax do.
+        small = SMALL_RESULT * max((fused.values[value].bytes for value in others & {*op.inputs}), default=0)
+    readers = {user for value in op.outputs for user in fused.users[value]}
+    is_private = readers <= set(later)
+    is_small = sum(value.bytes for value in results[:-1]) <= small
+    # The search can put off an op of the backward only if it has one result.
+    is_read = bool(readers) and (is_private or not (op.backward or readers.isdisjoint(later)))
+    # What the earlier kernel alone reads would have to stay in memory while the later one's result is made.
     extra = sum(fused.values[v].bytes for v in op.inputs if v not in others and fused.values[v].kind is not Kind.INPUT)
-    return is_plain and is_small and bool(readers) and is_read and extra <= SMALL_RESULT * results[-1].bytes
+    is_inlined = is_private and op.fusion is Fusion.ROOT and last.fusion is Fusion.INLINE and others >= {*op.inputs}
+    return is_plain and is_read and (is_inlined or (is_small and extra <= small))
 
 
 class _Chooser:
