@@ -11,7 +11,9 @@ GROUPS = 8
 
 
 def _normalised_convolution(channels_in: int, channels_out: int) -> nn.Module:
-    return nn.Sequential(nn.GroupNorm(GROUPS, channels_in), nn.SiLU(), nn.Conv2d(channels_in, channels_out, 3, padding=1))
+    return nn.Sequential(
+        nn.GroupNorm(GROUPS, channels_in), nn.SiLU(), nn.Conv2d(channels_in, channels_out, 3, padding=1)
+    )
 
 
 class Residual(nn.Module):

@@ -35,7 +35,7 @@ def attention_region(graph: Dependencies, node: fx.Node) -> Region | Obstacle | 
     unknown = graph.in_order(
         source
         for source in {mask}.union(*map(operands_of, remade)) - remade - graph.from_floats
-        if has_no_rule(source) and symbols.bytes(source) >= MIN_INNER_BYTES
+        if has_no_rule(source) and MIN_WIDENING * symbols.elements(given["query"]) <= symbols.elements(source)
     )
     obstacles = tuple(Obstacle(source, (source,), NO_RULE) for source in unknown)
     # The mask's logic is often on 64-bit positions, and its last step may be a broadcast over the heads.

@@ -34,11 +34,16 @@ ACROSS_ROWS = (
 )
 
 
+def is_replaceable(node: fx.Node) -> bool:
+    """Return whether remat has a decomposition of its own for it, whose ops all have rules."""
+    return node.target in _OWN
+
+
 def can_decompose(node: fx.Node) -> bool:
     """A fused attention's parts take far more memory than it does."""
     is_plain = not (has_effect(node) or work.is_attention(node) or node.meta.get("unbacked_bindings"))
     return (
-        (node.target in _OWN or has_decomposition(node.target))
+        (is_replaceable(node) or has_decomposition(node.target))
         and is_plain
         and bool(tensors_of(node))
         and (node.target in (*ACROSS_ROWS, aten.new_zeros.default) or not rule_of(node))
@@ -117,7 +122,24 @@ def _convolution_backward(gradient: torch.Tensor, source: torch.Tensor, weight: 
 
 def _new_zeros(like: torch.Tensor, size: list[int], **options: Any) -> Any:
     """It takes only the dtype and the device of a value, which then need not exist whole."""
-    return aten.full.default(size, 0, dtype=options.get("dtype") or like.dtype, device=options.get("device") or like.device)
+    return aten.full.default(
+        size, 0, dtype=options.get("dtype") or like.dtype, device=options.get("device") or like.device
+    )
 
 
-_OWN: dict[object, Callable[..., Any]] = {WEIGHT_GRADIENT: _convolution_backward, aten.new_zeros.default: _new_zeros}
+def _replication_pad_backward(gradient: torch.Tensor, source: torch.Tensor, widths: list[int]) -> Any:
+    """Add each position's gradient to the position that it repeats."""
+    for dim, before, after in zip(reversed(range(source.ndim)), widths[::2], widths[1::2]):
+        if before or after:
+            positions = torch.arange(-before, source.size(dim) + after, device=source.device)
+            zeros = _new_zeros(gradient, [*gradient.shape[:dim], source.size(dim), *gradient.shape[dim + 1 :]])
+            indices = [*[None] * dim, positions.clamp(0, source.size(dim) - 1)]
+            gradient = aten.index_put.default(zeros, indices, gradient, True)
+    return gradient
+
+
+_OWN: dict[object, Callable[..., Any]] = {
+    **{getattr(aten, f"replication_pad{dims}d_backward").default: _replication_pad_backward for dims in (1, 2, 3)},
+    WEIGHT_GRADIENT: _convolution_backward,
+    aten.new_zeros.default: _new_zeros,
+}

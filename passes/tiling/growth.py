@@ -25,6 +25,7 @@ from remat.passes.fx.nodes import (
     viewed,
 )
 from remat.passes.fx.shapes import Size, as_size, memory_order, product, shape_of, tensor_of
+from remat.passes.tiling.decompose import is_replaceable
 from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.halos import coarsening, follow_with_halo, relation_of
 from remat.passes.tiling.masks import mask_ops
@@ -39,8 +40,8 @@ from remat.passes.tiling.rules import (
     TORCH_NAMESPACES,
     WINDOWS,
     compares_floats,
-    is_pointwise,
     feature_dim,
+    is_pointwise,
     operands_of,
     rule_of,
 )
@@ -84,7 +85,8 @@ class Growth:
         try:
             return self._region()
         except _Stopped as stopped:
-            nodes = self.graph.in_order({*map(producer, stopped.nodes)})
+            # An op that can be decomposed is seldom what stands in the way, so it is named last.
+            nodes = tuple(sorted(self.graph.in_order({*map(producer, stopped.nodes)}), key=is_replaceable))
             return Obstacle(self.seed, nodes, stopped.reason or self._why_refused(nodes[0]))
 
     def _region(self) -> Region | None:
@@ -346,7 +348,9 @@ class Growth:
             raise _Stopped([self.seed], UNEVEN)
         _, wanted = spans_of([(node, self.ops[node]) for node in self.graph.in_order(self.ops)], (), end, False)
         elements = self.graph.symbols.elements
-        halos = (float(span.high - span.low) * elements(node) for (node, _), span in wanted.items() if node in self.wide)
+        halos = (
+            float(span.high - span.low) * elements(node) for (node, _), span in wanted.items() if node in self.wide
+        )
         return Axis(self.ops, 0, end, end, max(halos, default=0) / max(map(elements, self.wide)))
 
 

@@ -18,7 +18,6 @@ from remat.passes.fx.shapes import as_size, shape_of
 from remat.passes.tiling.reach import Halo, Resampling, Sliding
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import (
-    AVERAGE_POOLS,
     BY_LISTS,
     CONVOLUTION,
     GATHERS,
@@ -27,7 +26,9 @@ from remat.passes.tiling.rules import (
     argument,
     aten,
     for_each_dim,
+    is_pool,
     operands_of,
+    pooled_dims,
     rule_of,
 )
 
@@ -45,7 +46,7 @@ class Relation(NamedTuple):
 
 def relation_of(node: fx.Node, value: int, dim: int) -> Relation | None:
     """`value` is an index into the operands followed by the result."""
-    relate = _RELATIONS.get(node.target)
+    relate = _pool if is_pool(node) else _RELATIONS.get(node.target)
     values = [*operands_of(node), node]
     value %= len(values)
     found = relate(node, value, dim) if relate else None
@@ -72,11 +73,11 @@ def follow_with_halo(relation: Relation, node: fx.Node, value: int, rows: Rows) 
     return TiledOp(tuple(operands), result, halo=Halo(relation.reach, tuple(relation.read)))
 
 
-def _sliding(node: fx.Node, dim: int, reach: Sliding, *alike: int) -> Relation | None:
+def _sliding(node: fx.Node, dim: int, reach: Sliding) -> Relation | None:
     if not all(isinstance(number, int) for number in (reach.stride, reach.padding, reach.extent)):
         return None
     ratio = Fraction(1, reach.stride) if reach.transposed else Fraction(reach.stride)
-    return Relation(dict.fromkeys((len(operands_of(node)), *alike), dim), {0: dim}, ratio, reach)
+    return Relation({len(operands_of(node)): dim}, {0: dim}, ratio, reach)
 
 
 def _convolution(node: fx.Node, _: int, dim: int) -> Relation | None:
@@ -99,19 +100,25 @@ def _convolution(node: fx.Node, _: int, dim: int) -> Relation | None:
     return Relation({int(transposed): dim}, {int(not transposed): dim}, Fraction(stride), reach)
 
 
-def _average_pool(node: fx.Node, _: int, dim: int) -> Relation | None:
-    given, count = named_arguments(node), AVERAGE_POOLS[node.target]
+def _pool(node: fx.Node, _: int, dim: int) -> Relation | None:
+    given, count = named_arguments(node), pooled_dims(node)
     if (spatial := dim - len(shape_of(node))) < -count or given["ceil_mode"]:
         return None
-    extent, stride, padding = (
-        for_each_dim(sizes, count)[spatial]
-        for sizes in (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
+    options = (
+        given["kernel_size"],
+        given["stride"] or given["kernel_size"],
+        given["padding"],
+        given.get("dilation", [1]),
     )
-    if padding:
+    kernel, stride, padding, dilation = numbers = [for_each_dim(sizes, count)[spatial] for sizes in options]
+    if padding or not all(isinstance(number, int) for number in numbers):
         return None
-    if "grad_output" in given:
-        return _sliding(node, dim, Sliding(stride, 0, extent, transposed=True, fill=0), 1)
-    return _sliding(node, dim, Sliding(stride, 0, extent))
+    extent, result = dilation * (kernel - 1) + 1, len(operands_of(node))
+    if "grad_output" not in given:
+        return _sliding(node, dim, Sliding(stride, 0, extent))
+    # A backward takes the gradient, the pool's input, and for a maximum the indices.
+    reach = Sliding(stride, 0, extent, transposed=True, fill=0)
+    return Relation({1: dim, result: dim}, dict.fromkeys(range(0, result, 2), dim), Fraction(1, stride), reach)
 
 
 def _pad(node: fx.Node, _: int, dim: int) -> Relation | None:
@@ -224,7 +231,6 @@ def _evaluated(index: fx.Node) -> tuple[tuple[int, ...], int] | None:
 _RELATIONS: dict[object, Callable[[fx.Node, int, int], Relation | None]] = {
     CONVOLUTION: _convolution,
     WEIGHT_GRADIENT: _convolution,
-    **dict.fromkeys(AVERAGE_POOLS, _average_pool),
     aten.constant_pad_nd.default: _pad,
     aten.slice.Tensor: _slice,
     aten.slice_backward.default: _slice,

@@ -9,13 +9,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from remat.adapter.ops import named_arguments
-from remat.passes.fx.nodes import is_getitem, val
+from remat.adapter.ops import named_arguments, op_name
+from remat.passes.fx.nodes import is_getitem, producer, val
 from remat.passes.fx.shapes import Size, as_size, product, shape_of
 from remat.passes.tiling.joins import Join
 from remat.passes.tiling.reach import Resampling, Sliding
 from remat.passes.tiling.rows import Rows, TiledOp
-from remat.passes.tiling.rules import CONVOLUTION, WEIGHT_GRADIENT, aten, for_each_dim, operands_of
+from remat.passes.tiling.rules import (
+    CONVOLUTION,
+    MAX_POOL_BACKWARDS,
+    MAX_POOLS,
+    WEIGHT_GRADIENT,
+    aten,
+    for_each_dim,
+    operands_of,
+)
 from remat.passes.tiling.spans import Span, owned, spans_of
 from remat.passes.tiling.writer import Writer
 
@@ -30,6 +38,7 @@ class OverlappingWriter(Writer):
         builder, body, results = self._builder, self._body, {}
         spans, self._wanted = spans_of(body.ops, body.results, body.axis.end, self._tile.is_last)
         self._spans: dict[tuple[fx.Node, Rows], Span] = {}
+        self._read: dict[fx.Node, tuple[Span, ...]] = {}
         self._first = builder.call(aten.select.int, self._positions, 0, 0)
         for (node, op), (made, read) in zip(body.ops, spans):
             with builder.on_behalf_of(node, "tile", backward=False):
@@ -41,7 +50,7 @@ class OverlappingWriter(Writer):
                 self._span = made
                 if op.result:
                     self._pieces[node, op.result] = self._made(node, op, args, kwargs)
-                    self._spans[node, op.result] = made
+                    self._spans[node, op.result], self._read[node] = made, read
                 if node in joins:
                     self._span = owned(op, body.axis.end, self._tile.is_last)
                     given = (self._part(node, op.result, self._span),) if op.result else args
@@ -103,7 +112,11 @@ class OverlappingWriter(Writer):
 
     def _made(self, node: fx.Node, op: TiledOp, args: Any, kwargs: Any) -> fx.Node:
         if not op.halo:
-            return self._emit(node, op, args, kwargs)
+            piece, pool = self._emit(node, op, args, kwargs), producer(node)
+            if is_getitem(node) and node.args[1] == 1 and op_name(pool.target) in MAX_POOLS:
+                made_by = self._body.axis.ops[pool]
+                return self._recounted(piece, pool, made_by, self._read[pool][0], 1) if made_by.halo else piece
+            return piece
         assert op.result
         if node.target in (aten.slice.Tensor, aten.slice_backward.default, aten.slice_scatter.default):
             return args[op.halo.operands[0]]  # The piece has been read from where the op would move it.
@@ -122,8 +135,22 @@ class OverlappingWriter(Writer):
             return self._given(node, self._resampled(op, reach, pieces, made, read))
         if reach.fill is not None:
             pieces[index] = self._or_else(self._is_real(pieces[index], rows, span), pieces[index], reach.fill)
+        if op_name(node.target) in MAX_POOL_BACKWARDS:  # Its kernel does not check the indices.
+            indices = self._recounted(pieces[2], node, op, made, -1)
+            pieces[2] = self._or_else(self._is_real(indices, rows, span), indices, 0)
         args, kwargs = self._given(node, pieces)
         return _without_padding(node, args, rows.dim, self._crop(op, reach, made, span)), kwargs
+
+    def _recounted(self, indices: fx.Node, pool: fx.Node, op: TiledOp, span: Span, direction: int) -> fx.Node:
+        """Count a pool's indices through its whole input, or with a `direction` of -1 through this span of it."""
+        call, position = self._builder.call, 0 if direction == 1 else 1
+        shape, rows = shape_of(operands_of(pool)[position]), op.operands[position]
+        assert rows
+        step, whole, part = product(shape[rows.dim + 1 :]), shape[rows.dim], self._elements(rows, span)
+        before = product([part if direction == 1 else whole, step])
+        outer = call(aten.div.Tensor_mode, indices, before, rounding_mode="floor")
+        shift = call(aten.add.Tensor, call(aten.mul.Tensor, outer, whole - part), self._start(rows, span))
+        return call(aten.add.Tensor, indices, call(aten.mul.Tensor, shift, product([step, direction])))
 
     def _crop(self, op: TiledOp, reach: Sliding, made: Span, read: Span) -> int:
         if not reach.transposed:

@@ -8,9 +8,9 @@ from functools import cached_property
 from torch import fx
 
 from remat.passes.fx.nodes import storage_root
-from remat.passes.tiling.rules import FROM_NOTHING
 from remat.passes.fx.shapes import Size, Symbols
 from remat.passes.tiling.rows import TiledOp
+from remat.passes.tiling.rules import FROM_NOTHING
 
 MOST_HALO = 4  # A halo is at most this many times as long as its tile, since smaller tiles only repeat more work.
 

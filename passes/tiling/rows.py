@@ -18,6 +18,7 @@ from remat.passes.tiling.rules import (
     argument,
     aten,
     is_indexed,
+    is_pool,
     operands_of,
     rule_of,
 )
@@ -78,7 +79,7 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
         return TiledOp((rows,), other) if value == 0 else TiledOp((other,), rows)
     if (value == 0 or (value == RESULT and node.target in SCATTERS)) and is_indexed(node, rows.dim):
         return TiledOp((rows, *[None] * (len(shapes) - 2)), rows if node.target in SCATTERS else None, counts_rows=True)
-    if is_getitem(node) and _blocks(producer(node), rows.dim):
+    if is_getitem(node) and (is_pool(producer(node)) or _blocks(producer(node), rows.dim)):
         return TiledOp((rows,), rows)
     if blocks := _blocks(node, rows.dim):
         is_joined = (value == RESULT) != (node.target in SPLITS)

@@ -15,7 +15,7 @@ from torch import fx
 
 from remat.adapter.ops import has_tag, named_arguments, op_name, written_arguments
 from remat.passes.analysis.drift import COMPARISONS
-from remat.passes.fx.nodes import is_random, is_tensor, namespace, val
+from remat.passes.fx.nodes import is_random, is_tensor, namespace, op_names, val
 from remat.passes.fx.shapes import Shape, as_size, shape_of, tensor_of
 
 aten = torch.ops.aten
@@ -34,19 +34,12 @@ CONVOLUTION = aten.convolution.default
 WEIGHT_GRADIENT = aten.convolution_backward.default  # It has a rule only where it is asked for nothing else.
 VARIANCE = aten.var_mean.correction
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
-# Each pool is given with its number of spatial dimensions.
-AVERAGE_POOLS: dict[object, int] = {
-    aten.avg_pool2d.default: 2,
-    aten.avg_pool2d_backward.default: 2,
-    aten.avg_pool3d.default: 3,
-    aten.avg_pool3d_backward.default: 3,
-}
-MAX_POOLS: dict[object, int] = {
-    aten.max_pool2d_with_indices.default: 2,
-    aten.max_pool2d_with_indices_backward.default: 2,
-    aten.max_pool3d_with_indices.default: 3,
-    aten.max_pool3d_with_indices_backward.default: 3,
-}
+# The indices of these pools count through the whole of a channel. Those of Inductor's own count within the kernel.
+MAX_POOLS = op_names("max_pool2d_with_indices max_pool3d_with_indices")
+MAX_POOL_BACKWARDS = op_names("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+POOLS = op_names(
+    "avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward prims._low_memory_max_pool_with_offsets"
+).union(MAX_POOLS, MAX_POOL_BACKWARDS)
 # These take their indices as a list, with an entry for each dimension. The others take a dimension and one index.
 BY_LISTS = (aten.index.Tensor, aten._unsafe_index.Tensor, aten.index_put.default, aten._unsafe_index_put.default)
 GATHERS = (*BY_LISTS[:2], aten.gather.default, aten.index_select.default)
@@ -96,9 +89,10 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def for_each_dim(sizes: Sequence[Any], count: int) -> list[Any]:
+def for_each_dim(sizes: int | Sequence[Any], count: int) -> list[Any]:
     """ATen takes one stride or padding for all the spatial dimensions."""
-    return list(sizes) * count if len(sizes) == 1 else list(sizes)
+    given = [sizes] if isinstance(sizes, int) else list(sizes)
+    return given * count if len(given) == 1 else given
 
 
 def feature_dim(node: fx.Node) -> int:
@@ -111,7 +105,8 @@ def rule_of(node: fx.Node) -> Rule | None:
     tensor = tensor_of(node)
     if node.op != "call_function" or tensor is None or tensor.layout != torch.strided:
         return None
-    make = _RULES.get(node.target, _pointwise if is_pointwise(node) else _reduction if _reduces(node) else None)
+    by_kind = _pool if is_pool(node) else _pointwise if is_pointwise(node) else _reduction if _reduces(node) else None
+    make = _RULES.get(node.target, by_kind)
     rule = make(node) if make else None
     return rule if rule and _has_the_ranks(rule, node) else None
 
@@ -124,6 +119,15 @@ def _has_the_ranks(rule: Rule, node: fx.Node) -> bool:
 def is_pointwise(node: fx.Node) -> bool:
     tagged = namespace(node) in TORCH_NAMESPACES and has_tag(node.target, torch.Tag.pointwise)
     return tagged and not is_random(node) and not written_arguments(node)
+
+
+def is_pool(node: fx.Node) -> bool:
+    return op_name(node.target) in POOLS
+
+
+def pooled_dims(node: fx.Node) -> int:
+    name = op_name(node.target)
+    return 2 if "2d" in name else 3 if "3d" in name else len(named_arguments(node)["kernel_size"])
 
 
 def compares_floats(node: fx.Node) -> bool:
@@ -221,7 +225,7 @@ def _convolution(node: fx.Node) -> Rule | None:
 
 
 def _pool(node: fx.Node) -> Rule:
-    labels = _labels(_rank(node), whole=range(-(AVERAGE_POOLS | MAX_POOLS)[node.target], 0))
+    labels = _labels(_rank(node), whole=range(-pooled_dims(node), 0))
     return Rule((labels,) * len(operands_of(node)), labels)
 
 
@@ -419,7 +423,6 @@ _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
         (aten._euclidean_dist.default, aten._cdist_forward.default, aten._cdist_backward.default), _distances
     ),
     **dict.fromkeys((CONVOLUTION, WEIGHT_GRADIENT), _convolution),
-    **dict.fromkeys(AVERAGE_POOLS | MAX_POOLS, _pool),
     aten.gather.default: _gather,
     VARIANCE: _reduction,
     aten.index_select.default: _index_select,

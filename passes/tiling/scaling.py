@@ -18,6 +18,7 @@ from remat.adapter.ops import op_name
 from remat.passes.fx.clean import with_ancestors
 from remat.passes.fx.editing import all_zero, insert, trace_views_again
 from remat.passes.fx.nodes import SCALES, in_backward, is_tensor, op_names, val
+from remat.passes.tiling.rules import rule_of
 
 aten = torch.ops.aten
 
@@ -30,13 +31,19 @@ MASKS = op_names(
 )
 
 
+def _may_mask(node: fx.Node) -> bool:
+    """A scatter that adds at listed positions leaves nothing out."""
+    rule = rule_of(node) if node.target is aten.index_put.default else None
+    return op_name(node.target) in MASKS and not (rule and rule.summed)
+
+
 def masked_nan(tangent: fx.Node, linear: Sequence[fx.Node], end: fx.Node) -> fx.Node:
     """Adds a scalar to the forward, before `end`: 0 if the `linear` ops would mask all of a NaN `tangent`, or else NaN.
 
     Each trial op comes just before the real one, so that a tile never holds both results.
     """
     like = val(tangent)
-    masking = with_ancestors(node for node in linear if op_name(node.target) in MASKS).intersection(linear)
+    masking = with_ancestors(node for node in linear if _may_mask(node)).intersection(linear)
     # The new ops may be recomputed, so they need an origin that has an autocast state, which a tangent lacks.
     origin = next((node for node in linear if is_tensor(node) and node.meta.get("custom")), tangent)
     nan = insert(origin, tangent, False, aten.full.default, [], math.nan, dtype=like.dtype, device=like.device)

@@ -15,7 +15,7 @@ from remat.passes.fx.shapes import Symbols, shape_of
 from remat.passes.tiling.attention import attention_region
 from remat.passes.tiling.decompose import can_decompose
 from remat.passes.tiling.dependencies import Dependencies
-from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING, MIXES_ROWS, Growth
+from remat.passes.tiling.growth import MIN_INNER_BYTES, MIN_WIDENING, MIXES_ROWS, NO_RULE, Growth, has_no_rule
 from remat.passes.tiling.regions import Obstacle, Region
 from remat.passes.tiling.rows import Rows
 from remat.passes.tiling.rules import (
@@ -26,8 +26,8 @@ from remat.passes.tiling.rules import (
     MATMULS,
     RESHAPES,
     aten,
-    is_pointwise,
     feature_dim,
+    is_pointwise,
     operands_of,
     rule_of,
 )
@@ -64,7 +64,7 @@ def find_regions(graph: Dependencies) -> Found:
     def add(outcome: Region | Obstacle | None) -> None:
         if isinstance(outcome, Obstacle):
             # A weight's gradient may be larger than what it is made from, and yet has to exist.
-            if outcome.seed not in graph.backward or outcome.nodes[-1].op != "output":
+            if outcome.seed not in graph.backward or all(node.op != "output" for node in outcome.nodes):
                 found.obstacles.append(outcome)
         elif outcome:
             moves = {node for loop in outcome.loops for node in loop.delayed}
@@ -85,6 +85,22 @@ def find_regions(graph: Dependencies) -> Found:
     taken.update(*(region.remade for region in found.regions))
     found.whole_bytes = sum(symbols.bytes(node) for node in graph.nodes if node not in taken and computes(node))
     return found
+
+
+def unexplained(graph: Dependencies, found: Found) -> list[Obstacle]:
+    """Return the largest value of the forward that stays whole, unless an obstacle accounts for one of its size."""
+    tiled = set[fx.Node]().union(*(region.members - region.whole | region.remade for region in found.regions))
+    whole = (node for node in graph.nodes if computes(node) and node not in tiled and node not in graph.backward)
+    largest = max(whole, key=graph.symbols.bytes, default=None)
+    explained = max((graph.symbols.bytes(obstacle.seed) for obstacle in found.obstacles), default=0)
+    if largest is None or graph.symbols.bytes(largest) < max(explained + 1, MIN_INNER_BYTES):
+        return []
+    if largest in map(storage_root, graph.returned):
+        return [Obstacle(largest, (graph.nodes[-1],), "returns it")]
+    reason = (
+        NO_RULE if has_no_rule(largest) else "does not lie between much smaller values, where tiles could start and end"
+    )
+    return [Obstacle(largest, (largest,), reason)]
 
 
 def _input_of(node: fx.Node, symbols: Symbols) -> fx.Node:

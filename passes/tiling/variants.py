@@ -25,7 +25,7 @@ from remat.passes.tiling.dependencies import Dependencies
 from remat.passes.tiling.hoisting import hoist
 from remat.passes.tiling.regions import Axis, Region
 from remat.passes.tiling.rewrite import Rewritten, rewrite
-from remat.passes.tiling.seeds import Found, find_regions
+from remat.passes.tiling.seeds import Found, find_regions, unexplained
 from remat.util.units import size_text
 
 MOST_DECOMPOSITIONS = 8  # rounds: each may uncover the next op that has no rule
@@ -154,10 +154,11 @@ class Tilings:
         ]
 
     def obstacles(self, least_bytes: float) -> list[str]:
-        """Why values of at least this size stay whole. Those of repeated layers are told of once."""
+        """Say why values of at least this size stay whole. Those of repeated layers are told of once."""
         found: dict[str, str] = {}
-        for obstacle in self._found.obstacles:
-            if (size := self._graph.symbols.bytes(obstacle.seed)) >= least_bytes:
+        size_of = self._graph.symbols.bytes
+        for obstacle in (*self._found.obstacles, *unexplained(self._graph, self._found)):
+            if (size := size_of(obstacle.seed)) >= least_bytes:
                 node = obstacle.nodes[0]
                 op = "the graph" if node.op == "output" else op_name(node.target)
                 why = " at ".join(filter(None, [op, source_line(node)])) + f" {obstacle.reason}"

@@ -28,7 +28,9 @@ def _convolution(rng, dims, transposed=False):
 def _resize(rng, dims):
     mode = rng.choice(["nearest", "nearest-exact", ("linear", "bilinear", "trilinear")[dims - 1]])
     options = {"align_corners": rng.random() < 0.5} if "linear" in mode else {}
-    return partial(F.interpolate, scale_factor=(rng.choice([2, 2, 3, 1.5, 0.5]), *[1] * (dims - 1)), mode=mode, **options)
+    return partial(
+        F.interpolate, scale_factor=(rng.choice([2, 2, 3, 1.5, 0.5]), *[1] * (dims - 1)), mode=mode, **options
+    )
 
 
 def _pad(rng, dims):
@@ -38,8 +40,8 @@ def _pad(rng, dims):
 
 
 def _pool(rng, dims):
-    kernel, stride = ([rng.choice([2, 3]), *[1] * (dims - 1)] for _ in range(2))
-    return partial(getattr(F, f"avg_pool{dims}d"), kernel_size=kernel, stride=stride)
+    kernel, stride = ([rng.choice([2, 3]), *rng.choices([1, 2], k=dims - 1)] for _ in range(2))
+    return partial(getattr(F, f"{rng.choice(['avg', 'max'])}_pool{dims}d"), kernel_size=kernel, stride=stride)
 
 
 def _crop(rng, dims):
@@ -50,7 +52,9 @@ def _crop(rng, dims):
 class _Residual(nn.Module):
     def __init__(self, rng, dims):
         super().__init__()
-        self.convolution = getattr(nn, f"Conv{dims}d")(CHANNELS, CHANNELS, 3, padding="same", dilation=rng.randint(1, 3))
+        self.convolution = getattr(nn, f"Conv{dims}d")(
+            CHANNELS, CHANNELS, 3, padding="same", dilation=rng.randint(1, 3)
+        )
 
     def forward(self, x):
         return x + self.convolution(x.relu())
