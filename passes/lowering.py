@@ -25,7 +25,7 @@ from remat.passes.cost.workspace import Usage, Workspaces
 from remat.passes.dynamo.autocast import autocast_of
 from remat.passes.dynamo.module_paths import module_path
 from remat.passes.fx.clean import must_run, results, with_ancestors
-from remat.passes.fx.equal_calls import first_equal_calls, layout_of
+from remat.passes.fx.equal_calls import first_equal_calls
 from remat.passes.fx.nodes import (
     ADDS_IN_PLACE,
     SCALES,
@@ -292,7 +292,10 @@ class Lowering:
         return is_whole and root.op == "call_function" and others <= with_ancestors(node.all_input_nodes[1:])
 
     def _overwritable(self, node: fx.Node, fusion: Fusion) -> tuple[int, ...]:
-        """The inputs whose memory the result may take: each element is read only where the result's is written."""
+        """Return the inputs of which each element is read only where the result's is written.
+
+        A kernel may write over such an input if their dtypes are equal too, whatever casts lie in between.
+        """
         if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")) or self.scales_in_place(node):
             return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
         if is_triton_kernel(node):
@@ -301,12 +304,12 @@ class Lowering:
             return tuple(self.value_of[root] for root in written if roots.count(root) == 1 and self._is_own(root))
         if fusion is not Fusion.INLINE or not work.is_elementwise(node):
             return ()
-        layout, aligned = layout_of(val(node)), dict[int, bool]()
+        layout, aligned = _indexing(val(node)), dict[int, bool]()
         for source in filter(is_tensor, node.all_input_nodes):
             root, tensor = storage_root(source), val(source)
             if root in self.value_of:
                 is_whole = root is source or (_is_whole(val(root)) and _elements(val(root)) == _elements(tensor))
-                same = layout_of(tensor) == layout and _is_whole(tensor) and is_whole and self._is_own(root)
+                same = _indexing(tensor) == layout and _is_whole(tensor) and is_whole and self._is_own(root)
                 aligned[self.value_of[root]] = same and aligned.get(self.value_of[root], True)
         return tuple(value for value, same in aligned.items() if same)
 
@@ -354,6 +357,10 @@ class Lowering:
 def _first_equal_value(node: fx.Node, first_equal: Mapping[fx.Node, fx.Node]) -> fx.Node:
     """Return the first node whose value is as large at every size. A copy of a storage is as large as that storage."""
     return node if node.target in COPYING else first_equal[node]
+
+
+def _indexing(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return *map(expression, (*tensor.shape, *tensor.stride())), tensor.device
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:

@@ -37,9 +37,9 @@ def test_each_module_has_one_name():
         import_module("passes.emit")
 
 
-def test_graph_files_are_analysed_and_the_policy_loads_without_torch(tmp_path):
+def test_graph_files_are_analysed_and_the_step_planner_loads_without_torch(tmp_path):
     script = (
-        "import sys; sys.modules['torch'] = None; import remat.step.policy; from remat.cli import main; "
+        "import sys; sys.modules['torch'] = None; import remat.plan.step; from remat.cli import main; "
         "sys.exit(main(['analyze', sys.argv[1], '--budget', 'auto', '--device', 'h100', '--html', 'plan.html']))"
     )
     output = run(sys.executable, "-c", script, ROOT / "tests/offline/version-1", cwd=tmp_path)

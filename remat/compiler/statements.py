@@ -21,6 +21,7 @@ from remat.compiler.functions import Function, Functions
 from remat.errors import RematError
 from remat.passes.analysis.drift import SEEDED
 from remat.passes.analysis.generated import is_generated
+from remat.passes.analysis.storages import addresses_storage
 from remat.passes.analysis.tangents import as_broadcast_zeros
 from remat.passes.analysis.weights import CHECKED, checked_weights
 from remat.passes.codegen.dtypes import DtypeChecker, annotation
@@ -28,7 +29,7 @@ from remat.passes.codegen.functions import Operand, function_graph
 from remat.passes.codegen.printing import Printer, symbols_in
 from remat.passes.codegen.rng import gpu_of
 from remat.passes.cost import work
-from remat.passes.fx.nodes import bodies_of, is_collective, is_getitem, is_tensor, namespace, storage_root, val
+from remat.passes.fx.nodes import bodies_of, is_collective, is_getitem, is_tensor, namespace, storage_root, val, viewed
 from remat.passes.fx.sizes import Sizes
 from remat.passes.lowering import Lowering
 from remat.plan.fuse import Kernel
@@ -193,8 +194,8 @@ class Kernels:
             if dying:
                 memory = f"{printer.constant(inductor_calls.reinterpret)}(v{dying[0]}, {layout}, 0)"
             else:
-                options = f"dtype={printer.constant(result.dtype)}, device={printer.constant(result.device)}"
-                memory = f"{printer.constant(torch.empty_strided)}({layout}, {options})"
+                allocate = printer.constant(inductor_calls.allocator(result.device))
+                memory = f"{allocate}({layout}, {printer.constant(result.dtype)})"
             arguments.append(target := names.pop())
             lines.append(f"{target} = {memory}")
         call = f"{printer.constant(function)}[{symbols or '()'}]([{symbols}{', '.join(arguments)}])"
@@ -227,10 +228,30 @@ class Kernels:
             launch = printer.constant(triton.launch)
             lines = [f"{target} = {launch}({sorted(in_place)}, {printer.arguments(root, variables)})"]
         else:
-            lines = [f"{target} = {printer.expression(root, variables)}"]
+            lines = [f"{target} = {printer.expression(root, {**variables, **self._views(root, variables)})}"]
         if root in results:
             return lines
         return [*lines, *(f"{name} = result{_path(node)}" for node, name in results.items()), "del result"]
+
+    def _views(self, call: fx.Node, variables: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
+        """Under Inductor each value has its traced strides, so one quick call can stand for a chain of views."""
+        if self._functions.config is None or written_arguments(call):
+            return {}
+        found, printer = {}, self.printer
+        for node in filter(is_tensor, call.all_input_nodes):
+            chain = [node]
+            while base := viewed(chain[-1]):
+                chain.append(base)
+            view, whole = val(node), val(root := chain.pop())
+            if not chain or root not in variables or root in self.given or any(map(addresses_storage, chain)):
+                continue
+            is_plain = view.layout is whole.layout is torch.strided and view.dtype == whole.dtype
+            if is_plain and not any(tensor.is_conj() or tensor.is_neg() for tensor in (view, whole)):
+                offset = view.storage_offset() - whole.storage_offset()
+                if all(type(size) is int or printer.knows(size) for size in (*view.shape, *view.stride(), offset)):
+                    layout = f"{printer.sizes(view.shape)}, {printer.sizes(view.stride())}, {printer.size(offset)}"
+                    found[node] = f"{printer.constant(inductor_calls.reinterpret)}({variables[root]}, {layout})"
+        return found
 
     def _conformed(self, root: fx.Node, node: fx.Node, name: str, found: Collection[sympy.Symbol]) -> list[str]:
         """Compiled functions rely on the traced strides, from which some kernels depart."""

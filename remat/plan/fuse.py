@@ -74,8 +74,10 @@ def fuse(graph: Graph, kernels: list[Kernel]) -> Graph:
 def _fused_op(graph: Graph, kernel: Kernel) -> Op:
     members = [graph.ops[index] for index in kernel.members]
     root = members[-1]
-    if len(members) == 1 and root.backward == kernel.backward:
+    dtype = graph.values[root.outputs[-1]].dtype if root.fusion is Fusion.INLINE else None
+    if len(members) == 1 and root.backward == kernel.backward and not (dtype and root.overwrites):
         return root
+    may_take = {value for op in members for value in op.inputs if dtype in (None, graph.values[value].dtype)}
     inner = {value for op in members[:-1] for value in op.outputs}
     inlined = sorted(value for index in kernel.inlined for value in graph.ops[index].outputs)
     reduced = [value for value in inlined if graph.ops[graph.producer[value]].fusion is Fusion.ROOT]
@@ -98,7 +100,7 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
         inputs=tuple(reads),
         outputs=(*(value for index in kernel.also_stored for value in graph.ops[index].outputs), *root.outputs),
         reads=tuple(reads.values()),
-        overwrites=tuple(value for value in reads if value in needed and value not in misaligned),
+        overwrites=tuple(filter(((needed & may_take) - misaligned).__contains__, reads)),
         workspace=max(op.workspace for op in members) + sum(graph.values[value].bytes for value in reduced),
         arithmetic=sum(op.arithmetic for op in members),
         ban=next((op.ban for op in reversed(members) if op.ban), None)

@@ -28,6 +28,7 @@ VERSION_1 = Path(__file__).parent / "version-1"
 GRAPH = VERSION_1 / "graph-0.json"
 VERSION_2 = Path(__file__).parent / "version-2"  # of a step with accumulation; never write these again either
 VERSION_3 = Path(__file__).parent / "version-3"  # of a head in tiles; nor these
+VERSION_4 = Path(__file__).parent / "version-4"  # of blocks with plans of their own, in two forwards; nor these
 
 
 def plans(report):
@@ -146,6 +147,13 @@ def test_files_of_version_3_open_and_their_loops_are_priced_for_another_device(c
     loop = next(op for op in moved.graph.ops if op.target == "remat.loop")
     launches = sum(kernel.runs for kernel in loop.body)
     assert launches > 8 and loop.seconds >= launches * device_named("h100").launch_seconds
+
+
+def test_files_of_version_4_open_with_a_plan_for_each_call(capsys):
+    stored, graph = (json.loads((VERSION_4 / name).read_text()) for name in ("step.json", "graph-0.json"))
+    assert graph["other_plans"] and stored["order"]
+    assert analyze(capsys, VERSION_4, "--json").json["peak_bytes"] == stored["peak_bytes"] <= stored["budget_bytes"]
+    assert len(analyze_files(VERSION_4, None, None).plans) == 1 + len(graph["other_plans"])
 
 
 def gradient(document):
