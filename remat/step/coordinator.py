@@ -39,7 +39,7 @@ class Coordinator:
     def __init__(self, options: Options) -> None:
         self.options, self.history, self.misses = options, History(), Misses()
         self.job = Job(options.budget, self.misses.warn_once)
-        self.planner, self.measurer = Planner(options.budget, self.job, self.history), Measurer(self.job, self.misses)
+        self.planner, self.measurer = Planner(self.job, self.history), Measurer(self.job, self.misses)
         self.progress, self.lock = Progress(options.progress), threading.RLock()
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
         self.on_plans: Callable[[Forecast, KnownStep | None], None] | None = None

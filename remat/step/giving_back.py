@@ -9,6 +9,7 @@ from remat.plan.giving_back import restricted
 from remat.plan.stages import Moment, Phase, Stage, completed
 from remat.plan.step import Part, StepModel, StepPlan, plan_step
 from remat.step.graph import PlannedCall
+from remat.step.models import ROOMY
 from remat.step.running import Call, Step
 
 
@@ -17,7 +18,16 @@ class Lower(NamedTuple):
     calls: dict[int, Call]  # These are to take other plans, by the indices of their stages.
 
 
-def spare_bytes(call: PlannedCall) -> int:
+def allow_for(calls: Sequence[PlannedCall], found: StepPlan) -> None:
+    """Have calls copy the small weights that other plans would need, if the step is near its limit and those fit."""
+    if (limit := found.limit.bytes) and found.peak_bytes > ROOMY * limit:
+        spare = {call: _spare_bytes(call) for call in set(calls)}
+        if found.peak_bytes + sum(map(spare.__getitem__, calls)) <= limit:
+            for call, size in spare.items():
+                call.spare_bytes = size
+
+
+def _spare_bytes(call: PlannedCall) -> int:
     """Return the bytes of the small weights that it would have to copy, for another plan to recompute from."""
     if call.shares_plan or call.graph.is_captured or not call.graph.has_backward:
         return 0
@@ -25,10 +35,11 @@ def spare_bytes(call: PlannedCall) -> int:
     return sum(values[int(name[1:])].bytes for name in call.schedule.spare)
 
 
-def plan(model: StepModel, found: StepPlan, step: Step, carried: Sequence[Call], counts_carried: bool) -> Lower | None:
+def plan(model: StepModel, found: StepPlan, step: Step) -> Lower | None:
     """Return lower plans than those `found`, if giving memory back allows any."""
     calls = {2 * call.number + 1: call for call in step.alive() if call.may_give_back}
-    earlier = {len(model.stages) + n: call for n, call in enumerate(call for call in carried if call.may_give_back)}
+    carried = (call for call in step.still_carried() if call.may_give_back)
+    earlier = dict(enumerate(carried, len(model.stages)))
     if not calls and not earlier:
         return None
     parts, stages = dict(model.parts), [*model.stages, *(Stage(None) for _ in earlier)]

@@ -12,7 +12,7 @@ from remat.plan.memory.measured import RecordedCall, measured
 from remat.plan.stages import Cost, Phase, Stage
 from remat.reporting.messages import not_measurable
 from remat.step.graph import PlannedCall
-from remat.step.history import KnownStep
+from remat.step.history import NOISE_BYTES, KnownStep
 from remat.step.job import Job
 from remat.step.misses import Misses
 from remat.step.model_call import current_call
@@ -112,6 +112,7 @@ class Measurer:
         accumulated = self.job.gradients.accumulated_bytes(known.parameters)
         makes_state = not known.measurements and any(parameter.has_hooks for parameter in known.parameters)
         is_typical = not (is_first_run or makes_state or (accumulated and not recording.adds_to_gradients))
+        before = known.fixed
         known.add_measurement(found, is_typical and bool(known.measurements or step.known))
         known.is_first_run = is_first_run
         is_seen = recording.is_real and not any(graph.is_captured for graph in graphs)
@@ -119,6 +120,11 @@ class Measurer:
         self.highest_peak = max(self.highest_peak, known.measured_peak or 0)
         # The next step takes other plans than a guess had, or may take less than a first run did.
         known.wants_measuring = known.measurements == 1 and (not is_typical or not step.forecast.is_fastest)
+        # What hooks add to a call's peak depends on its plan, which is about to change.
+        in_calls = zip(before[1::2], known.fixed[1::2])
+        known.wants_measuring |= any(
+            new.backward_peak_bytes > old.backward_peak_bytes + NOISE_BYTES for old, new in in_calls
+        )
         return peak if is_seen else None
 
 
@@ -142,7 +148,6 @@ def _recorded(call: PlannedCall, recorder: Recorder) -> RecordedCall:
     return RecordedCall(Cost.of(call.with_spare) if is_typical else None, tangents - absent)
 
 
-def _counters(device: torch.device) -> tuple[int, int] | None:
+def _counters(device: torch.device) -> tuple[int, int]:
     """Return the bytes that are allocated, and the most that have been."""
-    counts = torch.cuda.memory_stats_as_nested_dict(device).get("allocated_bytes")
-    return counts and (counts["all"]["current"], counts["all"]["peak"])
+    return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)

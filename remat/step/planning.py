@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from remat.adapter.autograd import hooks_of
@@ -10,24 +11,25 @@ from remat.adapter.cpp_kernels import built_together
 from remat.adapter.recorder import not_recorded
 from remat.adapter.tracing import outside_the_step
 from remat.compiler.lowered import Conditions
-from remat.plan.budget import Budget, Limit, limit_of
+from remat.plan.budget import Limit
 from remat.plan.candidates import Choice
 from remat.plan.stages import Phase
 from remat.plan.step import StepModel, StepPlan, plan_step
 from remat.step import giving_back
 from remat.step.graph import CompiledGraph, PlannedCall, Values
-from remat.step.history import History, KnownStep, inherited, size_of
+from remat.step.history import History, KnownStep, inherited
 from remat.step.job import Job
+from remat.step.limits import Limits, lowered, plan_with_slack
 from remat.step.model_call import current_call
-from remat.step.models import ROOMY, AnyCall, Expected, Guess, model_of, size_at, size_of_parts
-from remat.step.observe.frame import Scope, rest_of_step
+from remat.step.models import AnyCall, Expected, Guess, model_of, part_of
+from remat.step.observe.frame import rest_of_step
+from remat.step.prediction import Predictor
 from remat.step.running import Event, Forecast, Step
 from remat.util.garbage import collecting_seldom
 from remat.util.stack import with_stack_space
 
 MOST_FORECASTS = 512  # Each kind of step remembers its plans for this many sets of sizes.
 MOST_STATE = 4  # An optimizer's state is at most this many times its parameters: two fp32 moments of weights in bf16.
-WORTH_NEW_SLACK = 1.25  # The allocator's slack is found again for a step that has grown by this factor.
 
 
 @contextmanager
@@ -38,8 +40,9 @@ def planning() -> Iterator[None]:
 
 
 class Planner:
-    def __init__(self, budget: Budget, job: Job, history: History) -> None:
-        self.budget, self.job, self.history = budget, job, history
+    def __init__(self, job: Job, history: History) -> None:
+        self.job, self.history, self.predictor = job, history, Predictor(job.gradients)
+        self.limits = Limits(job, history, self.predictor)
 
     def remembered(self, step: Step, graph: CompiledGraph, values: Values, event: Event) -> Forecast | None:
         """Return the plans that were made when a step last came to this call in the same way."""
@@ -52,22 +55,14 @@ class Planner:
         self, step: Step, graph: CompiledGraph, values: Values, event: Event
     ) -> tuple[dict[Any, Forecast], object]:
         """Return where the plans from this call on are kept. A guess, or a step that has lost room, keeps none."""
-        held = sum(call.planned.plan.held_bytes for call in step.still_carried()) if step.carried else 0
-        held += step.piled_bytes
-        if not step.calls:
-            if step.known:
-                return step.known.forecasts, (graph, values, held)
-            capacity = self.job.capacity(graph, None)
-            return {} if graph.has_backward else self.history.evaluations, (
-                graph,
-                values,
-                held,
-                capacity,
-                self.history.latest,
-            )
-        if not (step.known and step.known.begins_with([*step.events, event])) or self.job.taken_since_the_start(graph):
-            return {}, None
-        return step.known.forecasts, (graph, values, held, *step.calls)
+        key, known = (graph, values, step.held_from_before()), step.known
+        if not step.calls and known:
+            return known.forecasts, key
+        if not (step.calls or graph.has_backward):
+            return self.history.evaluations, (*key, self.job.capacity(graph, None), self.history.latest)
+        if known and known.begins_with([*step.events, event]) and not self.job.taken_since_the_start(graph):
+            return known.forecasts, (*key, *step.calls)
+        return {}, None
 
     def from_call(
         self, step: Step, graph: CompiledGraph, values: Values, event: Event, args: Sequence[Any]
@@ -75,11 +70,11 @@ class Planner:
         """Plan a step from the call that is about to be made. A remembered step may tell what will follow it."""
         number, known, before = len(step.calls), step.known, list(step.calls)
         if known and known.begins_with([*step.events, event]):
-            call = self.expected(graph, values, event[3], known, number)
-            calls: list[AnyCall] = [*step.calls, call, *self.following(known, number, call)]
+            call = self.predictor.expected(graph, values, event[3], known, number)
+            calls: list[AnyCall] = [*step.calls, call, *self.predictor.following(known, number, call)]
             forecast = self.forecast(calls, known.events, known, step)
         else:
-            forecast = self._guess(step, self.expected(graph, values, event[3], None, number), event, args)
+            forecast = self._guess(step, self.predictor.expected(graph, values, event[3], None, number), event, args)
         if not number and self.job.read_again(graph, forecast.peak_bytes):
             self.history.forget_plans()
             return self.from_call(step, graph, values, event, args)
@@ -107,12 +102,12 @@ class Planner:
             return planned(call.conditions.released)
         # No backward has shown what becomes of the gradients. Those that are there already will be added to.
         trained = {position: args[position] for position in graph.frame.trained}
-        added = frozenset(n for n, leaf in trained.items() if leaf.grad is not None and self.budget.is_for_the_job)
+        added = frozenset(n for n, leaf in trained.items() if leaf.grad is not None and self.job.budget.is_for_the_job)
         hooked = frozenset(position for position, leaf in trained.items() if hooks_of(leaf))
-        if hooked and self.budget.kind == "min":
+        if hooked and self.job.budget.kind == "min":
             return planned(added | hooked)
         # A hook may free its gradient. If it is an optimizer, it makes its state inside this first backward.
-        found, state = planned(added), MOST_STATE * graph.frame.trained_bytes * self.budget.is_of_a_device
+        found, state = planned(added), MOST_STATE * graph.frame.trained_bytes * self.job.budget.is_of_a_device
         return planned(added | hooked) if hooked and found.peak_bytes + state > (found.limit.bytes or 0) else found
 
     def revised(self, step: Step, event: Event | None) -> Forecast:
@@ -121,7 +116,7 @@ class Planner:
         for call in step.alive() if event and event[3] else ():  # A backward retains all of its graph, or none of it.
             step.calls[call.number] = call.planned = call.planned.under(call.planned.conditions._replace(retained=True))
         if known := self.history.predict(events, step.known):
-            calls: list[AnyCall] = [*step.calls, *self.as_in(known, known.latest, len(step.calls))]
+            calls: list[AnyCall] = [*step.calls, *self.predictor.as_in(known, known.latest, len(step.calls))]
             step.known = known
             return self.forecast(calls, known.events, known, step)
         guess = Guess(inherited(step.known, step.calls[0].size, len(step.calls)))
@@ -133,12 +128,12 @@ class Planner:
         found = known.forecasts.get(key := (calls[0].graph, calls[0].values, 0))
         if not found or [c and (c.graph, c.values) for c in found.calls] != [(c.graph, c.values) for c in calls]:
             with planning():
-                found = known.forecasts[key] = self.forecast(self.as_in(known, calls), known.events, known)
+                found = known.forecasts[key] = self.forecast(self.predictor.as_in(known, calls), known.events, known)
         return found
 
     def as_it_ran(self, step: Step, known: KnownStep) -> tuple[StepModel, bool]:
         """Return the model of a step that has ended, and whether it kept gradients that its plans had as freed."""
-        now = [each.conditions.released for each in self.as_in(known, step.calls)]
+        now = [each.conditions.released for each in self.predictor.as_in(known, step.calls)]
         kept_more = any(not call.conditions.released <= released for call, released in zip(step.calls, now))
         calls = [
             call.under(call.conditions._replace(released=released)) if kept_more else call
@@ -151,41 +146,6 @@ class Planner:
         with built_together():
             call.graph.program.compile(call.lowered, conditions)
         return call.under(conditions)
-
-    def expected(
-        self, graph: CompiledGraph, values: Values, shares_plan: bool, known: KnownStep | None, number: int
-    ) -> Expected:
-        """Return a call under the conditions that earlier ones lead one to expect."""
-        released = (
-            graph.positions(self.job.gradients.released_in(graph.frame.key)) if graph.has_backward else frozenset()
-        )
-        retained = number in known.retained if known else graph.history.retains and graph.has_backward
-        absent = frozenset() if graph.history.uses_all_outputs else graph.program.likely_unused
-        is_whole = graph.frame.scope is Scope.WHOLE or not graph.has_backward
-        is_alone = len(known.latest) == 1 if known else is_whole and not number
-        return Expected(
-            graph, values, shares_plan, Conditions(graph.sizes(values), released, retained, absent, is_alone)
-        )
-
-    def as_in(self, known: KnownStep, calls: Sequence[PlannedCall], start: int = 0) -> list[Expected]:
-        """Return these calls of a remembered step, from one on, with no plans."""
-        return [self.expected(c.graph, c.values, c.shares_plan, known, n) for n, c in enumerate(calls) if n >= start]
-
-    def following(self, known: KnownStep, number: int, call: Expected) -> list[Expected]:
-        """Predict the calls after one at new sizes. A size that was equal to one of its own changes with it."""
-        before = known.latest[number]
-        if (call.graph, call.values) == (before.graph, before.values):
-            return self.as_in(known, known.latest, number + 1)
-        changes = dict(zip(before.values, call.values)) if call.graph is before.graph else {}
-        growth, found = size_at(call.graph, call.conditions) / max(before.size, 1), []
-        for later, old in enumerate(known.latest[number + 1 :], number + 1):
-            if (old.graph, old.values) == (before.graph, before.values):
-                found.append(self.expected(call.graph, call.values, old.shares_plan, known, later))
-            else:
-                values = tuple(changes.get(value, value) for value in old.values)
-                each = self.expected(old.graph, values, old.shares_plan, known, later)
-                found.append(each._replace(growth=growth) if values == old.values else each)
-        return found
 
     def forecast(
         self, calls: Sequence[AnyCall], events: Sequence[Event], basis: KnownStep | Guess, step: Step | None = None
@@ -202,13 +162,11 @@ class Planner:
     def _forecast(
         self, calls: list[AnyCall], events: Sequence[Event], basis: KnownStep | Guess, step: Step | None
     ) -> Forecast:
-        past = len(step.events) if step else 0
-        carried = step.still_carried() if step else []
-        counts_carried = not self.budget.is_for_the_job  # A reading of the device has them already.
-        held = sum(call.planned.plan.held_bytes for call in carried) * counts_carried
-        held += step.piled_bytes if step else 0
-        open_calls = {2 * number + 1: call for number, call in enumerate(calls) if isinstance(call, Expected)}
-        exact = {index: call for index, call in open_calls.items() if call.growth == 1}
+        """Plans are chosen on estimates until the code that they need is compiled, and then chosen again."""
+        budget, past = self.job.budget, len(step.events) if step else 0
+        # A reading of the device has what earlier steps hold already.
+        held = step.held_from_before() if step and not budget.is_for_the_job else 0
+        exact = {2 * n + 1: call for n, call in enumerate(calls) if isinstance(call, Expected) and call.growth == 1}
         distinct = dict.fromkeys((call.graph.program, call.conditions) for call in exact.values())
         with built_together():
             for program, conditions in distinct:
@@ -216,144 +174,96 @@ class Planner:
         has_searched = False
         while True:
             model, growth = model_of(calls, events, past, basis, self.job.gradients)
-            limit, is_binding = self._limit(model, calls, basis, step if past else None)
+            limit, is_binding = self.limits.of(model, calls, basis, step if past else None)
             share = model.share_for_a_guess
             if share and isinstance(basis, Guess) and basis.rest and limit.bytes:
                 share -= basis.rest.possible_bytes / limit.bytes
             model = replace(model, held_bytes=held, share_for_a_guess=share)
             taken = self.job.taken_since_the_start(calls[0].graph) if past else 0
-            limit = _lowered(limit, taken - (step.forecast.taken_bytes if step else 0))
+            limit = lowered(limit, taken - (step.forecast.taken_bytes if step else 0))
             room = (limit.bytes or 0) - held - sum(plan.held_bytes for plan in model.chosen.values())
-            if not self.budget.is_relative and sum(p.measure_within(room, c.sizes) for p, c in distinct):
+            if not budget.is_relative and sum(p.measure_within(room, c.sizes) for p, c in distinct):
                 continue
-            found = self._planned(model, limit, calls, basis, finds_slack=not past)
-            if self._prepare(exact, found):
+            found = plan_with_slack(model, limit, basis, finds_slack=not past)
+            if _prepare(exact, found):
                 continue
-            if found.fits or not is_binding:
-                graphs_fit = True
-                break
-            graphs_fit = _graphs_fit(model, found)
+            graphs_fit = found.fits or not is_binding or _graphs_fit(model, found)
             # A refusal has to name what a new run at these sizes would reach.
             if graphs_fit or has_searched or past or not sum(p.search_at(c) for p, c in distinct):
                 break
             has_searched = True
-        if not found.fits and is_binding and step:
-            lower = giving_back.plan(model, found, step, carried, counts_carried)
-            if lower and not self._prepare(exact, lower.found):
-                giving_back.apply(lower, step)
-                calls[: len(step.calls)] = step.calls
-                found, graphs_fit = lower.found, lower.found.fits or graphs_fit
-            elif lower:
+        if step and is_binding and not found.fits and (lower := giving_back.plan(model, found, step)):
+            if _prepare(exact, lower.found):
                 return self._forecast(calls, events, basis, step)
-        planned = self._with_plans(calls, found, model)
-        peak = found.peak_bytes + sum(c.spare_bytes for n, c in enumerate(planned) if c and 2 * n + 1 in open_calls)
-        shown = found.limit if is_binding or self.budget.kind != "min" else Limit()
-        fits, is_guess = found.fits or not is_binding, isinstance(basis, Guess)
+            giving_back.apply(lower, step)
+            calls[: len(step.calls)] = step.calls
+            found, graphs_fit = lower.found, lower.found.fits or graphs_fit
+        planned = _with_plans(calls, found)
+        new = [call for number, call in enumerate(planned) if call and 2 * number + 1 in exact]
+        if not budget.is_relative and model.share_for_a_guess is None:
+            giving_back.allow_for(new, found)
         forecast = Forecast(
-            planned, events, model.stages, peak, model.baseline_peak, shown, fits, graphs_fit, is_guess, growth
+            planned,
+            events,
+            model.stages,
+            peak_bytes=found.peak_bytes + sum(call.spare_bytes for call in new),
+            baseline_peak_bytes=model.baseline_peak,
+            limit=found.limit if is_binding or budget.kind != "min" else Limit(),
+            fits=found.fits or not is_binding,
+            graphs_fit=graphs_fit,
+            is_guess=isinstance(basis, Guess),
+            growth=growth,
+            is_binding=is_binding,
+            taken_bytes=taken,
         )
-        forecast.is_binding, forecast.taken_bytes = is_binding, taken
-        if is_guess and (last := planned[-1]) and last.graph.has_backward and events[-1][0] is Phase.FORWARD:
-            most = (found.limit.bytes or 0) * ((model.share_for_a_guess or 0) if forecast.is_fastest else 1)
-            each = max(
-                last.plan.held_bytes + last.choice.variant.kept_gradient_bytes + last.choice.variant.output_bytes, 1
-            )
-            forecast.repeats = max(int((most - peak) // each), 0) if is_binding else MOST_FORECASTS
+        forecast.repeats = _repeats(forecast, model.share_for_a_guess or 0)
         return forecast
 
-    def _limit(
-        self, model: StepModel, calls: Sequence[AnyCall], basis: KnownStep | Guess, step: Step | None
-    ) -> tuple[Limit, bool]:
-        """Return the limit, and whether a step that is over it has missed the budget."""
-        budget, graph = self.budget, calls[0].graph
-        if budget.is_of_a_device and step:  # The device has the step's own values on it by now.
-            return step.forecast.limit, True
-        capacity = self.job.capacity(graph, basis.parameters if isinstance(basis, KnownStep) else None)
-        limit = limit_of(budget, model.baseline_peak, capacity)
-        if not budget.is_relative:
-            return limit, True
-        if not graph.has_backward:  # It gets what the budget came to for the training step.
-            return self._limit_at_largest(self.history.latest) if self.history.latest else limit, budget.kind == "share"
-        if isinstance(basis, Guess):  # A share is of the whole step.
-            return limit, budget.kind == "share" and len(calls) == 1 and graph.frame.scope is not Scope.PART
-        size = size_of_parts(model.calls.values())
-        return self._limit_at_largest(basis) if size < size_of(basis.largest) else limit, budget.kind == "share"
 
-    def _limit_at_largest(self, known: KnownStep) -> Limit:
-        if known.limit_at_largest is None:
-            model, _ = model_of(self.as_in(known, known.largest), known.events, 0, known, self.job.gradients)
-            limit = limit_of(self.budget, model.baseline_peak, None)
-            known.limit_at_largest = limit if limit.bytes is not None else Limit(plan_step(model, limit).peak_bytes)
-        return known.limit_at_largest
-
-    def _planned(
-        self, model: StepModel, limit: Limit, calls: Sequence[AnyCall], basis: KnownStep | Guess, finds_slack: bool
-    ) -> StepPlan:
-        """A step keeps the slack that was found for a larger one, unless nothing fits beside that."""
-        capacity = limit.capacity
-        if not (finds_slack and capacity and capacity.allocator and isinstance(basis, KnownStep)):
-            return plan_step(model, limit, finds_slack)
-        size = size_of_parts(model.calls.values())
-        earlier, its_size = basis.slack or (capacity, 0)
-        is_smaller = size * WORTH_NEW_SLACK < its_size
-        if is_smaller or (basis.slack_is_current and size <= its_size * WORTH_NEW_SLACK):
-            slack = round(earlier.gpu_slack * max(size / its_size, 1))
-            kept = Limit(capacity=replace(capacity.with_slack_of(earlier), gpu_slack=slack))
-            if (found := plan_step(model, kept, finds_slack=False)).fits:
-                return found
-        found = plan_step(model, limit)
-        if not is_smaller and found.limit.capacity:
-            basis.slack, basis.slack_is_current = (found.limit.capacity, max(int(size), 1)), True
-        return found
-
-    def _prepare(self, calls: dict[int, Expected], found: StepPlan) -> bool:
-        """Measure and compile what these plans need. Return whether that may have changed their memory."""
-        has_changed = False
-        with built_together():
-            for call, choice in {(call, found.choices[index]): None for index, call in calls.items()}:
-                program, conditions = call.graph.program, call.conditions
-                lowered = program.lowered(conditions, choice.variant.number)
-                is_measured = program.measure_within(choice.plan.peak_bytes, conditions.sizes)
-                has_changed |= is_measured or program.compile(lowered, conditions)
-        return has_changed
-
-    def _with_plans(self, calls: Sequence[AnyCall], found: StepPlan, model: StepModel) -> list[PlannedCall | None]:
-        made: dict[tuple[Expected, Choice], PlannedCall] = {}
-        planned: list[Any] = []
-        for number, call in enumerate(calls):
-            if isinstance(call, Expected) and call.growth == 1:
-                if (key := (call, found.choices[2 * number + 1])) not in made:
-                    graph, values, shares_plan, conditions, _ = call
-                    lowered, size = graph.program.lowered(conditions, key[1].variant.number), size_at(graph, conditions)
-                    made[key] = PlannedCall(
-                        graph,
-                        values,
-                        shares_plan,
-                        conditions,
-                        lowered,
-                        key[1].plan,
-                        size,
-                        graph.program.candidates(conditions).baseline.peak_bytes,
-                    )
-                planned.append(made[key])
-            else:
-                planned.append(call if isinstance(call, PlannedCall) else None)
-        limit = found.limit.bytes
-        if (
-            limit
-            and not self.budget.is_relative
-            and model.share_for_a_guess is None
-            and found.peak_bytes > ROOMY * limit
-        ):
-            spare = {call: giving_back.spare_bytes(call) for call in made.values()}
-            if found.peak_bytes + sum(spare.get(call, 0) for call in planned) <= limit:
-                for call, size in spare.items():
-                    call.spare_bytes = size
-        return planned
+def _prepare(calls: dict[int, Expected], found: StepPlan) -> bool:
+    """Measure and compile what these plans need. Return whether that may have changed their memory."""
+    has_changed = False
+    with built_together():
+        for call, choice in {(call, found.choices[index]): None for index, call in calls.items()}:
+            program, conditions = call.graph.program, call.conditions
+            variant = program.lowered(conditions, choice.variant.number)
+            is_measured = program.measure_within(choice.plan.peak_bytes, conditions.sizes)
+            has_changed |= is_measured or program.compile(variant, conditions)
+    return has_changed
 
 
-def _lowered(limit: Limit, size: int) -> Limit:
-    return Limit(capacity=replace(limit.capacity, in_use=limit.capacity.in_use + size)) if limit.capacity else limit
+def _with_plans(calls: Sequence[AnyCall], found: StepPlan) -> list[PlannedCall | None]:
+    """A call that is expected to be traced again gets no plan. Equal calls with equal plans share one object."""
+
+    @cache
+    def with_plan(call: Expected, choice: Choice) -> PlannedCall:
+        graph, values, shares_plan, conditions, _ = call
+        variant, baseline = graph.program.lowered(conditions, choice.variant.number), part_of(call).candidates.baseline
+        peaks = baseline.forward_peak_bytes, baseline.peak_bytes
+        return PlannedCall(graph, values, shares_plan, conditions, variant, choice.plan, *peaks)
+
+    planned: list[PlannedCall | None] = []
+    for number, call in enumerate(calls):
+        if isinstance(call, PlannedCall):
+            planned.append(call)
+        else:
+            planned.append(with_plan(call, found.choices[2 * number + 1]) if call.growth == 1 else None)
+    return planned
+
+
+def _repeats(forecast: Forecast, share_for_the_fastest: float) -> int:
+    """Return how many more calls like the last of a guess have room for its plan, and so need no planning."""
+    last = forecast.calls[-1]
+    if not (forecast.is_guess and last and last.graph.has_backward and forecast.events[-1][0] is Phase.FORWARD):
+        return 0
+    if not forecast.is_binding:
+        return MOST_FORECASTS
+    most, variant = (
+        (forecast.limit.bytes or 0) * (share_for_the_fastest if forecast.is_fastest else 1),
+        last.choice.variant,
+    )
+    each = max(last.plan.held_bytes + variant.kept_gradient_bytes + variant.output_bytes, 1)
+    return max(int((most - forecast.peak_bytes) // each), 0)
 
 
 def _graphs_fit(model: StepModel, found: StepPlan) -> bool:

@@ -174,6 +174,11 @@ class Step:
     def still_carried(self) -> list[Call]:
         return [call for reference in self.carried if (call := reference()) and not call.has_ended]
 
+    def held_from_before(self) -> int:
+        """Return the bytes that earlier steps have left, in calls that are in flight or in results that pile up."""
+        carried = sum(call.planned.plan.held_bytes for call in self.still_carried()) if self.carried else 0
+        return carried + self.piled_bytes
+
     def backward_ends(self) -> None:
         self.in_backward, self.calls_at_the_end = False, len(self.calls)
         self.note_freed()

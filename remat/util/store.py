@@ -73,10 +73,6 @@ class Store:
                 with suppress(OSError):
                     path.unlink()
 
-    def remove(self, kind: str, question: str) -> None:
-        with suppress(OSError):  # `write` warns of a directory that cannot be changed
-            self._place(kind, question)[1].unlink()
-
     def _place(self, kind: str, question: str) -> tuple[bytes, Path]:
         key = hashlib.sha256(f"{kind} {self.version} {question}".encode(errors="backslashreplace")).hexdigest()
         return key.encode(), self.directory / f"{kind.replace(' ', '-')}-{key}.gz"

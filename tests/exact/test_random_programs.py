@@ -56,12 +56,12 @@ class WithReference(Compilation):
         with dynamo.errors_unwrapped():
             function = self.run()
         coordinator, program = self.coordinator, self.runner.graph.program
-        if coordinator.planner.budget.kind == "auto":
+        if coordinator.job.budget.kind == "auto":
             with planning():
                 candidates = program.candidates(Conditions(program.hints, is_alone=True))
                 lowest, highest = candidates.lowest().plan.peak_bytes, candidates.baseline.peak_bytes
             budget = Budget("bytes", lowest + round((1 - tightness) * max(highest - lowest, 0)))
-            coordinator.planner.budget = coordinator.job.budget = budget
+            coordinator.job.budget = budget
         return function
 
 
@@ -191,7 +191,7 @@ def check_at_budget(program, compiler, offload, budget):
         if program.retains:
             step.backward(retain_graph=False)
             compare(step, expected)
-        limit = coordinator.planner.budget.amount
+        limit = coordinator.job.budget.amount
         assert peak <= limit, f"the peak is {peak} bytes, in a budget of {limit}"
         call = latest_call()
         if compiler == "inductor" and not call.lowered.tiles:
@@ -210,13 +210,13 @@ def check_at_budget(program, compiler, offload, budget):
 @contextmanager
 def roomy(coordinator):
     """The same trace runs under a budget that any plan fits."""
-    budget = coordinator.planner.budget
+    budget = coordinator.job.budget
     try:
-        coordinator.planner.budget = coordinator.job.budget = Budget("bytes", 2**40)
+        coordinator.job.budget = Budget("bytes", 2**40)
         coordinator.history.forget_plans()
         yield
     finally:
-        coordinator.planner.budget = coordinator.job.budget = budget
+        coordinator.job.budget = budget
         coordinator.history.forget_plans()
 
 
