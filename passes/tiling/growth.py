@@ -66,7 +66,7 @@ class _Stopped(Exception):
 
 
 class Growth:
-    """One attempt, along one axis. Values of up to `narrow_elements` are narrow. Tiles have halos only if it `overlaps`."""
+    """One attempt, along one axis. Values of up to `narrow_elements` are narrow. `overlaps` allows halos."""
 
     def __init__(self, graph: Dependencies, seed: fx.Node, rows: Rows, narrow_elements: int, overlaps: bool) -> None:
         self._overlaps = overlaps

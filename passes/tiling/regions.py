@@ -57,7 +57,7 @@ class Obstacle:
     """Why a wide value stays whole."""
 
     seed: fx.Node
-    nodes: tuple[fx.Node, ...]  # that stopped its region, the first in the graph first
+    nodes: tuple[fx.Node, ...]  # that stopped its region, the one to name first
     reason: str  # to follow the name of that first op
 
 

@@ -118,7 +118,7 @@ def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
 
 
 def _blocks(node: fx.Node, dim: int) -> int:
-    """Return into how many equal parts it splits this dimension, or of how many it joins it. A tile has some of each."""
+    """Return into how many equal parts it splits this dimension, or of how many it joins it."""
     if node.target is not aten.cat.default and node.target not in SPLITS:
         return 0
     is_split = node.target in SPLITS

@@ -244,7 +244,9 @@ def _reduction(node: fx.Node) -> Rule:
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     kept = _labels(rank, whole=dims)
     result = kept if _rank(node) == rank else tuple(label for label in kept if label is not None)
-    has_variance = node.target is VARIANCE and (named_arguments(node)["correction"] or 0) in (0, 1)
+    # A tile of a dynamic length may be empty, and then has no variance.
+    is_static = all(isinstance(size, int) for size, label in zip(shape_of(operands_of(node)[0]), kept) if label is None)
+    has_variance = node.target is VARIANCE and is_static and (named_arguments(node)["correction"] or 0) in (0, 1)
     if node.target in SUMS or has_variance or (node.target in EXTREMES and val(node).is_floating_point()):
         return Rule((_labels(rank),), result, frozenset(dim for dim in range(rank) if kept[dim] is None))
     return Rule((kept,), result)

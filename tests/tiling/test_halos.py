@@ -14,7 +14,7 @@ from tests.tiling.convolutions import Stack
 from tests.tiling.joints import run, trace
 
 COMPILER, FIRST = os.environ.get("REMAT_COMPILER", "eager"), int(os.environ.get("REMAT_SEED", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("REMAT_EXAMPLES", 24)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("REMAT_EXAMPLES", 8)))
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +73,12 @@ def test_a_large_mean_does_not_spoil_the_variance_of_a_norm():
     torch.testing.assert_close(run(joint.finest().joint, joint.arguments())[0], exact, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 7)) for seed in range(4, 28)])
+def test_random_stacks_give_the_same_results_in_tiles(seed):
+    model = Stack(seed)
+    assert_overlapping_tiles_change_nothing(model, model.input, ("aten", "inductor")[seed % 2])
+
+
 def is_tiled_with_halos(seed):
     torch.compiler.reset()
     model = Stack(seed)
@@ -90,6 +96,7 @@ def is_tiled_with_halos(seed):
     return "that overlap" in " ".join(report.graphs[0].tiles)
 
 
-@pytest.mark.parametrize("start", [pytest.param(s, marks=[pytest.mark.slow] * (s > FIRST)) for s in SEEDS[::2]])
+@pytest.mark.slow
+@pytest.mark.parametrize("start", SEEDS[::2])
 def test_random_stacks_give_the_results_of_eager_within_the_planned_peak(start):
     assert any([is_tiled_with_halos(seed) for seed in (start, start + 1)])  # noqa: C419 (every seed has to run)
