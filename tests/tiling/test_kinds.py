@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import remat
+from remat.passes.tiling.rules import compares_floats
 from tests.support import compiled
 from tests.tiling.joints import assert_same_results, hint, trace
 
@@ -106,6 +107,13 @@ def test_no_wide_value_is_whole_and_the_results_are_the_same(kind, dialect):
 
     assert 4 * largest_value(tiling.nodes()) <= largest_value(joint.module.graph.nodes)
     assert_same_results(joint, tiling, joint.inputs)
+
+
+def test_the_backward_of_a_tiled_maximum_compares_no_floats():
+    tiling = trace(*best_matches(), "aten").finest()
+
+    assert [node for node in tiling.nodes(backward=False) if compares_floats(node)]
+    assert not [node for node in tiling.nodes(backward=True) if compares_floats(node)]
 
 
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -71,7 +71,7 @@ def test_a_discrete_choice_in_a_tiled_region_is_the_forwards(op, compiler):
 
 
 @both_compilers
-def test_logits_that_the_backward_compares_with_their_maximum_are_not_recomputed(compiler):
+def test_logits_are_compared_with_their_maximum_in_the_forward_and_never_again(compiler):
     def head(x, weight):
         logits = F.linear(x, weight)
         return (logits.logsumexp(-1) - logits.amax(-1)).mean(), logits
@@ -80,7 +80,8 @@ def test_logits_that_the_backward_compares_with_their_maximum_are_not_recomputed
         return torch.autograd.grad(run(*(inputs := operands()))[0], inputs)
 
     assert_close(gradients(tiled(head, compiler)), gradients(head))
-    assert "aten.mm" not in recomputed_ops()
+    assert_tiles_were_recomputed()
+    assert {"aten.eq", "aten.amax"}.isdisjoint(recomputed_ops())
 
 
 def test_the_checker_refuses_a_choice_that_a_kernel_of_the_backward_would_make_again():
