@@ -77,8 +77,6 @@ class Runner:
             self.gradients: dict[int, Any] = {
                 position: aot.input_position(primal) for position, (primal, _) in gradients
             }
-            is_parameter = graph.program.setting.is_parameter
-            self.of_inputs = [position for position, (primal, _) in gradients if not is_parameter(primal)]
             early = {primal for found in graph.program.untiled.lowering.facts.early.values() for primal in found}
             self.has_large_gradients = sum(autograd.local_bytes(val(primal)) for primal in early) >= SMALLEST_SEGMENT
 
@@ -116,8 +114,6 @@ class Runner:
             self.hooks.add_to(node, fingerprints)
             if self.unused:
                 node.materialize_grads = False  # type: ignore[attr-defined]
-        if leftovers := self.coordinator.leftovers:
-            leftovers.add(self.graph.history, outputs)
         if schedule.found_sizes:
             self._note_sizes(call)
         return outputs
@@ -178,8 +174,6 @@ class Runner:
                 result = backward(inputs)
                 result = (yield from result) if isinstance(result, GeneratorType) else result
             coordinator.job.gradients.call_ends(handed)
-            if coordinator.leftovers and not call.number:
-                coordinator.leftovers.add((self.graph.history, "gradients"), map(result.__getitem__, self.of_inputs))
             return result
 
         return gates.through_gates(run(), through, self.count)

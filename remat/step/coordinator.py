@@ -20,7 +20,6 @@ from remat.step import reports
 from remat.step.graph import CompiledGraph, FrameHistory, Values
 from remat.step.history import History, KnownStep
 from remat.step.job import Job
-from remat.step.leftovers import Leftovers
 from remat.step.measuring import Measurer
 from remat.step.misses import Misses
 from remat.step.model_call import Strategy
@@ -43,7 +42,6 @@ class Coordinator:
         self.progress, self.lock = Progress(options.progress), threading.RLock()
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
         self.on_plans: Callable[[Forecast, KnownStep | None], None] | None = None
-        self.leftovers = None if options.budget.is_for_the_job else Leftovers()  # A reading of a device has them.
         self.step: Step | None = None
         self.carried: list[weakref.ref[Call]] = []  # These are in flight, and a backward has passed them by.
         self._is_job_read = False  # for the step that is about to begin
@@ -99,8 +97,7 @@ class Coordinator:
         elif not self._is_job_read:
             self._read_job(step.known)
         self._is_job_read = False
-        if self.leftovers and graph.has_backward:
-            step.piled_bytes, step.is_piling = self.leftovers.step_starts(step.known.parameters if step.known else ())
+        step.piled_bytes = self.job.left_by_micro_batches(graph.program.torch_device)
         return step
 
     def _read_job(self, known: KnownStep) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from remat.adapter.autograd import local_bytes
-from remat.adapter.live_objects import live_optimizers
+from remat.adapter.live_objects import live_cpu_bytes, live_optimizers
 from remat.adapter.optimizer_step import OptimizerRecording, OptimizerStep
+from remat.adapter.pipelining import running_micro_batch
 from remat.plan.budget import Budget, Capacity
 from remat.reporting.messages import optimizer_peaks, tensors_not_found
 from remat.step.device_usage import DeviceUsage
@@ -28,6 +29,7 @@ class Job:
         # An evaluation finds other things on a device than a training step does, so each has its own readings.
         self.usages: dict[tuple[torch.device, bool], DeviceUsage] = {}
         self.gradient_bytes = 0  # The latest step that was not known found these gradients as it began.
+        self._before_the_schedule = 0  # The device held these bytes as a pipeline's first micro-batch began.
         self.optimizers: list[OptimizerRecording] | None = None  # None until they have been looked for
 
     def _usage(self, graph: CompiledGraph) -> DeviceUsage | None:
@@ -54,6 +56,18 @@ class Job:
         gradient_bytes = self.gradients.step_starts(parameters)
         usage = self.usages and self._usage(graph)
         return bool(usage and usage.step_starts(gradient_bytes, peak)) | self.have_fates_changed()
+
+    def left_by_micro_batches(self, device: torch.device) -> int:
+        """Return the bytes that a pipeline's schedule has left on the device so far.
+
+        In its last stage each micro-batch can be a step by itself, but a budget in bytes is meant for the schedule.
+        """
+        if self.budget.is_for_the_job or (number := running_micro_batch()) is None:
+            return 0
+        in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else live_cpu_bytes()
+        if not number:
+            self._before_the_schedule = in_use
+        return max(in_use - self._before_the_schedule, 0)
 
     def have_fates_changed(self) -> bool:
         """Return whether they have since this was last asked."""

@@ -54,7 +54,7 @@ class Misses:
                 step.known.was_refused = True
             with planning():
                 raise reports.refusal(forecast)
-        elif not forecast.graphs_fit or step.is_piling or (step.known and step.calls and before.fits):
+        elif not forecast.graphs_fit or step.piled_bytes or (step.known and step.calls and before.fits):
             self._warn_of(forecast.peak_bytes, forecast.limit)
 
     def after_revision(self, step: Step, forward_peak: int, before: Forecast) -> None:

@@ -131,8 +131,7 @@ class Step:
     calls_at_the_end: int = 0  # It had made this many by then.
     latest_reached: int = -1
     in_backward: bool = False
-    piled_bytes: int = 0  # Earlier micro-batches have left these behind.
-    is_piling: bool = False  # They are known to do so, and not just taken to.
+    piled_bytes: int = 0  # A pipeline's earlier micro-batches have left these behind.
     measurement: Measurement | None = None
     observed: Any = None  # This has what its autograd graphs have shown, if they have been read.
     # Each stage of uncompiled code has given the next call storages of these sizes, by their ids.
@@ -175,9 +174,9 @@ class Step:
         return [call for reference in self.carried if (call := reference()) and not call.has_ended]
 
     def held_from_before(self) -> int:
-        """Return the bytes that earlier steps have left, in calls that are in flight or in results that pile up."""
+        """Return the bytes that earlier steps have left, in calls that are in flight or in a pipeline's results."""
         carried = sum(call.planned.plan.held_bytes for call in self.still_carried()) if self.carried else 0
-        return carried + self.piled_bytes
+        return max(carried, self.piled_bytes)
 
     def backward_ends(self) -> None:
         self.in_backward, self.calls_at_the_end = False, len(self.calls)
