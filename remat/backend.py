@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import fx
 
 from remat.adapter import aot, dynamo, rng
 from remat.adapter.cpp_kernels import built_together
+from remat.adapter.ops import is_fake
 from remat.adapter.recorder import close_recorder, not_recorded
 from remat.capture import capturing
 from remat.compiler import cuda_graphs
@@ -18,20 +20,21 @@ from remat.compiler.setting import Setting
 from remat.options import parse_options
 from remat.passes.analysis.legality import Replay
 from remat.passes.codegen.signatures import signatures
-from remat.passes.dynamo.lazy_outputs import leave_out, wide_outputs
+from remat.passes.dynamo.lazy_outputs import WideOutput, leave_out, wide_outputs
 from remat.passes.fx.clean import results
 from remat.passes.fx.editing import copy_of, pass_meta
 from remat.passes.fx.libraries import parameter_positions
 from remat.passes.joint.writes import written_inputs
 from remat.reporting import latest
 from remat.reporting.messages import near_the_limit, own_checkpointing
-from remat.runtime.lazy_outputs import with_lazy_outputs
+from remat.runtime.lazy.graphs import RecordedGraphs
+from remat.runtime.lazy.outputs import with_lazy_outputs
 from remat.runtime.overlaps import guard_overlaps
 from remat.step.calls import Runner, backward_for_compiled_autograd, values_reader
 from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.model_call import current_call
-from remat.step.observe.frame import compiled_model, has_own_checkpointing, observe_frame
+from remat.step.observe.frame import Scope, compiled_model, has_own_checkpointing, observe_frame
 from remat.util.garbage import collecting_seldom
 from remat.util.stack import with_stack_space
 
@@ -52,8 +55,20 @@ def coordinator_for(options: Mapping[str, Any]) -> Coordinator:
     return _coordinators[repr(parsed)]
 
 
+@cache
+def _recorded_graphs(coordinator: Coordinator) -> RecordedGraphs:
+    """Return the graphs that callers have made of lazy outputs. They are part of the same steps."""
+
+    def compile_recorded(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        with dynamo.errors_unwrapped():
+            return _RecordedCompilation(coordinator, module, inputs).run()
+
+    return RecordedGraphs(compile_recorded)
+
+
 def _forget_everything() -> None:
     close_recorder()
+    _recorded_graphs.cache_clear()
     while _coordinators:
         _coordinators.popitem()[1].job.close()
     latest.publish(None)
@@ -86,14 +101,15 @@ class Compilation:
         run_passes(DYNAMO_PASSES, module, DynamoContext(compiled_model(callers, self.model_call), owners))
         if has_own_checkpointing(callers):
             misses.warn_once([own_checkpointing()])
-        self.frame, self.wide_outputs = (
-            observe_frame(module, self.inputs, callers, self.model_call),
-            wide_outputs(module),
-        )
+        self.frame = observe_frame(module, self.inputs, callers, self.model_call)
+        self.wide_outputs = self.find_wide_outputs()
         if dynamo.compilations_left() <= 1:
             misses.warn_once([near_the_limit(self.frame.name)])
         count = len(results(module.graph))
         lazy = leave_out(module, self.wide_outputs) if self.options.lazy_outputs else []
+        if lazy and not all(output.is_read_inside or output.why_not_lazy for output in self.wide_outputs):
+            # Its head is still to come, so a refusal could not yet name a budget that holds.
+            self.frame = replace(self.frame, scope=Scope.PART, returns_logits=False)
         self.examples = [
             node.meta.get("example_value", node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")
         ]
@@ -105,7 +121,12 @@ class Compilation:
                 with_stack_space(program.untiled.code, program.hints, absent)
         self.runner.traced = dynamo.without_wrapper(traced)
         compiled = guard_overlaps(dynamo.untraced(self.runner.call), module, self.inputs, written_inputs(program.joint))
-        return with_lazy_outputs(compiled, lazy, count) if lazy else compiled
+        return with_lazy_outputs(compiled, lazy, count, _recorded_graphs(self.coordinator).run) if lazy else compiled
+
+    def find_wide_outputs(self) -> list[WideOutput]:
+        # What comes after a break is compiled anyway, and no caller's code runs on fake tensors.
+        is_followed = not (dynamo.ends_in_a_break(self.module) or any(map(is_fake, self.inputs)))
+        return wide_outputs(self.module, is_followed)
 
     def setting(self) -> Setting:
         parameters, config = parameter_positions(self.module, self.inputs), self.config
@@ -191,3 +212,9 @@ class Compilation:
     def _backward(self) -> aot.Boxed:
         backward = self.runner.backward
         return aot.boxed(lambda inputs: backward(inputs))
+
+
+class _RecordedCompilation(Compilation):
+    def find_wide_outputs(self) -> list[WideOutput]:
+        """The caller is waiting for the elements of its results."""
+        return []

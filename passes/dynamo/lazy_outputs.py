@@ -1,19 +1,23 @@
 """Has Dynamo's graph return the narrow values that a wide output, such as logits, is made from, in its place."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import fx, nn
 
+from remat import errors
 from remat.adapter.autograd import local_bytes
 from remat.adapter.lazy_tensor import version_of
 from remat.adapter.ops import is_fake
 from remat.passes.dynamo.autocast import STAMP
 from remat.passes.fx.clean import with_ancestors
 from remat.passes.fx.nodes import source_line
-from remat.runtime.lazy_outputs import LazyOutput
+from remat.runtime.lazy.outputs import LazyOutput
 from remat.util.units import size_text
 
 SMALLEST = 2**20  # bytes
@@ -28,14 +32,16 @@ VIEWS = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "t",
 PURE = PRODUCTS | ELEMENTWISE | CASTS | VIEWS | {"softmax", "log_softmax", "getitem", "getattr"}
 NAMESPACES = ("torch", "_operator", "builtins")
 
+# Equal heads share a function, so the loss is not compiled again each time that its model is.
+_functions: WeakValueDictionary[str, Callable[..., torch.Tensor]] = WeakValueDictionary()
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class WideOutput:
-    """One that the graph also reads itself. Any other is there for the caller to read."""
-
     node: fx.Node
     ops: tuple[fx.Node, ...]  # that make it from narrow values and inputs
     why_not_lazy: str | None
+    is_read_inside: bool  # The graph uses it too, as for a loss. Any other is there for the caller to use.
 
     @property
     def bytes(self) -> int:
@@ -48,6 +54,18 @@ class WideOutput:
         if is_asked_for:
             return f"An output of {size} is computed only if it is read."
         return f"With the option lazy_outputs, an output of {size} would be computed only if it is read."
+
+    def note_read(self) -> None:
+        """The caller is reading it now, which the report and a refusal should name from here on."""
+        if not self.why_not_lazy:
+            frames = [(PurePath(frame.f_code.co_filename), line) for frame, line in traceback.walk_stack(None)]
+            own = (f"{path.name}:{line}" for path, line in frames if not _is_internal(path))
+            self.why_not_lazy = f"the code at {next(own, 'an unknown line')} reads it whole"
+
+
+def _is_internal(path: PurePath) -> bool:
+    packages = (PurePath(torch.__file__).parent, PurePath(errors.__file__).parent)
+    return path == PurePath(__file__) or any(map(path.is_relative_to, packages))
 
 
 def _value(node: fx.Node) -> Any:
@@ -62,11 +80,26 @@ def _elements(node: fx.Node) -> int:
     return local_bytes(_value(node)) // _value(node).itemsize if isinstance(_value(node), torch.Tensor) else 0
 
 
-def wide_outputs(module: fx.GraphModule) -> list[WideOutput]:
+def wide_outputs(module: fx.GraphModule, is_followed: bool) -> list[WideOutput]:
+    """If the graph `is_followed` into its caller's code, they include those that only the caller uses."""
     outputs = module.graph.output_node().all_input_nodes
     large = [node for node in outputs if is_fake(_value(node)) and local_bytes(_value(node)) >= SMALLEST]
     found = ((node, _ops_behind(node)) for node in large if node.op != "placeholder")
-    return [WideOutput(node, ops, _why_not_lazy(ops, outputs)) for node, ops in found if _is_read_inside(ops)]
+    return [
+        WideOutput(node, ops, _why_not_lazy(ops, outputs), _is_read_inside(ops))
+        for node, ops in found
+        if _is_read_inside(ops) or (is_followed and _is_a_head(ops))
+    ]
+
+
+def _is_a_head(ops: tuple[fx.Node, ...]) -> bool:
+    """Return whether they start from narrow values and weights, and make nothing much wider than their result."""
+    if not ops:
+        return False
+    activations = [source for source in _sources(ops) if not isinstance(_value(source), nn.Parameter)]
+    elements = _elements(ops[-1])
+    is_widened = all(WIDENING * _elements(source) < elements for source in activations)
+    return is_widened and all(_elements(node) <= elements or _is_of_weights(node) for node in ops)
 
 
 def _ops_behind(output: fx.Node) -> tuple[fx.Node, ...]:
@@ -160,20 +193,20 @@ def leave_out(module: fx.GraphModule, wide: Sequence[WideOutput]) -> list[LazyOu
             shape, autocast = tuple(size(node, dim) for dim in range(like.ndim)), node.meta["custom"][STAMP]
             function = _function_of(output.ops, sources)
             positions = tuple(position(unchanging(source, output)) for source in sources)
-            lazy.append(
-                LazyOutput(index, function, positions, shape, like.dtype, like.device, like.requires_grad, autocast)
-            )
+            kind = like.dtype, like.device, like.requires_grad
+            lazy.append(LazyOutput(index, function, positions, shape, *kind, autocast, output.note_read))
     if lazy:
         graph.output_node().args = (tuple(values[len(arguments) :]),)
         module.recompile()
     return lazy
 
 
-def _function_of(ops: tuple[fx.Node, ...], sources: list[fx.Node]) -> Any:
+def _function_of(ops: tuple[fx.Node, ...], sources: list[fx.Node]) -> Callable[..., torch.Tensor]:
     graph = fx.Graph()
-    copies = {source: graph.placeholder(source.name) for source in sources}
+    copies = {source: graph.placeholder(f"source_{number}") for number, source in enumerate(sources)}
     for node in ops:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].meta = {}
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs)
     graph.output(copies[ops[-1]])
-    return fx.GraphModule(nn.Module(), graph).forward
+    module = fx.GraphModule(nn.Module(), graph)
+    return _functions.setdefault(module.code, module.forward)

@@ -80,10 +80,16 @@ def frame_code() -> CodeType | None:
         return None
 
 
+def ends_in_a_break(module: fx.GraphModule) -> bool:
+    """Return whether a graph break or a DDP gradient bucket ends a graph before its function returns."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return bool(reason and reason.graph_break)
+
+
 def is_fragment(module: fx.GraphModule) -> bool:
     """Whether a graph is only a part of its function, which a graph break or a DDP gradient bucket has split."""
-    reason, code = getattr(module, "compile_subgraph_reason", None), frame_code()
-    return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith(RESUMED))
+    code = frame_code()
+    return ends_in_a_break(module) or bool(code and code.co_name.startswith(RESUMED))
 
 
 def latest_obstacle() -> tuple[str, str] | None:

@@ -1,34 +1,57 @@
 """A tensor whose elements are computed when an op first reads them."""
 
 import copy
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, Self
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from remat.adapter.dynamo import untraced
+from remat.adapter.ops import span_of
 from remat.errors import RematError
 
 aten = torch.ops.aten
 
 COPIES = (aten._to_copy.default, aten.clone.default)
 ALIASES = (aten.detach.default, aten.alias.default)
-AS_IT_IS = (None, torch.preserve_format, torch.contiguous_format)
+# These take only the dtype and the device of a tensor.
+FACTORIES = (aten.new_empty.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
+
+Check = Callable[[], None]
+Compute = Callable[[], torch.Tensor]
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+is_transformed = torch._C._are_functorch_transforms_active  # `vmap` or `torch.func.grad` is running.
+_check: ContextVar[Check | None] = ContextVar("check", default=None)
+
+
+@contextmanager
+def deferring(check: Check) -> Iterator[None]:
+    """Inside, ops on lazy tensors give lazy results. `check` runs before those are computed from other operands."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
 
 
 class LazyTensor(torch.Tensor):
-    """It is contiguous. Ops reach it below autograd, so it has a gradient like any other tensor."""
+    """Ops reach it below autograd, so it has a gradient, views and hooks like any other tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _compute: Callable[[], torch.Tensor]  # a new tensor each time
-    _value: Any  # `_compute`, cached; aliases share it
+    _compute: Compute  # This gives a new tensor each time, which no edit in place has touched.
+    _value: Compute  # This gives the same memory each time.
+    _base_value: Any  # This is the cached function behind `_value`. Views share it.
 
     @staticmethod
-    def __new__(cls, compute: Callable[[], torch.Tensor], shape: Sequence[int], **placement: Any) -> "LazyTensor":
-        self = torch.Tensor._make_wrapper_subclass(cls, shape, **placement)
-        self._compute, self._value = compute, cache(compute)
+    def __new__(cls, compute: Compute, shape: Sequence[int], **layout: Any) -> Self:
+        self = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
+        self._compute, self._base_value = compute, cache(compute)
+        self._value = self._base_value
         return self
 
     @classmethod
@@ -37,21 +60,38 @@ class LazyTensor(torch.Tensor):
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
             raise RematError(f"{op} cannot change the shape of a lazy output. Use the form that is not in place.")
-        if op in ALIASES:
-            (source,) = args
-            alias = LazyTensor(source._compute, source.shape, dtype=source.dtype, device=source.device)
-            alias._value = source._value
-            return alias
-        if op in COPIES and not (source := args[0])._is_computed() and kwargs.get("memory_format") in AS_IT_IS:
-            compute, placement = source._compute, {"dtype": source.dtype, "device": source.device}
-            placement |= {name: kwargs[name] for name in placement if kwargs.get(name)}
-            # A move that does not block could be read before it has arrived.
-            return LazyTensor(lambda: compute().to(**placement), source.shape, **placement)
-        args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy._value(), (args, kwargs))
+        with without_torch_function():
+            if op in FACTORIES:
+                return op(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+            lazy = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor)]
+            may_wait = op in COPIES or (_check.get() and _gives_one_tensor(op))
+            if op in ALIASES or (may_wait and not any(tensor.is_computed() for tensor in lazy)):
+                # Inference mode skips autograd, where torch would have replaced such an op as `reshape` by its parts.
+                if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+                    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return lazy[0]._deferred(op, args, kwargs)
+            args, kwargs = tree_map_only(LazyTensor, lambda tensor: tensor._value(), (args, kwargs))
         return op(*args, **kwargs)
 
-    def _is_computed(self) -> bool:
-        return bool(self._value.cache_info().currsize)
+    def _deferred(self, op: Any, args: Any, kwargs: dict[str, Any]) -> "LazyTensor":
+        device = kwargs.get("device") or self.device
+        placed = {name: value for name, value in kwargs.items() if name not in ("device", "pin_memory")}
+        like = op(*on_meta(args), **on_meta(placed))
+        layout = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
+        if not op.is_view:
+            # A move that does not block could be read before it has arrived.
+            kwargs = {name: value for name, value in kwargs.items() if name != "non_blocking"}
+            operands = tree_map_only(torch.Tensor, _later, (args, kwargs))
+            compute = partial(_computed, op, operands, like.stride(), _check.get())
+            return type(self)(compute, like.shape, device=device, **layout)
+        fresh, value, rest = self._compute, self._value, args[1:]
+        with torch.inference_mode(self.is_inference()):  # A view has to be of the same kind as its base.
+            view = type(self)(lambda: op(fresh(), *rest, **kwargs), like.shape, device=device, **layout)
+        view._value, view._base_value = lambda: op(value(), *rest, **kwargs), self._base_value
+        return view
+
+    def is_computed(self) -> bool:
+        return bool(self._base_value.cache_info().currsize)
 
     def _plain(self) -> torch.Tensor:
         return self._value().detach().requires_grad_(self.requires_grad)
@@ -67,6 +107,9 @@ class LazyTensor(torch.Tensor):
     def data_ptr(self) -> int:
         return self._value().data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._value().untyped_storage()
+
     def __dlpack__(self, **options: Any) -> Any:
         return self._plain().__dlpack__(**options)
 
@@ -78,9 +121,42 @@ class LazyTensor(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """A debugger or a log line must not compute it."""
-        if self._is_computed():
+        if self.is_computed():
             return repr(self._value())
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def _gives_one_tensor(op: Any) -> bool:
+    """Return whether it does so from the shapes of its operands alone, writes to none, and draws no numbers."""
+    unknown = {torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
+    if op is aten.index.Tensor:  # Its tag is for masks, and no op is deferred unless its shape is known.
+        return True
+    results = [str(result.type) for result in op._schema.returns]
+    return results == ["Tensor"] and not op._schema.is_mutable and unknown.isdisjoint(op.tags)
+
+
+def _later(tensor: torch.Tensor) -> Compute:
+    return tensor._compute if isinstance(tensor, LazyTensor) else tensor.detach().detach
+
+
+def _computed(op: Any, operands: Any, strides: Sequence[int], check: Check | None) -> torch.Tensor:
+    if check:
+        check()
+    args, kwargs = tree_map(lambda leaf: leaf() if callable(leaf) else leaf, operands)
+    with torch._C._DisableAutocast():  # Autocast has had its turn, above the op.
+        value: torch.Tensor = op(*args, **kwargs)
+    # A kernel may choose other strides than its meta function, and views have relied on those.
+    return value if value.stride() == strides else value.new_empty_strided(value.shape, strides).copy_(value)
+
+
+def on_meta(tree: Any) -> Any:
+    """Replace each tensor by one with its layout and no memory."""
+
+    def like(tensor: torch.Tensor) -> torch.Tensor:
+        empty = torch.empty(tensor.storage_offset() + span_of(tensor), dtype=tensor.dtype, device="meta")
+        return empty.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+    return tree_map_only(torch.Tensor, like, tree)
 
 
 def version_of(tensor: torch.Tensor) -> int:

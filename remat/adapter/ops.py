@@ -9,9 +9,9 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["is_dense", "tree_leaves"]
+__all__ = ["is_dense", "tree_leaves", "tree_map"]
 
 # A kernel from the Hugging Face hub registers its ops under its name, its backend and the hash of its build.
 HUB_NAMESPACE = re.compile(r"_(?P<kernel>\w+?)(?:_(?:cpu|cuda|metal|rocm|xpu))?_[0-9a-f]{7,40}(?:_dirty)?")

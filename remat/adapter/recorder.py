@@ -20,6 +20,7 @@ from remat.adapter.autograd import in_backward, leaves_under, local_bytes
 from remat.adapter.dynamo import is_compiling, untraced
 from remat.adapter.interrupts import Interrupts
 from remat.adapter.isolation import SharedPatch
+from remat.adapter.lazy_tensor import LazyTensor
 from remat.plan.memory.measured import Event, Mark, Span
 
 MARK = "remat mark "
@@ -94,7 +95,7 @@ class Recorder:
     def sees(self, tensor: torch.Tensor) -> bool:
         """Whether it has one storage, in the memory that is recorded."""
         is_plain = tensor.layout is torch.strided and not is_traceable_wrapper_subclass(tensor)
-        return is_plain and tensor.device.type == self.device_type
+        return is_plain and not isinstance(tensor, LazyTensor) and tensor.device.type == self.device_type
 
     @contextmanager
     def span(self, span: Span, call: int | None = None) -> Iterator[None]:

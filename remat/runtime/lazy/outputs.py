@@ -1,0 +1,91 @@
+"""Outputs that a graph leaves out, and that are computed from its narrow values if they are read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from remat.adapter import autograd
+from remat.adapter.dynamo import untraced
+from remat.runtime.lazy.expressions import Autocast, Expression, Operand, Source
+from remat.runtime.lazy.recording import Origin, RecordingTensor
+from remat.runtime.lazy.sources import Sources
+from remat.runtime.schedule import FREED
+
+
+@dataclass(frozen=True)
+class LazyOutput:
+    """Sources and sizes go by their positions among the graph's arguments followed by its results."""
+
+    position: int  # among the outputs that the caller expects
+    function: Callable[..., torch.Tensor]  # of the sources
+    sources: tuple[int, ...]
+    shape: tuple[int, ...]  # the position of each size that changes is given as its complement, ~position
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    autocast: Autocast
+    on_read: Callable[[], None]
+
+    def compute(self, sources: Sequence[Any]) -> torch.Tensor:
+        device_type, enabled, dtype = self.autocast
+        with torch.autocast(device_type, dtype, enabled, cache_enabled=False):
+            return self.function(*sources)
+
+
+class _Lazy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: LazyOutput, shape: list[int], held: Sources, *sources: Any) -> Any:
+        tensors = iter(held.tensors)
+        detached = [next(tensors) if isinstance(source, torch.Tensor) else source for source in sources]
+
+        def unchanged() -> list[Any]:
+            held.require_unchanged()
+            return detached
+
+        ctx.set_materialize_grads(False)
+        ctx.output, ctx.sources = output, unchanged
+        return RecordingTensor(lambda: output.compute(unchanged()), shape, dtype=output.dtype, device=output.device)
+
+    @staticmethod
+    @untraced
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
+        needed, unchanged = ctx.needs_input_grad[3:], ctx.sources
+        if not autograd.graph_is_retained():
+            ctx.sources = None  # A loss that is kept for a log would keep the head's input too.
+        if gradient is None:  # A tiled graph has taken it.
+            return (None,) * len(ctx.needs_input_grad)
+        if unchanged is None:
+            raise RuntimeError(FREED)
+        sources = [source.detach().requires_grad_() if needs else source for source, needs in zip(unchanged(), needed)]
+        with torch.enable_grad():
+            result = ctx.output.compute(sources)
+        trained = [source for source, needs in zip(sources, needed) if needs]
+        gradients = iter(torch.autograd.grad(result, trained, gradient, allow_unused=True))
+        return None, None, None, *(next(gradients) if needs else None for needs in needed)
+
+
+def with_lazy_outputs(
+    compiled: Callable[..., Any], lazy: Sequence[LazyOutput], count: int, run: Callable[[Source, list[Any]], Any]
+) -> Callable[..., Any]:
+    """The caller expects `count` outputs. `run` compiles and calls the ops that it goes on to apply to a lazy one."""
+
+    def call(*args: Any) -> list[Any]:
+        results = compiled(*args)
+        values, outputs = [*args, *results], list(results[: count - len(lazy)])
+        for output in lazy:
+            shape = [size if size >= 0 else values[~size] for size in output.shape]
+            sources = [values[position] for position in output.sources]
+            held = Sources(source for source in sources if isinstance(source, torch.Tensor))
+            with torch.set_grad_enabled(output.requires_grad):
+                tensor = _Lazy.apply(output, shape, held, *sources)
+            operands = tuple(Operand(source) if isinstance(source, torch.Tensor) else source for source in sources)
+            head = Expression(output.function, operands, {}, output.autocast, held)
+            tensor.follow(head, Origin(tensor.numel(), tensor.nbytes, run, output.on_read))
+            outputs.insert(output.position, tensor)
+        return outputs
+
+    return untraced(call)
