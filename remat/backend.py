@@ -10,7 +10,6 @@ from torch import fx
 
 from remat.adapter import aot, dynamo, rng
 from remat.adapter.cpp_kernels import built_together
-from remat.adapter.ops import is_fake
 from remat.adapter.recorder import close_recorder, not_recorded
 from remat.capture import capturing
 from remat.compiler import cuda_graphs
@@ -81,6 +80,7 @@ class Compilation:
     """Takes one graph of Dynamo's to a function that chooses a plan at each call."""
 
     keeps_traces = True
+    follows_outputs = True  # The code that the caller applies to a lazy output is compiled too.
 
     def __init__(self, coordinator: Coordinator, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self.coordinator, self.options, self.module, self.inputs = coordinator, coordinator.options, module, inputs
@@ -124,9 +124,7 @@ class Compilation:
         return with_lazy_outputs(compiled, lazy, count, _recorded_graphs(self.coordinator).run) if lazy else compiled
 
     def find_wide_outputs(self) -> list[WideOutput]:
-        # What comes after a break is compiled anyway, and no caller's code runs on fake tensors.
-        is_followed = not (dynamo.ends_in_a_break(self.module) or any(map(is_fake, self.inputs)))
-        return wide_outputs(self.module, is_followed)
+        return wide_outputs(self.module, is_followed=self.follows_outputs and dynamo.returns_to_the_caller())
 
     def setting(self) -> Setting:
         parameters, config = parameter_positions(self.module, self.inputs), self.config

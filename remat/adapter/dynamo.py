@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch._dynamo.config
 from torch import fx, nn
+from torch._dynamo.backends.distributed import SubmodCompiler
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn, skip_code
 from torch._dynamo.exc import ShortenTraceback, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -80,16 +81,23 @@ def frame_code() -> CodeType | None:
         return None
 
 
-def ends_in_a_break(module: fx.GraphModule) -> bool:
-    """Return whether a graph break or a DDP gradient bucket ends a graph before its function returns."""
-    reason = getattr(module, "compile_subgraph_reason", None)
-    return bool(reason and reason.graph_break)
-
-
 def is_fragment(module: fx.GraphModule) -> bool:
     """Whether a graph is only a part of its function, which a graph break or a DDP gradient bucket has split."""
-    code = frame_code()
-    return ends_in_a_break(module) or bool(code and code.co_name.startswith(RESUMED))
+    reason, code = getattr(module, "compile_subgraph_reason", None), frame_code()
+    return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith(RESUMED))
+
+
+def returns_to_the_caller() -> bool:
+    """Return whether the graph that is being compiled ends its function, with no break or DDP bucket after it."""
+    if not frame_code() or InstructionTranslator.current_tx().output.compile_subgraph_reason.graph_break:
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not SubmodCompiler.run_node.__code__:  # Only this says which piece it is.
+        frame = frame.f_back
+    if not frame:
+        return True
+    piece = frame.f_locals["n"]
+    return not any(node.op == "call_module" and node > piece for node in piece.graph.nodes)
 
 
 def latest_obstacle() -> tuple[str, str] | None:

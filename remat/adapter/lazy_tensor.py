@@ -1,6 +1,7 @@
 """A tensor whose elements are computed when an op first reads them."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -43,15 +44,15 @@ class LazyTensor(torch.Tensor):
     """Ops reach it below autograd, so it has a gradient, views and hooks like any other tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _compute: Compute  # This gives a new tensor each time, which no edit in place has touched.
+    _unedited: Compute  # This gives the elements as they were before any edit in place.
     _value: Compute  # This gives the same memory each time.
     _base_value: Any  # This is the cached function behind `_value`. Views share it.
 
     @staticmethod
     def __new__(cls, compute: Compute, shape: Sequence[int], **layout: Any) -> Self:
         self = torch.Tensor._make_wrapper_subclass(cls, shape, **layout)
-        self._compute, self._base_value = compute, cache(compute)
-        self._value = self._base_value
+        self._value = self._base_value = cache(compute)
+        self._unedited = partial(_unedited, compute, weakref.ref(self._base_value))
         return self
 
     @classmethod
@@ -84,10 +85,11 @@ class LazyTensor(torch.Tensor):
             operands = tree_map_only(torch.Tensor, _later, (args, kwargs))
             compute = partial(_computed, op, operands, like.stride(), _check.get())
             return type(self)(compute, like.shape, device=device, **layout)
-        fresh, value, rest = self._compute, self._value, args[1:]
+        unedited, value, rest = self._unedited, self._value, args[1:]
         with torch.inference_mode(self.is_inference()):  # A view has to be of the same kind as its base.
-            view = type(self)(lambda: op(fresh(), *rest, **kwargs), like.shape, device=device, **layout)
+            view = type(self)(value, like.shape, device=device, **layout)
         view._value, view._base_value = lambda: op(value(), *rest, **kwargs), self._base_value
+        view._unedited = lambda: op(unedited(), *rest, **kwargs)
         return view
 
     def is_computed(self) -> bool:
@@ -135,8 +137,14 @@ def _gives_one_tensor(op: Any) -> bool:
     return results == ["Tensor"] and not op._schema.is_mutable and unknown.isdisjoint(op.tags)
 
 
+def _unedited(compute: Compute, reference: weakref.ref[Any]) -> torch.Tensor:
+    """A tensor that is still alive keeps its first value, as it would in eager. From then on that may be edited."""
+    cached = reference()
+    return cached() if cached and not cached.cache_info().currsize else compute()  # type: ignore[no-any-return]
+
+
 def _later(tensor: torch.Tensor) -> Compute:
-    return tensor._compute if isinstance(tensor, LazyTensor) else tensor.detach().detach
+    return tensor._unedited if isinstance(tensor, LazyTensor) else tensor.detach().detach
 
 
 def _computed(op: Any, operands: Any, strides: Sequence[int], check: Check | None) -> torch.Tensor:

@@ -102,11 +102,11 @@ class Source(NamedTuple):
     text: str
     heads: tuple[Callable[..., Any], ...]
 
-    def function(self) -> Callable[..., Any]:
+    def function(self, number: int) -> Callable[..., Any]:
         names: dict[str, Any] = {"torch": torch, "device": torch.device}
-        names |= {f"head_{number}": head for number, head in enumerate(self.heads)}
+        names |= {f"head_{position}": head for position, head in enumerate(self.heads)}
         # Dynamo remembers which sizes have changed by the name of a function's file.
-        exec(compile(self.text, f"<lazy outputs {hash(self):x}>", "exec"), names)
+        exec(compile(self.text, f"<recorded ops {number}>", "exec"), names)
         return names[FUNCTION_NAME]  # type: ignore[no-any-return]
 
 

@@ -43,5 +43,12 @@ def _named(names: str) -> dict[Any, str]:
 KEEP_THE_SHAPE = _named(CASTS)
 MAY_ALIAS = _named(VIEWS) | KEEP_THE_SHAPE
 RECORDED = MAY_ALIAS | _named(ARITHMETIC + ACTIVATIONS + REDUCTIONS + LOSSES)
-# These ask for the gradient of a tensor itself.
-ASK_FOR_GRADIENTS = {torch.Tensor.register_hook, torch.Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
+DATA, GRAD_FN = (getattr(torch.Tensor, name).__get__ for name in ("data", "grad_fn"))
+# These ask for the gradient of a tensor itself, or give its node, which can be asked.
+ASK_FOR_GRADIENTS = {
+    GRAD_FN,
+    torch.Tensor.register_hook,
+    torch.Tensor.retain_grad,
+    torch.autograd.grad,
+    torch.autograd.backward,
+}

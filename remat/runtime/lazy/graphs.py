@@ -20,7 +20,7 @@ class RecordedGraphs:
     def run(self, source: Source, arguments: list[Any]) -> Any:
         """Return None if the function is not compiled."""
         if source not in self.compiled and len(self.compiled) < MOST_FUNCTIONS:
-            self.compiled[source] = torch.compile(source.function(), backend=self.backend)
+            self.compiled[source] = torch.compile(source.function(len(self.compiled)), backend=self.backend)
         if not (compiled := self.compiled.get(source)):
             return None
         try:

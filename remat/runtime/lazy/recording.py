@@ -13,7 +13,7 @@ from remat.adapter.dynamo import untraced
 from remat.adapter.lazy_tensor import LazyTensor, deferring, is_transformed, on_meta, without_torch_function
 from remat.adapter.ops import same_storage, tree_leaves, tree_map
 from remat.runtime.lazy.expressions import Expression, Operand, Source, can_be_written, source_of
-from remat.runtime.lazy.functions import ASK_FOR_GRADIENTS, KEEP_THE_SHAPE, MAY_ALIAS, RECORDED
+from remat.runtime.lazy.functions import ASK_FOR_GRADIENTS, DATA, KEEP_THE_SHAPE, MAY_ALIAS, RECORDED
 from remat.runtime.lazy.gradients import connected
 from remat.runtime.lazy.sources import Sources
 
@@ -44,7 +44,8 @@ class RecordingTensor(LazyTensor):
     def follow(self, expression: Expression, origin: Origin) -> None:
         self.expression = expression if self.requires_grad else expression.detached()
         self.expression.watch.tensor = weakref.ref(self)
-        self.origin, self.recorded_node = origin, self.grad_fn
+        with without_torch_function():
+            self.origin, self.recorded_node = origin, self.grad_fn
 
     def is_followed(self) -> bool:
         """Return whether its expression still says what it is. A custom Function or `detach_` gives it another node."""
@@ -55,7 +56,7 @@ class RecordingTensor(LazyTensor):
     @untraced
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+        if function == DATA:
             return _data_of(*args)
         with without_torch_function():
             if function in ASK_FOR_GRADIENTS:
