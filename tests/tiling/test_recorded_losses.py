@@ -296,7 +296,6 @@ def test_the_budget_that_a_refusal_names_holds():
 def test_a_detached_output_keeps_no_graph_and_can_be_saved(tmp_path):
     model, leaf = nn.Linear(HIDDEN, WORDS), torch.randn(2 * LENGTH, HIDDEN, requires_grad=True)
     run, features = compiled(nn.Sequential(model), lazy_outputs=True), leaf.sin()
-    run(leaf.cos())  # A compilation keeps the inputs that it was given.
     logits, expected = run(features).detach(), model(features).detach()
     features = weakref.ref(features)
     gc.collect()
