@@ -26,10 +26,11 @@ COPIED_SHARE = 1 / 8  # of its bytes, for an input that an output with no gradie
 MOST_OPS = 32  # a head with adapters and a soft cap has about ten
 # Torch's functions, methods and operators that draw no numbers and write to nothing.
 PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "einsum"}
+SPATIAL = {"conv1d", "conv2d", "conv3d", "interpolate", "cdist"}  # These widen the last layer of other models.
 ELEMENTWISE = {"add", "sub", "mul", "div", "truediv", "neg", "tanh", "sigmoid", "clamp", "masked_fill"}
 CASTS = {"float", "half", "bfloat16", "to", "type_as", "contiguous", "detach"}
 VIEWS = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "t", "transpose", "permute"}
-PURE = PRODUCTS | ELEMENTWISE | CASTS | VIEWS | {"softmax", "log_softmax", "getitem", "getattr"}
+PURE = PRODUCTS | SPATIAL | ELEMENTWISE | CASTS | VIEWS | {"softmax", "log_softmax", "getitem", "getattr"}
 NAMESPACES = ("torch", "_operator", "builtins")
 
 # Equal heads share a function, so the loss is not compiled again each time that its model is.
@@ -103,7 +104,7 @@ def _is_a_head(ops: tuple[fx.Node, ...]) -> bool:
 
 
 def _ops_behind(output: fx.Node) -> tuple[fx.Node, ...]:
-    """Empty unless they are few, and widen their inputs by a product."""
+    """Return none unless they are few, and widen their inputs by a product, a convolution or a resize."""
     ops, pending = set[fx.Node](), [output]
     while pending and len(ops) <= MOST_OPS:
         node = pending.pop()
@@ -112,8 +113,8 @@ def _ops_behind(output: fx.Node) -> tuple[fx.Node, ...]:
             pending += node.all_input_nodes
         elif _elements(node) and node.op != "placeholder" and _is_of_weights(node):
             ops.update(other for other in with_ancestors([node]) if other.op != "placeholder")
-    has_product = any(_name(node) in PRODUCTS for node in ops)
-    return tuple(sorted(ops)) if has_product and not pending else ()
+    found, names = () if pending else tuple(sorted(ops)), set(map(_name, ops))
+    return found if names & PRODUCTS or (names & SPATIAL and _is_a_head(found)) else ()
 
 
 def _is_of_weights(node: fx.Node) -> bool:

@@ -13,6 +13,7 @@ TORCH = Version(torch.__version__).release[:2]
 # Private names that remat uses, by module. A torch newer than NEWEST is accepted only if it still has them.
 RELIED_ON = {
     "torch._C": ("_IncludeDispatchKeyGuard", "_dispatch_keyset_full_after", "_parse_dispatch_key"),
+    "torch._dynamo.backends.distributed": ("SubmodCompiler",),
     "torch._dynamo.config": ("automatic_dynamic_local_pgo", "automatic_dynamic_remote_pgo"),
     "torch._dynamo.convert_frame": ("compile_lock",),
     "torch._dynamo.decorators": ("_nonrecursive_disable_wrapper_code",),

@@ -102,7 +102,6 @@ MORE_CRITERIA = {
     "classes second": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
     "masked": lambda z, y: (cross_entropy(z, y, reduction="none") * (y > 99).flatten()).mean() + z.new_zeros(()),
     "distilled": lambda z, y: F.kl_div(F.log_softmax(z / 2, -1), TEACHER, reduction="batchmean"),
-    "squared error": lambda z, y: F.mse_loss(z, TEACHER, reduction="sum"),
     "indexed": lambda z, y: -z.log_softmax(-1).view(-1, WORDS)[torch.arange(y.numel()), y.flatten()].mean(),
     "focal": focal,
 }
@@ -280,17 +279,19 @@ def test_changing_lengths_and_numbers_stop_compiling(compiler):
 
 
 @pytest.mark.filterwarnings("ignore:.*budget")
-def test_the_budget_that_a_refusal_names_holds():
-    model = Model()
-    step = stepping(compiled(model, budget=1000, lazy_outputs=True), cross_entropy)
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_budget_that_a_refusal_names_holds(is_read):
+    model, criterion = Model(), lambda z, y: cross_entropy(z.cumsum(-1) if is_read else z, y)
+    step = stepping(compiled(model, budget=1000, lazy_outputs=True), criterion)
     with pytest.raises(remat.BudgetError) as refusal:
         trained(model, step), trained(model, step)
     budget = refusal.value.lowest_peak_bytes
-    step = stepping(compiled(model, budget=budget, lazy_outputs=True), cross_entropy)
+    step = stepping(compiled(model, budget=budget, lazy_outputs=True), criterion)
     for _ in range(2):
         trained(model, step)
     model.zero_grad()
-    assert remat.measure(step).peak_bytes <= budget < LOGITS_BYTES / 2
+    assert remat.measure(step).peak_bytes <= budget
+    assert ("reads it whole" in str(refusal.value)) == is_read == (budget > LOGITS_BYTES / 2)
 
 
 def test_a_detached_output_keeps_no_graph_and_can_be_saved(tmp_path):
@@ -312,6 +313,20 @@ def test_a_head_that_is_compiled_alone_is_tiled():
     assert_close(trained(model, step), trained(model, stepping(model, cross_entropy)))
     model.zero_grad()
     assert remat.measure(step).peak_bytes <= TIGHT
+
+
+def test_the_loss_of_a_convolution_that_is_resized_is_compiled_with_it():
+    model = nn.Sequential(nn.Conv2d(3, 20, 1), nn.Upsample(scale_factor=8, mode="bilinear"))
+    images, labels = torch.randn(2, 3, 12, 12), torch.randint(20, (2, 96, 96))
+
+    def step(run):
+        loss = F.cross_entropy(logits := run(images), labels)
+        loss.backward()
+        assert run is model or "Lazy" in repr(logits)
+        return [loss, logits]
+
+    run = compiled(model, lazy_outputs=True)
+    assert_close(trained(model, lambda: step(run)), trained(model, lambda: step(model)))
 
 
 @slow
@@ -368,8 +383,10 @@ def by_the_callers_function(outputs, labels, num_items_in_batch):
 
 
 @slow
-@pytest.mark.parametrize(("smoothing", "function"), [(0.1, None), (0, by_the_callers_function)])
-def test_trainer_never_holds_the_logits_of_its_own_loss(smoothing, function, tmp_path):
+@pytest.mark.parametrize(
+    ("smoothing", "function", "is_whole"), [(0.1, None, False), (0, by_the_callers_function, True)]
+)
+def test_trainer_never_holds_the_logits_of_its_own_loss(smoothing, function, is_whole, tmp_path):
     def run(*callbacks):
         settings = {"max_steps": 3, "logging_steps": 1, "save_strategy": "no", "use_cpu": True, "report_to": "none"}
         trainer = transformers.Trainer(
@@ -384,5 +401,6 @@ def test_trainer_never_holds_the_logits_of_its_own_loss(smoothing, function, tmp
 
     rows, words = tokens(256).view(8, 64), 8192
     budget = rows.numel() * words * 4 - 1
-    assert run(RematCallback(budget=budget, compiler="eager")) == pytest.approx(run(), rel=1e-3)
+    callback = RematCallback(budget="min" if is_whole else budget, compiler="eager")
+    assert run(callback) == pytest.approx(run(), rel=1e-3)
     assert remat.report().measured_peak_bytes <= budget

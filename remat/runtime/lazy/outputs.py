@@ -33,7 +33,7 @@ class LazyOutput:
     def compute(self, sources: Sequence[Any]) -> torch.Tensor:
         device_type, enabled, dtype = self.autocast
         with torch.autocast(device_type, dtype, enabled, cache_enabled=False):
-            return self.function(*sources)
+            return self.function(*sources).contiguous()
 
 
 class _Lazy(torch.autograd.Function):
