@@ -330,6 +330,42 @@ def test_the_loss_of_a_convolution_that_is_resized_is_compiled_with_it():
 
 
 @slow
+def test_a_policy_and_its_reference_under_autocast_share_one_loss():
+    def step(policy, reference):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = policy(inputs).float()
+            with torch.no_grad():
+                target = reference(inputs).float()
+        loss = F.kl_div(logits.log_softmax(-1), target.log_softmax(-1), reduction="batchmean", log_target=True)
+        loss.backward()
+        return [loss]
+
+    models, inputs = [Model(), Model()], tokens(2 * LENGTH)
+    runs = [compiled(model, budget=TIGHT, lazy_outputs=True) for model in models]
+    assert_close(trained(models[0], lambda: step(*runs)), trained(models[0], lambda: step(*models)), torch.bfloat16)
+    assert all(parameter.grad is None for parameter in models[1].parameters())
+    models[0].zero_grad()
+    assert remat.measure(lambda: step(*runs)).peak_bytes <= TIGHT
+
+
+@slow
+@pytest.mark.gpu
+@both_compilers
+def test_a_loss_is_recorded_on_a_gpu(compiler):
+    def step(run):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = shifted(run(inputs), inputs)
+        loss.backward()
+        return [loss]
+
+    model, inputs = Model().cuda(), tokens(2 * LENGTH).cuda()
+    run = compiled(model, compiler, budget=TIGHT, lazy_outputs=True)
+    assert_close(trained(model, lambda: step(run)), trained(model, lambda: step(model)), torch.bfloat16)
+    model.zero_grad()
+    assert remat.measure(lambda: step(run)).peak_bytes <= TIGHT
+
+
+@slow
 def test_a_loop_that_keeps_its_predictions_keeps_the_budget():
     model, kept = Model(), []
     run = compiled(model, budget=TIGHT, lazy_outputs=True)
@@ -355,7 +391,8 @@ def test_a_criterion_that_is_compiled_itself_is_recorded():
 
 
 @slow
-def test_ddp_reduces_the_gradients_of_a_recorded_loss(monkeypatch):
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_ddp_reduces_the_gradients_of_a_recorded_loss(finds_unused, monkeypatch):
     monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024)  # Dynamo then cuts even a model this small.
 
     def doubled(_, bucket):
@@ -367,13 +404,13 @@ def test_ddp_reduces_the_gradients_of_a_recorded_loss(monkeypatch):
     expected = trained(model, stepping(model, lambda z, y: 200 * cross_entropy(z, y)))[1:]
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
-        parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.05)
+        parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.05, find_unused_parameters=finds_unused)
         parallel.register_comm_hook(None, doubled)
         step = stepping(compiled(parallel, budget=TIGHT, lazy_outputs=True), lambda z, y: 100 * cross_entropy(z, y))
         for _ in range(3):
             assert_close(trained(model, step)[1:], expected)
         model.zero_grad()
-        assert remat.measure(step).peak_bytes <= TIGHT
+        assert finds_unused or remat.measure(step).peak_bytes <= TIGHT
     finally:
         dist.destroy_process_group()
 

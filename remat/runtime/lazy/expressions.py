@@ -44,7 +44,7 @@ class Watch:
 
     @property
     def is_wanted(self) -> bool:
-        tensor = self.tensor and self.tensor()
+        tensor = self.tensor() if self.tensor else None
         return self.was_asked or (tensor is not None and tensor.retains_grad)
 
 

@@ -33,7 +33,7 @@ NAMESPACES: tuple[ModuleType, ...] = (torch, F, torch.special, torch.linalg)
 
 def _named(names: str) -> dict[Any, str]:
     """Return each function of one of these names, with the code that calls it. That of a method starts with a dot."""
-    found = {}
+    found: dict[Any, str] = {}
     for name in names.split():
         found |= {getattr(module, name, None): f"{module.__name__}.{name}" for module in NAMESPACES}
         found[getattr(torch.Tensor, name, None)] = f".{name}"

@@ -158,7 +158,8 @@ def _expression(function: Any, args: Any, kwargs: dict[str, Any], origin: Origin
     device_type = _lazy_among((args, kwargs))[0].device.type
     autocast = device_type, torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     sources = Sources(large if waits else ())
-    return args, kwargs, Expression(RECORDED[function], *tree_map(recorded, (args, kwargs)), autocast, sources)
+    expression = Expression(RECORDED[function], tree_map(recorded, args), tree_map(recorded, kwargs), autocast, sources)
+    return args, kwargs, expression
 
 
 def _deferred(function: Any, args: Any, kwargs: dict[str, Any], origin: Origin) -> Any:
