@@ -10,6 +10,7 @@ from torch import fx
 
 from remat.adapter import aot, dynamo, rng
 from remat.adapter.cpp_kernels import built_together
+from remat.adapter.ops import is_fake
 from remat.adapter.recorder import close_recorder, not_recorded
 from remat.capture import capturing
 from remat.compiler import cuda_graphs
@@ -80,7 +81,6 @@ class Compilation:
     """Takes one graph of Dynamo's to a function that chooses a plan at each call."""
 
     keeps_traces = True
-    follows_outputs = True  # The code that the caller applies to a lazy output is compiled too.
 
     def __init__(self, coordinator: Coordinator, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self.coordinator, self.options, self.module, self.inputs = coordinator, coordinator.options, module, inputs
@@ -125,7 +125,9 @@ class Compilation:
         return with_lazy_outputs(compiled, lazy, count, _recorded_graphs(self.coordinator).run) if lazy else compiled
 
     def find_wide_outputs(self) -> list[WideOutput]:
-        return wide_outputs(self.module, is_followed=self.follows_outputs and dynamo.returns_to_the_caller())
+        # An analysis has no real tensors to record ops on. DDP compiles its pieces on fake ones, but runs real ones.
+        is_live = dynamo.ddp_piece() is not None or not any(map(is_fake, self.inputs))
+        return wide_outputs(self.module, is_followed=is_live and dynamo.returns_to_the_caller())
 
     def setting(self) -> Setting:
         parameters, config = parameter_positions(self.module, self.inputs), self.config

@@ -87,17 +87,20 @@ def is_fragment(module: fx.GraphModule) -> bool:
     return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith(RESUMED))
 
 
+def ddp_piece() -> fx.Node | None:
+    """Return the call of the piece that is being compiled, if DDP's buckets have cut the graph."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not SubmodCompiler.run_node.__code__:
+        frame = frame.f_back
+    return frame.f_locals["n"] if frame else None
+
+
 def returns_to_the_caller() -> bool:
     """Return whether the graph that is being compiled ends its function, with no break or DDP bucket after it."""
     if not frame_code() or InstructionTranslator.current_tx().output.compile_subgraph_reason.graph_break:
         return False
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not SubmodCompiler.run_node.__code__:  # Only this says which piece it is.
-        frame = frame.f_back
-    if not frame:
-        return True
-    piece = frame.f_locals["n"]
-    return not any(node.op == "call_module" and node > piece for node in piece.graph.nodes)
+    piece = ddp_piece()
+    return piece is None or not any(node.op == "call_module" and node > piece for node in piece.graph.nodes)
 
 
 def latest_obstacle() -> tuple[str, str] | None:

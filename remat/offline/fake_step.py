@@ -44,7 +44,7 @@ OnJoint = Callable[[fx.GraphModule, dict[str, Any]], None]
 class _Tracing(Compilation):
     """Plans for the device that was asked about, and has every call give results of the right shapes at once."""
 
-    keeps_traces = follows_outputs = False
+    keeps_traces = False
 
     def __init__(self, step: "FakeStep", module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         super().__init__(step.coordinator, module, inputs)
