@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any, Self
 
 import torch
+from torch._guards import active_fake_mode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from remat.adapter.dynamo import untraced
@@ -110,7 +111,8 @@ class LazyTensor(torch.Tensor):
         return self._value().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._value().untyped_storage()
+        """An analysis on fake tensors asks for storages only to tell them apart, which must not count as a read."""
+        return super().untyped_storage() if active_fake_mode() else self._value().untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._plain().__dlpack__(**options)
