@@ -135,11 +135,13 @@ class Workspaces:
         call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
         key = call, tensors_involved(node)[0].device
         try:
-            self._measurements[key] = _measured(*key, _settings())
+            usage = _measured(*key, _settings())
         except MemoryError:
             self.out_of_memory.add(op_name(node.target))
             return None
-        return self._measurements[key]
+        if sizes == self.hints:  # A restart compares these. Other sizes have no end.
+            self._measurements[key] = usage
+        return usage
 
 
 def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:

@@ -49,11 +49,15 @@ def linker(program: Program, static: Container[int]) -> Callable[[LoweredGraph, 
 
     The arguments at the `static` positions keep their addresses.
     """
-    captured = cache(lambda schedule: _captured(schedule, program, static))
+    captured: dict[object, Schedule] = {}
 
     def link(lowered: LoweredGraph, plan: Plan, conditions: Conditions) -> Schedule:
         schedule = lowered.schedule(plan, conditions)
-        return schedule if any(action is Action.STORE for action, _ in plan.schedule) else captured(schedule)
+        if any(action is Action.STORE for action, _ in plan.schedule):
+            return schedule
+        if (key := (lowered, plan.schedule, conditions.absent_tangents)) not in captured:
+            captured[key] = _captured(schedule, program, static)
+        return captured[key]
 
     return link
 

@@ -52,6 +52,13 @@ def step_over_the_budget(budget: int, peak: int) -> str:
     )
 
 
+def expected_over_the_budget(budget: int, peak: int) -> str:
+    return (
+        f"This step is expected to take {size_text(peak)}, over the budget of {size_text(budget)}, since the code that "
+        "remat did not compile grows with its inputs. Compile the whole model with its loss, or use a smaller batch."
+    )
+
+
 def measured_over_the_budget(budget: int, measured: int) -> str:
     return (
         f"A step was measured at {size_text(measured)}, over the budget of {size_text(budget)}, because code that "

@@ -90,10 +90,11 @@ def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) ->
     def call(*args: Any) -> Any:
         inputs, following = list(args), None
         shared = _Call(args[last_first[0][1][0]].device)
-        for positions, indices in last_first:
-            *aliases, following = Gate.apply(shared, positions, *(args[index] for index in indices), following)
-            for index, alias in zip(indices, aliases):
-                inputs[index] = alias
+        with torch.enable_grad():  # The call may turn gradients on inside itself.
+            for positions, indices in last_first:
+                *aliases, following = Gate.apply(shared, positions, *(args[index] for index in indices), following)
+                for index, alias in zip(indices, aliases):
+                    inputs[index] = alias
         return forward(*inputs)
 
     return call

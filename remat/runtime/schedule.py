@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from remat.adapter import autograd
+from remat.runtime.layouts import with_strides
 
 FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
@@ -41,16 +42,23 @@ class _Holder(torch.autograd.Function):
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 class SavedValues:
     """Autograd holds those that it has to. The others are held here, where they can be dropped one by one."""
 
-    __slots__ = ("_held", "_holder", "_values", "names")
+    __slots__ = ("_held", "_holder", "_strides", "_values", "names")
 
-    def __init__(self, names: Sequence[str], values: list[Any], for_autograd: Sequence[int]) -> None:
+    def __init__(self, names: Sequence[str], values: list[Any], for_autograd: Sequence[int], has_hooks: bool) -> None:
         self.names, self._held, self._holder = names, for_autograd, None
         self._values: list[Any] | None = values
+        # A hook may unpack a tensor with other strides, as `save_on_cpu` does, and the backward's code relies on these.
+        self._strides = {n: values[n].stride() for n in for_autograd if _is_strided(values[n])} if has_hooks else {}
         if for_autograd:
-            self._holder = autograd.apply(_Holder, _ANCHOR, [values[position] for position in for_autograd])
+            with torch.enable_grad():  # The call may have turned gradients on inside itself, or left them off.
+                self._holder = autograd.apply(_Holder, _ANCHOR, [values[position] for position in for_autograd])
             for position in for_autograd:
                 values[position] = None
 
@@ -75,6 +83,8 @@ class SavedValues:
         if self._holder is not None:
             for position, tensor in zip(self._held, self._holder.grad_fn.saved_tensors):
                 values[position] = tensor
+            for position, strides in self._strides.items():
+                values[position] = with_strides(values[position], strides)
         if not retains:
             self._values = self._holder = None
         if names is self.names or names == self.names:

@@ -109,7 +109,8 @@ class Runner:
         fingerprints = self.hooks.fingerprints(args, schedule.weights) if schedule.weights else []
         outputs = self._through_gates(call, args)(*args)
         names = (*schedule.saved, *schedule.spare) if planned.spare_bytes else schedule.saved
-        call.saved = SavedValues(names, call.values, schedule.tensors if planned.shares_plan else schedule.shared)
+        for_autograd = schedule.tensors if planned.shares_plan else schedule.shared
+        call.saved = SavedValues(names, call.values, for_autograd, has_hooks=planned.shares_plan)
         if node := autograd.node_since(start, itertools.chain(outputs, args), call.is_its_node):
             self.hooks.add_to(node, fingerprints)
             if self.unused:

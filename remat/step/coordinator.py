@@ -29,6 +29,8 @@ from remat.step.running import Call, Event, Forecast, Step
 log = logging.getLogger("remat")
 
 MOST_CALLS = 4096  # A step with more is cut in two, as is one of forwards that go on with no backward at all.
+# Each new call has its step planned again. So after this many with no backward, as in sampling, each is planned alone.
+MOST_EVALUATIONS = 128
 FORWARD, BACKWARD = Phase.FORWARD, Phase.BACKWARD
 
 
@@ -51,13 +53,16 @@ class Coordinator:
         """Return a call with its plan. If the step is going as it did before, that plan is ready."""
         has_hooks = autograd.has_saved_tensor_hooks()
         shared = graph.plan_under_hooks(values) if has_hooks else None
-        if shared and autograd.in_backward():  # A checkpoint runs it again.
-            return Call(shared)
+        # A checkpoint runs its whole region again, with any calls whose own backward is over.
+        if has_hooks and autograd.in_backward() and (again := shared or graph.latest_under_hooks.get(values)):
+            return Call(again)
         trained = graph.frame.trained
         event = FORWARD, graph.history, id(args[trained[0]]) if trained else 0, has_hooks
         with self.lock:
             if (step := self.open_step()) is None:
-                step = self._step_starts(graph, event, args)
+                step = self._step_starts(graph, event, args, self.carried)
+            elif not graph.has_backward and step.evaluations >= MOST_EVALUATIONS:
+                step = self._step_starts(graph, event, args, [*step.carried, *step.in_flight.values()])
             planned = step.forecast.plan_of(step, graph, values, has_hooks)
             if not planned or (step.calls and self._has_lost_room(step)):
                 self._plan_from(step, graph, values, event, args)
@@ -69,7 +74,7 @@ class Coordinator:
             self.measurer.call_starts(step, args)
             call = step.add(shared or planned, event)
         if has_hooks:
-            graph.under_hooks.add(call)
+            graph.add_under_hooks(call)
         return call
 
     def open_step(self) -> Step | None:
@@ -90,8 +95,10 @@ class Coordinator:
             step.measurement.recorder.close()
         self.step = None
 
-    def _step_starts(self, graph: CompiledGraph, event: Event, args: Sequence[Any]) -> Step:
-        step = Step(self.carried, known=self.history.expected_after(event))
+    def _step_starts(
+        self, graph: CompiledGraph, event: Event, args: Sequence[Any], carried: list[weakref.ref[Call]]
+    ) -> Step:
+        step = Step(carried, known=self.history.expected_after(event))
         if not step.known:
             self.job.new_step_starts(graph, args)
         elif not self._is_job_read:

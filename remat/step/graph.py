@@ -20,6 +20,8 @@ from remat.runtime.schedule import Schedule
 from remat.step.model_call import Strategy
 from remat.step.observe.frame import Frame
 
+MOST_SIZES_UNDER_HOOKS = 256  # This is more than the micro-batches that any schedule has in flight.
+
 Values = tuple[int, ...]  # A call gives each of its graph's symbols one of these.
 Segments = tuple[tuple[int, ...], ...]  # Each has the positions of the gradients that leave together.
 
@@ -50,6 +52,15 @@ class CompiledGraph:
     has_run: bool = False  # a backward too
     largest_found: dict[Any, int] = field(default_factory=dict)  # Each size that depends on data has been this large.
     under_hooks: WeakSet[Any] = field(default_factory=WeakSet)  # Saved-tensor hooks have seen these calls.
+
+    latest_under_hooks: dict[Values, "PlannedCall"] = field(default_factory=dict)
+
+    def add_under_hooks(self, call: Any) -> None:
+        self.under_hooks.add(call)
+        self.latest_under_hooks.pop(call.planned.values, None)
+        self.latest_under_hooks[call.planned.values] = call.planned
+        if len(self.latest_under_hooks) > MOST_SIZES_UNDER_HOOKS:
+            del self.latest_under_hooks[next(iter(self.latest_under_hooks))]
 
     def plan_under_hooks(self, values: Values) -> "PlannedCall | None":
         """A checkpoint that runs a call again has to save the same values, and does not say which call that is. So

@@ -132,7 +132,7 @@ class History:
             if size_of(calls) > size_of(step.largest):
                 step.largest, step.limit_at_largest = calls, None
                 step.forecasts.clear()
-        assert ran.forecast
+        self.steps[events] = self.steps.pop(events)  # The least recent step is the first to be forgotten.
         step.observed, step.peak_bytes, self.latest = ran.observed or step.observed, ran.forecast.peak_bytes, step
         count = self._counts[first] = self._counts.get(first, 0) + 1
         step.times_in_a_row, step.last_seen = step.times_in_a_row + 1 if step.last_seen == count - 1 else 1, count

@@ -12,7 +12,7 @@ from remat.plan.memory.measured import RecordedCall, measured
 from remat.plan.stages import Cost, Phase, Stage
 from remat.reporting.messages import not_measurable
 from remat.step.graph import PlannedCall
-from remat.step.history import NOISE_BYTES, KnownStep
+from remat.step.history import NOISE_BYTES, SAME_SIZE, KnownStep
 from remat.step.job import Job
 from remat.step.misses import Misses
 from remat.step.model_call import current_call
@@ -39,7 +39,13 @@ class Measurer:
             # Checkpointed blocks, such as a vision tower's, can grow while no graph's sizes do.
             known.most_checkpointed, known.wants_measuring = call.checkpointed_bytes, True
         is_due = not known or known.wants_measuring or known.steps_unmeasured >= MOST_STEPS_UNMEASURED
-        if not (is_due or step.forecast.growth > WORTH_MEASURING) or not self.recorder_type.can_start():
+        # Uncompiled code need not grow with the inputs, so only a recording can tell whether this step is over.
+        may_be_over = not step.forecast.fits and step.forecast.growth > SAME_SIZE
+        if not (is_due or may_be_over or step.forecast.growth > WORTH_MEASURING):
+            return None
+        if not self.recorder_type.can_start():
+            if may_be_over and step.forecast.graphs_fit:
+                self.misses.may_be_over(step.forecast)
             return None
         measurement = Measurement(self.recorder_type(device.type))
         # The inputs of a whole step that have no history are the batch, which no budget counts.

@@ -1,6 +1,12 @@
 """Decides what happens when a step does not fit: a refusal, a warning, or a model that is compiled whole.
 
 A step is refused only if its compiled graphs exceed the limit by themselves. What only measuring finds is warned of.
+
+| what is over the limit       | when that shows                    | what happens                                    |
+| its graphs, surely           | as it starts                       | it is refused                                   |
+| its graphs, as predicted     | at a call, or at a backward        | a warning; a refusal at its end, if it is known |
+| with its uncompiled code     | as a recording of it ends          | a warning                                       |
+| the same, at larger sizes    | as it starts                       | it is recorded, or else warned of               |
 """
 
 import re
@@ -64,6 +70,10 @@ class Misses:
             self._warn_of(forecast.peak_bytes, forecast.limit)
         elif forecast.is_binding and before.fits:
             self._warn_of(forward_peak, Limit((forecast.limit.bytes or 0) + forecast.taken_bytes))
+
+    def may_be_over(self, forecast: Forecast) -> None:
+        if _is_over(forecast.peak_bytes, forecast.limit):
+            self.warn_once([messages.expected_over_the_budget(forecast.limit.bytes or 0, forecast.peak_bytes)])
 
     def gradients_stayed(self, peak: int, ran: Forecast) -> None:
         if ran.is_binding and _is_over(peak, ran.limit):

@@ -129,6 +129,7 @@ class Step:
     freed: list[int] = field(default_factory=list)  # Garbage collection may add to this at any time.
     awaited: Collection[int] = ()  # These calls kept it open when its latest backward ended.
     calls_at_the_end: int = 0  # It had made this many by then.
+    evaluations: int = 0  # This many of its calls have no backward.
     latest_reached: int = -1
     in_backward: bool = False
     piled_bytes: int = 0  # A pipeline's earlier micro-batches have left these behind.
@@ -149,6 +150,7 @@ class Step:
 
         self.events.append(event)
         self.calls.append(planned)
+        self.evaluations += not planned.graph.has_backward
         in_flight[number] = weakref.ref(call, on_freed)
         return call
 

@@ -41,7 +41,7 @@ def test_new_lengths_take_other_plans_with_no_new_trace_or_function(built):
     run = compiled(model, "inductor", dynamic=True, budget="500KiB")
     run(torch.randn(300, 32)).backward()
     counts = graphs_compiled(), len(built)
-    for rows in (512, 64, 450):
+    for rows in (512, 160, 450):
         x = torch.randn(rows, 32)
         assert measured_peak(model, lambda x=x: run(x).backward()) <= 500 * 1024
         recomputes.append(len(recomputed_ops()))

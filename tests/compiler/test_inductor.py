@@ -112,7 +112,7 @@ def test_stock_inductor_is_unaffected_in_the_same_process():
 def test_a_changing_batch_stays_within_the_budget():
     model = WithLoss(mlp(8))
     run, budget = compiled(model, "inductor", dynamic=True, budget="500KiB"), 500 * 1024
-    for rows in (500, 512, 300):
+    for rows in (500, 300, 512):
         assert seeded_step(model, run, torch.randn(rows, 32))[0] <= budget
     assert recomputed_ops()
 

@@ -53,7 +53,7 @@ def test_code_from_the_cache_draws_the_same_numbers():
         torch.compiler.reset()
         counters.clear()
         runs.append(seeded(compiled(NOISES["dropout in a reduction"], "inductor", recompute="*"), ones()))
-    assert counters["inductor"]["fxgraph_cache_hit"] == 2
+    assert counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"]
     assert_identical(runs[1], runs[0])
     assert_identical(runs[1][1].sum(-1), runs[1][0])
 

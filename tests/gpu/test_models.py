@@ -84,7 +84,7 @@ def test_resnet_is_offloaded_without_a_race():
     assert "offloaded" in str(remat.report())
 
 
-def test_a_deep_model_at_real_widths_is_outlined_keeps_its_budget_and_restarts_from_the_cache(caplog):
+def test_a_deep_model_at_real_widths_keeps_its_budget_and_restarts_from_the_cache(caplog):
     caplog.set_level(logging.DEBUG, "remat")
     config = transformers.LlamaConfig(
         vocab_size=32001, hidden_size=2048, intermediate_size=5504, num_hidden_layers=12, use_cache=False

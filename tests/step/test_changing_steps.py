@@ -8,8 +8,10 @@ import torch
 from accelerate.utils import find_executable_batch_size
 from torch import nn
 
+import remat
 from remat import backend
 from remat.adapter.profiling import graphs_compiled
+from remat.step.coordinator import MOST_EVALUATIONS
 from remat.step.measuring import MOST_STEPS_UNMEASURED
 from tests.exact.checks import assert_identical
 from tests.step.models import UNIT, Block, Stack, batch, gradients, train, whole
@@ -122,3 +124,29 @@ def test_accelerate_retries_with_a_smaller_batch_when_the_device_is_too_small(mo
     with warnings.catch_warnings(action="ignore"):
         fit()
     assert tried[0] == 4096 and 256 <= tried[-1] < 4096
+
+
+@pytest.mark.parametrize("under_a_profiler", [False, True])
+def test_a_longer_batch_whose_uncompiled_loss_goes_over_the_budget_is_warned_of(under_a_profiler):
+    run, head = compiled(Block(), dynamic=True, budget=26 * 2**20), torch.randn(32, 2048)
+
+    def step(rows):
+        (run(batch(rows)) @ head).log_softmax(-1).mean().backward()
+
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            step(1000)
+    with pytest.warns(UserWarning, match="the budget of 26 MiB"):
+        remat.measure(lambda: step(1200)) if under_a_profiler else step(1200)
+
+
+def test_sampling_between_a_forward_and_its_backward_does_not_lengthen_the_step():
+    model, x = whole(Stack(1), budget=40 * UNIT), batch(8)
+    loss = model(x)
+    with torch.no_grad():
+        for _ in range(MOST_EVALUATIONS + 20):
+            model(x)
+    (coordinator,) = backend._coordinators.values()
+    assert len(coordinator.step.calls) == 1 + MOST_EVALUATIONS
+    loss.backward()
+    assert coordinator.step is None
