@@ -267,8 +267,10 @@ def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Joi
         return _Sum(node, op, start)
     if node.target in SCATTERS:
         return _Scatter(node, op, start)
+    if node.target is VARIANCE:
+        return _Variance(node, op, start)
     if node.target not in MATMULS:
-        return {VARIANCE: _Variance, WEIGHT_GRADIENT: _WeightGradient}.get(node.target, _Share)(node, op, start)
+        return (_WeightGradient if node.target is WEIGHT_GRADIENT else _Share)(node, op, start)
     if on_cpu or val(node).itemsize >= torch.float32.itemsize:
         return _Product(node, op, start)
     # Each tile of a batched product is rounded once, which is still far faster than multiplying in fp32.
