@@ -88,9 +88,8 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
         for value, size in zip(op.inputs, bytes_read(graph, op)):
             if value not in inner:
                 reads[value] = max(size, reads.get(value, 0))
-            if op.fusion is Fusion.ROOT and op is not root:  # A reduction ends before the kernel's result is written.
-                misaligned.update([value] if size != graph.values[value].bytes else [])
-            elif op is root or not needed.isdisjoint(op.outputs):
+            # A reduction ends before the kernel's result is written, and the compiled code has the last word on that.
+            if op is root or (op.fusion is not Fusion.ROOT and not needed.isdisjoint(op.outputs)):
                 needed.add(value)
                 if value not in op.overwrites or not misaligned.isdisjoint(op.outputs):
                     misaligned.add(value)
