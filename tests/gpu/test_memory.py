@@ -188,6 +188,8 @@ def test_a_scalar_on_the_cpu_does_not_cost_the_cuda_graphs():
     expected = torch.autograd.grad(model(x * scale) * scale, list(model.parameters()))
     run = compiled(lambda x: model(x * scale) * scale, "inductor", budget="70%", mode="reduce-overhead")
     counters.clear()
+    run(x).backward()
+    model.zero_grad()
     peak = peak_of(lambda: run(x).backward())
     assert not counters["inductor"]["cudagraph_skips"] and recomputed_ops()
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
