@@ -68,7 +68,8 @@ class _Reader:
         self.graph, self.calls_a_library = graph, False
         self.events: list[tuple[int, str, str | None]] = []
         self.numbers: dict[str, int] = {}  # These are the buffers that variables refer to.
-        inputs = enumerate(map(graph.graph_inputs.get, graph.graph_input_names))
+        # A function's symbols are its first inputs, and one may come again among its operands.
+        inputs = reversed(list(enumerate(map(graph.graph_inputs.get, graph.graph_input_names))))
         self.names = {size: f"inputs[{position}]" for position, size in inputs if isinstance(size, sympy.Symbol)}
 
     def read(self, line: Any) -> None:
