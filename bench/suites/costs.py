@@ -10,8 +10,6 @@ import torch
 from bench.harness.results import RESULTS
 from bench.workloads.models import WORKLOADS
 from remat.plan.cost.devices import DEVICES
-from remat.plan.cost.seconds import EFFICIENCY
-from remat.plan.graph import Unit
 
 
 def _rate(amount: int, work: Callable[[], object]) -> float:
@@ -23,7 +21,7 @@ def print_rates() -> None:
     for dtype, nominal in ((torch.float32, cpu.single_flops), (torch.bfloat16, cpu.half_flops)):
         matrix = torch.randn(side, side, dtype=dtype)
         measured = _rate(2 * side**3, lambda matrix=matrix: matrix @ matrix)
-        print(f"{dtype} products: {measured / 1e9:.0f} GFLOP/s, profile {nominal * EFFICIENCY[Unit.MATMUL] / 1e9:.0f}")
+        print(f"{dtype} products: {measured / 1e9:.0f} GFLOP/s, profile {nominal * cpu.prices.single / 1e9:.0f}")
     vector = torch.randn(2**22)
     print(
         f"elementwise: {_rate(2 * vector.nbytes, vector.neg) / 1e9:.0f} GB/s, profile {cpu.bytes_per_second / 1e9:.0f}"

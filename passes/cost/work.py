@@ -34,6 +34,7 @@ MATMULS = op_names("mm bmm addmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm 
 CONVOLUTIONS = op_names("convolution _convolution convolution_backward")
 # These take [batch, positions, heads, width], where `scaled_dot_product_attention` has the heads first.
 HEADS_AFTER_POSITIONS = ("aten._flash_attention_", "aten._efficient_attention_")
+CAUSAL_FLAGS = ("is_causal", "causal", "custom_mask_type")  # Each kernel has its own name for this argument.
 LIBRARY_PRODUCTS = FLASH_ATTENTION | GROUPED_PRODUCTS | QUANTIZED_PRODUCTS
 GATHERS = op_names("embedding gather index index_select _unsafe_index _unsafe_masked_index")
 ELEMENTWISE = op_names("clone _to_copy copy where prims.convert_element_type prims.fma")
@@ -72,7 +73,8 @@ def is_attention(node: fx.Node) -> bool:
 
 def unit(node: fx.Node) -> Unit:
     if is_attention(node) or called_op(node) in FLASH_ATTENTION:
-        return Unit.ATTENTION
+        arguments = arguments_of(node)
+        return Unit.CAUSAL_ATTENTION if any(map(arguments.get, CAUSAL_FLAGS)) else Unit.ATTENTION
     return Unit.CONVOLUTION if op_name(node.target) in CONVOLUTIONS else Unit.MATMUL
 
 

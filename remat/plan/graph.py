@@ -39,6 +39,7 @@ class Unit(StrEnum):
     MATMUL = "matmul"
     CONVOLUTION = "convolution"
     ATTENTION = "attention"
+    CAUSAL_ATTENTION = "causal attention"  # Its FLOPs are counted as if it had no mask.
 
 
 class Override(StrEnum):
@@ -78,6 +79,7 @@ class Work(NamedTuple):
     bytes: int = 0  # read and written
     dtype: str = ""  # that it computes in
     runs: int = 1
+    padding: int = 0  # A product computes these FLOPs more if its result is padded to whole thread blocks.
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,7 +58,7 @@ class OpRecord(Record):
     state_bytes: Bytes = 0
     overwrites: Indices = ()
     flops: Count = 0
-    unit: Literal["matmul", "convolution", "attention"] = "matmul"
+    unit: Literal["matmul", "convolution", "attention", "causal attention"] = "matmul"
     arithmetic: Count = 0
     reads: Annotated[tuple[Bytes, ...], Many] = ()
     target: Text = ""
@@ -70,11 +70,12 @@ class OpRecord(Record):
 class KernelRecord(Record):
     op: Index  # whose body it is in
     flops: Count = 0
-    unit: Literal["matmul", "convolution", "attention"] = "matmul"
+    unit: Literal["matmul", "convolution", "attention", "causal attention"] = "matmul"
     arithmetic: Count = 0
     bytes: Bytes = 0
     dtype: Text = ""
     runs: Index = 1
+    padding: Count = 0
 
 
 class TrainedRecord(Record):

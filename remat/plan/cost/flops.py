@@ -7,11 +7,19 @@ from collections.abc import Sequence
 from math import prod
 
 Shape = Sequence[int]
+BLOCK_SIDE = 128  # On tensor cores, a thread block computes this many rows and columns of a product's result.
 
 
 def matmul(left: Shape, right: Shape) -> int:
     """`left` has any batch dimensions. Either may be a vector."""
     return 2 * prod(left) * (right[-1] if len(right) > 1 else 1)
+
+
+def padding(count: int, result: Shape) -> int:
+    """Return what a product of `count` FLOPs computes beyond them, since its result is made in whole blocks."""
+    if len(result) < 2 or not prod(sides := result[-2:]):
+        return 0
+    return count * prod(side + -side % BLOCK_SIDE for side in sides) // prod(sides) - count
 
 
 def grouped_matmul(left: Shape, right: Shape) -> int:

@@ -3,17 +3,19 @@
 from dataclasses import replace
 
 from remat.plan.cost.devices import DISK_BYTES_PER_SECOND, Device
+from remat.plan.cost.flops import padding
 from remat.plan.graph import Graph, Kind, Op, Unit, Work
 
-# The share of a device's nominal rate that library kernels are taken to reach. Plans depend on how ops compare, more
-# than on their seconds; `python -m bench.suites.costs` checks them against measured times.
-EFFICIENCY = {Unit.MATMUL: 0.75, Unit.CONVOLUTION: 0.7, Unit.ATTENTION: 0.5}
+# No timings of convolutions were fitted, so on a GPU they are taken to reach this share of a product's rate.
+CONVOLUTION_SHARE = 0.93
+CAUSAL_SHARE = 0.5  # A GPU skips the scores that a causal mask hides.
 # A CPU's convolution computes at nearly its full rate, but waits for its memory traffic on top of that.
 CPU_CONVOLUTION_EFFICIENCY = 0.95
 # Elementwise code has no fused multiply-adds to count twice, and waits on its loads.
 ELEMENTWISE_EFFICIENCY = 0.25
 # A transfer that compute hides still costs launches and memory bandwidth.
 LEAST_EXPOSED_SHARE = 0.1
+SUMS = ("add", "addmm", "baddbmm", "addmm_in_fp32")  # A loop over tiles runs these in place.
 
 
 def bytes_read(graph: Graph, op: Op) -> tuple[int, ...]:
@@ -33,22 +35,40 @@ def _dtype(graph: Graph, op: Op) -> str:
 
 
 def work_of(graph: Graph, op: Op) -> Work:
-    moved = sum(bytes_read(graph, op)) + sum(graph.values[value].bytes for value in op.outputs)
-    return Work(op.flops, op.unit, op.arithmetic, moved, _dtype(graph, op))
+    read, written = bytes_read(graph, op), sum(graph.values[value].bytes for value in op.outputs)
+    if read and not written and op.target.rpartition(".")[2] in SUMS:
+        written = read[0]  # A sum in place has no memory of its own, and writes back all that it read of its total.
+    is_product = op.flops and op.unit is Unit.MATMUL and op.outputs
+    padded = padding(op.flops, graph.values[op.outputs[0]].shape) if is_product else 0
+    return Work(op.flops, op.unit, op.arithmetic, sum(read) + written, _dtype(graph, op), padding=padded)
 
 
 def op_seconds(graph: Graph, op: Op, device: Device) -> float:
-    return sum(work.runs * _seconds(work, device) for work in op.body or [work_of(graph, op)])
+    return sum(work.runs * kernel_seconds(work, device) for work in op.body or [work_of(graph, op)])
 
 
-def _seconds(work: Work, device: Device) -> float:
-    nominal = work.flops / device.flops(work.unit, work.dtype)
-    traffic = work.bytes / device.bytes_per_second
-    if work.unit is Unit.CONVOLUTION and device.type == "cpu":
-        return device.launch_seconds + nominal / CPU_CONVOLUTION_EFFICIENCY + traffic
+def kernel_seconds(work: Work, device: Device) -> float:
+    prices, rate = device.prices, device.flops(work.unit, work.dtype)
+    traffic = work.bytes / (device.bytes_per_second * prices.bandwidth)
     slowdown = device.single_flops / device.double_flops if work.dtype == "float64" else 1
-    compute = nominal / EFFICIENCY[work.unit] + slowdown * arithmetic_seconds(work.arithmetic, device)
-    return device.launch_seconds + max(compute, traffic)
+    other, nominal = slowdown * arithmetic_seconds(work.arithmetic, device), work.flops / rate
+    if work.unit is Unit.CONVOLUTION and device.type == "cpu":
+        return prices.launch_seconds + nominal / CPU_CONVOLUTION_EFFICIENCY + traffic
+    if work.unit in (Unit.ATTENTION, Unit.CAUSAL_ATTENTION):
+        nominal *= CAUSAL_SHARE if work.unit is Unit.CAUSAL_ATTENTION and device.type == "cuda" else 1
+        compute = nominal / prices.attention + other + prices.attention_passes * traffic
+        return prices.launch_seconds + max(compute, traffic)
+    share = prices.single
+    if device.type == "cuda" and rate > device.single_flops:
+        share, nominal = prices.tensor_cores, (work.flops + work.padding) / rate
+    compute = nominal / (share * (CONVOLUTION_SHARE if work.unit is Unit.CONVOLUTION else 1)) + other
+    return prices.launch_seconds + (_norm(compute, traffic, prices.overlap) if work.flops else max(compute, traffic))
+
+
+def _norm(first: float, second: float, power: float) -> float:
+    """Dividing by the larger keeps a high power from underflowing."""
+    larger = max(first, second)
+    return float(larger * (1 + (min(first, second) / larger) ** power) ** (1 / power))
 
 
 def timed(graph: Graph, device: Device) -> Graph:
