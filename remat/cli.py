@@ -1,10 +1,11 @@
 """The `remat` command. It imports what it needs only once its flags are parsed, so that `--help` is instant."""
 
 import argparse
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 
 from remat import __version__
 from remat.errors import RematError
@@ -68,8 +69,7 @@ def _analyze(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr), _progress() as progress:
         report = run(args, progress)
         progress("Searching the frontier")
-        for graph in report.graphs:
-            summary.frontier(graph)
+        summary.step_frontier(report)
         if args.html:
             report.to_html(args.html)
     if args.json:
@@ -98,10 +98,11 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _count(text: str) -> int:
-    with suppress(ValueError):
-        if (count := int(text)) > 0:
-            return count
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 1024")
+    """A k is 1,024, as in the lengths that models are known by."""
+    found = re.fullmatch(r"\s*\+?(\d+(?:[,_]\d{3})*)\s*(k?)\s*", text.lower())
+    if found and (count := int(found[1].replace(",", "")) * (1024 if found[2] else 1)):
+        return count
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, such as 1024 or 8k")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -111,7 +112,9 @@ def _parser() -> argparse.ArgumentParser:
     purpose = "show the plan, the peak and the trade-off, with no GPU"
     commands = parser.add_subparsers(required=True, dest="command")
     analyze = commands.add_parser("analyze", help=purpose, **layout)  # type: ignore[arg-type]
-    analyze.add_argument("target", help="file.py:function, package.module:function, hf:name, a graph file or a folder")
+    analyze.add_argument(
+        "target", help="file.py:function, package.module:function, hf:name, a config, a graph file or a folder"
+    )
     _add_step_flags(analyze.add_argument_group("the step").add_argument)
     _add_loop_flags(analyze.add_argument_group("the training loop").add_argument)
     _add_output_flags(analyze.add_argument_group("the answer").add_argument)
@@ -134,10 +137,10 @@ def _add_run_flags(add: Callable[..., object]) -> None:
 
 def _add_step_flags(add: Callable[..., object]) -> None:
     add("--budget", help=f"{BUDGETS} (default: auto, or a graph file's own)")
-    add("--device", help="a profile, such as h100, a100 or rtx4090; fitting then includes the optimizer (default: cpu)")
+    add("--device", help="a card, such as h100, 4090 or its name in nvidia-smi; the whole job must fit (default: cpu)")
     add("--autocast", metavar="DTYPE", help="bf16 or fp16")
     add("--batch", type=_count, metavar="N", help="the inputs' first dimension (default: their own, or 1 for hf:)")
-    add("--seq", type=_count, metavar="N", help="tokens in a row, for hf:")
+    add("--seq", type=_count, metavar="N", help="tokens in a row, such as 8192 or 8k, for hf:")
     add("--dtype", help="of the parameters, for hf: (default: the config's)")
     add("--lora", metavar="RANK", help="train only adapters, on every linear layer but the head")
     add("--quantize", metavar="nf4", help="keep frozen linear layers in 4 bits")
@@ -152,7 +155,7 @@ def _add_loop_flags(add: Callable[..., object]) -> None:
 
 
 def _add_output_flags(add: Callable[..., object]) -> None:
-    add("--max-batch", action="store_true", help="find the largest batch that fits")
+    add("--max-batch", action="store_true", help="find the largest batch that fits, and the fastest")
     add("--max-seq", action="store_true", help="find the longest row that fits, for hf:")
     add("--compare", action="store_true", help="add what PyTorch's own partitioner would reach")
     add(

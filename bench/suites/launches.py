@@ -14,7 +14,7 @@ from scipy.optimize import nnls
 import remat
 from remat.plan.cost.launches import launches_of
 
-WIDTH, ROWS, STEPS = 512, 2048, 30
+WIDTH, ROWS, STEPS = 512, 2048, 100
 
 
 def _llama(layers: int, budget: str) -> Callable[[], None]:
@@ -38,7 +38,7 @@ def main() -> None:
         step = _llama(layers, budget)
         for _ in range(4):
             step()
-        seconds.append(min(timeit.repeat(step, timer=time.perf_counter, number=1, repeat=STEPS)))
+        seconds.append(min(timeit.repeat(step, timer=time.process_time, number=1, repeat=STEPS)))
         report = remat.report()
         launches = sum(launches_of(graph.graph, graph.plan) * graph.calls for graph in report.plans)
         counts.append((launches, calls := sum(graph.calls for graph in report.plans)))

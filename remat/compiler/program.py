@@ -262,7 +262,7 @@ class Variants:
         def variant(number: int) -> Variant | None:
             return lowered.at(conditions) if (lowered := self.lowered(number)) else None
 
-        return Candidates(variant, partial(self._added_seconds, conditions.sizes))
+        return Candidates(variant, partial(self._added_seconds, conditions.sizes), self._program.device)
 
     def _added_seconds(self, sizes: Sizes, number: int) -> float:
         """A tiled variant takes no less than this beyond the baseline: its repeated products, at the nominal rate."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from remat.compiler.hardware import with_torchs_settings
+from remat.errors import RematError
 from remat.offline.cache import cached
 from remat.offline.changes import Retraceable, with_changes
 from remat.offline.compare import Comparison, compared
@@ -24,11 +25,14 @@ from remat.offline.trace import Trace
 from remat.offline.tracing import FreshTrace, traced
 from remat.options import parse_options
 from remat.reporting.messages import refusal
+from remat.reporting.model import TEXT_ALONE
 from remat.reporting.report import Report
 from remat.reporting.summary import within_budget
 
 MOST_TRACES = 2  # to keep beside the answer's own; that of a large model takes hundreds of MiB
 NODES_PER_COLLECTION = 5000  # traced; torch's graphs are cyclic, so only a full collection frees a dropped trace
+ONE_IMAGE = "Each row has one image of the config's size, whose tokens are among those of --seq."
+WHOLE = "Its blocks cannot meet the budget one by one, so the model is compiled whole."
 
 
 def analyze(
@@ -81,6 +85,7 @@ class Analyzer:
         self.target, self.progress = target, progress
         self.traces: dict[str, Trace] = {}  # from the least recently used on
         self.pinned: dict[str, Trace] = {}
+        self.needs_the_whole: dict[str, bool] = {}
         self.nodes_since_collection = 0
 
     def trace(self, request: Request) -> Trace:
@@ -95,11 +100,13 @@ class Analyzer:
 
     def pin(self, request: Request) -> Trace:
         """Keeps its trace, however many others follow."""
+        request = self._as_compiled(request)
         self.pinned = {request.graphs_key(): (trace := self.trace(request))}
         return trace
 
     def _traced(self, request: Request, comparison: Comparison | None = None) -> FreshTrace:
         ways = {
+            "a graph for each kind of block": request.traces_blocks,
             "lazy outputs": request.options.lazy_outputs,
             "offload": request.options.offload,
             "FSDP2": request.shards,
@@ -110,11 +117,30 @@ class Analyzer:
         if self.nodes_since_collection >= NODES_PER_COLLECTION:
             self.nodes_since_collection = 0
             gc.collect()
-        trace = traced(self.target.model, inputs, request, comparison.partition if comparison else None)
+        on_joint, text = comparison.partition if comparison else None, self.target.without_images(inputs)
+        try:
+            trace = traced(self.target.model, inputs, request, on_joint, [] if text is None else [ONE_IMAGE])
+        except RematError as error:
+            if text is None:
+                raise
+            trace = traced(self.target.model, text, request, on_joint, [f"{TEXT_ALONE} With an image, {error}"])
         self.nodes_since_collection += sum(len(call.graph.program.joint.graph.nodes) for call in trace.calls.values())
         return trace
 
     def plan(self, request: Request) -> Planning:
+        return self._plan(self._as_compiled(request), request.traces_blocks)
+
+    def _as_compiled(self, request: Request) -> Request:
+        """As in a live run, a model whose blocks cannot meet the budget is compiled whole."""
+        if not request.traces_blocks:
+            return request
+        if (key := repr(request)) not in self.needs_the_whole:
+            planning = self._plan(request)
+            has_blocks = len(planning.model.calls) > 1
+            self.needs_the_whole[key] = has_blocks and planning.could_fit() and not planning.selected.fits
+        return replace(request, by_blocks=not self.needs_the_whole[key])
+
+    def _plan(self, request: Request, wanted_blocks: bool = False) -> Planning:
         trace = self.trace(request)
         name, cards = trace.outline.graphs[0].name, ""
         if trace.outline.layout:
@@ -123,7 +149,9 @@ class Analyzer:
         precision = f", {DTYPES[request.autocast][0]} autocast" if request.autocast else ""
         subject = f"{name} on {cards}{request.device.name}{precision}"
         step = trace.step(request.gpus)
-        step = replace(step, notes=(*step.notes, *self.target.notes))
+        step = replace(
+            step, notes=(*step.notes, *self.target.notes, *[WHOLE] * (wanted_blocks and not request.by_blocks))
+        )
         return Planning(step, request.options.budget, request.optimizer, request.loop, subject)
 
     def capture(self, request: Request, planning: Planning) -> None:
@@ -135,12 +163,14 @@ class Analyzer:
         trace = self.pin(request)
         self.capture(request, planning)
         target = Retraceable(request.batch or self.target.batch, trace.outline.lazy_bytes, trace.gpus(request.gpus))
-        return with_changes(planning, request, self.plan, target)
+        report = with_changes(planning, request, self.plan, target)
+        return replace(report, analysis=replace(report.analysis, batch=target.batch, seq=request.seq))
 
     def answer_beside_pytorch(self, request: Request) -> Report:
         """PyTorch's partitioner needs torch's own graphs, which are never kept."""
-        trace = self._traced(request, comparison := Comparison())
-        self.pinned = {request.graphs_key(): trace}
+        compiled = self._as_compiled(request)
+        trace = self._traced(compiled, comparison := Comparison())
+        self.pinned = {compiled.graphs_key(): trace}
         report = self.answer(request, planning := self.plan(request))
         plans = comparison.plans(trace.calls).items()
         pytorch = tuple(compared(report, planning.step.model(Fates(Loop.PLAIN, False)), *entry) for entry in plans)

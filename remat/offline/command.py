@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remat.errors import OptionError, RematError
+from remat.offline.configs import is_config
 from remat.offline.device import device_named
 from remat.offline.largest import LARGEST, largest
 from remat.offline.loop import Loop, loop_asked_for, optimizer_named
 from remat.offline.outputs import check_outputs
 from remat.offline.request import Request, asks_for_nf4, autocast_dtype, count_given, dtype_named
 from remat.options import Options, parse_options
+from remat.reporting.model import FastestBatch
 from remat.reporting.report import Report
-from remat.reporting.summary import explanations
+from remat.reporting.summary import explanations, extra_time, fits
 from remat.util.files import path_of
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ TRACING_FLAGS = (
 )
 FIRST_SEQ = 1024  # tokens to try
 SEQ_TOLERANCE = 0.01  # less than the error of a prediction
-TARGETS = "file.py:function, package.module:function, hf:name, a graph file or a folder of them"
+TARGETS = "file.py:function, package.module:function, hf:name, a model's config, a graph file or a folder of them"
 
 
 def run(args: Namespace, progress: Progress) -> Report:
@@ -52,7 +54,9 @@ def run(args: Namespace, progress: Progress) -> Report:
     check_outputs(target, None if args.html is None else path_of(args.html), options.capture)
     if path.suffix == ".py" and not target.lower().startswith("hf:"):
         raise RematError(f"name the function that returns the model and its inputs, as in {target}:make.")
-    if os.path.exists(path):
+    if os.path.exists(path) and is_config(path):
+        report = _from_code(args, f"hf:{target}", options, progress)
+    elif os.path.exists(path):
         report = _from_files(args, path, options, progress)
     elif ":" in target:
         report = _from_code(args, target, options, progress)
@@ -99,10 +103,11 @@ def _from_code(args: Namespace, name: str, options: Options, progress: Progress)
 
     request = replace(request, device=with_torchs_settings(request.device))
     hf = load_hf(name[3:].strip(), dtype_named(args.dtype)) if is_hf else None
-    analyzer, found, notes = Analyzer(hf or load_function(name), progress), {}, []
+    analyzer, found, notes = Analyzer(hf or load_function(name), progress), dict[str, Any](), []
     if args.max_batch:
         start = request.batch or analyzer.target.batch or 1
         found["max_batch"] = batch = _largest(analyzer, lambda batch: replace(request, batch=batch), start, LARGEST, 0)
+        found["fastest_batch"] = _fastest_batch(analyzer, request, batch) if batch else None
         request = replace(request, batch=batch or 1)
     elif args.max_seq and hf:
         most = LARGEST if hf.is_rotary else hf.positions or LARGEST
@@ -142,6 +147,7 @@ def _request(args: Namespace, options: Options, is_hf: bool) -> Request:
         count_given("--gpus", args.gpus),
         args.batch or (1 if is_hf else None),
         args.seq,
+        by_blocks=is_hf,
     )
 
 
@@ -152,3 +158,16 @@ def _largest(analyzer: "Analyzer", at: Callable[[int], Request], start: int, mos
         return spare
 
     return largest(spare_bytes, start, most, tolerance)
+
+
+def _fastest_batch(analyzer: "Analyzer", request: Request, most: int) -> FastestBatch:
+    """Goes down through the powers of two for as long as recomputing less makes each row faster."""
+    report = analyzer.plan(replace(request, batch=most)).report
+    best = FastestBatch(most, report.step_seconds)
+    while best.batch > 1 and extra_time(report):
+        batch = 2 ** ((best.batch - 1).bit_length() - 1)
+        report = analyzer.plan(replace(request, batch=batch)).report
+        if not fits(report) or report.step_seconds / batch >= best.step_seconds / best.batch:
+            break
+        best = FastestBatch(batch, report.step_seconds)
+    return best

@@ -11,13 +11,13 @@ from remat.offline.loop import Loop, Optimizer, Parameter
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.plan.candidates import Choice
 from remat.plan.check import check
-from remat.plan.cost.devices import DEVICES, Device
+from remat.plan.cost.devices import DEVICES, Device, profile_named
 from remat.plan.graph import Graph, Kind, Plan
 from remat.plan.memory.fragmentation import requests_of
 from remat.plan.memory.gradients import segments_of
 from remat.plan.stages import Stage
 from remat.reporting.messages import slack_advice
-from remat.reporting.model import DeviceMemory
+from remat.reporting.model import Analysis, DeviceMemory
 from remat.reporting.report import Report
 from remat.util.units import size_text
 
@@ -25,14 +25,19 @@ ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb"
 
 
 def device_named(name: str) -> Device:
+    """Takes a profile's name, a card's as nvidia-smi prints it, or its number alone."""
+
     def bare(text: str) -> str:
-        return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", text.lower())
+        return re.sub(r"nvidia|geforce|tesla|rtx|[\s_-]", "", text.lower())
 
     wanted = ALIASES.get(bare(str(name)), bare(str(name)))
-    for device in DEVICES.values():
-        if bare(device.name) == wanted:
-            return device
-    raise OptionError(f"unknown device {name!r}. The devices are {', '.join(DEVICES)}.")
+    named = (device for device in DEVICES.values() if bare(device.name) == wanted)
+    if device := next(named, None) or profile_named(" ".join(str(name).split())):
+        return device
+    raise OptionError(
+        f"unknown device {name!r}. The devices are {', '.join(DEVICES)}. For another card, name the nearest of its "
+        'generation and give its own memory as the budget, as in --device rtx4070 --budget "16GiB total".'
+    )
 
 
 @dataclass(frozen=True)
@@ -162,9 +167,9 @@ class Occupancy:
         is_the_plans_fault = not memory.fits and not memory.temporary_bytes
         if capacity and capacity.left and is_the_plans_fault and not self.budget.is_for_the_job:
             notes.append('The device has less room than the budget allows. The budget "auto" plans for what it has.')
-        return replace(
-            report, notes=tuple(notes), analysis=replace(report.analysis, subject=subject, device_memory=memory)
-        )
+        card = "" if self.total is None else "device" if self.budget.kind == "total" else self.device.name
+        analysis = Analysis(subject, memory, card, is_budget_the_cards=self.budget.is_of_a_device)
+        return replace(report, notes=tuple(notes), analysis=analysis)
 
     def _optimizer_is_the_peak(self, memory: DeviceMemory) -> str:
         start = "The optimizer's own step is the peak, and no budget lowers that: its gradients and temporaries take"

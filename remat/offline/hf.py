@@ -1,6 +1,9 @@
 """From `hf:name` to a Hugging Face model and a batch, out of its config alone."""
 
 import hashlib
+import inspect
+import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +11,15 @@ from typing import Any
 import torch
 
 from remat.errors import RematError
+from remat.offline.configs import CONFIG_FILE, read_config
 from remat.offline.targets import Target
 from remat.offline.weightless import Weightless
 from remat.util.files import path_of
 
 QUANTIZED = "The config's own quantization is left out. For weights in 4 bits, pass --quantize nf4."
 IMAGE_SIDE = 224  # where the config has none
-LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification")
+FRAMES_PER_POSITION = 2  # Whisper's encoder has this stride, and takes only spectrograms that fill its positions.
+LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 LABEL_FOR_EACH_TOKEN = (
     "ForCausalLM",
     "LMHeadModel",
@@ -37,6 +42,10 @@ class HfTarget(Target):
     def inputs_for(self, batch: int | None, seq: int | None) -> Any:
         return _inputs(self.model, batch or 1, seq)
 
+    def without_images(self, inputs: Any) -> Any:
+        has_both = {"input_ids", "pixel_values"} <= inputs.keys()
+        return {name: value for name, value in inputs.items() if name != "pixel_values"} if has_both else None
+
     @property
     def positions(self) -> int | None:
         """The longest row that its config allows for."""
@@ -56,15 +65,27 @@ def load_hf(name: str, dtype: str | None) -> HfTarget:
     path = path_of(name)
     if not path.exists() and (name.endswith(".json") or name.startswith((".", "/", "~"))):
         raise RematError(f"there is no config at {name}.")
+    settings = read_config(path) if path.exists() else None
     try:
-        config = transformers.AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
-        config.use_cache = False  # a cache of keys and values is for generation
+        config = _config(transformers, name, settings)
+        config.use_cache = config.get_text_config().use_cache = False  # a cache of keys and values is for generation
         with Weightless():
             model = _built(transformers, config, getattr(torch, dtype) if dtype else config.dtype or torch.float32)
     except Exception as error:
         raise RematError(f"cannot build hf:{name} from its config: {' '.join(str(error).split())[:400]}") from error
     notes = (QUANTIZED,) if getattr(config, "quantization_config", None) else ()
     return HfTarget(f"hf:{name}", model, None, notes, _identity(transformers, model))
+
+
+def _config(transformers: Any, name: str, settings: dict[str, Any] | None) -> Any:
+    """transformers converts older configs only as it reads them from a file, and reads only plain UTF-8."""
+    if settings is None:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG_FILE).write_text(json.dumps(settings))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = name
+    return config
 
 
 def _identity(transformers: Any, model: Any) -> str:
@@ -92,14 +113,15 @@ def _built(transformers: Any, config: Any, dtype: torch.dtype) -> Any:
 def _inputs(model: Any, batch: int, seq: int | None) -> dict[str, torch.Tensor]:
     kind, config, main = type(model).__name__, model.config, model.main_input_name
     if main == "input_ids":
-        if seq is None:
-            raise RematError(f"{kind} reads tokens. Say how many there are in a row, as in --seq 1024.")
-        inputs = {main: torch.empty(batch, seq, dtype=torch.long, device="meta")}
+        inputs = {main: _tokens(kind, batch, seq)}
+        if _reads_images_too(model):
+            inputs["pixel_values"] = _images(config.vision_config, batch, model.dtype)
     elif main == "pixel_values":
         if seq is not None:
             raise RematError(f"{kind} reads images, so --seq does not apply to it.")
-        side = getattr(config, "image_size", IMAGE_SIDE)
-        shape = (batch, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
+        inputs = {main: _images(config, batch, model.dtype)}
+    elif main == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shape = batch, config.num_mel_bins, FRAMES_PER_POSITION * config.max_source_positions
         inputs = {main: torch.empty(shape, dtype=model.dtype, device="meta")}
     else:
         raise RematError(
@@ -108,5 +130,22 @@ def _inputs(model: Any, batch: int, seq: int | None) -> dict[str, torch.Tensor]:
     if kind.endswith(LABEL_FOR_EACH_ROW):
         inputs["labels"] = torch.empty(batch, dtype=torch.long, device="meta")
     elif kind.endswith(LABEL_FOR_EACH_TOKEN):
-        inputs["labels"] = torch.empty_like(inputs[main])
+        inputs["labels"] = _tokens(kind, batch, seq)
     return inputs
+
+
+def _reads_images_too(model: Any) -> bool:
+    has_tower = getattr(model.config, "vision_config", None) is not None
+    return has_tower and "pixel_values" in inspect.signature(model.forward).parameters
+
+
+def _tokens(kind: str, batch: int, seq: int | None) -> torch.Tensor:
+    if seq is None:
+        raise RematError(f"{kind} reads tokens. Say how many there are in a row, as in --seq 1024.")
+    return torch.empty(batch, seq, dtype=torch.long, device="meta")
+
+
+def _images(config: Any, batch: int, dtype: torch.dtype) -> torch.Tensor:
+    side = getattr(config, "image_size", IMAGE_SIDE)
+    shape = (batch, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
+    return torch.empty(shape, dtype=dtype, device="meta")

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
+import numpy as np
+
+from remat.offline.checkpointing import checkpointed
 from remat.offline.device import Occupancy
 from remat.offline.loop import Loop, Optimizer
 from remat.offline.step import Fates, PlainStep
@@ -13,10 +16,12 @@ from remat.plan.candidates import Choice
 from remat.plan.graph import Plan
 from remat.plan.step import Choices, StepModel, StepPlan, plan_step, plans_of
 from remat.reporting.messages import capacity_note
-from remat.reporting.model import merged
+from remat.reporting.model import Outcome, flops_run, merged
 from remat.reporting.report import Report, with_accumulated
-from remat.reporting.summary import fits
+from remat.reporting.summary import fits, share
 from remat.util.stack import with_stack_space
+
+FRONTIER_LIMITS = 10  # A step of several calls is planned at this many limits, to show its frontier.
 
 
 def reported_peak(model: StepModel, plans: Mapping[int, Plan]) -> int:
@@ -109,7 +114,30 @@ class Planning:
         # A captured peak is that of the compiled code, which may differ from the plans'.
         last = max(self._last_peak(choices) + peak - self.peak(choices), 0)
         capacity = limit.capacity if limit.capacity and limit.capacity.basis[0] else None
-        return self.occupancy.added_to(report, self.subject, last, _in_order(choices), capacity)
+        report = self.occupancy.added_to(report, self.subject, last, _in_order(choices), capacity)
+        frontier = None if report.is_one_call else cache(self._frontier)
+        return replace(report, analysis=replace(report.analysis, checkpointing=self._checkpointing, frontier=frontier))
+
+    def _outcome(self, choices: Choices) -> Outcome:
+        untiled = [part.candidates for part in self.model.calls.values()]
+        seconds = sum(candidates.baseline.seconds for candidates in untiled)
+        flops = sum(op.flops for candidates in untiled for op in candidates.untiled.graph.ops)
+        return Outcome(
+            self.peak(choices) + self.step.accumulated_bytes(self.fates),
+            share(sum(plan.seconds for _, plan in choices.values()) - seconds, seconds),
+            share(sum(flops_run(variant.graph, plan) for variant, plan in choices.values()) - flops, flops),
+        )
+
+    @cached_property
+    def _checkpointing(self) -> Outcome | None:
+        return self._outcome(choices) if (choices := checkpointed(self.model)) else None
+
+    def _frontier(self) -> list[tuple[Outcome, bool]]:
+        """Return each plan of the step with whether it has tiles."""
+        lowest = with_stack_space(plan_step, self.model, Limit())
+        limits = np.geomspace(max(lowest.peak_bytes, 1), max(self.model.baseline_peak, 1), FRONTIER_LIMITS)[1:]
+        found = [lowest, *(plan_step(self.model, Limit(round(limit))) for limit in limits)]
+        return [(self._outcome(each.choices), any(c.variant.tiles for c in each.choices.values())) for each in found]
 
     @cached_property
     def lowest(self) -> Choices:

@@ -29,6 +29,7 @@ class Request:
     gpus: int | None = None  # None for one, or for as many as a sharded model has
     batch: int | None = None  # None for the target's own
     seq: int | None = None
+    by_blocks: bool = False  # The model is compiled as `remat.compile` does it, unless that takes it whole.
 
     def with_options(self, **options: Any) -> "Request":
         return replace(self, options=self.options.model_copy(update=options))
@@ -37,11 +38,17 @@ class Request:
     def shards(self) -> bool:
         return self.gpus is not None and self.gpus > 1
 
+    @property
+    def traces_blocks(self) -> bool:
+        """Under FSDP2, `Groups` compiles each block apart in any case."""
+        return self.by_blocks and not (self.shards or self.options.budget.kind == "min" or self.options.offload)
+
     def graphs_key(self) -> str:
         """All of it that the traced graphs depend on."""
         options = {name: value for name, value in self.options if name not in ("budget", "capture")}
         device = vars(self.device) | {"tf32_units": sorted(self.device.tf32_units)}
-        return repr((options, device, self.autocast, self.lora, self.nf4, self.shards, self.batch, self.seq))
+        model = self.autocast, self.lora, self.nf4, self.shards, self.traces_blocks
+        return repr((options, device, model, self.batch, self.seq))
 
 
 def dtype_named(name: object) -> str | None:

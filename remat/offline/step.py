@@ -69,7 +69,7 @@ class PlainGraph:
         return self._kept(number).releasing(self.released(tiling, fates)) if (tiling := self.tiling(number)) else None
 
     def candidates(self, fates: Fates) -> Candidates:
-        return Candidates(partial(self._variant, fates))
+        return Candidates(partial(self._variant, fates), device=self.device)
 
     def replanned(self, number: int, plan: Plan, fates: Fates) -> Choice:
         """The same schedule of the same tiling, with the figures that it has with these fates."""

@@ -53,6 +53,10 @@ class Target:
 
         return tree_map_only(torch.Tensor, resize, self.inputs)
 
+    def without_images(self, inputs: Any) -> Any:
+        """Return the text alone, if remat made up images to go with it. Otherwise return None."""
+        return None
+
 
 def load_function(target: str) -> Target:
     place, _, name = (part.strip() for part in target.rpartition(":"))

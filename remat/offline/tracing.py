@@ -1,6 +1,6 @@
 """Traces a model on fake tensors, and turns what the backend saw into plain graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from remat.util.units import size_text
 
 GPU_NOTE = (
     "Traced without a GPU, with CUDA's autocast rules and fused attention. The workspaces of cuDNN, cuBLAS and "
-    "attention are approximate, and times come from nominal rates. For exact sizes, capture a step on the GPU."
+    "attention are approximate, and times are predicted. For exact sizes, capture a step on the GPU."
 )
 
 
@@ -58,8 +58,12 @@ class FreshTrace(Trace):
             lowered.schedule(plan, conditions).backward(False, False)
 
 
-def traced(model: Callable[..., Any], inputs: Any, request: Request, on_joint: OnJoint | None = None) -> FreshTrace:
-    return FreshTrace(FakeStep(model, inputs, request, on_joint))
+def traced(
+    model: Callable[..., Any], inputs: Any, request: Request, on_joint: OnJoint | None, notes: Sequence[str]
+) -> FreshTrace:
+    step = FakeStep(model, inputs, request, on_joint)
+    step.notes += notes
+    return FreshTrace(step)
 
 
 def _outline(fake: FakeStep, forecast: Forecast, known: KnownStep) -> Outline:

@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import count, takewhile
 from typing import NamedTuple
 
+from remat.plan.cost.devices import DEVICES, Device
+from remat.plan.cost.launches import host_seconds
 from remat.plan.graph import Graph, Kind, Op, Plan
 from remat.plan.memory.gradients import releasing
 from remat.plan.search.frontier import Frontier
@@ -97,6 +99,11 @@ class Candidates:
     variant: Callable[[int], Variant | None]  # by its number; None past the last
     # The least that a variant's tiles add to the baseline's time. It spares making one that cannot be the fastest.
     added_seconds: Callable[[int], float] = lambda number: 0.0
+    device: Device = DEVICES["cpu"]
+
+    def seconds(self, choice: Choice) -> float:
+        """A call takes the longer of the device's time and the host's. The search knows only of the first."""
+        return max(choice.plan.seconds, host_seconds(choice.variant.graph, choice.plan, self.device))
 
     @property
     def untiled(self) -> Variant:
@@ -120,7 +127,7 @@ class Candidates:
 
     def variants(self) -> Iterator[Variant]:
         """Untiled first, and then those that are worth their tiles."""
-        return (variant for alike in self._alike() for variant in _worth_it(alike))
+        return (variant for alike in self._alike() for variant in self._worth_it(alike))
 
     def fastest(self) -> Choice:
         return Choice(self.untiled, self.untiled.frontier.fastest)
@@ -133,19 +140,28 @@ class Candidates:
         for alike in self._alike():
             if best and alike[0].frontier.fastest.seconds >= best.plan.seconds:
                 break  # more regions in tiles would be slower still
-            for variant in _worth_it(alike) if budget >= alike[-1].frontier.least_peak else ():
-                plan = variant.frontier.within(budget)
-                if plan and not (best and best.plan.seconds <= plan.seconds):
-                    best = Choice(variant, plan)
+            for variant in self._worth_it(alike) if budget >= alike[-1].frontier.least_peak else ():
+                found = self._fastest_of(variant, budget)
+                if found and not (best and self.seconds(best) <= self.seconds(found)):
+                    best = found
             if best and self.baseline.seconds + self.added_seconds(alike[-1].number + 1) > best.plan.seconds:
                 break
         return best
+
+    def _fastest_of(self, variant: Variant, budget: int) -> Choice | None:
+        if not (plan := variant.frontier.within(budget)):
+            return None
+        if self.seconds(choice := Choice(variant, plan)) == plan.seconds:
+            return choice
+        # The device waits for the host, so a plan with fewer launches may be faster.
+        fitting = (Choice(variant, other) for other in variant.frontier.plans() if other.peak_bytes <= budget)
+        return min([choice, *fitting], key=self.seconds)
 
     def lowest(self) -> Choice:
         found: list[Choice] = []
         for alike in reversed(list(self._alike())):
             if all(alike[-1].frontier.least_peak <= plan.peak_bytes for _, plan in found):
-                found += [Choice(variant, variant.frontier.lowest) for variant in _worth_it(alike)]
+                found += [Choice(variant, variant.frontier.lowest) for variant in self._worth_it(alike)]
         return min(found, key=lambda choice: (choice.plan.peak_bytes, choice.plan.seconds, choice.variant.number))
 
     def in_step(self, search: Search) -> list[Choice]:
@@ -155,11 +171,11 @@ class Candidates:
         variants = self.variants() if search is Search.TILED else [self.untiled]
         return [Choice(v, plan) for v in variants for plan in (*v.frontier.plans(), *v.frontier_in_step.plans())]
 
-
-def _worth_it(alike: list[Variant]) -> Iterator[Variant]:
-    yield (last := alike[0])
-    for variant in alike[1:]:
-        finer, other = variant.frontier.lowest, last.frontier.lowest
-        gain, slowdown = 1 - finer.peak_bytes / max(other.peak_bytes, 1), finer.seconds / (other.seconds or 1) - 1
-        if gain > (0 if slowdown <= AS_FAST else max(LEAST_GAIN, GAIN_PER_SLOWDOWN * slowdown)):
-            yield (last := variant)
+    def _worth_it(self, alike: list[Variant]) -> Iterator[Variant]:
+        yield (last := alike[0])
+        for variant in alike[1:]:
+            finer, other = (Choice(each, each.frontier.lowest) for each in (variant, last))
+            gain = 1 - finer.plan.peak_bytes / max(other.plan.peak_bytes, 1)
+            slowdown = self.seconds(finer) / (self.seconds(other) or 1) - 1
+            if gain > (0 if slowdown <= AS_FAST else max(LEAST_GAIN, GAIN_PER_SLOWDOWN * slowdown)):
+                yield (last := variant)

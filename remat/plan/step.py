@@ -37,6 +37,11 @@ class Part:
         gradients = self.candidates.untiled.parameter_gradient_bytes  # These do not grow with the inputs.
         return Cost(forward, held, max(backward - gradients * (self.growth - 1), held), seconds)
 
+    def cost_with_host(self, choice: Choice) -> Cost:
+        """Larger inputs take the device longer, and not the host."""
+        cost = self.cost(choice.plan)
+        return cost._replace(seconds=max(cost.seconds, self.candidates.seconds(choice)))
+
 
 @dataclass(frozen=True)
 class StepModel:
@@ -156,7 +161,7 @@ class _Chooser:
         for index, *_ in members:
             if (number := model.stages[index].graph) not in offers:
                 found = self._worth_offering(self.open[index].candidates.in_step(search), search)
-                offers[number] = found, np.array([self.open[index].cost(choice.plan) for choice in found], dtype=float)
+                offers[number] = found, np.array(list(map(self.open[index].cost_with_host, found)), dtype=float)
         groups = [Group(calls, offers[model.stages[calls[0]].graph][1]) for calls in members]
         made: dict[Cost, list[int]] = {}
         for index, plan in model.chosen.items():

@@ -82,14 +82,20 @@ def _label(group: list[str]) -> str:
 
 
 def by_module(report: GraphReport) -> list[ModuleRow]:
-    """The largest first. Modules that hold nothing for the backward are left out."""
+    """The largest shares of the saved bytes or of the extra FLOPs come first. Modules with neither are left out."""
     entries = _entries(report)
     labels = folded(report.baseline_graph, (module for module, _, _ in entries))
     rows = {label: ModuleRow(label, count) for label, count in Counter(labels.values()).items()}
     for module, column, amount in entries:
         row = rows[labels[module]]
         setattr(row, column, getattr(row, column) + amount)
-    return sorted(rows.values(), key=lambda row: (-row.baseline_saved_bytes, -row.recomputed_bytes, row.module))
+    saved = sum(row.baseline_saved_bytes for row in rows.values()) or 1
+    flops = sum(row.extra_flops for row in rows.values()) or 1
+
+    def weight(row: ModuleRow) -> float:
+        return max(row.baseline_saved_bytes / saved, row.extra_flops / flops)
+
+    return sorted(rows.values(), key=lambda row: (-weight(row), -row.recomputed_bytes, row.module))
 
 
 def _entries(report: GraphReport) -> list[tuple[str, str, float]]:

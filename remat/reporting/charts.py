@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from remat.reporting.model import GraphReport, PyTorchPlan
+from remat.reporting.model import GraphReport, Outcome, PyTorchPlan
 from remat.reporting.summary import Point
 from remat.reporting.timeline import KINDS, MemoryByKind, memory_by_kind
 from remat.util.units import UNITS, peak_text, seconds_text, size_text
@@ -98,21 +98,26 @@ def _memory_chart(title: str, usage: MemoryByKind, seconds: float, top: float, b
 
 
 def frontier_chart(
-    points: list[Point], bound: list[tuple[int, float]], pytorch: tuple[PyTorchPlan, ...], budget: int | None
+    points: list[Point],
+    bound: list[tuple[int, float]],
+    pytorch: tuple[PyTorchPlan, ...] = (),
+    checkpointing: Outcome | None = None,
+    budget: int | None = None,
 ) -> Chart:
     """Extra time against the peak."""
-    everyone: list[Point | PyTorchPlan] = [*points, *pytorch]
+    everyone: list[Point | PyTorchPlan | Outcome] = [*points, *pytorch, *filter(None, [checkpointing])]
     highest = max(1, *(plan.peak_bytes for plan in everyone))
     budget = _shown_budget(budget, highest)
     right = max(highest, budget) * RIGHT_MARGIN
     top = max(LEAST_EXTRA_TIME, *(plan.extra_time for plan in everyone)) * HEADROOM
 
-    def mark(plan: Point | PyTorchPlan, style: str, prefix: str = "") -> Mark:
+    def mark(plan: Point | PyTorchPlan | Outcome, style: str, prefix: str = "") -> Mark:
         label = f"{prefix}{peak_text(plan.peak_bytes)}, +{plan.extra_time:.1%} time"
         return Mark(plan.peak_bytes / right * WIDTH, HEIGHT * (1 - plan.extra_time / top), label, style)
 
     ours = [mark(point, "chosen" if point.chosen else "tiled" if point.tiled else "plan") for point in points]
     theirs = [mark(plan, "pytorch", f"PyTorch at {plan.activation_memory_budget:g}: ") for plan in pytorch]
+    theirs += [mark(checkpointing, "checkpointing", "checkpointing: ")] if checkpointing else []
     return Chart(
         "The frontier: extra time for each peak",
         [(share * WIDTH, label) for share, label in _size_ticks(right)],

@@ -8,8 +8,12 @@ from functools import cached_property
 
 from remat.plan.candidates import Variant
 from remat.plan.check import Playback, check
+from remat.plan.cost.devices import DEVICES
+from remat.plan.cost.launches import host_seconds
 from remat.plan.graph import Action, Graph, Kind, Plan
 from remat.util.units import size_text
+
+TEXT_ALONE = "These figures are for text alone, and leave the vision tower's work out."
 
 
 def flops_run(graph: Graph, plan: Plan) -> int:
@@ -143,6 +147,21 @@ class DeviceMemory:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """The figures of a whole step under other plans than its own."""
+
+    peak_bytes: int
+    extra_time: float
+    extra_flops: float
+
+
+@dataclass(frozen=True)
+class FastestBatch:
+    batch: int
+    step_seconds: float
+
+
+@dataclass(frozen=True)
 class PyTorchPlan:
     activation_memory_budget: float
     peak_bytes: int
@@ -169,8 +188,16 @@ class Analysis:
 
     subject: str = ""
     device_memory: DeviceMemory | None = None
+    card: str = ""  # This names what the whole job has to fit, if anything.
+    is_budget_the_cards: bool = False  # The budget is what the card has room for, and no size that the user gave.
+    batch: int = 0  # This is 0 where it is not known.
+    seq: int | None = None
+    checkpointing: Outcome | None = None
+    # For a step of several calls, this finds plans of the whole step, each with whether it has tiles.
+    frontier: Callable[[], list[tuple[Outcome, bool]]] | None = None
     pytorch: tuple[PyTorchPlan, ...] = ()
     max_batch: int | None = None
+    fastest_batch: FastestBatch | None = None
     max_seq: int | None = None
     changes: tuple[Change, ...] = ()
     explain: str | None = None
@@ -203,6 +230,21 @@ class StepReport:
         """FLOPs spent on recomputation, as a share of the step's FLOPs without it."""
         total = sum(graph.flops * graph.calls for graph in self.plans)
         return sum(graph.extra_flops * graph.calls for graph in self.plans) / total if total else 0.0
+
+    @property
+    def device_seconds(self) -> float:
+        return sum(graph.plan.seconds * graph.calls for graph in self.plans)
+
+    @property
+    def step_seconds(self) -> float:
+        """The predicted time of one forward and backward. The host launches kernels while the device runs others."""
+        host = sum(host_seconds(graph.graph, graph.plan, DEVICES[graph.device]) * graph.calls for graph in self.plans)
+        return max(self.device_seconds, host)
+
+    @property
+    def checkpointing(self) -> Outcome | None:
+        """The step with a checkpoint around each block. A live run and a model without blocks have none."""
+        return self.analysis.checkpointing
 
     @property
     def least_extra_time(self) -> float:

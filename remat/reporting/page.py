@@ -29,6 +29,9 @@ def to_html(report: StepReport) -> str:
         fits=summary.fits(report),
         extra_time=summary.extra_time(report),
         verdict=f"{tables.largest_sentence(report)} {tables.verdict(report)}",
+        remarks=tables.remarks(report),
+        checkpointing_table=tables.checkpointing_table(report),
+        step_frontier=None if report.is_one_call else _step_frontier(report),
         device_table=device and tables.device_table(device),
         changes_table=tables.changes_table(report),
         pytorch_table=tables.pytorch_table(report),
@@ -41,15 +44,26 @@ def to_html(report: StepReport) -> str:
     )
 
 
+def _step_frontier(report: StepReport) -> charts.Chart | None:
+    points, others = summary.step_frontier(report), (report.analysis.pytorch, report.checkpointing)
+    accumulated = report.accumulated_bytes
+    bound = summary.bound(report.graphs[0], points, accumulated) if report.is_one_call else []
+    return charts.frontier_chart(points, bound, *others, report.budget_bytes) if points else None
+
+
+def _own_frontier(graph: GraphReport) -> charts.Chart:
+    points = summary.frontier(graph)
+    return charts.frontier_chart(points, summary.bound(graph, points))
+
+
 def _section(report: StepReport, graph: GraphReport) -> dict[str, Any]:
-    # The budget and PyTorch's figures are the step's, and would mislead on the chart of a part of it.
+    # The budget and the figures of other methods are the step's, and would mislead on the chart of a part of it.
     whole, accumulated = report.is_one_call, summary.accumulated_beside_graph(report)
-    budget, pytorch = (report.budget_bytes, report.analysis.pytorch) if whole else (None, ())
-    points = summary.frontier(graph, accumulated)
+    budget = report.budget_bytes if whole else None
     return {
         "heading": "" if whole else tables.graph_sentence(graph),
         "memory": charts.memory_charts(graph, budget, accumulated),
-        "frontier": charts.frontier_chart(points, summary.bound(graph, points, accumulated), pytorch, budget),
+        "frontier": _step_frontier(report) if whole else _own_frontier(graph),
         "live": tables.live_table(graph, accumulated),
         "tables": [tables.module_table(graph), tables.reason_table(graph), tables.recomputation_table(graph)],
     }

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 from remat.plan.graph import Graph, Plan
@@ -39,6 +39,18 @@ def frontier(report: GraphReport, accumulated: int = 0) -> list[Point]:
     return sorted((replace(p, peak_bytes=p.peak_bytes + accumulated) for p in points), key=lambda p: -p.peak_bytes)
 
 
+def step_frontier(report: StepReport) -> list[Point]:
+    """Return that of the whole step. A live step of several calls has none."""
+    if report.is_one_call:
+        return frontier(report.graphs[0], report.accumulated_bytes)
+    if not report.analysis.frontier:
+        return []
+    tiled = any(graph.tiles for graph in report.plans)
+    points = {each.peak_bytes: Point(*astuple(each), has_tiles) for each, has_tiles in report.analysis.frontier()}
+    points[report.peak_bytes] = Point(report.peak_bytes, extra_time(report), report.extra_flops, tiled, chosen=True)
+    return sorted(points.values(), key=lambda point: -point.peak_bytes)
+
+
 def bound(report: GraphReport, points: list[Point], accumulated: int = 0) -> list[tuple[int, float]]:
     """At some of a frontier's peaks, the extra time that no plan can go below."""
     peaks = [point.peak_bytes for point in points[:: math.ceil(len(points) / BOUND_POINTS)]]
@@ -65,6 +77,11 @@ def extra_time(report: StepReport) -> float:
     """As a share of the step's predicted time with nothing recomputed."""
     before = sum(graph.baseline.seconds * graph.calls for graph in report.plans)
     return share(sum(graph.plan.seconds * graph.calls for graph in report.plans) - before, before)
+
+
+def tokens_per_second(report: StepReport) -> float | None:
+    analysis = report.analysis
+    return analysis.batch * analysis.seq / report.step_seconds if analysis.seq else None
 
 
 def within_budget(report: StepReport) -> bool:
@@ -94,9 +111,13 @@ def to_json(report: StepReport) -> str:
         "extra_flops": report.extra_flops,
         "extra_time": extra_time(report),
         "least_extra_time": report.least_extra_time,
+        "step_seconds": report.step_seconds,
+        "tokens_per_second": tokens_per_second(report),
+        "checkpointing": report.checkpointing and asdict(report.checkpointing),
         "device": report.graphs[0].device,
         "device_memory": device and asdict(device) | {"total_bytes": device.total_bytes},
         "max_batch": analysis.max_batch,
+        "fastest_batch": analysis.fastest_batch and asdict(analysis.fastest_batch),
         "max_seq": analysis.max_seq,
         "changes": [asdict(change) for change in analysis.changes],
         "pytorch": [asdict(plan) for plan in analysis.pytorch],

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from remat.reporting import breakdown, summary
 from remat.reporting.explain import Explanation
-from remat.reporting.model import DeviceMemory, GraphReport, StepReport
+from remat.reporting.model import TEXT_ALONE, DeviceMemory, GraphReport, StepReport
 from remat.reporting.timeline import live_at_peak
 from remat.util.units import peak_text, seconds_text, size_text
 
@@ -57,9 +57,10 @@ def verdict(report: StepReport) -> str:
     if summary.extra_time(report):
         end += f" No plan can cost less than {math.floor(report.least_extra_time * 1000) / 1000:.1%} more time."
     if device and device.capacity_bytes and not device.fits:
-        need, capacity = peak_text(device.total_bytes), size_text(device.capacity_bytes)
         which = "peak" if summary.within_budget(report) else "lowest peak"
-        return f"Does not fit: training needs {need} of the device's {capacity}. The step's {which} is {end}"
+        return f"Does not fit: training needs {_share_of_the_card(report)}. The step's {which} is {end}"
+    if report.analysis.card and report.analysis.is_budget_the_cards and summary.fits(report):
+        return f"Fits: training takes {_share_of_the_card(report)}. The step's peak is {end}"
     if budget is not None and (report.measured_peak_bytes or 0) > budget:
         measured = f"a step was measured at {peak_text(report.measured_peak_bytes or 0)}"
         return f"Does not fit a budget of {size_text(budget)}: {measured}. The planned peak is {end}"
@@ -70,6 +71,49 @@ def verdict(report: StepReport) -> str:
     if report.peak_bytes > budget:
         return f"Does not fit a budget of {size_text(budget)}: the lowest peak is {end}"
     return f"Fits a budget of {_limit_text(budget, report.peak_bytes)}: the peak is {end}"
+
+
+def _share_of_the_card(report: StepReport) -> str:
+    device = report.analysis.device_memory
+    assert device and device.capacity_bytes
+    capacity = _limit_text(device.capacity_bytes, device.total_bytes)
+    return f"{peak_text(device.total_bytes)} of the {report.analysis.card}'s {capacity}"
+
+
+def remarks(report: StepReport) -> list[str]:
+    """Return the sentences that follow the verdict."""
+    analysis, found = report.analysis, [TEXT_ALONE] * any(note.startswith(TEXT_ALONE) for note in report.notes)
+    if analysis.card and not analysis.is_budget_the_cards and summary.fits(report):
+        found.append(f"Training takes {_share_of_the_card(report)}.")
+    speed = f"A forward and backward is predicted to take {_speed(report, analysis.batch, report.step_seconds)}."
+    if report.step_seconds > report.device_seconds:
+        speed += f" That is the host's time for launching kernels, which take {seconds_text(report.device_seconds)}."
+    found.append(speed)
+    if fastest := analysis.fastest_batch:
+        found.append(f"The fastest batch is {fastest.batch}: {_speed(report, fastest.batch, fastest.step_seconds)}.")
+    return found
+
+
+def _speed(report: StepReport, batch: int, seconds: float) -> str:
+    count, unit = (batch * seq, "tokens") if (seq := report.analysis.seq) else (batch, "rows")
+    rate = f", or {float(f'{count / seconds:.3g}'):,.10g} {unit} a second" if count and seconds else ""
+    return seconds_text(seconds) + rate
+
+
+def checkpointing_table(report: StepReport) -> Table:
+    rows: list[list[str | Number]] = []
+    if other := report.checkpointing:
+        ways = {
+            "remat": (report.peak_bytes, summary.extra_time(report), report.extra_flops),
+            "a checkpoint around each block": (other.peak_bytes, other.extra_time, other.extra_flops),
+            "nothing recomputed": (report.baseline_peak_bytes, 0, 0),
+        }
+        for way, (peak, time, flops) in ways.items():
+            is_over = report.budget_bytes is not None and peak > report.budget_bytes
+            rows.append([way, _peak(peak), _share(time), _share(flops), "does not fit" * is_over])
+    return Table(
+        "checkpointing", "Beside checkpointing", ["with", "step's peak", "extra time", "extra FLOPs", ""], rows
+    )
 
 
 def _limit_text(limit: int, peak: int) -> str:

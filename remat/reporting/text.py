@@ -37,16 +37,20 @@ def _parts(report: StepReport, with_frontier: bool) -> Iterator[RenderableType]:
     if sentence := tables.largest_sentence(report):
         yield plain(sentence, "bold")
     yield plain(tables.verdict(report), "bold green" if summary.fits(report) else "bold red")
+    yield from map(plain, tables.remarks(report))
     if analysis.subject:
         yield plain(analysis.subject)
+    yield from _table(tables.checkpointing_table(report))
     yield from _table(tables.changes_table(report))
     if analysis.device_memory:
         yield from _table(tables.device_table(analysis.device_memory))
+    if with_frontier:
+        yield from _table(tables.frontier_table(_thinned(summary.step_frontier(report))))
     for graph in report.graphs:
         if not report.is_one_call:
             yield Text()
             yield plain(tables.graph_sentence(graph), "bold underline")
-        yield from _graph_parts(graph, summary.accumulated_beside_graph(report), with_frontier)
+        yield from _graph_parts(graph, summary.accumulated_beside_graph(report))
     yield from _table(tables.pytorch_table(report))
     for row in summary.explanations(report):
         where, what, fate = tables.explanation_lines(row)
@@ -55,9 +59,7 @@ def _parts(report: StepReport, with_frontier: bool) -> Iterator[RenderableType]:
         yield from (Text(), Text("Notes", "bold"), *(plain(f"- {note}") for note in notes))
 
 
-def _graph_parts(graph: GraphReport, accumulated: int, with_frontier: bool) -> Iterator[RenderableType]:
-    if with_frontier:
-        yield from _table(tables.frontier_table(_thinned(summary.frontier(graph, accumulated))))
+def _graph_parts(graph: GraphReport, accumulated: int) -> Iterator[RenderableType]:
     for table in (tables.live_table(graph, accumulated), tables.module_table(graph), tables.reason_table(graph)):
         yield from _table(table)
 
