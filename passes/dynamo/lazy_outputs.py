@@ -74,6 +74,8 @@ def _ops_behind(output: fx.Node) -> tuple[fx.Node, ...]:
     ops, pending = set[fx.Node](), [output]
     while pending and len(ops) <= MOST_OPS:
         node = pending.pop()
+        if type(_value(node)) in (tuple, list):  # A wide value is one result of several, as from a custom Function.
+            return ()
         if node.op not in ("placeholder", "get_attr") and WIDENING * _elements(node) >= _elements(output):
             ops.add(node)
             pending += node.all_input_nodes
