@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from remat.offline.cache import cached
 from remat.offline.changes import Retraceable, with_changes
 from remat.offline.compare import Comparison, compared
 from remat.offline.device import device_named
+from remat.offline.fake_step import OnJoint
 from remat.offline.loop import Loop, loop_asked_for, optimizer_named
 from remat.offline.planning import Planning
 from remat.offline.request import DTYPES, Request, asks_for_nf4, autocast_dtype, count_given
@@ -85,7 +87,7 @@ class Analyzer:
         self.target, self.progress = target, progress
         self.traces: dict[str, Trace] = {}  # from the least recently used on
         self.pinned: dict[str, Trace] = {}
-        self.needs_the_whole: dict[str, bool] = {}
+        self.need_the_whole: set[str] = set()  # These requests ask for blocks.
         self.nodes_since_collection = 0
 
     def trace(self, request: Request) -> Trace:
@@ -117,30 +119,43 @@ class Analyzer:
         if self.nodes_since_collection >= NODES_PER_COLLECTION:
             self.nodes_since_collection = 0
             gc.collect()
-        on_joint, text = comparison.partition if comparison else None, self.target.without_images(inputs)
-        try:
-            trace = traced(self.target.model, inputs, request, on_joint, [] if text is None else [ONE_IMAGE])
-        except RematError as error:
-            if text is None:
-                raise
-            trace = traced(self.target.model, text, request, on_joint, [f"{TEXT_ALONE} With an image, {error}"])
+        with self.target.uncompiled() if request.traces_blocks else nullcontext([]) as notes:
+            trace = self._with_images_if_possible(inputs, request, comparison.partition if comparison else None, notes)
         self.nodes_since_collection += sum(len(call.graph.program.joint.graph.nodes) for call in trace.calls.values())
         return trace
 
+    def _with_images_if_possible(
+        self, inputs: Any, request: Request, on_joint: OnJoint | None, notes: list[str]
+    ) -> FreshTrace:
+        """Some models need more than pixels, such as each image's grid. The answer then says that it is for text."""
+        trace = partial(traced, self.target.model, request=request, on_joint=on_joint)
+        if (text := self.target.without_images(inputs)) is None:
+            return trace(inputs, notes=notes)
+        try:
+            return trace(inputs, notes=[*notes, ONE_IMAGE])
+        except RematError as error:
+            return trace(text, notes=[*notes, f"{TEXT_ALONE} With an image, {error}"])
+
     def plan(self, request: Request) -> Planning:
-        return self._plan(self._as_compiled(request), request.traces_blocks)
+        if (planning := self._by_blocks(request)) is not None:
+            return planning
+        return self._plan(replace(request, by_blocks=False), [WHOLE] * request.traces_blocks)
+
+    def _by_blocks(self, request: Request) -> Planning | None:
+        """As in a live run, a model whose blocks cannot meet the budget is compiled whole. That gives None."""
+        if not request.traces_blocks or repr(request) in self.need_the_whole:
+            return None
+        planning = self._plan(request, [])
+        if planning.could_fit() and not planning.selected.fits:
+            self.need_the_whole.add(repr(request))
+            return None
+        return planning
 
     def _as_compiled(self, request: Request) -> Request:
-        """As in a live run, a model whose blocks cannot meet the budget is compiled whole."""
-        if not request.traces_blocks:
-            return request
-        if (key := repr(request)) not in self.needs_the_whole:
-            planning = self._plan(request)
-            has_blocks = len(planning.model.calls) > 1
-            self.needs_the_whole[key] = has_blocks and planning.could_fit() and not planning.selected.fits
-        return replace(request, by_blocks=not self.needs_the_whole[key])
+        """This is for a request that has been planned."""
+        return replace(request, by_blocks=False) if repr(request) in self.need_the_whole else request
 
-    def _plan(self, request: Request, wanted_blocks: bool = False) -> Planning:
+    def _plan(self, request: Request, notes: list[str]) -> Planning:
         trace = self.trace(request)
         name, cards = trace.outline.graphs[0].name, ""
         if trace.outline.layout:
@@ -149,9 +164,7 @@ class Analyzer:
         precision = f", {DTYPES[request.autocast][0]} autocast" if request.autocast else ""
         subject = f"{name} on {cards}{request.device.name}{precision}"
         step = trace.step(request.gpus)
-        step = replace(
-            step, notes=(*step.notes, *self.target.notes, *[WHOLE] * (wanted_blocks and not request.by_blocks))
-        )
+        step = replace(step, notes=(*step.notes, *self.target.notes, *notes))
         return Planning(step, request.options.budget, request.optimizer, request.loop, subject)
 
     def capture(self, request: Request, planning: Planning) -> None:
@@ -168,10 +181,13 @@ class Analyzer:
 
     def answer_beside_pytorch(self, request: Request) -> Report:
         """PyTorch's partitioner needs torch's own graphs, which are never kept."""
-        compiled = self._as_compiled(request)
-        trace = self._traced(compiled, comparison := Comparison())
-        self.pinned = {compiled.graphs_key(): trace}
-        report = self.answer(request, planning := self.plan(request))
+        while True:
+            trace = self._traced(compiled := self._as_compiled(request), comparison := Comparison())
+            self.pinned = {compiled.graphs_key(): trace}
+            planning = self.plan(request)
+            if compiled == self._as_compiled(request):
+                break
+        report = self.answer(request, planning)
         plans = comparison.plans(trace.calls).items()
         pytorch = tuple(compared(report, planning.step.model(Fates(Loop.PLAIN, False)), *entry) for entry in plans)
         return replace(report, analysis=replace(report.analysis, pytorch=pytorch))

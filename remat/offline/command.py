@@ -103,6 +103,7 @@ def _from_code(args: Namespace, name: str, options: Options, progress: Progress)
 
     request = replace(request, device=with_torchs_settings(request.device))
     hf = load_hf(name[3:].strip(), dtype_named(args.dtype)) if is_hf else None
+    request = replace(request, by_blocks=hf is not None and hf.has_blocks)
     analyzer, found, notes = Analyzer(hf or load_function(name), progress), dict[str, Any](), []
     if args.max_batch:
         start = request.batch or analyzer.target.batch or 1
@@ -147,7 +148,6 @@ def _request(args: Namespace, options: Options, is_hf: bool) -> Request:
         count_given("--gpus", args.gpus),
         args.batch or (1 if is_hf else None),
         args.seq,
-        by_blocks=is_hf,
     )
 
 

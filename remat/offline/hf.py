@@ -3,13 +3,18 @@
 import hashlib
 import inspect
 import json
+import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
+from remat.api.blocks.structure import structure_of
 from remat.errors import RematError
 from remat.offline.configs import CONFIG_FILE, read_config
 from remat.offline.targets import Target
@@ -17,6 +22,8 @@ from remat.offline.weightless import Weightless
 from remat.util.files import path_of
 
 QUANTIZED = "The config's own quantization is left out. For weights in 4 bits, pass --quantize nf4."
+BY_BLOCKS = "The model is compiled block by block, as by remat.compile. RematCallback also sets --lazy-outputs."
+NO_PADDING = "Rows are taken to be neither padded nor packed. With a mask, attention takes more memory and time."
 IMAGE_SIDE = 224  # where the config has none
 FRAMES_PER_POSITION = 2  # Whisper's encoder has this stride, and takes only spectrograms that fill its positions.
 LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
@@ -42,9 +49,20 @@ class HfTarget(Target):
     def inputs_for(self, batch: int | None, seq: int | None) -> Any:
         return _inputs(self.model, batch or 1, seq)
 
+    @contextmanager
+    def uncompiled(self) -> Iterator[list[str]]:
+        """Between its blocks the model looks at the values of a real batch, and a made-up one has none."""
+        is_not_packed = patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
+        with is_not_packed, patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):
+            yield [BY_BLOCKS, *[NO_PADDING] * (self.model.main_input_name == "input_ids")]
+
     def without_images(self, inputs: Any) -> Any:
         has_both = {"input_ids", "pixel_values"} <= inputs.keys()
         return {name: value for name, value in inputs.items() if name != "pixel_values"} if has_both else None
+
+    @property
+    def has_blocks(self) -> bool:
+        return len(structure_of(self.model).blocks) > 1
 
     @property
     def positions(self) -> int | None:

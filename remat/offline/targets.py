@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -52,6 +52,10 @@ class Target:
             return resized.setdefault(id(tensor), empty.requires_grad_(tensor.requires_grad))
 
         return tree_map_only(torch.Tensor, resize, self.inputs)
+
+    def uncompiled(self) -> AbstractContextManager[list[str]]:
+        """Inside, its code can run on fake tensors without Dynamo. This gives notes on what that assumes."""
+        return nullcontext([])
 
     def without_images(self, inputs: Any) -> Any:
         """Return the text alone, if remat made up images to go with it. Otherwise return None."""

@@ -48,7 +48,11 @@ def step_frontier(report: StepReport) -> list[Point]:
     tiled = any(graph.tiles for graph in report.plans)
     points = {each.peak_bytes: Point(*astuple(each), has_tiles) for each, has_tiles in report.analysis.frontier()}
     points[report.peak_bytes] = Point(report.peak_bytes, extra_time(report), report.extra_flops, tiled, chosen=True)
-    return sorted(points.values(), key=lambda point: -point.peak_bytes)
+    kept: list[Point] = []
+    for point in sorted(points.values(), key=lambda point: point.peak_bytes):
+        if point.chosen or not kept or point.extra_time < kept[-1].extra_time:
+            kept.append(point)
+    return kept[::-1]
 
 
 def bound(report: GraphReport, points: list[Point], accumulated: int = 0) -> list[tuple[int, float]]:

@@ -54,7 +54,7 @@ def verdict(report: StepReport) -> str:
     budget, device, peak = report.budget_bytes, report.analysis.device_memory, peak_text(report.peak_bytes)
     cost = f"{summary.extra_time(report):.1%} more time and {report.extra_flops:.1%} more FLOPs"
     end = f"{peak} ({peak_text(report.baseline_peak_bytes)} with nothing recomputed), for {cost}."
-    if summary.extra_time(report):
+    if summary.extra_time(report) and (report.is_one_call or report.least_extra_time):
         end += f" No plan can cost less than {math.floor(report.least_extra_time * 1000) / 1000:.1%} more time."
     if device and device.capacity_bytes and not device.fits:
         which = "peak" if summary.within_budget(report) else "lowest peak"
