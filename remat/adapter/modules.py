@@ -1,5 +1,10 @@
 """Changes to an `nn.Module`, and facts about one, for which it has no public method."""
 
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from torch import nn
 
 # These name the child of a wrapper: that of torch.compile, of torch's activation checkpointing, and of FSDP1.
@@ -21,3 +26,16 @@ def remove_forward_hooks(module: nn.Module, named: str) -> None:
     for key, hook in list(module._forward_hooks.items()):
         if getattr(hook, "__name__", "").startswith(named):
             del module._forward_hooks[key]
+
+
+@contextmanager
+def without_forward_hooks(found: Iterable[nn.Module], is_left_out: Callable[[Any], bool]) -> Iterator[None]:
+    """Afterwards the hooks are back in their order, and their handles still work."""
+    before = {module: module._forward_hooks for module in found if module._forward_hooks}
+    for module, hooks in before.items():
+        module._forward_hooks = OrderedDict(item for item in hooks.items() if not is_left_out(item[1]))
+    try:
+        yield
+    finally:
+        for module, hooks in before.items():
+            module._forward_hooks = hooks

@@ -116,10 +116,12 @@ class FakeStep:
             if hasattr(module, "support_avx512bf16_for_cpu"):  # or bitsandbytes repacks its weight for CPU inference
                 vars(module)["support_avx512bf16_for_cpu"] = False
         self.groups = Groups(groups, self._calls_so_far, self.backend) if groups else None
+        self.by_blocks: CompiledModel | None = None
         if request.traces_blocks:
             # These options only tell kinds of blocks apart. While a step is observed, all code goes to `self.backend`.
             patterns = {"keep": request.options.keep, "recompute": request.options.recompute}
-            CompiledModel(self.model, patterns).take_forwards()  # type: ignore[arg-type]
+            self.by_blocks = CompiledModel(self.model, patterns)  # type: ignore[arg-type]
+            self.by_blocks.take_forwards()
         sharded = {parameter for group in groups for parameter, _, _ in group.parameters}
         whole = [tensor for tensor in fakes.tensors if tensor not in sharded]
         batch = {id(leaf) for leaf in tree_leaves(self.inputs) if not isinstance(leaf, nn.Parameter)}
@@ -151,7 +153,7 @@ class FakeStep:
                 stack.enter_context(cuda_rules(self.request.device.capability))
             compiled = stack.enter_context(fake.compiled_apart(self.model, self.backend))
             with self.groups.one_step() if self.groups else nullcontext():
-                self._run(self.model if self.request.traces_blocks else compiled, self.autocast)
+                self._run(self.model if self.by_blocks else compiled, self.autocast)
             self.coordinator.open_step()  # A call that the backward did not reach has been dropped by now.
         if not (step := self.coordinator.history.latest):
             raise RematError("no training graph reached remat. TORCH_LOGS=graph_breaks shows what Dynamo skips.")

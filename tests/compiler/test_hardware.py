@@ -30,9 +30,15 @@ CARDS = {
     "NVIDIA L4": "l4",
     "NVIDIA GeForce RTX 4090": "rtx4090",
     "NVIDIA GeForce RTX 4090 Laptop GPU": None,
-    "NVIDIA H100 NVL": None,
-    "NVIDIA GH200": None,
-    "NVIDIA A10G": None,
+    "NVIDIA H200 NVL": None,
+    "NVIDIA GeForce RTX 3060 Ti": None,
+    "NVIDIA GeForce RTX 3060": "rtx3060",
+    "NVIDIA GeForce RTX 5090": "rtx5090",
+    "NVIDIA RTX A6000": "a6000",
+    "NVIDIA H100 NVL": "h100-nvl",
+    "NVIDIA GH200 480GB": "gh200",
+    "NVIDIA A10G": "a10g",
+    "NVIDIA B200": "b200",
 }
 
 
@@ -57,7 +63,8 @@ def test_a_product_is_priced_at_the_rate_of_its_operands(card, operand, result, 
     graph = graph_of(
         ("a", "x", 8, {"dtype": operand}), ("mm", "a", 8, {"flops": 10**13, "dtype": result}), ("d0", "mm", 8)
     )
-    assert priced(graph, device).ops[1].seconds == pytest.approx(10 / (0.75 * tflops), rel=0.01)
+    share = device.prices.tensor_cores if tflops > 100 else device.prices.single
+    assert priced(graph, device).ops[1].seconds == pytest.approx(10 / (share * tflops), rel=0.01)
 
 
 def test_an_analysis_follows_torchs_choice_of_tf32():

@@ -55,5 +55,5 @@ def test_a_small_reduction_shares_a_function_with_the_scaling_that_reads_it():
 def test_an_op_takes_the_longer_of_its_arithmetic_and_its_memory_traffic():
     h100 = DEVICES["h100"]
     graph = priced(graph_of(("mm", "x", 1000, {"flops": 10**12, "dtype": "bfloat16"}), ("d0", "mm", 10**9)), h100)
-    assert graph.ops[0].seconds == pytest.approx(1e12 / (0.75 * 989e12), rel=0.01)
-    assert graph.ops[1].seconds == pytest.approx(1e9 / 3350e9, rel=0.02)
+    assert graph.ops[0].seconds == pytest.approx(1e12 / (h100.prices.tensor_cores * 989e12), rel=0.01)
+    assert graph.ops[1].seconds == pytest.approx(1e9 / (h100.prices.bandwidth * 3350e9), rel=0.02)

@@ -13,6 +13,7 @@ from remat.adapter import dynamo
 from remat.api.blocks.arguments import Arguments
 from remat.api.blocks.checkpointing import checkpointed
 from remat.api.blocks.forwards import own_forward
+from remat.api.blocks.idle_hooks import without_idle_hooks
 from remat.api.blocks.one_graph import OneGraph
 from remat.api.blocks.structure import kind_of
 from remat.options import Options
@@ -38,7 +39,11 @@ class Kind:
         call.calls_left = self._calls_left[block]
         call.shared_inputs = [tensor for tensor in arguments.tensors if hidden is None or tensor.shape != hidden.shape]
         try:
-            with dynamo.sizes_may_change(arguments.tensors, arguments.lengths), dynamo.without_cuts_at_buckets():
+            with (
+                dynamo.sizes_may_change(arguments.tensors, arguments.lengths),
+                dynamo.without_cuts_at_buckets(),
+                without_idle_hooks(block),
+            ):
                 return self.graph.call(block, arguments, otherwise=instead)
         finally:
             call.calls_left, call.shared_inputs = 1, ()
