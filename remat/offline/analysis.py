@@ -119,7 +119,8 @@ class Analyzer:
         if self.nodes_since_collection >= NODES_PER_COLLECTION:
             self.nodes_since_collection = 0
             gc.collect()
-        with self.target.uncompiled() if request.traces_blocks else nullcontext([]) as notes:
+        is_in_parts = request.traces_blocks or (request.by_blocks and request.shards)
+        with self.target.uncompiled() if is_in_parts else nullcontext([]) as notes:
             trace = self._with_images_if_possible(inputs, request, comparison.partition if comparison else None, notes)
         self.nodes_since_collection += sum(len(call.graph.program.joint.graph.nodes) for call in trace.calls.values())
         return trace
@@ -128,28 +129,21 @@ class Analyzer:
         self, inputs: Any, request: Request, on_joint: OnJoint | None, notes: list[str]
     ) -> FreshTrace:
         """Some models need more than pixels, such as each image's grid. The answer then says that it is for text."""
-        trace = partial(traced, self.target.model, request=request, on_joint=on_joint)
         if (text := self.target.without_images(inputs)) is None:
-            return trace(inputs, notes=notes)
+            return traced(self.target.model, inputs, request, on_joint, notes)
         try:
-            return trace(inputs, notes=[*notes, ONE_IMAGE])
+            return traced(self.target.model, inputs, request, on_joint, [*notes, ONE_IMAGE])
         except RematError as error:
-            return trace(text, notes=[*notes, f"{TEXT_ALONE} With an image, {error}"])
+            return traced(self.target.model, text, request, on_joint, [*notes, f"{TEXT_ALONE} With an image, {error}"])
 
     def plan(self, request: Request) -> Planning:
-        if (planning := self._by_blocks(request)) is not None:
-            return planning
-        return self._plan(replace(request, by_blocks=False), [WHOLE] * request.traces_blocks)
-
-    def _by_blocks(self, request: Request) -> Planning | None:
-        """As in a live run, a model whose blocks cannot meet the budget is compiled whole. That gives None."""
-        if not request.traces_blocks or repr(request) in self.need_the_whole:
-            return None
-        planning = self._plan(request, [])
-        if planning.could_fit() and not planning.selected.fits:
+        """As in a live run, a model whose blocks cannot meet the budget is compiled whole."""
+        if repr(request) not in self.need_the_whole:
+            planning = self._plan(request, [])
+            if not (request.traces_blocks and planning.could_fit() and not planning.selected.fits):
+                return planning
             self.need_the_whole.add(repr(request))
-            return None
-        return planning
+        return self._plan(self._as_compiled(request), [WHOLE])
 
     def _as_compiled(self, request: Request) -> Request:
         """This is for a request that has been planned."""

@@ -70,6 +70,7 @@ def _outline(fake: FakeStep, forecast: Forecast, known: KnownStep) -> Outline:
     graphs, stages = list(map(_facts, first_calls(forecast).values())), kept_stages(forecast, known)
     unmet = fake.coordinator.unmet_overrides(known.graphs)
     notes = [*fake.notes, *(note for note in unmet if not any(note in graph.notes for graph in graphs))]
+    notes += fake.by_blocks.strategy.notes if fake.by_blocks else ()
     if len(forecast.calls) > 1 and (held := uncompiled_bytes(stages)):
         notes.append(f"Uncompiled code takes up to {size_text(held)}, which the step's peaks include.")
     notes += [f"{line} reads a tensor's value, which was taken to be zero." for line in dict.fromkeys(fake.reads)]
