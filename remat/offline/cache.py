@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import distributions
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from remat.offline.trace import Obstacles, Outline, Trace
 from remat.plan.candidates import Variant, are_alike
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Op
+from remat.serialize.graph_file import graph_of, record_of
+from remat.serialize.schema import TilingRecord
 
 LIBRARIES_VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "HF_", "USE_", "BNB_")  # how their names start
 TRACED_LIBRARIES = ("transformers", "peft", "bitsandbytes")
@@ -30,9 +33,15 @@ class _Finer(NamedTuple):
     loops: dict[int, Op]  # by their indices among the ops
 
 
+class _Alike(NamedTuple):
+    first: TilingRecord  # This is as in a graph file.
+    retained: bool
+    others: list[_Finer]
+
+
 class _Entry(NamedTuple):
     outline: Outline
-    tilings: list[list[tuple[Tiling, list[_Finer]]]]  # for each graph
+    tilings: list[list[_Alike]]  # for each graph
     obstacles: list[Obstacles]
 
 
@@ -72,21 +81,20 @@ def _entry_of(trace: Trace) -> _Entry:
     return _Entry(trace.outline, [_packed(g.tilings()) for g in graphs.values()], list(map(trace.obstacles, graphs)))
 
 
-def _packed(tilings: Sequence[Tiling]) -> list[tuple[Tiling, list[_Finer]]]:
-    packed: list[tuple[Tiling, list[_Finer]]] = []
-    for tiling in tilings:
-        graph = tiling.kept.graph
-        if packed and are_alike(packed[-1][0].kept.graph, graph):
-            packed[-1][1].append(_Finer(tiling.kept.tiles, {n: op for n, op in enumerate(graph.ops) if op.body}))
+def _packed(tilings: Sequence[Tiling]) -> list[_Alike]:
+    packed: list[_Alike] = []
+    for before, (kept, trained) in zip([None, *tilings], tilings):
+        if before and are_alike(before.kept.graph, kept.graph):
+            packed[-1].others.append(_Finer(kept.tiles, {n: op for n, op in enumerate(kept.graph.ops) if op.body}))
         else:
-            packed.append((tiling, []))
+            packed.append(_Alike(record_of(kept.graph, kept.tiles, list(trained)), kept.graph.retained, []))
     return packed
 
 
-def _unpacked(packed: Sequence[tuple[Tiling, list[_Finer]]]) -> Iterator[Tiling]:
-    for first, others in packed:
-        yield first
-        graph = first.kept.graph
-        for number, (tiles, loops) in enumerate(others, first.kept.number + 1):
+def _unpacked(packed: Sequence[_Alike]) -> Iterator[Tiling]:
+    numbers = count()
+    for first, retained, others in packed:
+        graph = replace(graph_of(first), retained=retained)
+        for tiles, loops in (_Finer(first.tiles, {}), *others):
             ops = tuple(loops.get(index, op) for index, op in enumerate(graph.ops))
-            yield first._replace(kept=Variant(replace(graph, ops=ops), tiles, number))
+            yield Tiling(Variant(replace(graph, ops=ops), tiles, next(numbers)), first.trained)

@@ -52,7 +52,9 @@ def _blocks_among(paths: Collection[Path], parent: Path) -> Iterator[Path]:
 
 
 def _choice(graph: Graph, blocks: Mapping[int, Path]) -> Choice:
-    graph = replace(graph, values=tuple(replace(v, override=None) if v.override else v for v in graph.values))
+    """A checkpoint knows nothing of remat's overrides, and copies no input in case it is edited later."""
+    values = (replace(v, override=None, volatile=False) if v.override or v.volatile else v for v in graph.values)
+    graph = replace(graph, values=tuple(values))
 
     def is_inside_a_block(value: int) -> bool:
         block = blocks.get(graph.producer.get(value, -1))

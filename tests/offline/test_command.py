@@ -89,6 +89,7 @@ def test_a_modules_name_stays_text(capsys):
         ([f"{HERE}:returns_only_a_model"], "must return a model and its inputs"),
         ([f"{HERE}:has_no_gradient"], "no gradient"),
         ([CHAIN, "--device", "h1000"], "unknown device 'h1000'. The devices are cpu,"),
+        ([CHAIN, "--device", "NVIDIA GeForce RTX 4060 Ti"], '--budget "16GiB total"'),
         ([CHAIN, "--budget", "lots"], "option 'budget' cannot be 'lots'"),
         (["~no-such-user/x.json"], "names no user's home directory"),
         (["hf:~no-such-user/x"], "names no user's home directory"),

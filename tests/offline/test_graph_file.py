@@ -194,7 +194,7 @@ def cyclic(document):
         (lambda document: "", "is truncated"),
         (lambda document: "[1, 2]", "is not a graph file"),
         (lambda document: json.dumps(document | {"version": 5}), "is of version 5"),
-        (lambda document: json.dumps({"model_type": "gpt2"}), "is not a graph file"),
+        (lambda document: json.dumps({"name": "gpt2"}), "is not a graph file"),
         (lambda document: json.dumps(document) + "{}", "more text follows"),
         (lambda document: json.dumps(document)[:-1] + ', "name": ""}', "name: Field is repeated"),
         (lambda document: json.dumps(document | {"notes": ["", 0]}), "is damaged: notes.1"),
