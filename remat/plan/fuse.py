@@ -74,8 +74,10 @@ def fuse(graph: Graph, kernels: list[Kernel]) -> Graph:
 def _fused_op(graph: Graph, kernel: Kernel) -> Op:
     members = [graph.ops[index] for index in kernel.members]
     root = members[-1]
-    if len(members) == 1 and root.backward == kernel.backward:
+    dtype = graph.values[root.outputs[-1]].dtype if root.fusion is Fusion.INLINE else None
+    if len(members) == 1 and root.backward == kernel.backward and not (dtype and root.overwrites):
         return root
+    may_take = {value for op in members for value in op.inputs if dtype in (None, graph.values[value].dtype)}
     inner = {value for op in members[:-1] for value in op.outputs}
     inlined = sorted(value for index in kernel.inlined for value in graph.ops[index].outputs)
     reduced = [value for value in inlined if graph.ops[graph.producer[value]].fusion is Fusion.ROOT]
@@ -98,7 +100,7 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
         inputs=tuple(reads),
         outputs=(*(value for index in kernel.also_stored for value in graph.ops[index].outputs), *root.outputs),
         reads=tuple(reads.values()),
-        overwrites=tuple(value for value in reads if value in needed and value not in misaligned),
+        overwrites=tuple(filter(((needed & may_take) - misaligned).__contains__, reads)),
         workspace=max(op.workspace for op in members) + sum(graph.values[value].bytes for value in reduced),
         arithmetic=sum(op.arithmetic for op in members),
         ban=next((op.ban for op in reversed(members) if op.ban), None)
@@ -109,7 +111,8 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
 def _clustered(graph: Graph, kernels: list[Kernel]) -> list[Kernel]:
     """Join a reduction to the neighbours that read its result, as a norm's scaling does, since one launch serves them.
 
-    All of a cluster's results but the last are small, so no plan would gain from running its kernels apart.
+    All of a cluster's results but the last are small or are read only inside it, so no plan would gain from running
+    its kernels apart.
     """
     fused = fuse(graph, kernels)
     clusters: list[list[int]] = []
@@ -130,21 +133,27 @@ def _clustered(graph: Graph, kernels: list[Kernel]) -> list[Kernel]:
 
 def _may_join(fused: Graph, index: int, later: list[int]) -> bool:
     op, last = fused.ops[index], fused.ops[later[-1]]
-    if op.backward != last.backward or last.fusion is not Fusion.INLINE or op.fusion is Fusion.OPAQUE:
+    if op.backward != last.backward or Fusion.OPAQUE in (op.fusion, last.fusion):
         return False
     if any(each.ban or each.ordered or not each.outputs or not each.inputs for each in (op, last)):
         return False
     results = [fused.values[value] for value in (*op.outputs, *last.outputs)]
     is_plain = not any(v.keep or v.override or v.stored or v.kind is Kind.GRADIENT for v in results[:-1])
     is_plain &= not any(v.kind is Kind.OUTPUT or not v.bytes for v in results[:-1]) and not results[-1].keep
-    is_small = sum(value.bytes for value in results[:-1]) <= SMALL_RESULT * results[-1].bytes
-    readers = {user for value in op.outputs for user in fused.users[value]}
-    # The search can put off an op of the backward only if it has one result.
-    is_read = readers <= set(later) if op.backward else not readers.isdisjoint(later)
-    # What the earlier kernel alone reads would have to stay in memory while the later one's result is made.
     others = {value for each in later for value in fused.ops[each].inputs}
+    if last.fusion is Fusion.INLINE:
+        small = SMALL_RESULT * results[-1].bytes
+    else:  # Two reductions gain only if they pass over one value, as those of a softmax do.
+        small = SMALL_RESULT * max((fused.values[value].bytes for value in others & {*op.inputs}), default=0)
+    readers = {user for value in op.outputs for user in fused.users[value]}
+    is_private = readers <= set(later)
+    is_small = sum(value.bytes for value in results[:-1]) <= small
+    # The search can put off an op of the backward only if it has one result.
+    is_read = bool(readers) and (is_private or not (op.backward or readers.isdisjoint(later)))
+    # What the earlier kernel alone reads would have to stay in memory while the later one's result is made.
     extra = sum(fused.values[v].bytes for v in op.inputs if v not in others and fused.values[v].kind is not Kind.INPUT)
-    return is_plain and is_small and bool(readers) and is_read and extra <= SMALL_RESULT * results[-1].bytes
+    is_inlined = is_private and op.fusion is Fusion.ROOT and last.fusion is Fusion.INLINE and others >= {*op.inputs}
+    return is_plain and is_read and (is_inlined or (is_small and extra <= small))
 
 
 class _Chooser:
