@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from remat.plan.graph import Graph, Plan
@@ -46,7 +46,7 @@ def step_frontier(report: StepReport) -> list[Point]:
     if not report.analysis.frontier:
         return []
     tiled = any(graph.tiles for graph in report.plans)
-    points = {each.peak_bytes: Point(*astuple(each), has_tiles) for each, has_tiles in report.analysis.frontier()}
+    points = {each.peak_bytes: Point(**asdict(each), tiled=has_tiles) for each, has_tiles in report.analysis.frontier()}
     points[report.peak_bytes] = Point(report.peak_bytes, extra_time(report), report.extra_flops, tiled, chosen=True)
     kept: list[Point] = []
     for point in sorted(points.values(), key=lambda point: point.peak_bytes):
