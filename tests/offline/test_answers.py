@@ -1,7 +1,7 @@
 """Whether it fits the card, how fast it is, and whether it is better than checkpointing."""
 
 import json
-from functools import reduce
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -24,12 +24,14 @@ def blocks():
 def test_checkpointings_row_is_what_torchs_checkpoints_take():
     model, (x,) = blocks()
     report = remat.analyze(model, x, budget="min", compiler="eager")
+    run = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
     def step():
-        loss = reduce(lambda h, block: checkpoint(block, h, use_reentrant=False), model.body, x).square().mean()
+        loss = reduce(lambda hidden, block: run(block, hidden), model.body, x).square().mean()
         loss.backward()
 
-    assert report.checkpointing.peak_bytes == pytest.approx(measured_peak(model, step), rel=0.1)
+    # Uncompiled, the backward holds one more hidden state than a graph's does.
+    assert report.checkpointing.peak_bytes + x.nbytes == pytest.approx(measured_peak(model, step), rel=0.01)
     assert report.peak_bytes < report.checkpointing.peak_bytes < 0.8 * report.baseline_peak_bytes
     assert report.checkpointing.extra_flops == pytest.approx(8 / 23)  # The input needs no gradient.
     assert json.loads(report.to_json())["checkpointing"] == vars(report.checkpointing)
