@@ -30,10 +30,10 @@ def test_checkpointings_row_is_what_torchs_checkpoints_take():
         loss = reduce(lambda hidden, block: run(block, hidden), model.body, x).square().mean()
         loss.backward()
 
-    # Uncompiled, the backward holds one more hidden state than a graph's does.
+    # torch makes a block's output again for its last tanh, where the prediction reads the one that is saved.
     assert report.checkpointing.peak_bytes + x.nbytes == pytest.approx(measured_peak(model, step), rel=0.01)
     assert report.peak_bytes < report.checkpointing.peak_bytes < 0.8 * report.baseline_peak_bytes
-    assert report.checkpointing.extra_flops == pytest.approx(8 / 23)  # The input needs no gradient.
+    assert report.checkpointing.extra_flops == pytest.approx(4 / 23)  # The input needs no gradient.
     assert json.loads(report.to_json())["checkpointing"] == vars(report.checkpointing)
     assert '<circle class="checkpointing"' in report.to_html()
     compiled(model)(x).backward()
