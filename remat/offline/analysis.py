@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 
 from remat.compiler.hardware import with_torchs_settings
+from remat.errors import RematError
 from remat.offline.cache import cached
 from remat.offline.changes import Retraceable, with_changes
 from remat.offline.compare import Comparison, compared
 from remat.offline.device import device_named
+from remat.offline.fake_step import OnJoint
 from remat.offline.loop import Loop, loop_asked_for, optimizer_named
 from remat.offline.planning import Planning
 from remat.offline.request import DTYPES, Request, asks_for_nf4, autocast_dtype, count_given
@@ -24,11 +27,14 @@ from remat.offline.trace import Trace
 from remat.offline.tracing import FreshTrace, traced
 from remat.options import parse_options
 from remat.reporting.messages import refusal
+from remat.reporting.model import TEXT_ALONE
 from remat.reporting.report import Report
 from remat.reporting.summary import within_budget
 
 MOST_TRACES = 2  # to keep beside the answer's own; that of a large model takes hundreds of MiB
 NODES_PER_COLLECTION = 5000  # traced; torch's graphs are cyclic, so only a full collection frees a dropped trace
+ONE_IMAGE = "Each row has one image of the config's size, whose tokens are among those of --seq."
+WHOLE = "Its blocks cannot meet the budget one by one, so the model is compiled whole."
 
 
 def analyze(
@@ -81,6 +87,7 @@ class Analyzer:
         self.target, self.progress = target, progress
         self.traces: dict[str, Trace] = {}  # from the least recently used on
         self.pinned: dict[str, Trace] = {}
+        self.need_the_whole: set[str] = set()  # These requests ask for blocks.
         self.nodes_since_collection = 0
 
     def trace(self, request: Request) -> Trace:
@@ -95,11 +102,13 @@ class Analyzer:
 
     def pin(self, request: Request) -> Trace:
         """Keeps its trace, however many others follow."""
+        request = self._as_compiled(request)
         self.pinned = {request.graphs_key(): (trace := self.trace(request))}
         return trace
 
     def _traced(self, request: Request, comparison: Comparison | None = None) -> FreshTrace:
         ways = {
+            "a graph for each kind of block": request.traces_blocks,
             "lazy outputs": request.options.lazy_outputs,
             "offload": request.options.offload,
             "FSDP2": request.shards,
@@ -110,11 +119,37 @@ class Analyzer:
         if self.nodes_since_collection >= NODES_PER_COLLECTION:
             self.nodes_since_collection = 0
             gc.collect()
-        trace = traced(self.target.model, inputs, request, comparison.partition if comparison else None)
+        is_in_parts = request.traces_blocks or (request.by_blocks and request.shards)
+        with self.target.uncompiled() if is_in_parts else nullcontext([]) as notes:
+            trace = self._with_images_if_possible(inputs, request, comparison.partition if comparison else None, notes)
         self.nodes_since_collection += sum(len(call.graph.program.joint.graph.nodes) for call in trace.calls.values())
         return trace
 
+    def _with_images_if_possible(
+        self, inputs: Any, request: Request, on_joint: OnJoint | None, notes: list[str]
+    ) -> FreshTrace:
+        """Some models need more than pixels, such as each image's grid. The answer then says that it is for text."""
+        if (text := self.target.without_images(inputs)) is None:
+            return traced(self.target.model, inputs, request, on_joint, notes)
+        try:
+            return traced(self.target.model, inputs, request, on_joint, [*notes, ONE_IMAGE])
+        except RematError as error:
+            return traced(self.target.model, text, request, on_joint, [*notes, f"{TEXT_ALONE} With an image, {error}"])
+
     def plan(self, request: Request) -> Planning:
+        """As in a live run, a model whose blocks cannot meet the budget is compiled whole."""
+        if repr(request) not in self.need_the_whole:
+            planning = self._plan(request, [])
+            if not (request.traces_blocks and planning.could_fit() and not planning.selected.fits):
+                return planning
+            self.need_the_whole.add(repr(request))
+        return self._plan(self._as_compiled(request), [WHOLE])
+
+    def _as_compiled(self, request: Request) -> Request:
+        """This is for a request that has been planned."""
+        return replace(request, by_blocks=False) if repr(request) in self.need_the_whole else request
+
+    def _plan(self, request: Request, notes: list[str]) -> Planning:
         trace = self.trace(request)
         name, cards = trace.outline.graphs[0].name, ""
         if trace.outline.layout:
@@ -123,7 +158,7 @@ class Analyzer:
         precision = f", {DTYPES[request.autocast][0]} autocast" if request.autocast else ""
         subject = f"{name} on {cards}{request.device.name}{precision}"
         step = trace.step(request.gpus)
-        step = replace(step, notes=(*step.notes, *self.target.notes))
+        step = replace(step, notes=(*step.notes, *self.target.notes, *notes))
         return Planning(step, request.options.budget, request.optimizer, request.loop, subject)
 
     def capture(self, request: Request, planning: Planning) -> None:
@@ -135,13 +170,18 @@ class Analyzer:
         trace = self.pin(request)
         self.capture(request, planning)
         target = Retraceable(request.batch or self.target.batch, trace.outline.lazy_bytes, trace.gpus(request.gpus))
-        return with_changes(planning, request, self.plan, target)
+        report = with_changes(planning, request, self.plan, target)
+        return replace(report, analysis=replace(report.analysis, batch=target.batch, seq=request.seq))
 
     def answer_beside_pytorch(self, request: Request) -> Report:
         """PyTorch's partitioner needs torch's own graphs, which are never kept."""
-        trace = self._traced(request, comparison := Comparison())
-        self.pinned = {request.graphs_key(): trace}
-        report = self.answer(request, planning := self.plan(request))
+        while True:
+            trace = self._traced(compiled := self._as_compiled(request), comparison := Comparison())
+            self.pinned = {compiled.graphs_key(): trace}
+            planning = self.plan(request)
+            if compiled == self._as_compiled(request):
+                break
+        report = self.answer(request, planning)
         plans = comparison.plans(trace.calls).items()
         pytorch = tuple(compared(report, planning.step.model(Fates(Loop.PLAIN, False)), *entry) for entry in plans)
         return replace(report, analysis=replace(report.analysis, pytorch=pytorch))
