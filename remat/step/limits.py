@@ -64,6 +64,15 @@ def plan_with_slack(model: StepModel, limit: Limit, basis: KnownStep | Guess, fi
     return found
 
 
+def with_less_slack(lowest: StepPlan) -> StepPlan | None:
+    """A job that is under way goes on if its lowest plans fit the card at all, since the slack is a worst case."""
+    capacity = lowest.limit.capacity
+    if not (capacity and capacity.allocator and capacity.has_run):
+        return None
+    slack = capacity.total - sum(capacity.reserves.values()) + capacity.gpu_slack - lowest.peak_bytes
+    return lowest._replace(limit=Limit(capacity=replace(capacity, gpu_slack=slack))) if slack >= 0 else None
+
+
 def lowered(limit: Limit, size: int) -> Limit:
     """Return the limit after other processes have taken `size` more bytes of the device."""
     return Limit(capacity=replace(limit.capacity, in_use=limit.capacity.in_use + size)) if limit.capacity else limit

@@ -19,7 +19,7 @@ from remat.step import giving_back
 from remat.step.graph import CompiledGraph, PlannedCall, Values
 from remat.step.history import History, KnownStep, inherited
 from remat.step.job import Job
-from remat.step.limits import Limits, lowered, plan_with_slack
+from remat.step.limits import Limits, lowered, plan_with_slack, with_less_slack
 from remat.step.model_call import current_call
 from remat.step.models import AnyCall, Expected, Guess, model_of, part_of
 from remat.step.observe.frame import rest_of_step
@@ -198,6 +198,8 @@ class Planner:
             giving_back.apply(lower, step)
             calls[: len(step.calls)] = step.calls
             found, graphs_fit = lower.found, lower.found.fits or graphs_fit
+        if budget.kind == "auto" and not found.fits and (tight := with_less_slack(found)):
+            found, graphs_fit = tight, True
         planned = _with_plans(calls, found)
         new = [call for number, call in enumerate(planned) if call and 2 * number + 1 in exact]
         if not budget.is_relative and model.share_for_a_guess is None:
