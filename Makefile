@@ -49,11 +49,12 @@ lint: $(VENV)/ready
 
 venv: $(VENV)/ready
 
-# pip would compile on one core. Some packages have files for a newer Python, so compiling may fail.
+# pip would compile on one core. Some packages have files for a newer Python, so compiling may fail. A sample of the
+# tests imports too little to gain from it.
 $(VENV)/ready: EXTRAS := dev
 $(VENV)/ready-for-tests: EXTRAS := test
 $(VENV)/ready $(VENV)/ready-for-tests: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch==$(TORCH) $(TRITON_$(TORCH)) --editable ".[$(EXTRAS)]"
-	$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
+	$(if $(filter dev,$(EXTRAS)),$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true)
 	touch $@

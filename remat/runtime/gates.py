@@ -115,7 +115,7 @@ def through_gates(backward: Backward, call: _Call | None, count: int) -> list[An
 
 def _all_at_once(backward: Backward) -> list[Any]:
     handed: dict[int, Any] = {}
-    with aot.autocast_off(), torch.no_grad():
+    with aot.autocast_off(), torch.no_grad() if torch.is_grad_enabled() else nullcontext():
         try:
             while True:
                 handed |= next(backward)

@@ -1,6 +1,7 @@
 """A plan as code that can run, and the values that one call of it has saved."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +58,8 @@ class SavedValues:
         # A hook may unpack a tensor with other strides, as `save_on_cpu` does, and the backward's code relies on these.
         self._strides = {n: values[n].stride() for n in for_autograd if _is_strided(values[n])} if has_hooks else {}
         if for_autograd:
-            with torch.enable_grad():  # The call may have turned gradients on inside itself, or left them off.
+            # The call may have turned gradients on inside itself, or left them off.
+            with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 self._holder = autograd.apply(_Holder, _ANCHOR, [values[position] for position in for_autograd])
             for position in for_autograd:
                 values[position] = None

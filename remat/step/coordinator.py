@@ -117,7 +117,7 @@ class Coordinator:
             return False
         forecast = step.forecast
         taken = self.job.taken_since_the_start(step.calls[0].graph) - forecast.taken_bytes
-        return taken > max((forecast.limit.bytes or 0) - forecast.peak_bytes, 0)
+        return taken > 0 and taken > (forecast.limit.bytes or 0) - forecast.peak_bytes
 
     def _plan_from(self, step: Step, graph: CompiledGraph, values: Values, event: Event, args: Sequence[Any]) -> None:
         """Find the plans for the rest of the step, from the call that is about to be made."""

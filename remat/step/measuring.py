@@ -69,7 +69,7 @@ class Measurer:
         is_recorded = bool(measurement and measurement.recorder.is_open)
         if step.observed or (step.latest_reached < 0 and (is_new or is_recorded or not step.known.observed)):
             nodes = autograd.running_backward()
-            step.observed = step.observed or ObservedBackwards()
+            step.observed = step.observed or ObservedBackwards(not (step.known and step.known.measurements))
             step.observed.add(nodes, step.number_of, len(step.calls), self.job.gradients)
             if measurement and step.latest_reached < 0:
                 earlier = nodes[: next((n for n, node in enumerate(nodes) if step.number_of(node) is not None), 0)]
@@ -111,7 +111,7 @@ class Measurer:
         for graph in graphs:
             graph.has_run = True
         if not recording:
-            if step.observed and not known.measurements:
+            if step.observed and step.observed.reads_saved and not known.measurements:
                 known.estimate(_estimated(step))
             return None
         peak, found = measured(recording, stages)

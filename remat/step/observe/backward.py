@@ -28,6 +28,7 @@ def activation_sizes(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
 class ObservedBackwards:
     """Each stage has the leaves to which it is the first to give a gradient."""
 
+    reads_saved: bool = False  # Reading what nodes have saved is slow, and a recording tells more.
     gradient_bytes: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     parameters: defaultdict[int, list[ParameterHistory]] = field(default_factory=lambda: defaultdict(list))
     # Each stage of uncompiled code has saved storages of these sizes, by their ids.
@@ -47,7 +48,7 @@ class ObservedBackwards:
         for node in reversed(nodes):
             number = number_of(node)
             stage = stage if number is None else 2 * number + 1
-            if number is None:
+            if number is None and self.reads_saved:
                 self.saved[stage] |= activation_sizes(autograd.saved_tensors(node))
             for source in () if is_gate(node) else look_through(node)[0]:
                 if (leaf := autograd.leaf_of(source)) is not None:
