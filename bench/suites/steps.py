@@ -66,7 +66,7 @@ def _over_lengths(trial: Trial, lengths: Sequence[int], eager_flops: int) -> Row
             trial.time_step()
         steps.append(_warm_figures(trial, eager_flops))
     return {
-        **steps[-1],
+        **trial.figures(eager_flops),  # A length's first step also runs ops to find their workspaces.
         "peak_bytes": max(step["peak_bytes"] for step in steps),
         "compilations": graphs_compiled() - compiled_before,
         "peak_bytes_by_length": sorted([length, step["peak_bytes"]] for length, step in zip(lengths, steps)),

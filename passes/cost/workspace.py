@@ -91,12 +91,21 @@ class Workspaces:
         if selects_by_mask(node):
             return Usage(selection_bytes(node, sizes))
         if self.affordable is not None and may_run(node, tensors_involved(node), self.pure):
-            growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in tensors_involved(node))
+            if sizes != self.hints and not layouts and self._never_takes_any(node):
+                return Usage(0)
             if measured := self._measure(node, sizes, layouts):
                 return measured
             if sizes != self.hints and (measured := self._measure(node, self.hints, None)):
+                growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in tensors_involved(node))
                 return Usage(int(measured.workspace * growth))
         return Usage(estimate(node, sizes, self.for_a_gpu))
+
+    def _never_takes_any(self, node: fx.Node) -> bool:
+        """A CPU's fp32 product only copies an operand that BLAS cannot read, which its layout decides at every size."""
+        if op_name(node.target) not in ("aten.mm", "aten.addmm") or not val(node).is_cpu:
+            return False
+        measured = self._measure(node, self.hints, None) if val(node).dtype is torch.float32 else None
+        return measured is not None and not measured.workspace
 
     def _body_bytes(self, body: fx.GraphModule, sizes: Sizes) -> int:
         """An upper bound: every value of a subgraph but those that it returns, and its largest workspace, at once."""
