@@ -70,6 +70,7 @@ class Coordinator:
             if not step.calls:
                 if not graph.has_backward:
                     return Call(planned)  # It is a step by itself.
+                self.job.prepare_device(graph, step.forecast)
                 self.step, step.measurement = step, self.measurer.step_starts(step, planned, args)
             self.measurer.call_starts(step, args)
             call = step.add(shared or planned, event)

@@ -31,6 +31,7 @@ class DeviceUsage:
             )
         self.budget, self.device = budget, device
         self.holes = 0
+        self._latest_plans: object = None
         # The step keeps its room while the GPU has this many bytes that are free or are this process's own.
         self._needed: int | None = None
         if device.type == "cuda":
@@ -71,6 +72,12 @@ class DeviceUsage:
             return False
         self.steps_with_ample_room, self.next_reading = 0, 0.0
         return self.step_starts(self._gradient_bytes, peak)
+
+    def prepare_for(self, plans: object, peak: int) -> None:
+        """A step that nearly fills a GPU starts with no cached segment of other plans, which its blocks would split."""
+        if self.device.type == "cuda" and plans is not self._latest_plans and 2 * peak > self.left:
+            torch.cuda.empty_cache()
+        self._latest_plans = plans
 
     def taken_since_the_start(self) -> int:
         """Return how much of the step's room other processes have taken. Only a GPU tells theirs from its own."""

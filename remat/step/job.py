@@ -87,6 +87,10 @@ class Job:
         accumulated = self.gradients.accumulated_bytes(parameters) if parameters else self.gradient_bytes
         return replace(usage.capacity, accumulated_bytes=accumulated)
 
+    def prepare_device(self, graph: CompiledGraph, forecast: Forecast) -> None:
+        if self.usages and graph.program.sizes_change and (usage := self._usage(graph)):
+            usage.prepare_for(forecast, forecast.peak_bytes)
+
     def taken_since_the_start(self, graph: CompiledGraph) -> int:
         """Return how much less room the step has than it was given, because of other processes."""
         usage = self.usages and self._usage(graph)
