@@ -7,7 +7,6 @@ A gradient is *handed over* to autograd after the last read of it and of its par
 from collections.abc import Container, Set
 from dataclasses import replace
 from enum import Enum, auto
-from typing import NamedTuple
 
 from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Plan
@@ -25,13 +24,6 @@ class Fate(Enum):
     ADDED = auto()  # to its `.grad`
     CONSUMED = auto()  # a hook took `.grad` away again
     BUFFERED = auto()  # until another part of the step had given its share, or for `autograd.grad` to return
-
-
-class Segment(NamedTuple):
-    """Gradients that a compiled backward hands over together."""
-
-    positions: tuple[int, ...]  # among its outputs
-    parameters: tuple[int, ...]  # the positions of the inputs that it must have finished reading by then
 
 
 def is_released(fates: Set[Fate], accumulated_are_set_aside: bool) -> bool:
