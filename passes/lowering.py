@@ -67,7 +67,7 @@ class Facts:
     early: Mapping[fx.Node, list[fx.Node]] = field(default_factory=dict)  # gradients; see gradients.py
 
 
-class _Cost(NamedTuple):
+class _OpCost(NamedTuple):
     """What is the same for equal calls."""
 
     fusion: Fusion
@@ -216,12 +216,12 @@ class Lowering:
         is_compact = self.facts.workspaces.inductor and generated.is_generated(call)
         return sizes.span_bytes(tensor) if is_compact else sizes.storage_bytes(tensor)
 
-    def _cost(self, node: fx.Node, sizes: Sizes) -> _Cost:
+    def _cost(self, node: fx.Node, sizes: Sizes) -> _OpCost:
         workspaces = self.facts.workspaces
         read = [sizes.elements(val(n)) * val(n).itemsize if is_tensor(n) else 0 for n in node.all_input_nodes]
         if op_name(node.target) in work.GATHERS:
             read = [min(size, sizes.span_bytes(val(node))) for size in read]
-        return _Cost(
+        return _OpCost(
             generated.fusion(node) if workspaces.inductor else Fusion.OPAQUE,
             work.flops(node, sizes),
             work.unit(node),
@@ -230,7 +230,7 @@ class Lowering:
             read,
         )
 
-    def _op(self, node: fx.Node, values: tuple[Value, ...], sizes: Sizes, usage: Usage, cost: _Cost) -> Op:
+    def _op(self, node: fx.Node, values: tuple[Value, ...], sizes: Sizes, usage: Usage, cost: _OpCost) -> Op:
         if node not in self._described:
             self._described[node] = self._unsized_op(node, cost)
         op = self._described[node]
@@ -245,7 +245,7 @@ class Lowering:
         workspace = self.facts.device.allocation(usage.workspace + max(unread, 0))
         return replace(op, workspace=workspace, flops=cost.flops, arithmetic=cost.arithmetic, reads=(*reads.values(),))
 
-    def _unsized_op(self, node: fx.Node, cost: _Cost) -> Op:
+    def _unsized_op(self, node: fx.Node, cost: _OpCost) -> Op:
         written, tensors, ban = written_arguments(node), tensors_of(node), self.facts.legality.bans.get(node)
         sources = (source for source in node.all_input_nodes if source not in written)
         return Op(

@@ -16,7 +16,7 @@ from typing import Any
 from remat.offline.analysis import Analyzer
 from remat.offline.checkpointing import checkpointed
 from remat.offline.hf import load_hf
-from remat.offline.loop import Loop, Optimizer
+from remat.offline.loop import Optimizer, TrainingLoop
 from remat.offline.request import Request
 from remat.options import parse_options
 from remat.plan.cost.devices import DEVICES, GIB
@@ -39,7 +39,7 @@ def _analyzer(config: dict[str, Any]) -> Analyzer:
 def _request(compiler: str, optimizer: Optimizer, batch: int) -> Request:
     options = parse_options({"budget": "100%", "compiler": compiler, "tile": False})
     options = options.model_copy(update={"lazy_outputs": compiler == "inductor"})
-    return Request(options, DEVICES["a100"], optimizer, Loop.PLAIN, batch=batch, seq=TOKENS, by_blocks=True)
+    return Request(options, DEVICES["a100"], optimizer, TrainingLoop.PLAIN, batch=batch, seq=TOKENS, by_blocks=True)
 
 
 def _line(name: str, analyzer: Analyzer, request: Request, has_checkpoints: bool, real: tuple[float, float]) -> str:
@@ -64,7 +64,7 @@ def torchtune(folder: Path) -> Iterator[str]:
         optimizer = Optimizer.ADAMW_8BIT if rung == IN_8_BITS else Optimizer.ADAMW_FUSED
         request = replace(
             _request("inductor" if rung else "eager", optimizer, 2),
-            loop=Loop.IN_BACKWARD if FIRST_IN_BACKWARD <= rung < LORA else Loop.PLAIN,
+            loop=TrainingLoop.IN_BACKWARD if FIRST_IN_BACKWARD <= rung < LORA else TrainingLoop.PLAIN,
             lora=TORCHTUNE_RANK if rung >= LORA else None,
             nf4=rung == QLORA,
         )

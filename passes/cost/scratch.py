@@ -118,7 +118,7 @@ class Scratch(NamedTuple):
         return max(last + 1, 1) * self.dtype.itemsize
 
 
-class Call:
+class ScratchCall:
     """An op with a `Scratch` for each tensor. Calls that print alike are equal, so a result can be cached."""
 
     def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
@@ -128,7 +128,7 @@ class Call:
         return hash(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and self.text == other.text
+        return isinstance(other, ScratchCall) and self.text == other.text
 
     def prepare(self, result_strides: list[tuple[int, ...]]) -> Callable[[], Any]:
         """Makes the arguments, and returns the call, which fills `result_strides`.

@@ -16,7 +16,7 @@ from remat.adapter.symbols import Symbolic
 from remat.passes.cost import work
 from remat.passes.cost.estimates import estimate
 from remat.passes.cost.masks import selection_bytes, selects_by_mask
-from remat.passes.cost.scratch import Call, Contents, Scratch, depends_on_values, may_run, varied_contents
+from remat.passes.cost.scratch import Contents, Scratch, ScratchCall, depends_on_values, may_run, varied_contents
 from remat.passes.fx.nodes import (
     bodies_of,
     is_getitem,
@@ -51,7 +51,7 @@ class Workspaces:
         self.affordable = ALWAYS_AFFORDABLE if run_ops else None
         self.smallest_deferred = math.inf
         self.out_of_memory: set[str] = set()  # the ops that were affordable, and yet did not fit
-        self._measurements: dict[tuple[Call, torch.device], Usage | None] = {}
+        self._measurements: dict[tuple[ScratchCall, torch.device], Usage | None] = {}
 
     def are_unchanged(self) -> bool:
         """Measures its ops again: it may come from another machine, or a run with other threads or less memory."""
@@ -141,7 +141,7 @@ class Workspaces:
             contents = varied_contents(node, value) if varied else Contents.ZEROS
             return Scratch(shape, stride, value.dtype, value.device, contents, value.is_conj(), value.is_neg())
 
-        call = Call(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
+        call = ScratchCall(node.target, fx.map_arg(node.args, describe), fx.map_arg(node.kwargs, describe))
         key = call, tensors_involved(node)[0].device
         try:
             usage = _measured(*key, _settings())
@@ -173,7 +173,7 @@ def _settings() -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=MEASUREMENTS_CACHED)
-def _measured(call: Call, device: torch.device, settings: tuple[int, ...]) -> Usage | None:
+def _measured(call: ScratchCall, device: torch.device, settings: tuple[int, ...]) -> Usage | None:
     """`settings` is there only to be in the cache's key. A lack of memory is not cached."""
     strides: list[tuple[int, ...]] = []
     try:

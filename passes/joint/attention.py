@@ -18,7 +18,7 @@ from remat.adapter.attention_kernels import (
     CUDNNS_MINUS_INFINITY,
     EFFICIENT,
     FLASH,
-    Call,
+    AttentionCall,
     draws_are_eagers,
     takes,
 )
@@ -104,12 +104,12 @@ def simplify_masks(graph: fx.Graph, device: Device | None = None, inductor: bool
             _set(node, "is_causal", terms.causal)
 
 
-class _Choice(NamedTuple):
+class _KernelChoice(NamedTuple):
     kernel: SDPBackend | None = None  # to move to
     repeats_heads: bool = False
 
 
-def _choose(call: fx.Node, terms: _Terms, may_move: bool, device: Device | None) -> _Choice | None:
+def _choose(call: fx.Node, terms: _Terms, may_move: bool, device: Device | None) -> _KernelChoice | None:
     """The kernel for the call once its mask is simplified, or None if none is known to take it.
 
     Only the CPU's and the efficient kernel are known to take both a bias and `is_causal`. The efficient one is the
@@ -121,15 +121,15 @@ def _choose(call: fx.Node, terms: _Terms, may_move: bool, device: Device | None)
         query, key, value = (val(given[name]) for name in ("query", "key", "value"))
         capability = device.capability if device else torch.cuda.get_device_capability(query.device)
         kernel = EFFICIENT if has_to_move else FLASH
-        simplified = Call(query, key, value, None, given["dropout_p"], terms.causal)
+        simplified = AttentionCall(query, key, value, None, given["dropout_p"], terms.causal)
         if takes(kernel, simplified, capability):
-            return _Choice(kernel)
+            return _KernelChoice(kernel)
         if has_to_move and simplified.is_grouped:
             with faking(query):
                 repeated = [t.new_empty(t.size(0), query.size(1), *t.shape[2:]) for t in (key, value)]
             if takes(kernel, simplified._replace(key=repeated[0], value=repeated[1]), capability):
-                return _Choice(kernel, repeats_heads=True)
-    return None if has_to_move else _Choice()
+                return _KernelChoice(kernel, repeats_heads=True)
+    return None if has_to_move else _KernelChoice()
 
 
 def masks_made_from(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:

@@ -36,7 +36,7 @@ from remat.runtime.products import ADDMM_IN_FP32
 Length = Callable[[Rows], Size]  # of one tile, in a value that has these rows
 
 
-class Part(NamedTuple):
+class LoopResult(NamedTuple):
     """One of the results of a loop."""
 
     shape: Shape
@@ -66,8 +66,8 @@ class Join:
         self._dtype = torch.float32 if is_narrow else like.dtype  # of a sum
         self.parts = self._parts()
 
-    def _parts(self) -> list[Part]:
-        return [Part(shape_of(self._node), Result(self._dtype, self._like.device, tuple(self._order), None))]
+    def _parts(self) -> list[LoopResult]:
+        return [LoopResult(shape_of(self._node), Result(self._dtype, self._like.device, tuple(self._order), None))]
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         """In the body, a node for each part. `args` are the op's on the tile, or its result if that has rows."""
@@ -88,19 +88,19 @@ class Join:
         return total
 
 
-class _Rows(Join):
+class _RowJoin(Join):
     @property
     def _rows(self) -> Rows:
         assert self._op.result
         return self._op.result
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LoopResult]:
         rows = self._rows
         shape, dim = unflattened(shape_of(self._node), rows, rows.length)
         added = len(shape) - self._like.ndim
         order = [new for d in self._order for new in range(d + added * (d > rows.dim), d + added * (d >= rows.dim) + 1)]
         cut = Cut(dim, self._start - rows.start, rows.inner if rows.ends_within_a_position else 1)
-        return [Part(shape, Result(self._like.dtype, self._like.device, tuple(order), cut))]
+        return [LoopResult(shape, Result(self._like.dtype, self._like.device, tuple(order), cut))]
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         piece, rows = args[0], self._rows
@@ -148,9 +148,11 @@ class _Sum(Join):
 
 
 class _Extreme(Join):
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LoopResult]:
         ((shape, result),) = super()._parts()
-        return [Part(shape, result._replace(start=-math.inf if self._node.target is aten.amax.default else math.inf))]
+        return [
+            LoopResult(shape, result._replace(start=-math.inf if self._node.target is aten.amax.default else math.inf))
+        ]
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         combine = aten.maximum.default if self._node.target is aten.amax.default else aten.minimum.default
@@ -195,9 +197,9 @@ class _Scatter(Join):
 class _Variance(Join):
     """It adds up the elements and their squares in fp64, from each tile's own variance and mean."""
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LoopResult]:
         ((shape, result),) = super()._parts()
-        return [Part(shape, result._replace(dtype=torch.float64))] * 2
+        return [LoopResult(shape, result._replace(dtype=torch.float64))] * 2
 
     def _count(self, source: fx.Node) -> Size:
         return exact_quotient(product(shape_of(source)), product(shape_of(self._node)))
@@ -222,7 +224,7 @@ class _Variance(Join):
 class _Loss(Join):
     """`nll_loss_forward` gives the loss and the total weight of the rows. A mean is the quotient of their sums."""
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[LoopResult]:
         return super()._parts() * 2
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
@@ -238,7 +240,7 @@ class _Loss(Join):
         return builder.cast(loss, self._like.dtype), builder.cast(weight, self._like.dtype)
 
 
-class _LossPerRow(_Rows):
+class _LossPerRow(_RowJoin):
     """`nll_loss_forward` with no reduction: a loss for each row, and a total weight of 0."""
 
     @property
@@ -258,7 +260,7 @@ class _LossPerRow(_Rows):
 def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Join:
     """`start` is where the stretch of the axis begins that all the values cover."""
     if op.result or op.counts_rows or is_getitem(node):
-        return (_Rows if op.result else _Share)(node, op, start)
+        return (_RowJoin if op.result else _Share)(node, op, start)
     if node.target in EXTREMES:
         return _Extreme(node, op, start)
     if node.target in NLL_LOSSES:

@@ -13,11 +13,11 @@ from remat.passes.fx.shapes import Symbols, as_size, shape_of, tensor_of
 from remat.passes.tiling.bodies import Body
 from remat.passes.tiling.overlapping import OverlappingWriter
 from remat.passes.tiling.writer import Tile, Writer
-from remat.runtime.loops import Position, positions_of
+from remat.runtime.loops import TilePosition, positions_of
 
 EVERY_POSITION = [
-    *(Position(is_long, is_first, False) for is_long in (False, True) for is_first in (False, True)),
-    Position(False, False, True),
+    *(TilePosition(is_long, is_first, False) for is_long in (False, True) for is_first in (False, True)),
+    TilePosition(False, False, True),
 ]
 
 
@@ -58,12 +58,12 @@ class Template:
         is_same = str(list(map(_layout, examples))) == str(list(map(_layout, self.examples)))
         return self if is_same else Template(self.body, examples, self.symbols, self.stored)
 
-    def tiles(self, count: int, divides: bool = False) -> dict[Position, Tile]:
+    def tiles(self, count: int, divides: bool = False) -> dict[TilePosition, Tile]:
         """Where `count` `divides` the length, all are as long as the longest, so fewer of them differ."""
         positions = positions_of(self.length, count) if isinstance(self.length, int) else EVERY_POSITION
         return {p: self._tile_at(p._replace(is_long=p.is_long or divides), count) for p in dict.fromkeys(positions)}
 
-    def _tile_at(self, position: Position, count: int) -> Tile:
+    def _tile_at(self, position: TilePosition, count: int) -> Tile:
         """The first tile is the longest, whether or not there is a remainder."""
         axis = self.body.axis
         every = [rows for _, op in self.body.ops for rows in (*op.operands, op.result) if rows]

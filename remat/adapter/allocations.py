@@ -51,7 +51,7 @@ class RecordLine(WrapperLine):
     may_be_written_over: list[int]
 
     def codegen(self, code: Any) -> None:
-        reader = _Reader(self.graph)
+        reader = _WrapperReader(self.graph)
         for line in self.graph.wrapper_code.lines:
             if isinstance(line, WrapperLine):
                 reader.read(line)
@@ -63,7 +63,7 @@ class RecordLine(WrapperLine):
         code.writeline(MARK + json.dumps(found))
 
 
-class _Reader:
+class _WrapperReader:
     def __init__(self, graph: Any) -> None:
         self.graph, self.calls_a_library = graph, False
         self.events: list[tuple[int, str, str | None]] = []

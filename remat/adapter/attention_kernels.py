@@ -20,7 +20,7 @@ WITH_LITTLE_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))  # Flash'
 CUDNNS_MINUS_INFINITY = -65504.0 if TORCH < (2, 12) else -torch.inf
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
@@ -34,14 +34,14 @@ class Call(NamedTuple):
         return bool(self.query.size(-3) != self.key.size(-3))
 
 
-def predicted_kernel(call: Call, capability: Capability) -> SDPBackend:
+def predicted_kernel(call: AttentionCall, capability: Capability) -> SDPBackend:
     """The one that torch would choose for a call in training, on such a card."""
     order = [CUDNN] * (capability in PREFERRING_CUDNN) + [FLASH, EFFICIENT]
     last = [CUDNN] * (not cuda.math_sdp_enabled())
     return next((kernel for kernel in order + last if takes(kernel, call, capability)), SDPBackend.MATH)
 
 
-def takes(kernel: SDPBackend, call: Call, capability: Capability) -> bool:
+def takes(kernel: SDPBackend, call: AttentionCall, capability: Capability) -> bool:
     """A real card is asked too, since its build of torch may lack a kernel."""
     query, tensors = call.query, call[:3]
     if any(t.ndim != 4 or t.size(0) != query.size(0) or not t.numel() or t.stride(-1) != 1 for t in tensors):
@@ -61,11 +61,11 @@ def draws_are_eagers() -> bool:
     return config.fallback_random
 
 
-def _is_half(call: Call) -> bool:
+def _is_half(call: AttentionCall) -> bool:
     return call.query.dtype in (torch.float16, torch.bfloat16)
 
 
-def _flash_takes(call: Call, capability: Capability) -> bool:
+def _flash_takes(call: AttentionCall, capability: Capability) -> bool:
     if not (cuda.flash_sdp_enabled() and _is_half(call) and capability >= (8, 0)) or call.mask is not None:
         return False
     width = call.query.size(-1)
@@ -75,7 +75,7 @@ def _flash_takes(call: Call, capability: Capability) -> bool:
     return bool(width <= 256 and width == call.value.size(-1) and is_square)
 
 
-def _efficient_takes(call: Call, capability: Capability) -> bool:
+def _efficient_takes(call: AttentionCall, capability: Capability) -> bool:
     if not (cuda.mem_efficient_sdp_enabled() and (_is_half(call) or call.query.dtype is torch.float32)):
         return False
     if (call.mask is not None and call.mask.stride(-1) != 1) or (call.is_grouped and TORCH < (2, 14)):
@@ -84,7 +84,7 @@ def _efficient_takes(call: Call, capability: Capability) -> bool:
     return all(tensor.size(-1) % alignment == 0 for tensor in call[:3])
 
 
-def _cudnn_takes(call: Call, capability: Capability) -> bool:
+def _cudnn_takes(call: AttentionCall, capability: Capability) -> bool:
     if not (cuda.cudnn_sdp_enabled() and _is_half(call) and capability >= (8, 0)):
         return False
     if call.mask is not None and (call.mask.requires_grad or call.mask.ndim not in (2, 4)):

@@ -33,7 +33,7 @@ class _Library(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Kernel:
+class _CppKernel:
     types: list[str]  # of its arguments, which are pointers and then sizes
     header: str
     definition: str
@@ -52,13 +52,13 @@ class _Kernel:
         return repr((self.types, self.header, self.definition))
 
 
-class _ThisThread(threading.local):
+class _BuildState(threading.local):
     def __init__(self) -> None:
-        self.kernels: list[_Kernel] = []  # that have no library yet, from any module that is being loaded
+        self.kernels: list[_CppKernel] = []  # that have no library yet, from any module that is being loaded
         self.waits: list[Callable[[], None]] | None = None
 
 
-_unplaced = _ThisThread()
+_unplaced = _BuildState()
 
 
 @contextmanager
@@ -80,7 +80,7 @@ class KernelBuilder(AsyncCompile):
         pointers = sum(name.endswith("*") for name in argtypes)
         if not (pointers and (match := PLAIN_KERNEL.fullmatch(source_code))) or set(argtypes[pointers:]) - {SIZE}:
             return super().cpp_pybinding(argtypes, source_code)
-        _unplaced.kernels.append(kernel := _Kernel(argtypes, match[1], match[2]))
+        _unplaced.kernels.append(kernel := _CppKernel(argtypes, match[1], match[2]))
         return kernel
 
     def wait(self, scope: dict[str, Any]) -> None:
@@ -90,7 +90,7 @@ class KernelBuilder(AsyncCompile):
             _unplaced.waits.append(partial(self._wait, scope))
 
     def _wait(self, scope: dict[str, Any]) -> None:
-        kernels = {name: value for name, value in scope.items() if isinstance(value, _Kernel)}
+        kernels = {name: value for name, value in scope.items() if isinstance(value, _CppKernel)}
         waiting, _unplaced.kernels = [*_unplaced.kernels, *kernels.values()], []
         _place([kernel for kernel in waiting if not kernel.place])
         entries = {}
@@ -107,7 +107,7 @@ class KernelBuilder(AsyncCompile):
         tune_in_place(scope.values())
 
 
-def _place(kernels: list[_Kernel]) -> None:
+def _place(kernels: list[_CppKernel]) -> None:
     """Give each kernel the library that it was built in before, or else a new one. Each worker gets one to build."""
     store, distinct = caches.store("remat-kernels"), {kernel.key: kernel for kernel in kernels}
     for key, kernel in distinct.items():
@@ -124,7 +124,7 @@ def _place(kernels: list[_Kernel]) -> None:
         kernel.place = distinct[kernel.key].place
 
 
-def _library_of(kernels: Sequence[_Kernel]) -> _Library:
+def _library_of(kernels: Sequence[_CppKernel]) -> _Library:
     pointers, sizes = max(kernel.pointers for kernel in kernels), max(kernel.sizes for kernel in kernels)
     lines, cases = list(dict.fromkeys(kernel.header for kernel in kernels)), []
     for number, kernel in enumerate(kernels):
@@ -137,7 +137,7 @@ def _library_of(kernels: Sequence[_Kernel]) -> _Library:
     return _Library("\n".join(lines) + "\n", pointers, sizes)
 
 
-def _caller(entry: Callable[..., None], kernel: _Kernel, library: _Library, number: int) -> Callable[..., None]:
+def _caller(entry: Callable[..., None], kernel: _CppKernel, library: _Library, number: int) -> Callable[..., None]:
     """Fill in the arguments that this kernel lacks: pointers with its first tensor, and sizes with 0."""
     pointers, sizes = library.pointers - kernel.pointers, (0,) * (library.sizes - kernel.sizes)
     return lambda *arguments: entry(number, *arguments[:1] * pointers, *arguments, *sizes)

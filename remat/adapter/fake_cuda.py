@@ -17,7 +17,7 @@ from torch.library import _scoped_library, fallthrough_kernel
 from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from remat.adapter.attention_kernels import CUDNN, EFFICIENT, FLASH, Call, predicted_kernel
+from remat.adapter.attention_kernels import CUDNN, EFFICIENT, FLASH, AttentionCall, predicted_kernel
 from remat.adapter.dynamo import untraced
 from remat.adapter.isolation import SharedPatch
 from remat.plan.cost.devices import GENERIC_GPU, Capability
@@ -124,7 +124,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """Calls the kernel that the card would get, with its arguments as torch would prepare them."""
-    call = Call(query, key, value, attn_mask, dropout_p, is_causal)
+    call = AttentionCall(query, key, value, attn_mask, dropout_p, is_causal)
     broadcasts = query.ndim == key.ndim == 4 and call.is_grouped and not enable_gqa
     kernel = SDPBackend.MATH if broadcasts else predicted_kernel(call, _capability.get())
     if attn_mask is not None and attn_mask.dtype is torch.bool:

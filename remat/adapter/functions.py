@@ -32,13 +32,15 @@ REQUIRED = dict.fromkeys(("cpp_wrapper", "memory_planning", "triton.cudagraphs",
 STALE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")  # These refer to old symbols.
 
 
-class Compiled(NamedTuple):
+class CompiledFunction(NamedTuple):
     run: Boxed  # It takes the values of the symbols, and then the graph's own inputs.
     holds_for: Callable[[Sequence[int]], bool]  # This tells whether it may run with these values of the symbols.
     allocations: Allocations
 
 
-def compile_function(module: fx.GraphModule, sizes: Mapping[sympy.Symbol, int], config: dict[str, Any]) -> Compiled:
+def compile_function(
+    module: fx.GraphModule, sizes: Mapping[sympy.Symbol, int], config: dict[str, Any]
+) -> CompiledFunction:
     """`sizes` has a value for each symbol in the graph, for which the code is tuned."""
     with outside_the_step():
         own = _OwnSymbols(sizes)
@@ -53,7 +55,7 @@ def compile_function(module: fx.GraphModule, sizes: Mapping[sympy.Symbol, int], 
             enable_python_dispatcher(),
         ):
             compiled: Any = compile_fx_inner(copy, examples)
-    return Compiled(getattr(compiled, "current_callable", compiled), own.guards(), allocations_of(compiled))
+    return CompiledFunction(getattr(compiled, "current_callable", compiled), own.guards(), allocations_of(compiled))
 
 
 class _OwnSymbols:

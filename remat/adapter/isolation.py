@@ -47,11 +47,11 @@ class SharedPatch:
                 self.undo.close()
 
 
-class _ThisThread(threading.local):
+class _IsolationState(threading.local):
     callback: "_FrameCallback | None" = None
 
 
-_this_thread = _ThisThread()
+_this_thread = _IsolationState()
 
 
 @contextmanager

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from remat.adapter.recorder import Recorder
-from remat.plan.memory.measured import Mark, RecordedCall, Recording, Span
+from remat.plan.memory.measured import Mark, RecordedCall, RecordedSpan, Recording
 
-ENGINES = (Span.ENGINE, Span.RETAINING_ENGINE)
+ENGINES = (RecordedSpan.ENGINE, RecordedSpan.RETAINING_ENGINE)
 
 
-class Measurement:
+class StepRecording:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         # These storages are from before the first call. Each has its bytes, and whether the step surely made it.
@@ -33,11 +33,11 @@ class Measurement:
         if is_the_last and not self.recorder.backwards and not self.recorder.engine:
             self.recorder.close()
         elif not self.recorder.is_of_another_thread():
-            self.recorder.mark(Mark(Span.FREED, True, call))
+            self.recorder.mark(Mark(RecordedSpan.FREED, True, call))
 
     def recording(self, calls: Sequence[RecordedCall], backwards: int) -> Recording | None:
         """Return None unless it has all of the step's `backwards`. Another profiler may have cut it short."""
-        events, first = self.recorder.events, Mark(Span.FORWARD, True, 0)
+        events, first = self.recorder.events, Mark(RecordedSpan.FORWARD, True, 0)
         if first not in events or self.recorder.backwards != backwards:
             return None
         last = max(n for n, event in enumerate(events) if isinstance(event, Mark) and event.span in ENGINES)

@@ -47,11 +47,11 @@ def loads(content: bytes) -> Any:
         raise ValueError(repr(error)) from error
 
 
-class _Position(int):
+class _NodeIndex(int):
     """Stands for a node in the arguments of another."""
 
 
-def _records(positions: dict[fx.Node, _Position]) -> Iterator[tuple[Any, ...]]:
+def _records(positions: dict[fx.Node, _NodeIndex]) -> Iterator[tuple[Any, ...]]:
     stacks: dict[object, object] = {}  # equal ones are read back once
     for node in positions:
         meta = {key: value for key, value in node.meta.items() if key not in LEFT_OUT}
@@ -65,7 +65,7 @@ def _records(positions: dict[fx.Node, _Position]) -> Iterator[tuple[Any, ...]]:
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.positions = cache(lambda graph: {node: _Position(index) for index, node in enumerate(graph.nodes)})
+        self.positions = cache(lambda graph: {node: _NodeIndex(index) for index, node in enumerate(graph.nodes)})
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FakeTensor):
@@ -125,7 +125,7 @@ class _Unpickler(pickle.Unpickler):
     def graph(self, records: list[tuple[Any, ...]]) -> fx.Graph:
         nodes = self.nodes[graph := fx.Graph()] = []
         for op, target, name, *arguments, meta, _ in records:
-            args, kwargs = fx.node.map_aggregate(tuple(arguments), lambda a: nodes[a] if type(a) is _Position else a)
+            args, kwargs = fx.node.map_aggregate(tuple(arguments), lambda a: nodes[a] if type(a) is _NodeIndex else a)
             nodes.append(node := graph.create_node(op, target, name=name))  # which is slow to check arguments
             node.args, node.kwargs, node.meta = args, kwargs, meta
         for node, (*_, users) in zip(nodes, records):  # edits change their order, and passes follow it

@@ -21,7 +21,7 @@ from remat.adapter.dynamo import is_compiling, untraced
 from remat.adapter.interrupts import Interrupts
 from remat.adapter.isolation import SharedPatch
 from remat.adapter.lazy_tensor import LazyTensor
-from remat.plan.memory.measured import Event, Mark, Span
+from remat.plan.memory.measured import Event, Mark, RecordedSpan
 
 MARK = "remat mark "
 LONGEST_WAIT = 200_000  # allocations and frees with no compiled call or backward, after which no step is under way
@@ -98,7 +98,7 @@ class Recorder:
         return is_plain and not isinstance(tensor, LazyTensor) and tensor.device.type == self.device_type
 
     @contextmanager
-    def span(self, span: Span, call: int | None = None) -> Iterator[None]:
+    def span(self, span: RecordedSpan, call: int | None = None) -> Iterator[None]:
         self.busy += 1
         self.mark(Mark(span, True, call))
         try:
@@ -106,7 +106,7 @@ class Recorder:
         finally:
             self.mark(Mark(span, False, call))
             self.busy -= 1
-            if span is Span.FORWARD and self.real and self.is_open and self.interrupts is None:
+            if span is RecordedSpan.FORWARD and self.real and self.is_open and self.interrupts is None:
                 self.interrupts = Interrupts(self._close_if_abandoned)
 
     def _close_if_abandoned(self) -> None:
@@ -154,7 +154,7 @@ class Recorder:
         self.busy += 1
         sizes = [(local_bytes(leaf), not accumulates or leaf.grad is None) for leaf in _leaves(roots)]
         share = sum(size for size, new in sizes if new) / max(sum(size for size, _ in sizes), 1)
-        self.engine = Mark(Span.RETAINING_ENGINE if retains else Span.ENGINE, True, None, share)
+        self.engine = Mark(RecordedSpan.RETAINING_ENGINE if retains else RecordedSpan.ENGINE, True, None, share)
         self.mark(self.engine)
 
     @untraced
@@ -196,11 +196,11 @@ class _Owner:
         self.recorder.close()
 
 
-class _ThisThread(threading.local):
+class _RecorderState(threading.local):
     owner: _Owner | None = None
 
 
-_this_thread = _ThisThread()
+_this_thread = _RecorderState()
 
 
 def open_recorder() -> Recorder | None:
@@ -221,7 +221,7 @@ def close_recorder() -> None:
 @contextmanager
 def not_recorded() -> Iterator[None]:
     """What is allocated inside is no part of the step that this thread may be recording."""
-    with recorder.span(Span.COMPILATION) if (recorder := open_recorder()) else nullcontext():
+    with recorder.span(RecordedSpan.COMPILATION) if (recorder := open_recorder()) else nullcontext():
         yield
 
 

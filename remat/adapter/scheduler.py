@@ -39,12 +39,12 @@ def passes() -> dict[str, Any]:
     """Return the changes to Inductor's config. Any passes of the user's own still run."""
     config = torch._inductor.config
     return {
-        "_pre_fusion_custom_pass": _Pass(_before_fusion, config._pre_fusion_custom_pass),
-        "_post_fusion_custom_pass": _Pass(_after_fusion, config._post_fusion_custom_pass),
+        "_pre_fusion_custom_pass": _SchedulerHook(_before_fusion, config._pre_fusion_custom_pass),
+        "_post_fusion_custom_pass": _SchedulerHook(_after_fusion, config._post_fusion_custom_pass),
     }
 
 
-class _Pass(InConfig, _SchedulerPass):
+class _SchedulerHook(InConfig, _SchedulerPass):
     def __init__(self, action: Callable[[list[Any]], None], users_pass: Any) -> None:
         self.action, self.users_pass = action, users_pass
 

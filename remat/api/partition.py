@@ -13,7 +13,7 @@ from remat.compiler.setting import Setting
 from remat.options import PLANNING_OPTIONS, parse_options
 from remat.plan.budget import limit_of
 from remat.plan.stages import Stage
-from remat.plan.step import Part, StepModel, plan_step
+from remat.plan.step import SizedGraph, StepModel, plan_step
 from remat.reporting import latest
 from remat.reporting.messages import refusal
 from remat.reporting.model import GraphReport, variant_notes
@@ -35,7 +35,7 @@ def partitioner(**options: Any) -> PartitionFn:
         capacity = DeviceUsage(budget, program.torch_device, 0).capacity if budget.is_of_a_device else None
         while True:
             candidates = program.candidates(conditions)
-            model = StepModel({0: Part(candidates)}, [Stage(0)])
+            model = StepModel({0: SizedGraph(candidates)}, [Stage(0)])
             found = plan_step(model, limit_of(budget, model.baseline_peak, capacity))
             if not program.measure_within(found.peak_bytes, conditions.sizes):
                 break

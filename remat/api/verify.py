@@ -101,7 +101,7 @@ class _State:
         return changed
 
 
-class _Coordinator(Coordinator):
+class _VerifyingCoordinator(Coordinator):
     def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
         """The patterns that `verify` adds are not the user's, and are expected to be overruled."""
         own = self.options.keep == (EVERYTHING,)
@@ -114,7 +114,7 @@ class _Backend:
     """remat with a budget of its own. It also finds the state of a model that is hidden in a function."""
 
     def __init__(self, options: Options, state: _State) -> None:
-        self.options, self.state, self.coordinator = options, state, _Coordinator(options)
+        self.options, self.state, self.coordinator = options, state, _VerifyingCoordinator(options)
         self.tiled = False
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

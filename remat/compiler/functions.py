@@ -16,7 +16,7 @@ from remat.passes.fx.nodes import val
 from remat.passes.fx.sizes import Sizes
 
 if TYPE_CHECKING:
-    from remat.adapter.functions import Compiled
+    from remat.adapter.functions import CompiledFunction
 
 log = logging.getLogger("remat")
 
@@ -32,15 +32,15 @@ class Function(dict[tuple[int, ...], Boxed]):
         bodies = (body for body in module.modules() if isinstance(body, fx.GraphModule) and body is not module)
         nodes = [*module.graph.find_nodes(op="placeholder"), *(node for body in bodies for node in body.graph.nodes)]
         self.symbols = [symbol.expr for symbol in symbols_of(map(val, nodes))]
-        self._compiled: list[Compiled] = []
+        self._compiled: list[CompiledFunction] = []
 
-    def at(self, sizes: Sizes) -> "Compiled":
+    def at(self, sizes: Sizes) -> "CompiledFunction":
         return self._compiled_for(self._values(sizes))
 
     def _values(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes.values[symbol] for symbol in self.symbols)
 
-    def _compiled_for(self, values: tuple[int, ...]) -> "Compiled":
+    def _compiled_for(self, values: tuple[int, ...]) -> "CompiledFunction":
         from remat.adapter.functions import compile_function
 
         if not (found := next((each for each in self._compiled if each.holds_for(values)), None)):

@@ -10,7 +10,7 @@ from torch import fx
 
 from remat.adapter.aot import Boxed
 from remat.compiler.functions import Functions
-from remat.compiler.lowered import SIZES_KEPT, Conditions, FusedGraph, Loop, LoweredGraph
+from remat.compiler.lowered import SIZES_KEPT, Conditions, FusedGraph, LoweredGraph, LoweredLoop
 from remat.passes.analysis.legality import Legality
 from remat.passes.fx.clean import results
 from remat.passes.fx.nodes import REPEATS
@@ -21,11 +21,11 @@ from remat.passes.tiling.writer import STORED, Tile
 from remat.plan.cost.seconds import work_of
 from remat.plan.graph import Graph, Op, Plan, Work
 from remat.plan.search.frontier import Frontier
-from remat.runtime.loops import Position, TileLoop, positions_of
+from remat.runtime.loops import TileLoop, TilePosition, positions_of
 from remat.util.recent import Recent
 
 
-class _Kernels(NamedTuple):
+class _BodyKernels(NamedTuple):
     works: tuple[Work, ...]
     heaviest: str  # the target of one
 
@@ -34,10 +34,10 @@ class _Kernels(NamedTuple):
         return sum(work.runs * work.flops for work in self.works)
 
 
-class _Cost(NamedTuple):
+class _BodyCost(NamedTuple):
     workspace: int
-    own: _Kernels
-    repeated: _Kernels  # of the forward, in a loop of the backward
+    own: _BodyKernels
+    repeated: _BodyKernels  # of the forward, in a loop of the backward
 
 
 class _PlannedBody:
@@ -57,15 +57,15 @@ class _PlannedBody:
         return lambda inputs: forward(inputs)[0]
 
 
-class TiledLoop(Loop):
+class TiledLoop(LoweredLoop):
     def __init__(self, template: Template, layout: TileLoop, count: int, around: Facts, functions: Functions) -> None:
         self._template, self._layout, self._facts = template, replace(layout, count=count), around
         self._functions = functions
         self._planned: dict[Tile, _PlannedBody] = {}
-        self._costs: Recent[object, _Cost] = Recent(SIZES_KEPT)
+        self._costs: Recent[object, _BodyCost] = Recent(SIZES_KEPT)
         self._runners: dict[str, tuple[TiledLoop, TileLoop]] = {}  # by the layouts of the inputs
 
-    def _bodies(self, divides: bool = False) -> Mapping[Position, _PlannedBody]:
+    def _bodies(self, divides: bool = False) -> Mapping[TilePosition, _PlannedBody]:
         """Each takes long to trace at symbolic sizes, and most numbers of tiles are only costed."""
         tiles, on_cpu = self._template.tiles(self._layout.count, divides), self._facts.device.type == "cpu"
         for tile in tiles.values():
@@ -80,13 +80,13 @@ class TiledLoop(Loop):
             return replace(op, workspace=workspace, flops=own.flops, body=own.works)
         return replace(op, flops=repeated.flops, body=repeated.works, target=repeated.heaviest)
 
-    def _cost(self, sizes: Sizes) -> _Cost:
+    def _cost(self, sizes: Sizes) -> _BodyCost:
         length, count = sizes(self._template.length), self._layout.count
         bodies = self._bodies(divides=length % count == 0)
         runs = Counter(bodies[position] for position in positions_of(length, count))
         planned = {body: body.at(sizes) for body in dict.fromkeys(bodies.values())}
 
-        def kernels(repeated: bool) -> _Kernels:
+        def kernels(repeated: bool) -> _BodyKernels:
             found = [
                 (op, work_of(graph, op)._replace(runs=runs[body]))
                 for body, (graph, _) in planned.items()
@@ -94,10 +94,12 @@ class TiledLoop(Loop):
                 if runs[body] and (op.name in body.repeated) == repeated
             ]
             heaviest = max(((work.flops, work.bytes, op.target) for op, work in found), default=("",))[-1]
-            return _Kernels(tuple(work for _, work in found) or (Work(runs=0),), heaviest)
+            return _BodyKernels(tuple(work for _, work in found) or (Work(runs=0),), heaviest)
 
         others = (loop._cost(sizes).workspace for loop, _ in self._runners.values() if loop is not self)
-        return _Cost(max([*(plan.peak_bytes for _, plan in planned.values()), *others]), kernels(False), kernels(True))
+        return _BodyCost(
+            max([*(plan.peak_bytes for _, plan in planned.values()), *others]), kernels(False), kernels(True)
+        )
 
     def runner(self, sizes: Sizes, inputs: list[Any]) -> TileLoop:
         """The inputs may have other strides than were traced, as when one zero stands in for a gradient."""

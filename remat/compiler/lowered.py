@@ -76,7 +76,7 @@ class FusedGraph:
         return self._graphs.get((sizes, absent_tangents, facts.workspaces.affordable, is_compiled), lowered)
 
 
-class Loop:
+class LoweredLoop:
     """What a lowered graph needs of a loop over tiles."""
 
     def costed(self, op: Op, sizes: Sizes) -> Op:
@@ -94,7 +94,7 @@ class LoweredGraph:
     offload_to: str
     number: int = 0  # of its variants
     tiles: tuple[str, ...] = ()
-    loops: Mapping[str, Loop] = field(default_factory=dict)  # by the names of their ops
+    loops: Mapping[str, LoweredLoop] = field(default_factory=dict)  # by the names of their ops
     finest: "LoweredGraph | None" = None  # of those that share its `fused`, if that is another
     _variants: Recent[object, Variant] = field(default_factory=lambda: Recent(SIZES_KEPT))
     # For a graph that is retained and one that is not, these are the variants whose search serves the other sizes.

@@ -44,7 +44,7 @@ class Statements(NamedTuple):
     needs: frozenset[sympy.Symbol]  # Earlier statements have to have found these.
 
 
-class _Compiled(NamedTuple):
+class _CompiledKernel(NamedTuple):
     function: Function
     operands: list[Operand]
     writes_last: bool
@@ -84,7 +84,7 @@ class Kernels:
         return list(filter(None, map(self.lowering.op_nodes.__getitem__, self._kernels[index].members)))
 
     @cached_property
-    def _compiled(self) -> dict[int, _Compiled]:
+    def _compiled(self) -> dict[int, _CompiledKernel]:
         if (config := self._functions.config) is None:
             return {}
         from remat.adapter.inductor import tunes_products
@@ -99,7 +99,7 @@ class Kernels:
                 in_memory = {nodes[value] for value in (*op.inputs, *op.mutates)}
                 graph = function_graph([nodes[value] for value in op.outputs], in_memory, self.given, writes_last)
                 function = self._functions.of(graph, owns_outputs=not (bodies or op.mutates))
-                found[index] = _Compiled(function, graph.operands, writes_last)
+                found[index] = _CompiledKernel(function, graph.operands, writes_last)
             elif any(op_name(node.target) in SEEDED for body in bodies for node in body.graph.nodes):
                 raise RematError(
                     f"remat cannot compile {root.name}, which both draws numbers and finds a size from data."
@@ -182,7 +182,11 @@ class Kernels:
         return Statements(lines + ["del _"] * ("_" in results.values()), frozenset(found), frozenset(needs))
 
     def _function_call(
-        self, compiled: _Compiled, variables: Mapping[fx.Node, str], results: dict[fx.Node, str], dying: tuple[int, ...]
+        self,
+        compiled: _CompiledKernel,
+        variables: Mapping[fx.Node, str],
+        results: dict[fx.Node, str],
+        dying: tuple[int, ...],
     ) -> list[str]:
         printer, (function, operands, writes_last) = self.printer, compiled
         symbols = "".join(f"{symbol}, " for symbol in function.symbols)

@@ -17,7 +17,7 @@ from remat.offline.changes import Retraceable, with_changes
 from remat.offline.compare import Comparison, compared
 from remat.offline.device import device_named
 from remat.offline.fake_step import OnJoint
-from remat.offline.loop import Loop, loop_asked_for, optimizer_named
+from remat.offline.loop import TrainingLoop, loop_asked_for, optimizer_named
 from remat.offline.planning import Planning
 from remat.offline.request import DTYPES, Request, asks_for_nf4, autocast_dtype, count_given
 from remat.offline.saving import save
@@ -60,7 +60,7 @@ def analyze(
         parse_options(options),
         with_torchs_settings(device_named("cpu" if device is None else device)),
         optimizer_named(optimizer),
-        loop_asked_for(accumulate, optimizer_in_backward) or Loop.PLAIN,
+        loop_asked_for(accumulate, optimizer_in_backward) or TrainingLoop.PLAIN,
         autocast_dtype(autocast),
         count_given("lora", lora),
         asks_for_nf4(quantize),
@@ -183,5 +183,7 @@ class Analyzer:
                 break
         report = self.answer(request, planning)
         plans = comparison.plans(trace.calls).items()
-        pytorch = tuple(compared(report, planning.step.model(Fates(Loop.PLAIN, False)), *entry) for entry in plans)
+        pytorch = tuple(
+            compared(report, planning.step.model(Fates(TrainingLoop.PLAIN, False)), *entry) for entry in plans
+        )
         return replace(report, analysis=replace(report.analysis, pytorch=pytorch))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from remat.adapter.caches import settings_of_torch, store
-from remat.offline.step import Tiling
+from remat.offline.step import TracedTiling
 from remat.offline.trace import Obstacles, Outline, Trace
 from remat.plan.candidates import Variant, are_alike
 from remat.plan.cost.devices import Device
@@ -81,7 +81,7 @@ def _entry_of(trace: Trace) -> _Entry:
     return _Entry(trace.outline, [_packed(g.tilings()) for g in graphs.values()], list(map(trace.obstacles, graphs)))
 
 
-def _packed(tilings: Sequence[Tiling]) -> list[_Alike]:
+def _packed(tilings: Sequence[TracedTiling]) -> list[_Alike]:
     packed: list[_Alike] = []
     for before, (kept, trained) in zip([None, *tilings], tilings):
         if before and are_alike(before.kept.graph, kept.graph):
@@ -91,10 +91,10 @@ def _packed(tilings: Sequence[Tiling]) -> list[_Alike]:
     return packed
 
 
-def _unpacked(packed: Sequence[_Alike]) -> Iterator[Tiling]:
+def _unpacked(packed: Sequence[_Alike]) -> Iterator[TracedTiling]:
     numbers = count()
     for first, retained, others in packed:
         graph = replace(graph_of(first), retained=retained)
         for tiles, loops in (_Finer(first.tiles, {}), *others):
             ops = tuple(loops.get(index, op) for index, op in enumerate(graph.ops))
-            yield Tiling(Variant(replace(graph, ops=ops), tiles, next(numbers)), first.trained)
+            yield TracedTiling(Variant(replace(graph, ops=ops), tiles, next(numbers)), first.trained)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from remat.errors import RematError
 from remat.offline.device import device_named
-from remat.offline.loop import Loop, Parameter
-from remat.offline.step import Fates, PlainGraph, PlainStep, Tiling
+from remat.offline.loop import Parameter, TrainingLoop
+from remat.offline.step import Fates, PlainGraph, PlainStep, TracedTiling
 from remat.plan.candidates import Choice, Variant
 from remat.plan.check import InvalidPlanError, check
 from remat.plan.cost.devices import Device
 from remat.plan.cost.seconds import priced
 from remat.plan.graph import Action, Graph, Instruction, Plan
-from remat.plan.memory.gradients import Fate
+from remat.plan.memory.gradients import GradientUse
 from remat.plan.stages import Moment, Phase, Stage
 from remat.serialize.graph_file import STEP_FILE, fates_named, graph_of, graph_path, graphs_in
 from remat.serialize.migration import migrated, stage_of
@@ -32,7 +32,7 @@ class Captured(PlainGraph):
         self.moved = self.device.name != self.file.device
         self.live_fates = Fates(None, self.file.for_the_job or self.file.budget_bytes is None)
 
-    def _read(self, number: int) -> Tiling | None:
+    def _read(self, number: int) -> TracedTiling | None:
         if number >= len(self.file.tilings):
             return None
         record = read_tiling(self.path, self.file, number)
@@ -42,15 +42,15 @@ class Captured(PlainGraph):
             if self.file.device == "cpu":  # a GPU's sizes are rounded already
                 values = tuple(replace(value, bytes=self.device.allocation(value.bytes)) for value in values)
             graph = priced(Graph(values, graph.ops), self.device, self.file.offload_to_host)
-        return Tiling(Variant(replace(graph, retained=self.file.retained), record.tiles, number), record.trained)
+        return TracedTiling(Variant(replace(graph, retained=self.file.retained), record.tiles, number), record.trained)
 
     @property
-    def live_tiling(self) -> Tiling:
+    def live_tiling(self) -> TracedTiling:
         tiling = self.tiling(self.file.plan.tiling)
         assert tiling
         return tiling
 
-    def released(self, tiling: Tiling, fates: Fates) -> frozenset[int]:
+    def released(self, tiling: TracedTiling, fates: Fates) -> frozenset[int]:
         """A first plan may have guessed at that, with no fates to go by."""
         if fates == self.live_fates:
             return frozenset(record.value for record in tiling.trained if record.released)
@@ -94,11 +94,15 @@ class CapturedStep(PlainStep):
         self.live_plans = {index: (files[n], file.stages[index].plan if file else 0) for index, n in calls_made}
 
     @property
-    def live_loop(self) -> Loop:
+    def live_loop(self) -> TrainingLoop:
         seen = fates_named(name for record in self.gradients for name in record.fates)
-        if Fate.ADDED in seen:
-            return Loop.ACCUMULATE
-        return Loop.IN_BACKWARD if Fate.CONSUMED in seen and Fate.KEPT not in seen else Loop.PLAIN
+        if GradientUse.ADDED in seen:
+            return TrainingLoop.ACCUMULATE
+        return (
+            TrainingLoop.IN_BACKWARD
+            if GradientUse.CONSUMED in seen and GradientUse.KEPT not in seen
+            else TrainingLoop.PLAIN
+        )
 
 
 def load(path: Path, device: Device | None) -> CapturedStep:

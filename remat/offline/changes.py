@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from remat.errors import RematError
-from remat.offline.loop import Loop, Optimizer
+from remat.offline.loop import Optimizer, TrainingLoop
 from remat.offline.planning import Planning
 from remat.offline.request import Request
 from remat.plan.budget import Budget
@@ -39,7 +39,9 @@ class Edit(NamedTuple):
 AUTO = Edit("--budget auto", "", lambda r: r.with_options(budget=Budget("auto")))
 FUSED = Edit("--optimizer adamw-fused", "", lambda r: replace(r, optimizer=Optimizer.ADAMW_FUSED))
 EIGHT_BIT = Edit("--optimizer adamw-8bit", "moments in 8 bits", lambda r: replace(r, optimizer=Optimizer.ADAMW_8BIT))
-IN_BACKWARD = Edit("--optimizer-in-backward", "no clipping by norm", lambda r: replace(r, loop=Loop.IN_BACKWARD))
+IN_BACKWARD = Edit(
+    "--optimizer-in-backward", "no clipping by norm", lambda r: replace(r, loop=TrainingLoop.IN_BACKWARD)
+)
 LAZY = Edit("--lazy-outputs", "read outputs before the backward", lambda r: r.with_options(lazy_outputs=True))
 TO_HOST = Edit("--offload host", "", lambda r: r.with_options(offload="host"))
 TO_DISK = Edit(f"--offload {SOME_DIRECTORY}", "", lambda r: r.with_options(offload=SOME_DIRECTORY))
@@ -51,14 +53,14 @@ def with_changes(
     """The report of `first`, which is the planning for `request`, with what would make it fit if it does not."""
     if fits(report := first.report):
         return report
-    search = _Search(first, request, plan, target)
+    search = _ChangeSearch(first, request, plan, target)
     changes = tuple(search.changes())
     notes = search.notes + ["No change that was tried makes it fit."] * (not changes)
     return replace(report, notes=(*report.notes, *notes), analysis=replace(report.analysis, changes=changes))
 
 
 @dataclass
-class _Search:
+class _ChangeSearch:
     first: Planning
     request: Request
     plan: Callable[[Request], Planning]
@@ -80,7 +82,7 @@ class _Search:
             AUTO: has_size and not request.options.budget.is_for_the_job,
             FUSED: has_size and request.optimizer is Optimizer.ADAMW,
             LAZY: target and target.lazy_bytes and not request.options.lazy_outputs,
-            IN_BACKWARD: request.loop is Loop.PLAIN and request.optimizer is not Optimizer.NONE,
+            IN_BACKWARD: request.loop is TrainingLoop.PLAIN and request.optimizer is not Optimizer.NONE,
             EIGHT_BIT: has_size and request.optimizer in (Optimizer.ADAMW, Optimizer.ADAMW_FUSED),
             TO_HOST if request.device.type == "cuda" else TO_DISK: target and not request.options.offload,
         }
@@ -129,7 +131,7 @@ class _Search:
 
     def _with_smaller_batch(self, edits: list[Edit]) -> Change | None:
         """Shrinks the batch by as much as the step is too large, until it fits. A share would shrink with it."""
-        accumulating = replace(self._edited(edits), loop=Loop.ACCUMULATE)
+        accumulating = replace(self._edited(edits), loop=TrainingLoop.ACCUMULATE)
         whole = batch = self.target.batch if self.target else 0
         if whole < 2 or accumulating.options.budget.kind == "share":
             return None
@@ -158,11 +160,11 @@ class _Search:
 
 
 def _micro_batches(request: Request, whole: int, batch: int) -> Edit:
-    instead = ", in place of --optimizer-in-backward" * (request.loop is Loop.IN_BACKWARD)
+    instead = ", in place of --optimizer-in-backward" * (request.loop is TrainingLoop.IN_BACKWARD)
     return Edit(
         f"--batch {batch} --accumulate",
         f"{ceil(whole / batch)} micro-batches{instead}",
-        lambda request: replace(request, batch=batch, loop=Loop.ACCUMULATE),
+        lambda request: replace(request, batch=batch, loop=TrainingLoop.ACCUMULATE),
     )
 
 

@@ -11,7 +11,7 @@ from remat.errors import OptionError, RematError
 from remat.offline.configs import is_config
 from remat.offline.device import device_named
 from remat.offline.largest import LARGEST, largest
-from remat.offline.loop import Loop, loop_asked_for, optimizer_named
+from remat.offline.loop import TrainingLoop, loop_asked_for, optimizer_named
 from remat.offline.outputs import check_outputs
 from remat.offline.request import Request, asks_for_nf4, autocast_dtype, count_given, dtype_named
 from remat.options import Options, parse_options
@@ -78,7 +78,7 @@ def _refuse(args: Namespace, flags: tuple[str, ...], why: str) -> None:
             raise OptionError(f"--{flag.replace('_', '-')} {why}.")
 
 
-def _loop(args: Namespace) -> Loop | None:
+def _loop(args: Namespace) -> TrainingLoop | None:
     return loop_asked_for(args.accumulate, args.optimizer_in_backward)
 
 
@@ -141,7 +141,7 @@ def _request(args: Namespace, options: Options, is_hf: bool) -> Request:
         options,
         device,
         optimizer_named(args.optimizer),
-        _loop(args) or Loop.PLAIN,
+        _loop(args) or TrainingLoop.PLAIN,
         autocast_dtype(args.autocast),
         count_given("--lora", args.lora),
         asks_for_nf4(args.quantize),

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from itertools import accumulate
 
 from remat.errors import OptionError
-from remat.offline.loop import Loop, Optimizer, Parameter
+from remat.offline.loop import Optimizer, Parameter, TrainingLoop
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.plan.candidates import Choice
 from remat.plan.check import check
@@ -47,7 +47,7 @@ class Occupancy:
     device: Device
     budget: Budget
     optimizer: Optimizer
-    loop: Loop
+    loop: TrainingLoop
     resident_bytes: int
     trained: Sequence[Parameter]
 
@@ -57,7 +57,7 @@ class Occupancy:
 
     @property
     def accumulated_bytes(self) -> int:
-        return self.trained_bytes if self.loop is Loop.ACCUMULATE else 0
+        return self.trained_bytes if self.loop is TrainingLoop.ACCUMULATE else 0
 
     @property
     def total(self) -> int | None:
@@ -116,7 +116,7 @@ class Occupancy:
 
     def with_hooks(self, stages: Sequence[Stage], choices: Mapping[int, Choice]) -> list[Stage]:
         """With what the optimizer's hooks take beyond each plan, which a live run would measure."""
-        if self.loop is not Loop.IN_BACKWARD:
+        if self.loop is not TrainingLoop.IN_BACKWARD:
             return list(stages)
         excess = {
             index: self.peak_in_hooks(choice) - choice.plan.backward_peak_bytes for index, choice in choices.items()
@@ -126,7 +126,7 @@ class Occupancy:
 
     def memory(self, peak: int, calls: Sequence[Choice], capacity: Capacity | None) -> DeviceMemory:
         """`peak` is that of a micro-batch with these calls, over any gradients that it adds to."""
-        if self.loop is not Loop.IN_BACKWARD:
+        if self.loop is not TrainingLoop.IN_BACKWARD:
             temporaries = self.optimizer.temporary_bytes([parameter.bytes for parameter in self.trained], self.device)
             update = self.trained_bytes + temporaries if self.optimizer is not Optimizer.NONE else 0
         else:  # the peak of several calls has the hooks in it
@@ -174,9 +174,9 @@ class Occupancy:
     def _optimizer_is_the_peak(self, memory: DeviceMemory) -> str:
         start = "The optimizer's own step is the peak, and no budget lowers that: its gradients and temporaries take"
         cure = "AdamW(fused=True) has no temporaries (--optimizer adamw-fused)."
-        if self.loop is Loop.IN_BACKWARD:
+        if self.loop is TrainingLoop.IN_BACKWARD:
             start = "The optimizer's own step is the peak: with its temporaries in a hook, the backward takes"
-        elif self.loop is Loop.PLAIN:
+        elif self.loop is TrainingLoop.PLAIN:
             cure += " Stepping each parameter in a hook also frees the gradients (--optimizer-in-backward)."
         own, step = size_text(memory.optimizer_step_bytes), size_text(memory.peak_bytes)
         return f"{start} {own}, against {step} for the step. {cure}"

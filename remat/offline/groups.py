@@ -13,7 +13,7 @@ from remat.adapter.autograd import in_backward
 from remat.adapter.fsdp import FsdpGroup
 from remat.adapter.isolation import tree_map_only
 from remat.offline.layers import blocks_of
-from remat.offline.sharding import Event, Group, Layout, Sharded
+from remat.offline.sharding import Event, Layout, Sharded, ShardGroup
 
 
 def usual_groups(models: Sequence[nn.Module]) -> list[FsdpGroup]:
@@ -86,7 +86,7 @@ class Groups:
         """A call that the backward did not reach is no stage."""
         events = [event._replace(stage=min(event.stage, stages - 1)) for event in self.events]
         groups = [
-            Group([_sharded(group, *entry) for entry in group.parameters], group.reshards) for group in self.groups
+            ShardGroup([_sharded(group, *entry) for entry in group.parameters], group.reshards) for group in self.groups
         ]
         return Layout(groups, events, max(group.gpus for group in self.groups), returned_bytes)
 

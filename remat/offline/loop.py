@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from remat.errors import OptionError
 from remat.plan.cost.devices import Device
-from remat.plan.memory.gradients import Fate
+from remat.plan.memory.gradients import GradientUse
 
 FLOAT_BYTES = 4
 # bitsandbytes gives each block of a moment a scale in fp32, and leaves the moments of small parameters in fp32.
@@ -26,12 +26,12 @@ class Parameter(NamedTuple):
         return self.elements * self.itemsize
 
 
-class Loop(Enum):
+class TrainingLoop(Enum):
     """Each with the fates that it gives a gradient."""
 
-    PLAIN = frozenset({Fate.KEPT})
-    ACCUMULATE = frozenset({Fate.KEPT, Fate.ADDED})  # by the first micro-batch, and by the others
-    IN_BACKWARD = frozenset({Fate.CONSUMED})
+    PLAIN = frozenset({GradientUse.KEPT})
+    ACCUMULATE = frozenset({GradientUse.KEPT, GradientUse.ADDED})  # by the first micro-batch, and by the others
+    IN_BACKWARD = frozenset({GradientUse.CONSUMED})
 
 
 class Optimizer(StrEnum):
@@ -74,14 +74,14 @@ def optimizer_named(name: object) -> Optimizer:
     raise OptionError(f"unknown optimizer {name!r}. The optimizers are {', '.join(Optimizer)}.")
 
 
-def loop_asked_for(accumulate: object, optimizer_in_backward: object) -> Loop | None:
+def loop_asked_for(accumulate: object, optimizer_in_backward: object) -> TrainingLoop | None:
     """None if neither is set."""
     accumulates, in_backward = _flag("accumulate", accumulate), _flag("optimizer_in_backward", optimizer_in_backward)
     if accumulates and in_backward:
         raise OptionError(
             "choose either to accumulate or to run the optimizer in the backward, which leaves no gradient to add to."
         )
-    return Loop.ACCUMULATE if accumulates else Loop.IN_BACKWARD if in_backward else None
+    return TrainingLoop.ACCUMULATE if accumulates else TrainingLoop.IN_BACKWARD if in_backward else None
 
 
 def _flag(name: str, given: object) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from remat.offline.checkpointing import checkpointed
 from remat.offline.device import Occupancy
-from remat.offline.loop import Loop, Optimizer
+from remat.offline.loop import Optimizer, TrainingLoop
 from remat.offline.step import Fates, PlainStep
 from remat.plan.budget import Budget, Limit, limit_of
 from remat.plan.candidates import Choice
@@ -32,7 +32,7 @@ def reported_peak(model: StepModel, plans: Mapping[int, Plan]) -> int:
 class Planning:
     """Nothing is searched until it is asked for."""
 
-    def __init__(self, step: PlainStep, budget: Budget, optimizer: Optimizer, loop: Loop, subject: str) -> None:
+    def __init__(self, step: PlainStep, budget: Budget, optimizer: Optimizer, loop: TrainingLoop, subject: str) -> None:
         self.step, self.subject = step, subject
         self.occupancy = Occupancy(step.device, budget, optimizer, loop, step.resident_bytes, step.trained)
         self.budget = self.occupancy.step_budget()
@@ -75,7 +75,7 @@ class Planning:
 
     def _last_peak(self, choices: Choices) -> int:
         """Of the last micro-batch. It frees the gradients that it adds, even if its plans are made to keep them."""
-        if self.occupancy.loop is not Loop.ACCUMULATE or self.fates.for_the_job:
+        if self.occupancy.loop is not TrainingLoop.ACCUMULATE or self.fates.for_the_job:
             return max(self.peak(choices), self.model.peak(plans_of(choices)))
         later = self.fates._replace(for_the_job=True)
         replanned = cache(
@@ -161,7 +161,7 @@ class Planning:
     def could_fit(self) -> bool:
         """If the step took nothing but its gradients. This searches for no plan."""
         occupancy = self.occupancy
-        gradients = 0 if occupancy.loop is Loop.IN_BACKWARD else occupancy.trained_bytes
+        gradients = 0 if occupancy.loop is TrainingLoop.IN_BACKWARD else occupancy.trained_bytes
         if occupancy.budget.kind == "bytes" and gradients > occupancy.budget.amount:
             return False
         return occupancy.memory(gradients - occupancy.accumulated_bytes, [], occupancy.capacity).fits

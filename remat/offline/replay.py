@@ -6,7 +6,7 @@ from pathlib import Path
 from remat.errors import RematError
 from remat.offline.captured import CapturedStep, load
 from remat.offline.changes import with_changes
-from remat.offline.loop import Loop, Optimizer
+from remat.offline.loop import Optimizer, TrainingLoop
 from remat.offline.planning import Planning
 from remat.offline.request import Request
 from remat.offline.step import Fates
@@ -14,7 +14,7 @@ from remat.options import Options
 from remat.plan.budget import Budget
 from remat.plan.check import InvalidPlanError
 from remat.plan.cost.devices import Device
-from remat.plan.memory.gradients import Fate
+from remat.plan.memory.gradients import GradientUse
 from remat.plan.step import StepPlan
 from remat.reporting.report import Report
 from remat.serialize.graph_file import STEP_FILE
@@ -22,11 +22,11 @@ from remat.serialize.schema import StepFile
 from remat.util.units import size_text
 
 
-class _Replay(Planning):
+class _CapturedPlanning(Planning):
     step: CapturedStep
 
     def __init__(
-        self, step: CapturedStep, budget: Budget | None, optimizer: Optimizer, loop: Loop | None, subject: str
+        self, step: CapturedStep, budget: Budget | None, optimizer: Optimizer, loop: TrainingLoop | None, subject: str
     ):
         """None stands for the captured budget or loop."""
         live = Fates(loop, step.first.live_fates.for_the_job)
@@ -39,7 +39,7 @@ class _Replay(Planning):
         return (
             self.limit.bytes == self.step.whole.budget_bytes
             and self.occupancy.loop is self.step.live_loop
-            and self.fates.loop is not Loop.IN_BACKWARD
+            and self.fates.loop is not TrainingLoop.IN_BACKWARD
             and all(
                 not graph.moved
                 and graph.released(graph.live_tiling, self.fates) == graph.released(graph.live_tiling, graph.live_fates)
@@ -69,7 +69,7 @@ class _Replay(Planning):
             notes += [*step.migrated.notes, *(step.migrated.notes_for_another_loop if self.fates.loop else ())]
         elif self.fates.loop and not any(record.fates for record in step.gradients):
             notes.append("No backward had run when this was captured, so no parameter is taken to be shared.")
-        if self.fates.loop and (buffered := step.bytes_with(Fate.BUFFERED, self.fates)):
+        if self.fates.loop and (buffered := step.bytes_with(GradientUse.BUFFERED, self.fates)):
             notes.append(
                 f"{size_text(buffered)} of gradients are not freed as they leave: in the captured step, several calls "
                 "shared them or `autograd.grad` returned them."
@@ -89,7 +89,7 @@ def analyze_files(
     budget: Budget | None,
     device: Device | None,
     optimizer: Optimizer = Optimizer.ADAMW,
-    loop: Loop | None = None,
+    loop: TrainingLoop | None = None,
 ) -> Report:
     """With the live run's budget, device and loop, which are the defaults, this gives the live run's plans."""
     step = load(path, device)
@@ -98,12 +98,14 @@ def analyze_files(
             graph.live_choice(0)  # This refuses a damaged plan before other tilings take up memory.
     if budget is None and device and device.memory_bytes:
         budget = Budget("auto")
-    first = _Replay(step, budget, optimizer, loop, f"{path} on {step.device.name}")
+    first = _CapturedPlanning(step, budget, optimizer, loop, f"{path} on {step.device.name}")
     asked = Request(Options(budget=first.occupancy.budget), step.device, optimizer, first.occupancy.loop)
 
     def plan(request: Request) -> Planning:
         new_budget = budget if request.options == asked.options else request.options.budget
-        return _Replay(step, new_budget, request.optimizer, loop if request.loop is asked.loop else request.loop, "")
+        return _CapturedPlanning(
+            step, new_budget, request.optimizer, loop if request.loop is asked.loop else request.loop, ""
+        )
 
     try:
         return with_changes(first, asked, plan, None)

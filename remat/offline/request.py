@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from remat.errors import OptionError
-from remat.offline.loop import Loop, Optimizer
+from remat.offline.loop import Optimizer, TrainingLoop
 from remat.options import Options
 from remat.plan.cost.devices import Device
 
@@ -22,7 +22,7 @@ class Request:
     options: Options
     device: Device
     optimizer: Optimizer
-    loop: Loop
+    loop: TrainingLoop
     autocast: str | None = None  # a key of DTYPES
     lora: int | None = None
     nf4: bool = False

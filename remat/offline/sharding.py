@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from remat.offline.loop import Parameter
 from remat.offline.step import PlainStep
-from remat.plan.stages import Cost, Stage
+from remat.plan.stages import CallCost, Stage
 from remat.serialize.schema import GradientsRecord
 from remat.util.units import size_text
 
@@ -30,7 +30,7 @@ class Sharded(NamedTuple):
         return Parameter(-(-self.rows // gpus) * self.row_elements, self.itemsize)
 
 
-class Group(NamedTuple):
+class ShardGroup(NamedTuple):
     """The parameters of one call of `fully_shard`."""
 
     parameters: Sequence[Sharded]
@@ -48,13 +48,13 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    groups: Sequence[Group]
+    groups: Sequence[ShardGroup]
     events: Sequence[Event]  # in the forward's order
     gpus: int  # that the model was sharded over, or 1
     returned_bytes: int  # of the outputs that the model's caller gets
 
 
-class _Sizes(NamedTuple):
+class _GroupBytes(NamedTuple):
     """Of a group, in bytes."""
 
     gathered: int
@@ -63,9 +63,9 @@ class _Sizes(NamedTuple):
     shards: int  # of the gradients
 
     @staticmethod
-    def of(group: Group, gpus: int) -> "_Sizes":
+    def of(group: ShardGroup, gpus: int) -> "_GroupBytes":
         trained = [p for p in group.parameters if p.is_trained]
-        return _Sizes(
+        return _GroupBytes(
             sum(p.shard(gpus).elements * gpus * p.gathered_itemsize for p in group.parameters),
             sum(p.rows * p.row_elements * p.gathered_itemsize for p in trained),
             sum(p.shard(gpus).elements * gpus * p.reduced_itemsize for p in trained),
@@ -112,7 +112,7 @@ class _Buffers:
 
     def __init__(self, layout: Layout, gpus: int, on_gloo: bool) -> None:
         self.groups, self.gpus = layout.groups, gpus
-        self.sizes = [_Sizes.of(group, gpus) for group in layout.groups]
+        self.sizes = [_GroupBytes.of(group, gpus) for group in layout.groups]
         self.copies = 2 if on_gloo else 1  # of a collective's buffer while it runs: gloo works on one of its own
         self.events: defaultdict[int, list[Event]] = defaultdict(list)
         for event in layout.events:
@@ -154,7 +154,7 @@ class _Buffers:
         peaks.append(own + self._live())
         self.gradients += stage.gradient_bytes
         peaks += [(0 if event.is_outermost else beside) + self._backward_of(event) for event in events[before:]]
-        fixed = Cost(*stage.fixed[:2], max(peaks))
+        fixed = CallCost(*stage.fixed[:2], max(peaks))
         return replace(stage, fixed=fixed, gradient_bytes=self.new_shards)
 
     def _backward_of(self, event: Event) -> float:

@@ -7,14 +7,14 @@ from functools import cache, cached_property, partial
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from remat.offline.loop import Loop, Parameter
+from remat.offline.loop import Parameter, TrainingLoop
 from remat.plan.candidates import Candidates, Choice, Variant, are_alike
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Plan
-from remat.plan.memory.gradients import Fate, is_released
+from remat.plan.memory.gradients import GradientUse, is_released
 from remat.plan.search.timeline import replanned_for
 from remat.plan.stages import Moment, Stage
-from remat.plan.step import Part, StepModel
+from remat.plan.step import SizedGraph, StepModel
 from remat.reporting.model import GraphReport, variant_notes
 from remat.serialize.graph_file import fates_named
 from remat.serialize.schema import GradientsRecord, TrainedRecord
@@ -23,18 +23,18 @@ from remat.serialize.schema import GradientsRecord, TrainedRecord
 class Fates(NamedTuple):
     """Turns the fates that gradients were seen to have into those to plan for."""
 
-    loop: Loop | None  # None for the captured one
+    loop: TrainingLoop | None  # None for the captured one
     for_the_job: bool
 
-    def of(self, names: Iterable[str]) -> frozenset[Fate]:
+    def of(self, names: Iterable[str]) -> frozenset[GradientUse]:
         captured = fates_named(names)
-        return captured if self.loop is None else self.loop.value | (captured & {Fate.BUFFERED})
+        return captured if self.loop is None else self.loop.value | (captured & {GradientUse.BUFFERED})
 
     def release(self, names: Iterable[str]) -> bool:
         return is_released(self.of(names), self.for_the_job)
 
 
-class Tiling(NamedTuple):
+class TracedTiling(NamedTuple):
     kept: Variant  # with no gradient released, and no `finest`
     trained: Sequence[TrainedRecord]
 
@@ -42,12 +42,12 @@ class Tiling(NamedTuple):
 class PlainGraph:
     """One graph of a step in each of its tilings, priced for a device."""
 
-    def __init__(self, name: str, device: Device, tiling: Callable[[int], Tiling | None]) -> None:
+    def __init__(self, name: str, device: Device, tiling: Callable[[int], TracedTiling | None]) -> None:
         """`tiling` gives None past the last."""
         self.name, self.device, self.tiling = name, device, cache(tiling)
         self._kept = cache(self._with_its_finest)
 
-    def released(self, tiling: Tiling, fates: Fates) -> frozenset[int]:
+    def released(self, tiling: TracedTiling, fates: Fates) -> frozenset[int]:
         """The inputs whose gradients are."""
         return frozenset(record.value for record in tiling.trained if fates.release(record.fates))
 
@@ -62,7 +62,7 @@ class PlainGraph:
             return replace(tiling.kept, finest=self._kept(number + 1).finest or self._kept(number + 1))
         return tiling.kept
 
-    def tilings(self) -> list[Tiling]:
+    def tilings(self) -> list[TracedTiling]:
         return list(filter(None, takewhile(bool, map(self.tiling, count()))))
 
     def _variant(self, fates: Fates, number: int) -> Variant | None:
@@ -125,11 +125,11 @@ class PlainStep:
         stages = [
             replace(s, gradient_bytes=max(s.gradient_bytes - freed[n], 0)) for n, s in enumerate(self.kept_stages)
         ]
-        parts = {number: Part(graph.candidates(fates)) for number, graph in self.graphs.items()}
+        parts = {number: SizedGraph(graph.candidates(fates)) for number, graph in self.graphs.items()}
         return StepModel(parts, stages, self.order)
 
-    def bytes_with(self, fate: Fate, fates: Fates) -> int:
+    def bytes_with(self, fate: GradientUse, fates: Fates) -> int:
         return sum(record.bytes for record in self.gradients if fate in fates.of(record.fates))
 
     def accumulated_bytes(self, fates: Fates) -> int:
-        return self.bytes_with(Fate.ADDED, fates) if fates.for_the_job else 0
+        return self.bytes_with(GradientUse.ADDED, fates) if fates.for_the_job else 0

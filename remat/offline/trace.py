@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 
 from remat.offline.loop import Parameter
 from remat.offline.sharding import Layout, sharded
-from remat.offline.step import Fates, PlainGraph, PlainStep, Tiling
+from remat.offline.step import Fates, PlainGraph, PlainStep, TracedTiling
 from remat.plan.candidates import Choice
 from remat.plan.cost.devices import Device
 from remat.plan.stages import Moment, Stage
@@ -47,7 +47,7 @@ class Trace:
 
     outline: Outline
     device: Device
-    tiling: Callable[[int, int], Tiling | None]  # by the graph's number and its own
+    tiling: Callable[[int, int], TracedTiling | None]  # by the graph's number and its own
     obstacles: Callable[[int], Obstacles]
 
     @cached_property

@@ -8,7 +8,7 @@ from remat.capture import fates_of, first_calls, gradient_records, kept_stages, 
 from remat.compiler.program import Variants
 from remat.offline.fake_step import FakeStep, OnJoint
 from remat.offline.request import Request
-from remat.offline.step import Tiling
+from remat.offline.step import TracedTiling
 from remat.offline.trace import PEAK_BITS, GraphFacts, Obstacles, Outline, Trace
 from remat.plan.stages import uncompiled_bytes
 from remat.plan.step import Choices
@@ -38,12 +38,12 @@ class FreshTrace(Trace):
     def _variants(self, number: int) -> Variants:
         return self.calls[number].graph.program.variants(self.calls[number].conditions)
 
-    def _tiling(self, number: int, tiling: int) -> Tiling | None:
+    def _tiling(self, number: int, tiling: int) -> TracedTiling | None:
         if not (lowered := self._variants(number).lowered(tiling)):
             return None
         call = self.calls[number]
         variant = replace(lowered.at(call.conditions), finest=None, nearby=None)
-        return Tiling(variant, trained_records(call, lowered, self.fates[number]))
+        return TracedTiling(variant, trained_records(call, lowered, self.fates[number]))
 
     def _obstacles(self, number: int) -> Obstacles:
         self._tiling(number, 1)  # they are found as tiles are

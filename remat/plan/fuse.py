@@ -40,7 +40,7 @@ class Kernel:
 
 
 def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
-    chooser = _Chooser(graph, device)
+    chooser = _KernelChooser(graph, device)
     chooser.store_what_pays(range(graph.boundary), set())
     saved = chooser.cheapest_to_save()
     forward = chooser.forward_order(saved)
@@ -155,7 +155,7 @@ def _may_join(fused: Graph, index: int, later: list[int]) -> bool:
     return is_plain and is_read and (is_inlined or (is_small and extra <= small))
 
 
-class _Chooser:
+class _KernelChooser:
     def __init__(self, graph: Graph, device: Device) -> None:
         self.graph, self.device = graph, device
         self.stored = {index for index in range(len(graph.values)) if self._must_be_stored(index)}
@@ -225,7 +225,7 @@ class _Chooser:
         rerun_cost = np.full(len(graph.ops), math.inf)
         for index, op in enumerate(graph.ops):
             inlinable = op.fusion is Fusion.INLINE and not op.ban and not op.ordered
-            if op.backward and inlinable and known.issuperset(op.inputs) and self._hoistable(op):
+            if op.backward and inlinable and known.issuperset(op.inputs) and self._can_join_forward(op):
                 early.append(index)
                 known.update(op.outputs)
             elif op.backward:
@@ -240,7 +240,7 @@ class _Chooser:
     def _is_backward_call(self, index: int) -> bool:
         return self.graph.ops[index].backward and self.graph.ops[index].fusion is Fusion.OPAQUE
 
-    def _hoistable(self, op: Op) -> bool:
+    def _can_join_forward(self, op: Op) -> bool:
         """A backward op that reads no gradient may run in the forward, if it makes a mask smaller than its input."""
         (value,) = op.outputs
         smaller = any(self.graph.values[v].bytes > self.graph.values[value].bytes for v in op.inputs)
@@ -265,11 +265,11 @@ class _Chooser:
         return passes * value.bytes / self.device.bytes_per_second
 
     def forward_order(self, saved: set[int]) -> list[int]:
-        """The forward's ops, with each hoisted backward op right after the last op that it reads from."""
+        """The forward's ops, with each backward op that it runs right after the last op that it reads from."""
         graph = self.graph
-        hoisted = self._ancestors([graph.producer[v] for v in saved if v in graph.producer], range(graph.boundary))
+        moved = self._ancestors([graph.producer[v] for v in saved if v in graph.producer], range(graph.boundary))
         position = {index: index for index in range(graph.boundary)}
-        for index in hoisted:
+        for index in moved:
             inputs = graph.ops[index].inputs
             position[index] = max((position[graph.producer[v]] for v in inputs if v in graph.producer), default=-1)
         return sorted(position, key=lambda index: (position[index], index))

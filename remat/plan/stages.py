@@ -10,7 +10,7 @@ import numpy as np
 from remat.plan.graph import Plan
 
 
-class Cost(NamedTuple):
+class CallCost(NamedTuple):
     """The memory and time that one call of a graph takes under a plan."""
 
     forward_peak_bytes: float
@@ -19,11 +19,11 @@ class Cost(NamedTuple):
     seconds: float = 0.0
 
     @staticmethod
-    def of(plan: Plan) -> "Cost":
-        return Cost(plan.forward_peak_bytes, plan.held_bytes, plan.backward_peak_bytes, plan.seconds)
+    def of(plan: Plan) -> "CallCost":
+        return CallCost(plan.forward_peak_bytes, plan.held_bytes, plan.backward_peak_bytes, plan.seconds)
 
 
-NOTHING = Cost(0, 0, 0)
+NOTHING = CallCost(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Stage:
     """A call of a graph, or the uncompiled code between two calls."""
 
     graph: int | None  # A step's graphs are numbered in the order of their first calls.
-    fixed: Cost = NOTHING  # It was measured to take this beyond its graph's plan.
+    fixed: CallCost = NOTHING  # It was measured to take this beyond its graph's plan.
     output_bytes: float = 0  # The caller may hold these until `backward()` returns.
     gradient_bytes: float = 0  # The parameters keep these from the end of its backward on.
     retained: bool = False  # What it holds stays live after its backward.
@@ -39,7 +39,7 @@ class Stage:
 
     def grown(self, factor: float) -> "Stage":
         """Return it for inputs that are larger by `factor`. Uncompiled code is not trusted to shrink with them."""
-        fixed = Cost(*(size * max(factor, 1) for size in self.fixed[:3]))
+        fixed = CallCost(*(size * max(factor, 1) for size in self.fixed[:3]))
         return replace(self, fixed=fixed, output_bytes=self.output_bytes * factor)
 
 
@@ -110,9 +110,9 @@ class Moments:
         counts = np.array([own * self._is_forward, self._holding(is_member), own * self._is_backward])
         return costs[:, :3] @ counts[:, self._start :]
 
-    def peak(self, costs: Mapping[int, Cost]) -> int:
+    def peak(self, costs: Mapping[int, CallCost]) -> int:
         """Return the highest memory, given the cost of each call by the index of its stage."""
-        calls: dict[Cost, list[int]] = {}
+        calls: dict[CallCost, list[int]] = {}
         for stage, cost in costs.items():
             calls.setdefault(cost, []).append(stage)
         total = self.fixed + sum(self.memory(found, np.array([cost], dtype=float))[0] for cost, found in calls.items())

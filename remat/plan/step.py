@@ -12,8 +12,8 @@ from remat.plan.budget import Limit
 from remat.plan.candidates import Candidates, Choice, Search
 from remat.plan.graph import Action, Plan
 from remat.plan.memory.fragmentation import requests_of
-from remat.plan.search.allotment import Group, allot
-from remat.plan.stages import NOTHING, Cost, Moment, Moments, Stage
+from remat.plan.search.allotment import CallGroup, allot
+from remat.plan.stages import NOTHING, CallCost, Moment, Moments, Stage
 
 NEGLIGIBLE = (
     1 / 128
@@ -24,20 +24,20 @@ Choices = dict[int, Choice]  # Each call has one, by the index of its stage.
 
 
 @dataclass(frozen=True)
-class Part:
+class SizedGraph:
     """One graph of a step at one set of sizes."""
 
     candidates: Candidates
     growth: float = 1  # Its real inputs are expected to be larger by this factor, and to need another trace.
 
-    def cost(self, plan: Plan) -> Cost:
+    def cost(self, plan: Plan) -> CallCost:
         if self.growth == 1:
-            return Cost.of(plan)
-        forward, held, backward, seconds = (size * self.growth for size in Cost.of(plan))
+            return CallCost.of(plan)
+        forward, held, backward, seconds = (size * self.growth for size in CallCost.of(plan))
         gradients = self.candidates.untiled.parameter_gradient_bytes  # These do not grow with the inputs.
-        return Cost(forward, held, max(backward - gradients * (self.growth - 1), held), seconds)
+        return CallCost(forward, held, max(backward - gradients * (self.growth - 1), held), seconds)
 
-    def cost_with_host(self, choice: Choice) -> Cost:
+    def cost_with_host(self, choice: Choice) -> CallCost:
         """Larger inputs take the device longer, and not the host."""
         cost = self.cost(choice.plan)
         return cost._replace(seconds=max(cost.seconds, self.candidates.seconds(choice)))
@@ -47,7 +47,7 @@ class Part:
 class StepModel:
     """All that decides the plans of a step, as plain data."""
 
-    parts: Mapping[int, Part]  # Stages name these by their numbers.
+    parts: Mapping[int, SizedGraph]  # Stages name these by their numbers.
     stages: Sequence[Stage]
     order: Sequence[Moment] = ()  # What this leaves out is taken to run forward, and then back.
     start: int = 0  # The moments before this one are past, so no plan can change their memory.
@@ -60,7 +60,7 @@ class StepModel:
     may_stand_alone: bool = True  # If the step is one call, that may be all of it.
 
     @cached_property
-    def calls(self) -> dict[int, Part]:
+    def calls(self) -> dict[int, SizedGraph]:
         return {index: self.parts[stage.graph] for index, stage in enumerate(self.stages) if stage.graph is not None}
 
     @cached_property
@@ -104,7 +104,7 @@ def plan_step(model: StepModel, limit: Limit, finds_slack: bool = True) -> StepP
     that has found it for a larger step can keep that.
     """
     while True:
-        choices = _Chooser(model, limit.bytes).choose()
+        choices = _PlanChooser(model, limit.bytes).choose()
         peak, capacity = model.peak(plans_of(choices)), limit.capacity
         if not (finds_slack and capacity and capacity.allocator):
             return StepPlan(choices, peak, limit)
@@ -115,7 +115,7 @@ def plan_step(model: StepModel, limit: Limit, finds_slack: bool = True) -> StepP
         limit = replace(limit, capacity=lower)
 
 
-class _Chooser:
+class _PlanChooser:
     def __init__(self, model: StepModel, limit: int | None) -> None:
         self.model, self.limit = model, limit
         self.open = {index: part for index, part in model.calls.items() if index not in model.chosen}
@@ -162,11 +162,11 @@ class _Chooser:
             if (number := model.stages[index].graph) not in offers:
                 found = self._worth_offering(self.open[index].candidates.in_step(search), search)
                 offers[number] = found, np.array(list(map(self.open[index].cost_with_host, found)), dtype=float)
-        groups = [Group(calls, offers[model.stages[calls[0]].graph][1]) for calls in members]
-        made: dict[Cost, list[int]] = {}
+        groups = [CallGroup(calls, offers[model.stages[calls[0]].graph][1]) for calls in members]
+        made: dict[CallCost, list[int]] = {}
         for index, plan in model.chosen.items():
             made.setdefault(model.calls[index].cost(plan), []).append(index)
-        groups += [Group(calls, np.array([cost], dtype=float)) for cost, calls in made.items()]
+        groups += [CallGroup(calls, np.array([cost], dtype=float)) for cost, calls in made.items()]
         picks = allot(model.moments, groups, self.limit and self.limit - model.held_bytes, holds_least)
         return {i: offers[model.stages[i].graph][0][pick] for calls, pick in zip(members, picks) for i in calls}
 

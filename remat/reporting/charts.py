@@ -20,7 +20,7 @@ LEAST_SECONDS, LEAST_EXTRA_TIME = 1e-9, 0.01
 FAR_ABOVE = 1.5  # a budget beyond this many times the highest peak would flatten the chart
 
 
-class Mark(NamedTuple):
+class ChartPoint(NamedTuple):
     x: float
     y: float
     label: str
@@ -35,8 +35,8 @@ class Chart:
     areas: list[tuple[str, str]] = field(default_factory=list)  # a kind and its polygon, to be drawn in order
     line: str = ""
     bound: str = ""  # a line too
-    marks: list[Mark] = field(default_factory=list)
-    budget: Mark | None = None
+    marks: list[ChartPoint] = field(default_factory=list)
+    budget: ChartPoint | None = None
     backward_x: float = 0  # where the backward begins
 
 
@@ -81,7 +81,7 @@ def _memory_chart(title: str, usage: MemoryByKind, seconds: float, top: float, b
         title,
         [(value / seconds * WIDTH, seconds_text(value) if value else "0") for value in _round_values(seconds)],
         [(HEIGHT * (1 - share), label) for share, label in _size_ticks(top)],
-        budget=Mark(0, HEIGHT * (1 - budget / top), f"budget {size_text(budget)}") if budget else None,
+        budget=ChartPoint(0, HEIGHT * (1 - budget / top), f"budget {size_text(budget)}") if budget else None,
         backward_x=usage.ends[usage.backward_start] / seconds * WIDTH,
     )
     edges = np.concatenate([[0], usage.ends / seconds * WIDTH])
@@ -93,7 +93,7 @@ def _memory_chart(title: str, usage: MemoryByKind, seconds: float, top: float, b
     for kind, stack in reversed(list(zip(KINDS, usage.memory[:, drawn].cumsum(axis=0)))):
         chart.areas.append((kind, _points(xs, [HEIGHT, *np.repeat(HEIGHT * (1 - stack / top), 2), HEIGHT])))
     peak = int(total.argmax())
-    chart.marks = [Mark(edges[peak], HEIGHT * (1 - total[peak] / top), f"peak {peak_text(total[peak])}")]
+    chart.marks = [ChartPoint(edges[peak], HEIGHT * (1 - total[peak] / top), f"peak {peak_text(total[peak])}")]
     return chart
 
 
@@ -111,9 +111,9 @@ def frontier_chart(
     right = max(highest, budget) * RIGHT_MARGIN
     top = max(LEAST_EXTRA_TIME, *(plan.extra_time for plan in everyone)) * HEADROOM
 
-    def mark(plan: Point | PyTorchPlan | Outcome, style: str, prefix: str = "") -> Mark:
+    def mark(plan: Point | PyTorchPlan | Outcome, style: str, prefix: str = "") -> ChartPoint:
         label = f"{prefix}{peak_text(plan.peak_bytes)}, +{plan.extra_time:.1%} time"
-        return Mark(plan.peak_bytes / right * WIDTH, HEIGHT * (1 - plan.extra_time / top), label, style)
+        return ChartPoint(plan.peak_bytes / right * WIDTH, HEIGHT * (1 - plan.extra_time / top), label, style)
 
     ours = [mark(point, "chosen" if point.chosen else "tiled" if point.tiled else "plan") for point in points]
     theirs = [mark(plan, "pytorch", f"PyTorch at {plan.activation_memory_budget:g}: ") for plan in pytorch]
@@ -125,5 +125,5 @@ def frontier_chart(
         line=_points([point.x for point in ours], [point.y for point in ours]),
         bound=_points([peak / right * WIDTH for peak, _ in bound], [HEIGHT * (1 - time / top) for _, time in bound]),
         marks=sorted([*ours, *theirs], key=lambda point: point.style == "chosen"),
-        budget=Mark(budget / right * WIDTH, 0, "budget") if budget else None,
+        budget=ChartPoint(budget / right * WIDTH, 0, "budget") if budget else None,
     )

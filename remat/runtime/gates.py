@@ -60,7 +60,7 @@ class _Run:
                 self.backward.close()
 
 
-class _Call:
+class _GatedCall:
     """What the gates of one call share. Autograd owns each run, so that an exception frees it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -70,7 +70,7 @@ class _Call:
 
 class Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, positions: Sequence[int], *tensors: Any) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: _GatedCall, positions: Sequence[int], *tensors: Any) -> tuple[torch.Tensor, ...]:
         """After the segment's inputs comes the next gate's last, empty output, so that autograd runs this one first."""
         ctx.remat_call, ctx.positions, ctx.is_last = call, positions, tensors[-1] is None
         ctx.set_materialize_grads(False)
@@ -89,7 +89,7 @@ def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) ->
 
     def call(*args: Any) -> Any:
         inputs, following = list(args), None
-        shared = _Call(args[last_first[0][1][0]].device)
+        shared = _GatedCall(args[last_first[0][1][0]].device)
         with torch.enable_grad():  # The call may turn gradients on inside itself.
             for positions, indices in last_first:
                 *aliases, following = Gate.apply(shared, positions, *(args[index] for index in indices), following)
@@ -100,7 +100,7 @@ def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) ->
     return call
 
 
-def through_gates(backward: Backward, call: _Call | None, count: int) -> list[Any]:
+def through_gates(backward: Backward, call: _GatedCall | None, count: int) -> list[Any]:
     """The `count` results of a backward's own node: None, if the gates of a `call` will deliver them.
 
     For a second derivative, AOTAutograd has to see the gradients, to raise its error if they are differentiated.
@@ -127,7 +127,7 @@ def is_gate(node: Node | None) -> bool:
     return hasattr(node, "remat_call")
 
 
-def look_through(node: Node | None) -> tuple[list[Node | None], _Call | None]:
+def look_through(node: Node | None) -> tuple[list[Node | None], _GatedCall | None]:
     """Where the gradients of a node's inputs go, in their order; and whose gates they pass on the way, if any."""
     sources, call, beyond = [], None, {}
     for source, number in node.next_functions if node else ():

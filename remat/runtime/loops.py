@@ -25,7 +25,7 @@ class Result(NamedTuple):
     start: float = 0  # of that sum, or of a maximum or a minimum
 
 
-class Position(NamedTuple):
+class TilePosition(NamedTuple):
     """All that the sizes of a tile depend on, and so which body it runs."""
 
     is_long: bool  # it has one position of the remainder
@@ -33,8 +33,8 @@ class Position(NamedTuple):
     is_last: bool
 
 
-def positions_of(length: int, count: int) -> list[Position]:
-    return [Position(index < length % count, index == 0, index == count - 1) for index in range(count)]
+def positions_of(length: int, count: int) -> list[TilePosition]:
+    return [TilePosition(index < length % count, index == 0, index == count - 1) for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class TileLoop:
     inputs: tuple[Cut | None, ...]  # None for one that every tile reads whole
     results: tuple[Result, ...]
     count: int = 0
-    bodies: Mapping[Position, Callable[[list[Any]], Sequence[torch.Tensor]]] = field(
+    bodies: Mapping[TilePosition, Callable[[list[Any]], Sequence[torch.Tensor]]] = field(
         default_factory=dict, compare=False, repr=False
     )
 
@@ -82,7 +82,7 @@ class TileLoop:
                 tile(whole, result.cut).copy_(part)
 
 
-def _tile(position: Position, start: int, end: int, tensor: torch.Tensor, cut: Cut | None) -> torch.Tensor:
+def _tile(position: TilePosition, start: int, end: int, tensor: torch.Tensor, cut: Cut | None) -> torch.Tensor:
     if cut is None:
         return tensor
     low = 0 if position.is_first else cut.lead + start * cut.step

@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from remat.plan.graph import Graph, Kind, Op, Override, Unit, Value, Work
-from remat.plan.memory.gradients import Fate
+from remat.plan.memory.gradients import GradientUse
 from remat.serialize.schema import KernelRecord, OpRecord, Record, TilingRecord, TrainedRecord, ValueRecord
 from remat.util.files import write_atomically
 
 STEP_FILE = "step.json"
 ATTRIBUTES = {"wish": "override"}  # the planner's names for fields, where they differ from the file's
-FATES = {"kept": Fate.KEPT, "added": Fate.ADDED, "consumed": Fate.CONSUMED, "buffered": Fate.BUFFERED}
+FATES = {
+    "kept": GradientUse.KEPT,
+    "added": GradientUse.ADDED,
+    "consumed": GradientUse.CONSUMED,
+    "buffered": GradientUse.BUFFERED,
+}
 
 
 def graph_path(directory: Path, number: int) -> Path:
@@ -37,11 +42,11 @@ def _fields(source: object, record: type[Record]) -> dict[str, Any]:
     return {name: getattr(source, ATTRIBUTES.get(name, name)) for name in record.model_fields}
 
 
-def names_of(fates: Set[Fate]) -> tuple[str, ...]:
+def names_of(fates: Set[GradientUse]) -> tuple[str, ...]:
     return tuple(name for name, fate in FATES.items() if fate in fates)
 
 
-def fates_named(names: Iterable[str]) -> frozenset[Fate]:
+def fates_named(names: Iterable[str]) -> frozenset[GradientUse]:
     return frozenset(map(FATES.__getitem__, names))
 
 

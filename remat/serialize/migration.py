@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from remat.plan.graph import Graph, Kind
-from remat.plan.stages import Cost, Stage
+from remat.plan.stages import CallCost, Stage
 from remat.serialize.schema import GradientsRecord, GraphOutline, StageRecord, StepFile
 
 ITEMSIZES = {"bfloat16": 2, "float16": 2, "float64": 8}  # Any other dtype is taken to have 4 bytes.
@@ -43,7 +43,7 @@ def migrated(
 
 def stage_of(record: StageRecord) -> Stage:
     """Early files have the gradients that wait for a later share apart from the rest of a backward's peak."""
-    fixed = Cost(record.forward_peak_bytes, record.held_bytes, record.backward_peak_bytes + record.waiting_bytes)
+    fixed = CallCost(record.forward_peak_bytes, record.held_bytes, record.backward_peak_bytes + record.waiting_bytes)
     return Stage(record.graph, fixed, record.output_bytes, record.left_bytes, record.retained, record.shares_plan)
 
 

@@ -40,14 +40,14 @@ def read_tiling(path: Path, outline: GraphOutline, number: int) -> TilingRecord:
 
 
 @contextmanager
-def _reader(path: Path, start: int = 0) -> Iterator["_Reader"]:
+def _reader(path: Path, start: int = 0) -> Iterator["_FileReader"]:
     try:
         if path.stat().st_size > schema.MOST_FILE_BYTES:
             raise RematError(f"{path} is over the limit of {size_text(schema.MOST_FILE_BYTES)} for a graph file.")
         if not path.is_file():
             raise RematError(f"{path} is not a regular file.")
         with path.open(encoding="utf-8-sig", newline="") as file:
-            yield _Reader(path, Stream(file, start), has_format=start > 0)
+            yield _FileReader(path, Stream(file, start), has_format=start > 0)
     except OSError as error:
         raise RematError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -62,7 +62,7 @@ def _validator(annotation: Any) -> Callable[[Any], Any]:
     return TypeAdapter(annotation, config=None if is_record else Record.model_config).validate_python
 
 
-class _Reader:
+class _FileReader:
     def __init__(self, path: Path, stream: Stream, has_format: bool) -> None:
         self.path, self.stream, self.has_format, self.held_bytes = path, stream, has_format, 0
 

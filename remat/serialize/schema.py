@@ -157,7 +157,7 @@ class _File(Record):
         return self
 
 
-class _Graph(_File):
+class _GraphFile(_File):
     format: Literal["remat-graph"]
     name: Text
     device: Text
@@ -172,11 +172,11 @@ class _Graph(_File):
         return [self.plan, *self.other_plans]
 
 
-class GraphFile(_Graph):
+class GraphFile(_GraphFile):
     tilings: Annotated[list[TilingRecord], Tilings]
 
 
-class GraphOutline(_Graph):
+class GraphOutline(_GraphFile):
     """A graph file as it is read: each tiling has been checked, and is replaced by its position in the text."""
 
     tilings: Annotated[list[int], Tilings]

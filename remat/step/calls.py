@@ -21,7 +21,7 @@ from remat.passes.fx.nodes import val
 from remat.passes.joint.gradients import gradients_of
 from remat.passes.joint.unused_outputs import outputs_behind_gradients
 from remat.plan.memory.gradients import SMALLEST_SEGMENT
-from remat.plan.memory.measured import Span
+from remat.plan.memory.measured import RecordedSpan
 from remat.runtime import gates
 from remat.runtime.calls import NodeHooks, without_unused_gradients
 from remat.runtime.schedule import FREED, SavedValues
@@ -35,11 +35,11 @@ _numbers = itertools.count(2)  # Compiled autograd takes 0 and 1 for constants.
 _calls: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
 
-class _ThisThread(threading.local):
+class _CallState(threading.local):
     call: Call | None = None  # It is on its way through AOTAutograd's own code to the forward.
 
 
-_this_thread = _ThisThread()
+_this_thread = _CallState()
 
 
 @fx.node.has_side_effect  # It has to stay in its graph even if no input gets a gradient.
@@ -96,7 +96,7 @@ class Runner:
         measurement = call.step and call.step.measurement
         if not measurement:
             return self._run(call, args)
-        with measurement.recorder.span(Span.FORWARD, call.number):
+        with measurement.recorder.span(RecordedSpan.FORWARD, call.number):
             return self._run(call, args)
 
     def _run(self, call: Call, args: Sequence[Any]) -> Any:
@@ -169,7 +169,7 @@ class Runner:
         measurement = call.step and call.step.measurement
 
         def run() -> gates.Backward:
-            with measurement.recorder.span(Span.BACKWARD, call.number) if measurement else nullcontext():
+            with measurement.recorder.span(RecordedSpan.BACKWARD, call.number) if measurement else nullcontext():
                 backward = without_unused_gradients(self._ready(call, inputs, conditions.retained, through is not None))
                 yield {}  # The call has begun.
                 result = backward(inputs)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from remat.plan.candidates import Candidates, Variant
 from remat.plan.giving_back import restricted
 from remat.plan.stages import Moment, Phase, Stage, completed
-from remat.plan.step import Part, StepModel, StepPlan, plan_step
+from remat.plan.step import SizedGraph, StepModel, StepPlan, plan_step
 from remat.step.graph import PlannedCall
 from remat.step.models import ROOMY
 from remat.step.running import Call, Step
@@ -69,7 +69,7 @@ def plan(model: StepModel, found: StepPlan, step: Step) -> Lower | None:
     return Lower(lower, calls | earlier) if lower.peak_bytes < found.peak_bytes else None
 
 
-def _part_of(planned: PlannedCall, available: frozenset[str]) -> Part:
+def _part_of(planned: PlannedCall, available: frozenset[str]) -> SizedGraph:
     saved, offloaded, states = ({int(name[1:]) for name in available if name[0] == kind} for kind in "vhr")
     code = planned.lowered.fused.code(planned.conditions.sizes, planned.conditions.absent_tangents)
     copied = {weight for weight, name in code.marked_weights.items() if name in available - planned.schedule.originals}
@@ -77,7 +77,7 @@ def _part_of(planned: PlannedCall, available: frozenset[str]) -> Part:
     graph = planned.choice.variant.graph
     unchecked = {index for index in range(graph.boundary) if not code.weights(index) <= checked}
     variant = Variant(restricted(graph, saved, offloaded, states, unchecked))
-    return Part(Candidates(lambda number: None if number else variant))
+    return SizedGraph(Candidates(lambda number: None if number else variant))
 
 
 def apply(lower: Lower, step: Step) -> None:

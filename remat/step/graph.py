@@ -15,7 +15,7 @@ from remat.plan.check import check
 from remat.plan.graph import Plan
 from remat.plan.memory.gradients import segments_of
 from remat.plan.search.timeline import replanned_for
-from remat.plan.stages import Cost
+from remat.plan.stages import CallCost
 from remat.runtime.schedule import Schedule
 from remat.step.model_call import Strategy
 from remat.step.observe.frame import Frame
@@ -98,7 +98,7 @@ class PlannedCall:
     @property
     def with_spare(self) -> Plan:
         """This has the figures that the call really takes."""
-        forward, held, backward = (int(size) + self.spare_bytes for size in Cost.of(self.plan)[:3])
+        forward, held, backward = (int(size) + self.spare_bytes for size in CallCost.of(self.plan)[:3])
         return replace(self.plan, forward_peak_bytes=forward, held_bytes=held, backward_peak_bytes=backward)
 
     @cached_property

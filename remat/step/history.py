@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from remat.plan.budget import Capacity, Limit
-from remat.plan.stages import NOTHING, Cost, Phase, Stage
+from remat.plan.stages import NOTHING, CallCost, Phase, Stage
 from remat.step.graph import CompiledGraph, PlannedCall
 from remat.step.observe.backward import ObservedBackwards
 from remat.step.observe.gradients import ParameterHistory
@@ -27,7 +27,7 @@ class KnownStep:
     latest: list[PlannedCall]  # These are its calls as it last ran.
     largest: list[PlannedCall]  # These are its calls at the largest sizes that it has had.
     sized: list[PlannedCall]  # These are its calls at the sizes that `fixed` is for.
-    fixed: list[Cost]  # This has what each stage takes beyond any plan.
+    fixed: list[CallCost]  # This has what each stage takes beyond any plan.
     observed: ObservedBackwards | None = None
     measured_peak: int | None = None  # with the accumulated gradients
     measurements: int = 0
@@ -70,7 +70,7 @@ class KnownStep:
         self.forecasts.clear()
         self.limit_at_largest, self.slack_is_current = None, False
 
-    def estimate(self, fixed: list[Cost]) -> None:
+    def estimate(self, fixed: list[CallCost]) -> None:
         self.fixed, self.sized = fixed, self.latest
         self.forget_plans()
 
@@ -82,7 +82,7 @@ class KnownStep:
         if growth > SAME_SIZE or (self.is_provisional and (growth * SAME_SIZE > 1 or not self.measurements)):
             self.fixed, self.sized, self.is_provisional = found, self.latest, not is_typical
         elif is_more:
-            self.fixed, self.sized = [Cost(*map(max, new, old)) for new, old in zip(found, self.fixed)], self.latest
+            self.fixed, self.sized = [CallCost(*map(max, new, old)) for new, old in zip(found, self.fixed)], self.latest
         else:
             self.is_provisional |= is_less and growth * SAME_SIZE > 1
         self.measurements, self.steps_unmeasured = self.measurements + 1, 0
@@ -156,7 +156,7 @@ def _need(step: KnownStep) -> tuple[int, ...]:
     return len(step.latest), bool(step.retained), step.last_seen
 
 
-def inherited(like: KnownStep | None, first_size: int, calls: int) -> list[Cost]:
+def inherited(like: KnownStep | None, first_size: int, calls: int) -> list[CallCost]:
     """Until a step is measured, its uncompiled code is taken to be that of another which began `like` it."""
     fixed = [NOTHING] * (2 * calls + 1)
     if like:

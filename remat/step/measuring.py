@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from remat.adapter import autograd
-from remat.adapter.measurement import Measurement
+from remat.adapter.measurement import StepRecording
 from remat.adapter.recorder import Recorder
 from remat.plan.memory.measured import RecordedCall, measured
-from remat.plan.stages import Cost, Phase, Stage
+from remat.plan.stages import CallCost, Phase, Stage
 from remat.reporting.messages import not_measurable
 from remat.step.graph import PlannedCall
 from remat.step.history import NOISE_BYTES, SAME_SIZE, KnownStep
@@ -31,7 +31,7 @@ class Measurer:
         self.job, self.misses, self.recorder_type = job, misses, Recorder
         self.highest_peak = 0  # Each step counts as it was measured, or else as it was planned.
 
-    def step_starts(self, step: Step, first: PlannedCall, args: Sequence[Any]) -> Measurement | None:
+    def step_starts(self, step: Step, first: PlannedCall, args: Sequence[Any]) -> StepRecording | None:
         known, call, device = step.known, current_call.get(), first.graph.program.torch_device
         if device.type == "cuda" and self.recorder_type.real:
             step.counters = _counters(device)
@@ -47,7 +47,7 @@ class Measurer:
             if may_be_over and step.forecast.graphs_fit:
                 self.misses.may_be_over(step.forecast)
             return None
-        measurement = Measurement(self.recorder_type(device.type))
+        measurement = StepRecording(self.recorder_type(device.type))
         # The inputs of a whole step that have no history are the batch, which no budget counts.
         is_part = first.graph.frame.scope is Scope.PART
         measurement.add_earlier(arg for arg in args if isinstance(arg, torch.Tensor) and (is_part or arg.grad_fn))
@@ -134,14 +134,14 @@ class Measurer:
         return peak if is_seen else None
 
 
-def _estimated(step: Step) -> list[Cost]:
+def _estimated(step: Step) -> list[CallCost]:
     """Without a recording, uncompiled code is taken to hold what autograd has saved and what it gave to the calls."""
     costs, seen = [], set[int]()
     for index in range(2 * len(step.calls) + 1):
         found = step.made_outside.get(index, {}) | step.observed.saved.get(index, {})
         held, largest = sum(size for key, size in found.items() if key not in seen), max(found.values(), default=0)
         seen |= found.keys()
-        costs.append(Cost(held + largest, held, held + BACKWARD_COPIES * largest))
+        costs.append(CallCost(held + largest, held, held + BACKWARD_COPIES * largest))
     return costs
 
 
@@ -151,7 +151,7 @@ def _recorded(call: PlannedCall, recorder: Recorder) -> RecordedCall:
     is_typical = recorder.real and not graph.is_captured and (graph.has_run or recorder.device_type == "cpu")
     tangents = graph.program.tangent_bytes(conditions.sizes)
     absent = graph.program.tangent_bytes(conditions.sizes, conditions.absent_tangents)
-    return RecordedCall(Cost.of(call.with_spare) if is_typical else None, tangents - absent)
+    return RecordedCall(CallCost.of(call.with_spare) if is_typical else None, tangents - absent)
 
 
 def _counters(device: torch.device) -> tuple[int, int]:

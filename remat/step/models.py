@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from remat.compiler.lowered import Conditions
-from remat.plan.stages import NOTHING, Cost, Phase, Stage
-from remat.plan.step import Part, StepModel
+from remat.plan.stages import NOTHING, CallCost, Phase, Stage
+from remat.plan.step import SizedGraph, StepModel
 from remat.step.graph import CompiledGraph, PlannedCall, Values
 from remat.step.history import KnownStep, size_of
 from remat.step.observe.frame import RestOfStep, Scope
@@ -31,15 +31,15 @@ class Expected(NamedTuple):
 AnyCall = PlannedCall | Expected
 
 
-def part_of(call: AnyCall) -> Part:
-    return Part(call.graph.program.candidates(call.conditions), call.growth if isinstance(call, Expected) else 1)
+def part_of(call: AnyCall) -> SizedGraph:
+    return SizedGraph(call.graph.program.candidates(call.conditions), call.growth if isinstance(call, Expected) else 1)
 
 
 def size_at(graph: CompiledGraph, conditions: Conditions) -> int:
     return graph.program.candidates(conditions).baseline.forward_peak_bytes
 
 
-def size_of_parts(parts: Iterable[Part]) -> int:
+def size_of_parts(parts: Iterable[SizedGraph]) -> int:
     return round(sum(part.candidates.baseline.forward_peak_bytes * part.growth for part in parts))
 
 
@@ -47,7 +47,7 @@ def size_of_parts(parts: Iterable[Part]) -> int:
 class Guess:
     """What is assumed of a step that has not run."""
 
-    fixed: Sequence[Cost]  # Another step that began alike took this.
+    fixed: Sequence[CallCost]  # Another step that began alike took this.
     rest: RestOfStep | None = None
 
 
@@ -95,13 +95,13 @@ def model_of(
 def _guessed(stages: list[Stage], guess: Guess) -> list[Stage]:
     fixed = list(guess.fixed)
     if rest := guess.rest:
-        fixed[0], fixed[-1] = Cost(0, rest.held_bytes, 0), Cost(rest.later_bytes, 0, 0)
+        fixed[0], fixed[-1] = CallCost(0, rest.held_bytes, 0), CallCost(rest.later_bytes, 0, 0)
     return [replace(stage, fixed=cost) for stage, cost in zip(stages, fixed)]
 
 
 def _with_gradients(
     stages: list[Stage],
-    parts: Sequence[Part],
+    parts: Sequence[SizedGraph],
     events: Sequence[Event],
     basis: KnownStep | Guess,
     history: GradientHistory,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from remat.adapter import autograd
-from remat.adapter.measurement import Measurement
+from remat.adapter.measurement import StepRecording
 from remat.plan.budget import Limit
 from remat.plan.stages import Moment, Phase, Stage
 from remat.runtime.schedule import SavedValues
@@ -133,7 +133,7 @@ class Step:
     latest_reached: int = -1
     in_backward: bool = False
     piled_bytes: int = 0  # A pipeline's earlier micro-batches have left these behind.
-    measurement: Measurement | None = None
+    measurement: StepRecording | None = None
     observed: Any = None  # This has what its autograd graphs have shown, if they have been read.
     # Each stage of uncompiled code has given the next call storages of these sizes, by their ids.
     made_outside: dict[int, dict[int, int]] = field(default_factory=dict)

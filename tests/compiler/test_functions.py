@@ -121,7 +121,7 @@ def test_an_optimizer_in_hooks_gets_each_gradient_after_the_last_read_of_its_par
 
 
 def test_a_kind_of_wrapper_line_that_is_not_known_is_an_error():
-    reader = allocations._Reader(type("Graph", (), {"graph_inputs": {}, "graph_input_names": []}))
+    reader = allocations._WrapperReader(type("Graph", (), {"graph_inputs": {}, "graph_input_names": []}))
     with pytest.raises(remat.RematError, match="AllocFromPoolLine"):
         reader.read(type("AllocFromPoolLine", (), {})())
 

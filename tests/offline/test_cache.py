@@ -13,7 +13,7 @@ from remat.adapter import inductor
 from remat.adapter.caches import store
 from remat.offline import cache
 from remat.offline.analysis import Analyzer
-from remat.offline.loop import Loop, Optimizer
+from remat.offline.loop import Optimizer, TrainingLoop
 from remat.offline.request import Request
 from remat.offline.targets import Target
 from remat.options import Options
@@ -22,7 +22,7 @@ from tests.offline.jobs import analyze
 from tests.offline.llamas import hf_target
 from tests.offline.test_changes import wide_head
 
-REQUEST = Request(Options(budget="min", compiler="eager"), DEVICES["cpu"], Optimizer.ADAMW, Loop.PLAIN)
+REQUEST = Request(Options(budget="min", compiler="eager"), DEVICES["cpu"], Optimizer.ADAMW, TrainingLoop.PLAIN)
 
 
 def answer(identity="a head", request=REQUEST):

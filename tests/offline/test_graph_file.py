@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import remat
 from remat.offline import captured
 from remat.offline.device import device_named
-from remat.offline.loop import Loop, Optimizer
+from remat.offline.loop import Optimizer, TrainingLoop
 from remat.offline.replay import analyze_files
 from remat.options import parse_budget
 from remat.serialize import reading, schema, stream
@@ -86,7 +86,7 @@ def test_a_capture_gives_the_plans_and_the_jobs_peak_of_its_own_loop(tmp_path, j
 def test_a_capture_of_one_loop_gives_the_plans_of_another(tmp_path, job, budget, captured_loop):
     options = {"budget": budget, "compiler": "eager"}
     remat.analyze(*job(), capture=tmp_path, optimizer="none", **LOOPS[captured_loop], **options)
-    for name, loop in (("accumulate", Loop.ACCUMULATE), ("hooks", Loop.IN_BACKWARD)):
+    for name, loop in (("accumulate", TrainingLoop.ACCUMULATE), ("hooks", TrainingLoop.IN_BACKWARD)):
         traced = remat.analyze(*job(), **LOOPS[name], **options)
         replayed = analyze_files(tmp_path, None, None, loop=loop)
         assert (plans(replayed), replayed.budget_bytes) == (plans(traced), traced.budget_bytes)

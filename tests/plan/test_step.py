@@ -8,13 +8,13 @@ from remat.plan.budget import Limit
 from remat.plan.candidates import Candidates, Variant
 from remat.plan.giving_back import restricted
 from remat.plan.graph import Action, Kind
-from remat.plan.search.allotment import Group, allot
-from remat.plan.stages import Cost, Moment, Moments, Phase, Stage
-from remat.plan.step import Part, StepModel, plan_step
+from remat.plan.search.allotment import CallGroup, allot
+from remat.plan.stages import CallCost, Moment, Moments, Phase, Stage
+from remat.plan.step import SizedGraph, StepModel, plan_step
 from tests.plan.graphs import chain
 
 # Each has a forward peak, held bytes, a backward peak and seconds.
-SAVING, RECOMPUTING = Cost(10, 10, 12, 1.0), Cost(4, 1, 12, 2.0)
+SAVING, RECOMPUTING = CallCost(10, 10, 12, 1.0), CallCost(4, 1, 12, 2.0)
 
 
 def order(text):
@@ -23,7 +23,7 @@ def order(text):
 
 
 def picks(costs, limit, **options):
-    groups = [Group([index], np.array(offers, dtype=float)) for index, offers in enumerate(costs)]
+    groups = [CallGroup([index], np.array(offers, dtype=float)) for index, offers in enumerate(costs)]
     return allot(Moments([Stage(0)] * len(costs)), groups, limit, **options)
 
 
@@ -36,7 +36,7 @@ def stack(depth=8):
 
 def part(graph=None):
     variant = Variant(graph or stack())
-    return Part(Candidates(lambda number: None if number else variant))
+    return SizedGraph(Candidates(lambda number: None if number else variant))
 
 
 def test_every_call_but_the_last_adds_what_it_holds():
@@ -70,7 +70,7 @@ def test_each_call_has_its_own_plan_and_the_last_ones_keep_most():
 
 
 def test_memory_goes_to_the_call_that_saves_most_time_with_it():
-    assert picks([[SAVING, Cost(4, 1, 12, 9.0)], [SAVING, RECOMPUTING], [SAVING, RECOMPUTING]], 1 + 10 + 12) == [
+    assert picks([[SAVING, CallCost(4, 1, 12, 9.0)], [SAVING, RECOMPUTING], [SAVING, RECOMPUTING]], 1 + 10 + 12) == [
         0,
         1,
         0,
@@ -78,7 +78,7 @@ def test_memory_goes_to_the_call_that_saves_most_time_with_it():
 
 
 def test_a_call_whose_step_is_unknown_holds_little_even_at_a_higher_peak():
-    assert picks([[SAVING, Cost(4, 1, 15, 2.0)]], 100, holds_least=True) == [1]
+    assert picks([[SAVING, CallCost(4, 1, 15, 2.0)]], 100, holds_least=True) == [1]
 
 
 def test_a_lower_limit_never_gives_a_faster_step_and_one_out_of_reach_gives_the_lowest_peak():

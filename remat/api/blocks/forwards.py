@@ -13,7 +13,7 @@ from remat.adapter import dynamo
 RUNNER, EARLIER = "_remat_runner", "_remat_earlier_forwards"
 
 
-class Runner:
+class ForwardReplacer:
     """Runs the forwards that it has taken. If Dynamo meets one, it traces the module's own while `inlines` is true."""
 
     inlines = True
@@ -25,7 +25,7 @@ class Runner:
         return type(None), ()
 
 
-def take_forward(module: nn.Module, runner: Runner) -> None:
+def take_forward(module: nn.Module, runner: ForwardReplacer) -> None:
     attributes = vars(module)
     if not hasattr(module.forward, RUNNER):  # `functools.wraps` passes this mark on to a wrapper.
         # Another library may have replaced a forward of ours, or wrapped it, and there is no telling which.
@@ -71,5 +71,5 @@ def _forward_like(own: Callable[..., Any], index: int) -> Callable[..., Any]:
 
 
 @dynamo.untraced
-def _run(runner: Runner, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(runner: ForwardReplacer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return runner.run(module, args, kwargs)

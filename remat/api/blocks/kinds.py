@@ -21,7 +21,7 @@ from remat.reporting.messages import checkpointed_instead
 from remat.step.model_call import ModelCall
 
 
-class Kind:
+class BlockKind:
     def __init__(self, blocks: Sequence[nn.Module], compile_: Callable[..., Any]) -> None:
         self.graph = OneGraph(blocks[0], compile_)
         self._calls_left = {block: len(blocks) - index for index, block in enumerate(blocks)}
@@ -78,7 +78,7 @@ class _WithGradient(torch.autograd.Function):
 
 def kinds_of(
     model: nn.Module, blocks: Sequence[nn.Module], options: Options, compile_: Callable[..., Any]
-) -> dict[nn.Module, Kind]:
+) -> dict[nn.Module, BlockKind]:
     """Blocks that `keep` and `recompute` tell apart are of different kinds, since they need different plans."""
     paths, patterns = {module: path for path, module in model.named_modules()}, (*options.keep, *options.recompute)
 
@@ -89,4 +89,4 @@ def kinds_of(
     groups: defaultdict[Hashable, list[nn.Module]] = defaultdict(list)
     for block in blocks:
         groups[kind_of(block), *(matches(m, pattern) for pattern in patterns for m in block.modules())].append(block)
-    return {block: kind for group in groups.values() for kind in [Kind(group, compile_)] for block in group}
+    return {block: kind for group in groups.values() for kind in [BlockKind(group, compile_)] for block in group}

@@ -60,7 +60,7 @@ def _asks_for_the_whole(options: Options) -> bool:
     return bool(options.budget.kind == "min" or options.offload or uses_cuda_graphs)
 
 
-class _Call(ModelCall):
+class _CallByBlocks(ModelCall):
     """Adds what only this file needs to know of a call."""
 
     has_fused_head = False  # TRL's head is running, which Dynamo cannot trace and which makes no whole logits.
@@ -70,7 +70,7 @@ class _Call(ModelCall):
     after_backbone: Callable[[Any], Any] | None = None
 
 
-class CompiledModel(forwards.Runner):
+class CompiledModel(forwards.ForwardReplacer):
     def __init__(self, model: nn.Module, options: dict[str, Any]) -> None:
         parsed = parse_options(options)
         self.model, self.options, self.structure = model, options, structure_of(model)
@@ -95,7 +95,7 @@ class CompiledModel(forwards.Runner):
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, arguments = current_call.get(), Arguments(args, kwargs)
-        if isinstance(call, _Call) and call.strategy is self.strategy:
+        if isinstance(call, _CallByBlocks) and call.strategy is self.strategy:
             return self._run(call, module, arguments)
         if not torch.is_grad_enabled() and (module is not self.model or _is_generating(inspect.currentframe())):
             return own_forward(module, *args, **kwargs)
@@ -105,8 +105,8 @@ class CompiledModel(forwards.Runner):
             return self._run(call, module, arguments)
 
     @contextmanager
-    def _calling(self, arguments: Arguments) -> Iterator[_Call]:
-        call = _Call(self.model, self.strategy)
+    def _calling(self, arguments: Arguments) -> Iterator[_CallByBlocks]:
+        call = _CallByBlocks(self.model, self.strategy)
         call.has_fused_head = bool(arguments.kwargs.get("fused_lm_head"))
         token = current_call.set(call)
         try:
@@ -163,12 +163,12 @@ class CompiledModel(forwards.Runner):
             )
         return result
 
-    def _run(self, call: _Call, module: nn.Module, arguments: Arguments) -> Any:
+    def _run(self, call: _CallByBlocks, module: nn.Module, arguments: Arguments) -> Any:
         if module in self.kinds:
             return self._run_block(call, module, arguments)
         return call_without_default_cache(partial(self._run_around_blocks, call, module), module, arguments)
 
-    def _run_around_blocks(self, call: _Call, module: nn.Module, arguments: Arguments) -> Any:
+    def _run_around_blocks(self, call: _CallByBlocks, module: nn.Module, arguments: Arguments) -> Any:
         structure = self.structure
         if call.allows_breaks:
             return self._run_with_breaks(module, arguments)
@@ -181,7 +181,7 @@ class CompiledModel(forwards.Runner):
             return graph.call(module, arguments, otherwise=partial(self._run_broken_model, call, graph, arguments))
         return self._run_by_blocks(call, module, arguments)
 
-    def _run_broken_model(self, call: _Call, graph: OneGraph, arguments: Arguments) -> Any:
+    def _run_broken_model(self, call: _CallByBlocks, graph: OneGraph, arguments: Arguments) -> Any:
         """A break inside a backbone would leave many small graphs, so the backbone is then compiled apart."""
         if self.structure.backbones and not self.structure.top_has_loop and graph.breaks_in(self.structure.backbones):
             self.strategy.notes |= {not_one_graph(graph.obstacle): None} if graph.obstacle else {}
@@ -192,7 +192,7 @@ class CompiledModel(forwards.Runner):
     def _run_with_breaks(self, module: nn.Module, arguments: Arguments) -> Any:
         return self.with_breaks(module)(*arguments.args, **arguments.kwargs)
 
-    def _run_by_blocks(self, call: _Call, module: nn.Module, arguments: Arguments) -> Any:
+    def _run_by_blocks(self, call: _CallByBlocks, module: nn.Module, arguments: Arguments) -> Any:
         """The top is compiled with a graph break at each backbone, so that its head and its loss share a graph."""
         if module is not self.structure.top or self.structure.top_has_loop:
             return own_forward(module, *arguments.args, **arguments.kwargs)
@@ -211,7 +211,7 @@ class CompiledModel(forwards.Runner):
             until_the_end.callback(setattr, call, "after_backbone", None)
             return head.run_after(self._run_with_breaks(module, arguments))
 
-    def _run_backbone(self, call: _Call, module: nn.Module, arguments: Arguments) -> Any:
+    def _run_backbone(self, call: _CallByBlocks, module: nn.Module, arguments: Arguments) -> Any:
         uncompiled = partial(own_forward, module, *arguments.args, **arguments.kwargs)
         was_in_backbone, call.in_backbone = call.in_backbone, True
         try:
@@ -224,7 +224,7 @@ class CompiledModel(forwards.Runner):
             call.in_backbone = was_in_backbone
         return call.after_backbone(result) if call.after_backbone and not was_in_backbone else result
 
-    def _run_block(self, call: _Call, block: nn.Module, arguments: Arguments) -> Any:
+    def _run_block(self, call: _CallByBlocks, block: nn.Module, arguments: Arguments) -> Any:
         if (hidden := arguments.hidden_state) is not None and call.has_fused_head:
             call.fused_head_bytes = hidden.shape[:-1].numel() * FUSED_HEAD_COLUMNS * LOGIT_BYTES
         elif hidden is not None and (head := self.structure.head):

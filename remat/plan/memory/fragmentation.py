@@ -57,7 +57,7 @@ def slack(
     backward = [((call, key), size) for call in reversed(range(len(calls))) for key, size in calls[call].backward]
     released = {(call, key) for call, graph in enumerate(calls) for key in graph.released}
     forward, backward = ([(key, counted_by.request(size)) for key, size in part] for part in (forward, backward))
-    job = _Job(allocator, forward, backward, released, accumulates)
+    job = _SimulatedJob(allocator, forward, backward, released, accumulates)
     if not job.requests:
         return 0
     peak = _peak([(key, size and allocator.largest_block(size)) for key, size in job.requests])
@@ -87,7 +87,7 @@ def _peak(requests: list[Request]) -> int:
     return max(accumulate(changes, initial=0))
 
 
-class _Job:
+class _SimulatedJob:
     """Its released gradients are added to those of a first micro-batch if it accumulates, or else stepped in hooks."""
 
     def __init__(

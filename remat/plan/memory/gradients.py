@@ -17,7 +17,7 @@ MOST_SEGMENTS = 32
 SMALLEST_SEGMENT = 2**20  # bytes
 
 
-class Fate(Enum):
+class GradientUse(Enum):
     """What autograd did with a parameter's gradient."""
 
     KEPT = auto()  # as its new `.grad`
@@ -26,13 +26,13 @@ class Fate(Enum):
     BUFFERED = auto()  # until another part of the step had given its share, or for `autograd.grad` to return
 
 
-def is_released(fates: Set[Fate], accumulated_are_set_aside: bool) -> bool:
+def is_released(fates: Set[GradientUse], accumulated_are_set_aside: bool) -> bool:
     """By all the fates that it has been seen to have.
 
     One that is added is kept after each `zero_grad`, so it is released only if there is room set aside for that.
     """
-    is_added = accumulated_are_set_aside and Fate.ADDED in fates and Fate.BUFFERED not in fates
-    return is_added or fates == {Fate.CONSUMED}
+    is_added = accumulated_are_set_aside and GradientUse.ADDED in fates and GradientUse.BUFFERED not in fates
+    return is_added or fates == {GradientUse.CONSUMED}
 
 
 def releasing(graph: Graph, parameters: Container[int], plan: Plan | None = None) -> Graph:

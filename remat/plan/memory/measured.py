@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from remat.plan.stages import Cost, Stage
+from remat.plan.stages import CallCost, Stage
 
 
-class Span(Enum):
+class RecordedSpan(Enum):
     FORWARD = auto()  # of a compiled graph
     BACKWARD = auto()  # of a compiled graph
     FREED = auto()  # A call is dropped with no backward. This span has only a start.
@@ -21,7 +21,7 @@ class Span(Enum):
 class Mark(NamedTuple):
     """Where a span starts or ends among the allocations."""
 
-    span: Span
+    span: RecordedSpan
     starts: bool
     call: int | None = None  # its index in the step; None for a call that is no part of the step
     new_gradient_share: float = 1  # for an engine, of the gradients' bytes; the rest are added to gradients that exist
@@ -32,7 +32,7 @@ Event = int | Mark  # a number is the bytes of an allocation, negative for a fre
 
 @dataclass(frozen=True)
 class RecordedCall:
-    cost: Cost | None  # This is None if what it allocates inside itself tells nothing, as while kernels are tuned.
+    cost: CallCost | None  # This is None if what it allocates inside itself tells nothing, as while kernels are tuned.
     tangent_bytes: int  # of the gradients that its backward takes, which its plan counts
 
 
@@ -53,14 +53,16 @@ def measured(recording: Recording, stages: Sequence[Stage]) -> tuple[int, list[S
 
     Calls are at the odd indices of `stages`, and the uncompiled code around them at the even ones.
     """
-    replay = _Replay(recording, stages)
+    replay = _LiveBytes(recording, stages)
     for event, outlives in _without_compilations(recording.events):
         if isinstance(event, Mark):
             replay.cross(event)
         else:
             replay.allocate(event, outlives)
     fixed = zip(stages, replay.forward, replay.backward)
-    return int(replay.peak), [replace(stage, fixed=Cost(forward, 0, backward)) for stage, forward, backward in fixed]
+    return int(replay.peak), [
+        replace(stage, fixed=CallCost(forward, 0, backward)) for stage, forward, backward in fixed
+    ]
 
 
 def _without_compilations(events: Sequence[Event]) -> Iterator[tuple[Event, bool]]:
@@ -73,7 +75,7 @@ def _without_compilations(events: Sequence[Event]) -> Iterator[tuple[Event, bool
     compilations = 0
     for event in events:
         if isinstance(event, Mark):
-            if event.span is Span.COMPILATION:
+            if event.span is RecordedSpan.COMPILATION:
                 compilations += 1 if event.starts else -1
             else:
                 kept.append(event)
@@ -86,7 +88,7 @@ def _without_compilations(events: Sequence[Event]) -> Iterator[tuple[Event, bool
     return ((event, index in never_freed) for index, event in enumerate(kept))
 
 
-class _Replay:
+class _LiveBytes:
     """Follows the live bytes from stage to stage, and takes off what the plans and the stages count already."""
 
     def __init__(self, recording: Recording, stages: Sequence[Stage]) -> None:
@@ -117,23 +119,23 @@ class _Replay:
             self._note(self.live - (self.all_held - self.held.get(self.stage // 2, 0)) - own)
 
     def cross(self, mark: Mark) -> None:
-        if mark.span in (Span.ENGINE, Span.RETAINING_ENGINE):
+        if mark.span in (RecordedSpan.ENGINE, RecordedSpan.RETAINING_ENGINE):
             self._cross_engine(mark)
         elif mark.call is None or mark.call >= len(self.calls):
             return
-        elif mark.span is Span.FREED:
+        elif mark.span is RecordedSpan.FREED:
             self.all_held -= self.held.pop(mark.call, 0)
         elif mark.starts:
-            self._enter(2 * mark.call + 1, mark.span is Span.BACKWARD)
+            self._enter(2 * mark.call + 1, mark.span is RecordedSpan.BACKWARD)
             self.live_at_entry, self.calls_made = self.live, max(self.calls_made, mark.call + 1)
             self._note(self.live - self.all_held - self.calls[mark.call].tangent_bytes * self.is_backward)
-        elif mark.span is Span.FORWARD:
+        elif mark.span is RecordedSpan.FORWARD:
             held, cost = self.live - self.live_at_entry, self.calls[mark.call].cost
             self.held[mark.call] = held = min(held, cost.held_bytes) if cost else held
             self.all_held += held
             self._enter(2 * mark.call + 2, False)
         else:
-            retains = self.engine and self.engine.span is Span.RETAINING_ENGINE
+            retains = self.engine and self.engine.span is RecordedSpan.RETAINING_ENGINE
             self.all_held -= 0 if retains else self.held.pop(mark.call, 0)
             self._enter(2 * mark.call, True)
 

@@ -15,14 +15,14 @@ PRICE_FACTORS = np.geomspace(1e3, 1e-3, 40)
 HELD_WEIGHT = 8
 
 
-class Group(NamedTuple):
+class CallGroup(NamedTuple):
     """Calls that run one plan."""
 
     calls: Sequence[int]  # These are the indices of their stages.
     costs: np.ndarray  # Each plan on offer has a row with the fields of a `Cost`.
 
 
-def allot(moments: Moments, groups: Sequence[Group], limit: float | None, holds_least: bool = False) -> list[int]:
+def allot(moments: Moments, groups: Sequence[CallGroup], limit: float | None, holds_least: bool = False) -> list[int]:
     """Return the index of each group's plan: the fastest that fit together, or else those with the lowest peak.
 
     With `holds_least`, the plans that leave most room for what may follow are preferred to the fastest.

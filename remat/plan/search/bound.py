@@ -62,7 +62,7 @@ class Bound:
         self._tolerance = CLOSE_ENOUGH * self._baseline.seconds
 
     @cached_property
-    def _moments(self) -> list["_Moment"]:
+    def _moments(self) -> list["_OpMoment"]:
         graph, baseline = self._graph, self._baseline
         # Any other op of the forward can be put off until the backward, where it then runs for the first time.
         forward = _with_ancestors(graph, (n for n in range(graph.boundary) if _has_a_result(graph, graph.ops[n])))
@@ -74,7 +74,7 @@ class Bound:
         ]
         length = max(math.ceil(len(runs) / STRETCHES), 1)
         highest = (max(runs[start : start + length])[1] for start in range(0, len(runs), length))
-        return [_Moment(graph, index, forward) for index in highest]
+        return [_OpMoment(graph, index, forward) for index in highest]
 
     def seconds(self, budget: int) -> float:
         """That any plan within the budget takes at least. Infinite if there is surely none."""
@@ -93,7 +93,7 @@ class Bound:
         return moment.index, set(np.flatnonzero(saved).tolist())
 
 
-class _Choice(NamedTuple):
+class _CutCost(NamedTuple):
     """What a cut leaves in memory, and the seconds of what it makes again."""
 
     bytes: float
@@ -101,7 +101,7 @@ class _Choice(NamedTuple):
     saved: np.ndarray | None = None  # for each value
 
 
-class _Moment:
+class _OpMoment:
     """The time at which one op runs, in any order that a plan may give the backward."""
 
     def __init__(self, graph: Graph, index: int, forward: set[int]) -> None:
@@ -128,14 +128,14 @@ class _Moment:
         self._loads = np.where([v.offloadable for v in values], self._sizes * graph.offload_seconds_per_byte, np.inf)
         self._reruns = np.array([math.inf if o.ban else o.seconds * (n in done) for n, o in enumerate(graph.ops)])
         self._network = Network(graph, range(graph.boundary), (v for v in needed if made[v] < graph.boundary))
-        self._cuts: dict[float, tuple[float, _Choice]] = {}
+        self._cuts: dict[float, tuple[float, _CutCost]] = {}
 
-    def _cut(self, price: float) -> tuple[float, _Choice]:
+    def _cut(self, price: float) -> tuple[float, _CutCost]:
         if price not in self._cuts:
             cost, saved, rerun = self._network.cut(np.minimum(price * self._sizes, self._loads), self._reruns)
             loaded = saved & (self._loads < price * self._sizes)
             seconds = self._reruns[rerun].sum() + self._loads[loaded].sum()
-            self._cuts[price] = cost, _Choice(self._sizes[saved & ~loaded].sum(), seconds, saved & ~loaded)
+            self._cuts[price] = cost, _CutCost(self._sizes[saved & ~loaded].sum(), seconds, saved & ~loaded)
         return self._cuts[price]
 
     def fastest_within(self, budget: int) -> np.ndarray | None:
@@ -149,7 +149,7 @@ class _Moment:
         if room >= total or not total:
             return 0.0
         highest = HIGHEST_PRICE * max(self._reruns[np.isfinite(self._reruns)].sum(), tolerance) / total
-        too_large, fitting = _Choice(total, 0.0), self._cut(highest)[1]
+        too_large, fitting = _CutCost(total, 0.0), self._cut(highest)[1]
         for _ in range(MOST_PRICES):
             if (
                 fitting.bytes > room

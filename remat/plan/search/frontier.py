@@ -18,7 +18,7 @@ import numpy as np
 from remat.plan.graph import Graph, Plan
 from remat.plan.search.bound import Bound, least_peak
 from remat.plan.search.evict import evict, forced_evictions
-from remat.plan.search.order import hoist
+from remat.plan.search.order import run_earlier
 from remat.plan.search.overlap import overlapped
 from remat.plan.search.segments import seeds_from_cuts
 from remat.plan.search.spend import needless_repeats, spend
@@ -156,13 +156,13 @@ def search(graph: Graph, gap_bytes: int, effort: Effort) -> list[np.ndarray]:
     """The schedules that a frontier is picked from."""
 
     def run() -> list[np.ndarray]:
-        found = _Search(graph, gap_bytes, effort).run()
+        found = _FrontierSearch(graph, gap_bytes, effort).run()
         return list({timeline.schedule.tobytes(): timeline.schedule for timeline in found}.values())
 
     return stored((graph, gap_bytes, effort), run) if len(graph.ops) >= FEWEST_OPS_STORED else run()
 
 
-class _Search:
+class _FrontierSearch:
     def __init__(self, graph: Graph, gap_bytes: int, effort: Effort) -> None:
         self._start, self._gap_bytes, self._effort = _saving_everything(Tasks(graph, gap_bytes)), gap_bytes, effort
         forward_seconds = sum(op.seconds for op in graph.ops[: graph.boundary])
@@ -227,7 +227,7 @@ class _Search:
         for _ in range(MOST_ROUNDS):
             if timeline.peak <= limit:
                 break
-            reordered = hoist(timeline, limit)
+            reordered = run_earlier(timeline, limit)
             if reordered and reordered.peak <= timeline.peak:
                 timeline = reordered
             if timeline.peak > limit:

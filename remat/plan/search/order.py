@@ -14,7 +14,7 @@ from remat.plan.search.timeline import Timeline
 LARGE_SHARE = 0.25
 
 
-def hoist(timeline: Timeline, limit: int) -> Timeline | None:
+def run_earlier(timeline: Timeline, limit: int) -> Timeline | None:
     tasks, length = timeline.tasks, timeline.length
     instances, starts, ends = timeline.idle_ranges
     dying = (timeline.death[instances] == ends) & ~timeline.held[instances] & (timeline.bytes[instances] > 0)

@@ -16,7 +16,7 @@ CONSTANTS = (type(None), type(...), bool, str, torch.dtype, torch.device, torch.
 FUNCTION_NAME = "head_and_loss"
 
 
-class Operand:
+class RealOperand:
     """A real tensor, with its place in autograd's graph at the time of the op."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -27,8 +27,8 @@ class Operand:
         """This is false after `requires_grad_` or an assignment to `.data`, which change no version."""
         return _state_of(self.tensor) == self.state
 
-    def detached(self) -> "Operand":
-        return Operand(self.tensor.detach()) if self.tensor.requires_grad else self
+    def detached(self) -> "RealOperand":
+        return RealOperand(self.tensor.detach()) if self.tensor.requires_grad else self
 
 
 def _state_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -73,15 +73,16 @@ class Expression:
         inner = (each for leaf in self.leaves if isinstance(leaf, Expression) for each in leaf.in_order())
         return [*dict.fromkeys(inner), self]
 
-    def operands(self) -> Iterator[Operand]:
-        return (leaf for each in self.in_order() for leaf in each.leaves if isinstance(leaf, Operand))
+    def operands(self) -> Iterator[RealOperand]:
+        return (leaf for each in self.in_order() for leaf in each.leaves if isinstance(leaf, RealOperand))
 
     def detached(self) -> "Expression":
         """Return the same value with no gradient. It then keeps no graph of autograd's alive."""
         copies: dict[Any, Any] = {operand: operand.detached() for operand in self.operands()}
         for each in self.in_order():
             args, kwargs = tree_map(
-                lambda leaf: copies[leaf] if isinstance(leaf, Expression | Operand) else leaf, (each.args, each.kwargs)
+                lambda leaf: copies[leaf] if isinstance(leaf, Expression | RealOperand) else leaf,
+                (each.args, each.kwargs),
             )
             copies[each] = replace(each, args=args, kwargs=kwargs, watch=Watch())
         return copies[self]  # type: ignore[no-any-return]
@@ -123,7 +124,7 @@ def source_of(expression: Expression) -> tuple[Source, list[Any]]:
     def code(value: Any) -> str:
         if isinstance(value, Expression):
             return names[id(value)]
-        if isinstance(value, Operand):
+        if isinstance(value, RealOperand):
             if id(value.tensor) not in names:
                 names[id(value.tensor)] = argument(value.tensor)
             return names[id(value.tensor)]

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from remat.adapter import autograd
 from remat.adapter.dynamo import untraced
 from remat.adapter.ops import is_fake
-from remat.runtime.lazy.expressions import Autocast, Expression, Operand, Source
+from remat.runtime.lazy.expressions import Autocast, Expression, RealOperand, Source
 from remat.runtime.lazy.recording import Origin, RecordingTensor
 from remat.runtime.lazy.sources import Sources
 from remat.runtime.schedule import FREED
@@ -84,7 +84,7 @@ def with_lazy_outputs(
             with torch.set_grad_enabled(output.requires_grad):
                 tensor = _Lazy.apply(output, shape, held, *sources)
             if not any(map(is_fake, sources)):
-                operands = tuple(Operand(each) if isinstance(each, torch.Tensor) else each for each in sources)
+                operands = tuple(RealOperand(each) if isinstance(each, torch.Tensor) else each for each in sources)
                 head = Expression(output.function, operands, {}, output.autocast, held)
                 tensor.follow(head, Origin(tensor.numel(), tensor.nbytes, run, output.on_read))
             outputs.insert(output.position, tensor)

@@ -12,7 +12,7 @@ from remat.adapter import autograd
 from remat.adapter.dynamo import untraced
 from remat.adapter.lazy_tensor import LazyTensor, deferring, is_transformed, on_meta, without_torch_function
 from remat.adapter.ops import same_storage, tree_leaves, tree_map
-from remat.runtime.lazy.expressions import Expression, Operand, Source, can_be_written, source_of
+from remat.runtime.lazy.expressions import Expression, RealOperand, Source, can_be_written, source_of
 from remat.runtime.lazy.functions import ASK_FOR_GRADIENTS, DATA, KEEP_THE_SHAPE, MAY_ALIAS, RECORDED
 from remat.runtime.lazy.gradients import connected
 from remat.runtime.lazy.sources import Sources
@@ -152,7 +152,7 @@ def _expression(function: Any, args: Any, kwargs: dict[str, Any], origin: Origin
     def recorded(leaf: Any) -> Any:
         if isinstance(leaf, RecordingTensor):
             return leaf.expression
-        return Operand(leaf) if isinstance(leaf, torch.Tensor) else leaf
+        return RealOperand(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     args, kwargs = tree_map(kept, (args, kwargs))
     device_type = _lazy_among((args, kwargs))[0].device.type
@@ -193,11 +193,11 @@ def _narrow(function: Any, args: Any, kwargs: dict[str, Any], origin: Origin, li
         return None
     origin.graphs += 1
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    blanks = tree_map(lambda leaf: Operand if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
+    blanks = tree_map(lambda leaf: RealOperand if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
 
     def in_eager(operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         rest = iter(operands)
-        args, kwargs = tree_map(lambda leaf: next(rest) if leaf is Operand else leaf, blanks)
+        args, kwargs = tree_map(lambda leaf: next(rest) if leaf is RealOperand else leaf, blanks)
         with torch.autocast(device_type, dtype, is_enabled, cache_enabled=False):
             return list(tree_leaves(function(*args, **kwargs)))
 

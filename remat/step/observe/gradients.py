@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from remat.adapter import autograd
-from remat.plan.memory.gradients import Fate, is_released
+from remat.plan.memory.gradients import GradientUse, is_released
 
 # After this many backwards without a fate, a parameter is no longer planned for it. That doubles each time that one
 # lapses, since a step that meets a fate which was not planned for may miss its budget.
 FIRST_WAIT = 8
-KEPT, ADDED, STRIDED = Fate.KEPT, Fate.ADDED, torch.strided
+KEPT, ADDED, STRIDED = GradientUse.KEPT, GradientUse.ADDED, torch.strided
 
 
 @dataclass(eq=False)
@@ -28,22 +28,22 @@ class ParameterHistory:
 
     storage: weakref.ref[torch.UntypedStorage]
     bytes: int
-    seen: dict[Fate, int] = field(default_factory=dict)  # the number of the latest backward that had each fate
+    seen: dict[GradientUse, int] = field(default_factory=dict)  # the number of the latest backward that had each fate
     wait: int = FIRST_WAIT
-    latest_fate: Fate | None = None
+    latest_fate: GradientUse | None = None
     has_hooks: bool = False
     gradient: weakref.ref[torch.UntypedStorage] | None = None  # its `.grad`, as the latest backward ended
     is_shared: bool = False  # the user held on to its previous gradient, past `zero_grad`
 
     @property
-    def fates(self) -> Set[Fate]:
+    def fates(self) -> Set[GradientUse]:
         return self.seen.keys()
 
     @property
     def has_gradient(self) -> bool:
         """One that is still alive may be only the user's, unless the job is known to accumulate."""
         is_alive = self.gradient is not None and self.gradient() is not None
-        return is_alive and (not self.is_shared or Fate.ADDED in self.seen)
+        return is_alive and (not self.is_shared or GradientUse.ADDED in self.seen)
 
 
 # A parameter that a call gives a gradient to, and whether it had one before.
@@ -72,15 +72,15 @@ class GradientHistory:
         self.by_id[id(leaf)] = history
         return history
 
-    def note(self, history: ParameterHistory, fate: Fate) -> None:
+    def note(self, history: ParameterHistory, fate: GradientUse) -> None:
         if fate not in history.seen:
             self.changed.append(history.storage)
         history.seen[fate] = self.backwards
 
     def note_buffered(self, history: ParameterHistory) -> None:
-        self.note(history, Fate.BUFFERED)
+        self.note(history, GradientUse.BUFFERED)
 
-    def _forget(self, history: ParameterHistory, fates: Iterable[Fate]) -> None:
+    def _forget(self, history: ParameterHistory, fates: Iterable[GradientUse]) -> None:
         for fate in history.seen.keys() & fates:
             del history.seen[fate]
             self.changed.append(history.storage)
@@ -117,12 +117,12 @@ class GradientHistory:
                 self.changed.append(history.storage)
             if history.has_hooks != bool(autograd.hooks_of(parameter)):
                 history.has_hooks = not history.has_hooks
-                self._forget(history, Fate)
+                self._forget(history, GradientUse)
             try:
                 if autograd.will_run(source):
                     handed.append((history, parameter, parameter.grad is not None))
             except RuntimeError:  # `autograd.grad` returns it
-                self.note(history, KEPT if parameter.grad is None else Fate.BUFFERED)
+                self.note(history, KEPT if parameter.grad is None else GradientUse.BUFFERED)
         return handed
 
     def call_ends(self, handed: list[Handed]) -> None:
@@ -135,7 +135,7 @@ class GradientHistory:
             is_consumed = history.has_hooks and gradient is None and history not in lingering
             # A hook that takes away a leftover gradient is no sign of accumulation.
             is_added = had_gradient and (not is_consumed or KEPT in history.seen)
-            fate = history.latest_fate = ADDED if is_added else Fate.CONSUMED if is_consumed else KEPT
+            fate = history.latest_fate = ADDED if is_added else GradientUse.CONSUMED if is_consumed else KEPT
             known, history.seen[fate] = len(history.seen), self.backwards
             if len(history.seen) > known:
                 self.changed.append(history.storage)
@@ -173,7 +173,7 @@ class GradientHistory:
         return frozenset(number for number, found in places.items() if found and all(map(self.is_released, found)))
 
     def accumulated_bytes(self, parameters: Iterable[ParameterHistory]) -> int:
-        return sum(history.bytes for history in parameters if self.for_the_job and Fate.ADDED in history.fates)
+        return sum(history.bytes for history in parameters if self.for_the_job and GradientUse.ADDED in history.fates)
 
     def forget_freed(self) -> None:
         self.by_id = {key: history for key, history in self.by_id.items() if history.storage() is not None}
