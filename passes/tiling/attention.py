@@ -1,4 +1,4 @@
-"""Fused attention as a region: it is row-wise in its queries, and each tile needs only a strip of the mask."""
+"""Fused attention can be tiled: it treats each query by itself, so a tile needs only a strip of the mask."""
 
 from typing import Any
 
@@ -17,8 +17,8 @@ from remat.passes.tiling.regions import Axis, Loop, Obstacle, Region
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import operands_of
 
-QUERIES = 2  # the dimension, in [batch, heads, queries, width]
-STATISTICS_ALIGNMENT = 32  # the memory-efficient kernel pads the queries to this
+QUERIES = 2  # The queries lie along this dimension of [batch, heads, queries, width].
+STATISTICS_ALIGNMENT = 32  # The memory-efficient kernel pads its statistics to a multiple of this many queries.
 WITH_ROWS = ("query", "grad_out", "grad_out_", "out")
 MASKS = ("attn_mask", "attn_bias")
 
@@ -55,7 +55,8 @@ def attention_region(graph: Dependencies, node: fx.Node) -> Region | Obstacle | 
     if backward and any(user.args[1] not in (0, 1, 2) for user in backward.users):
         return Obstacle(stored, (node,), "gives its mask a gradient")
     statistics = [user for user in private if user.args[1] == 1]
-    seeds = [user for user in private if is_tensor(user) and user not in statistics]  # with no dropout, unread
+    # There is no dropout, so no kernel reads these random seeds.
+    seeds = [user for user in private if is_tensor(user) and user not in statistics]
     ops = {call: _tiled(call, rows, strips, statistics) for call in filter(None, (node, backward))}
     ops |= {user: TiledOp((rows,), rows if user.args[0] is node or user.args[1] == 0 else None) for user in results}
     ops |= dict.fromkeys(seeds, TiledOp((rows,), None))
@@ -66,7 +67,10 @@ def attention_region(graph: Dependencies, node: fx.Node) -> Region | Obstacle | 
 
 
 def rows_of_statistics(call: fx.Node, queries: Size) -> Size:
-    """Of the log of each query's sum of weights, which the forward gives the backward."""
+    """Return the length, with any padding, of the statistics that attention's forward gives its backward.
+
+    The statistics are the log of each query's sum of weights.
+    """
     if "efficient" not in op_name(call.target):
         return queries
     return as_size(
@@ -75,14 +79,14 @@ def rows_of_statistics(call: fx.Node, queries: Size) -> Size:
 
 
 def with_length_of_strip(call: fx.Node, args: tuple[Any, ...], queries: Size) -> tuple[Any, ...]:
-    """cuDNN's backward is told the number of queries, and expands its mask to that."""
+    """Return `args` with `max_q` set to the tile's queries, since cuDNN's backward expands its mask to that number."""
     if call.target not in BACKWARDS.values():
         return args
     return tuple(queries if name == "max_q" else given for name, given in zip(named_arguments(call), args))
 
 
 def _tiled(call: fx.Node, rows: Rows, strips: Rows, statistics: list[fx.Node]) -> TiledOp:
-    """By the arguments' names, since one tensor can be both the query and the key."""
+    """Return how the call is tiled. Operands are told apart by name, since one tensor can be both query and key."""
     given = named_arguments(call)
     names = [*list(given)[: len(call.args)], *call.kwargs]
     tensors = [name for name in names if given[name] in operands_of(call)]

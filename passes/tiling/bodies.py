@@ -1,4 +1,4 @@
-"""What each loop of a region computes on a tile, what it reads, and what it gives.
+"""A body says what one loop of a region computes on a tile, what it reads, and what it returns.
 
 A loop keeps no tile. So a later one computes again what it needs of an earlier one's values, except for those that
 exist whole anyway, and those that may not be recomputed, which are made whole for it.
@@ -15,7 +15,7 @@ from remat.passes.tiling.regions import Axis, Loop, Region
 from remat.passes.tiling.rows import RESULT, Rows, TiledOp, adds_to_a_sum, follow
 from remat.passes.tiling.rules import FROM_NOTHING, TRANSPOSES, operands_of
 
-Piece: TypeAlias = tuple[fx.Node, Rows | None]  # a value, and where it is cut, if it is
+Piece: TypeAlias = tuple[fx.Node, Rows | None]  # A piece is a value and where it is cut, or None if it is read whole.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +29,11 @@ class Body:
 
     @property
     def counts_rows(self) -> bool:
-        """Whether it needs its tile's positions, which are then one more input."""
+        """Return whether the body needs its tile's positions on the axis, which are then one more input."""
         return self.axis.overlaps or any(op.counts_rows for _, op in self.ops)
 
     def repeats(self, node: fx.Node) -> bool:
-        """Whether it is an op of the forward that this loop of the backward computes again."""
+        """Return whether `node` is an op of the forward that this loop of the backward computes again."""
         return self.loop.backward and node in self.region.forward
 
 
@@ -56,11 +56,11 @@ class _Walk:
     region: Region
     axis: Axis
     loop: Loop
-    whole: frozenset[fx.Node]  # of the region's values, those that exist whole by the time that it runs
+    whole: frozenset[fx.Node]  # These values of the region exist whole by the time that the loop runs.
     may_recompute: Callable[[fx.Node], bool]
 
     def from_(self, nodes: Iterable[fx.Node]) -> tuple[list[Piece], list[tuple[fx.Node, TiledOp]]]:
-        """The inputs and the ops that these need. An op from outside the loop comes just before its first reader."""
+        """Return the inputs and the ops that `nodes` need. An op from outside comes just before its first reader."""
         inputs: list[Piece] = []
         ops: list[tuple[fx.Node, TiledOp]] = []
         seen: set[Piece] = set()
@@ -82,7 +82,11 @@ class _Walk:
         return inputs, ops
 
     def _op_from_outside(self, node: fx.Node, rows: Rows | None) -> TiledOp | None:
-        """Slicing before a transpose spares a transposing copy, and lets two products share the slice."""
+        """Return how each tile computes its piece of a node from outside the loop, or None if the node is an input.
+
+        A transpose is computed in the tile, since slicing first spares a transposing copy, and lets two products share
+        the slice.
+        """
         if rows is None:
             return None
         if node in self.axis.ops:

@@ -1,4 +1,4 @@
-"""Builds a graph node by node, giving each node its fake value and its origin's metadata."""
+"""The builder makes a graph node by node, and gives each node its fake value and its origin's metadata."""
 
 import functools
 import operator
@@ -23,11 +23,12 @@ VALUE_KEYS = ("eager_input_vals", "example_value", "tensor_meta", "unbacked_bind
 
 
 class Builder:
-    """Fills an empty graph from an original one. To be used inside `faking`."""
+    """A builder fills an empty graph from an original one. It must be used inside `faking`."""
 
     def __init__(self, graph: fx.Graph, symbols: Symbols) -> None:
         self.graph = graph
-        self.whole: dict[fx.Node, Any] = {}  # for an original node, the new node (or nodes) with its whole value
+        # This maps each original node to the new node, or tuple of nodes, that has its whole value.
+        self.whole: dict[fx.Node, Any] = {}
         self._symbols = symbols
         self._sizes: dict[Size, fx.Node] = {}
         self._erasable: set[fx.Node] = set()
@@ -46,7 +47,7 @@ class Builder:
             self._prefix, self._meta = previous
 
     def copy(self, node: fx.Node) -> None:
-        """Carries over a node that is not tiled."""
+        """Copy a node that is not tiled into the new graph."""
         if size_query(node) is not None and node.args[0] not in self.whole:
             with self.on_behalf_of(node, "size", backward=False):
                 self.whole[node] = self.size(size_query(node))
@@ -56,7 +57,7 @@ class Builder:
             self.whole[node] = self._copy_as_it_is(node)
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        """Adds an op. Symbolic sizes among its arguments become the nodes that compute them."""
+        """Add an op. Symbolic sizes among its arguments become the nodes that compute them."""
         args, kwargs = fx.node.map_aggregate((args, kwargs), self._as_argument)
         node = self.graph.create_node("call_function", target, args, kwargs, name=f"{self._prefix}_{_name(target)}")
         node.meta.update(self._meta, val=evaluate(node))
@@ -74,11 +75,11 @@ class Builder:
         return torch.empty_permuted(self.numbers(shape), like.order, dtype=like.dtype, device=like.device)
 
     def numbers(self, sizes: Sequence[Size]) -> list[Any]:
-        """As the integers, symbolic or not, that fake tensors take."""
+        """Return `sizes` as the integers, symbolic or not, that fake tensors take."""
         return list(fx.map_arg(list(map(self._as_argument, sizes)), val))
 
     def number(self, node: fx.Node) -> Any:
-        """Computes again, from the graph's symbols, an original node that is no tensor."""
+        """Return the value of an original node that is not a tensor, as a constant or computed from the symbols."""
         if isinstance(val(node), torch.SymInt) and self._symbols.can_compute(as_size(val(node))):
             return self.size(as_size(val(node)))
         if not isinstance(val(node), Symbolic):
@@ -89,7 +90,7 @@ class Builder:
         return [self.call(operator.getitem, node, index) for index in range(len(node.meta["val"]))]
 
     def inherit(self, tile: fx.Node, original: fx.Node) -> None:
-        """Makes a new node count as a piece of `original`, with its checkpoint policy and its other marks."""
+        """Make a new node count as a piece of `original`, with its checkpoint policy and its other marks."""
         tile.meta = {key: value for key, value in original.meta.items() if key not in VALUE_KEYS} | tile.meta
 
     def size(self, size: Size) -> fx.Node | int:
@@ -99,11 +100,11 @@ class Builder:
             return self.whole[self._symbols.inputs[size]]
         if size not in self._sizes:
             self._sizes[size] = self._compute(size)
-            self._sizes[size].meta.update(pass_meta(backward=False))  # either pass may come to use it
+            self._sizes[size].meta.update(pass_meta(backward=False))  # Either pass may come to use this size.
         return self._sizes[size]
 
     def reshape(self, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
-        """A view if the strides allow one. Otherwise the copy is a node of its own, where a planner can see it."""
+        """Return a view if the strides allow one. Otherwise the copy is a node of its own, which the planner sees."""
         if shape_of(node) == tuple(shape):
             return node
         view = self.call(aten.reshape.default, node, list(shape))
@@ -134,7 +135,7 @@ class Builder:
         if aliases and self._has_new_storage(node.all_input_nodes[0]):
             copied.meta["val"] = evaluate(copied)
         if node.users and (aliases or node.target in FILLS or size_query(node) is not None):
-            self._erasable.add(copied)  # the tiles may have made their own
+            self._erasable.add(copied)  # Its readers may all be tiled, and compute their own pieces of it.
         return copied
 
     def _has_new_storage(self, node: fx.Node) -> bool:

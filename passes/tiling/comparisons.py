@@ -1,4 +1,4 @@
-"""Moves a backward's comparison of two of the forward's floats into the forward, which then saves a bit for each.
+"""Where a backward compares two of the forward's floats, the forward can do so, and save a bit for each result.
 
 The backward of `amax` compares its input with its result. Both have to be the forward's own, so the input would
 otherwise be saved whole, even by a loop.
@@ -83,7 +83,7 @@ def _move(node: fx.Node) -> None:
 
 
 def _through_bits(mask: fx.Node, dim: int, end: fx.Node, reader: fx.Node) -> fx.Node:
-    """Pack it along `dim` before `end`, and return the same mask as it is unpacked before `reader`."""
+    """Pack `mask` into bits along `dim` before `end`, and return the same mask as it is unpacked before `reader`."""
     forward, backward = partial(insert, mask, end, False), partial(insert, reader, reader, True)
     shape, after = list(shape_of(mask)), len(shape_of(mask)) - dim - 1
     count = -(-shape[dim] // BITS)

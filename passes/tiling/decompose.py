@@ -1,4 +1,4 @@
-"""Replaces an op that has no rule for tiles by torch's decomposition of it, whose ops may have rules.
+"""An op that has no rule for tiles is replaced by torch's decomposition of it, whose ops may have rules.
 
 The op itself could not simply run on a tile: what it derives from its input's size, such as a mean's divisor, would
 change. In the decomposition those are numbers.
@@ -35,12 +35,12 @@ ACROSS_ROWS = (
 
 
 def is_replaceable(node: fx.Node) -> bool:
-    """Return whether remat has a decomposition of its own for it, whose ops all have rules."""
+    """Return whether remat has its own decomposition of this op, in which every op has a rule."""
     return node.target in _OWN
 
 
 def can_decompose(node: fx.Node) -> bool:
-    """A fused attention's parts take far more memory than it does."""
+    """Return whether to try decomposing this op. Fused attention is not: its parts take far more memory than it."""
     is_plain = not (has_effect(node) or work.is_attention(node) or node.meta.get("unbacked_bindings"))
     return (
         (is_replaceable(node) or has_decomposition(node.target))
@@ -51,7 +51,10 @@ def can_decompose(node: fx.Node) -> bool:
 
 
 def decompose(node: fx.Node) -> bool:
-    """Returns whether it has. The ops that follow rely on each result's dtype and strides, so those are kept."""
+    """Replace `node` by its decomposition, and return whether that was possible.
+
+    The ops that follow rely on each result's dtype and strides, so those are kept.
+    """
     sources, own = node.all_input_nodes, _OWN.get(node.target)
 
     def call(*values: Any) -> Any:
@@ -121,7 +124,7 @@ def _convolution_backward(gradient: torch.Tensor, source: torch.Tensor, weight: 
 
 
 def _new_zeros(like: torch.Tensor, size: list[int], **options: Any) -> Any:
-    """It takes only the dtype and the device of a value, which then need not exist whole."""
+    """Return `new_zeros` as a `full`. The op takes only the dtype and device of `like`, which need not exist whole."""
     return aten.full.default(
         size, 0, dtype=options.get("dtype") or like.dtype, device=options.get("device") or like.device
     )

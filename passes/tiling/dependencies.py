@@ -1,4 +1,4 @@
-"""What depends on what in a joint graph, as far as tiling is concerned."""
+"""Tiling asks here which nodes of a joint graph depend on which."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -36,13 +36,16 @@ class Dependencies:
 
     @cached_property
     def from_floats(self) -> set[fx.Node]:
-        """What depends on a float that the graph is given, or draws."""
+        """Return the nodes that depend on a floating-point input or on a random number."""
         inputs = (node for node in self.nodes if node.op == "placeholder" and is_tensor(node))
         draws = (node for node in self.nodes if is_random(node) or op_name(node.target) in SEEDED)
         return self.downstream([*(node for node in inputs if val(node).is_floating_point()), *draws], self.nodes)
 
     def gradients_of(self, product: fx.Node) -> list[fx.Node]:
-        """What the products in its own backward are given for the gradient of its result, where that is computed."""
+        """Return the nodes that hold the gradient of a matrix product's result, as its backward's products read it.
+
+        A gradient that is only a fill or a broadcast is left out.
+        """
         found = []
         for operand in (n for other in self._backward_products[product.meta.get("seq_nr")] for n in operands_of(other)):
             while operand.target in TRANSPOSES:
@@ -57,7 +60,7 @@ class Dependencies:
 
     @cached_property
     def _backward_products(self) -> defaultdict[int | None, list[fx.Node]]:
-        """By autograd's number for the op of the forward that each belongs to."""
+        """Return the backward's matrix products, by autograd's number for the forward op that each belongs to."""
         products = defaultdict[int | None, list[fx.Node]](list)
         for node in self.nodes:
             if node.target in MATMULS and self._is_a_gradient(node) and "seq_nr" in node.meta:
@@ -68,7 +71,11 @@ class Dependencies:
         return node in self.backward or HOISTED in node.meta
 
     def may_remake(self, node: fx.Node) -> bool:
-        """Whether each tile may compute it for itself. Nothing compares a gradient, whose last bit may then differ."""
+        """Return whether each tile may compute its own piece of `node`.
+
+        A float that is computed again may differ in its last bit. That is harmless in a gradient, which nothing
+        compares, so the backward's nodes qualify even if they depend on floats.
+        """
         return (node in self.backward or node not in self.from_floats) and not self.frozen(node)
 
     def inputs(self, node: fx.Node) -> list[fx.Node]:

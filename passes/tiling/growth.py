@@ -1,4 +1,4 @@
-"""Grows a region from a *seed*: an op whose result has much longer rows than its inputs, as logits do.
+"""A region grows from a *seed*: an op whose result has much longer rows than its inputs, as logits do.
 
 The region takes in every op that makes or reads such a *wide* value, in the forward and in the backward. So it ends at
 *narrow* values, which can exist whole at little cost.
@@ -48,11 +48,11 @@ from remat.passes.tiling.rules import (
 from remat.passes.tiling.spans import spans_of
 from remat.runtime.embedding import ADD_ROWS
 
-MIN_INNER_BYTES = 2**20  # tiling a smaller value saves too little to pay for the extra kernels and compile time
-# How much larger a seed's result must be than its input, and the wide values than what leaves the region. Tiles that
-# leave are live beside their concatenation, so with less than twice there is little to gain.
+MIN_INNER_BYTES = 2**20  # Tiling a smaller value saves too little to pay for the extra kernels and compile time.
+# A seed's result must be this many times as large as its input, and so must the wide values be beside what leaves the
+# region. Tiles that leave are live beside their concatenation, so with less than twice there is little to gain.
 MIN_WIDENING = 2
-MOST_LOOPS = 4  # in the forward, and in the backward: each computes the wide values again
+MOST_LOOPS = 4  # The forward and the backward may each have this many loops. Every loop computes the wide values again.
 MOST_LOOPS_WITH_HALOS = 8  # Each norm among convolutions ends a loop, and nothing else can lower their peak.
 NO_RULE = "is not known to work row by row"
 MIXES_ROWS = "mixes the rows"
@@ -66,19 +66,23 @@ class _Stopped(Exception):
 
 
 class Growth:
-    """One attempt, along one axis. Values of up to `narrow_elements` are narrow. `overlaps` allows halos."""
+    """One attempt to grow a region from a seed, along one axis.
+
+    Values of up to `narrow_elements` elements are narrow. `overlaps` allows tiles that also compute the positions
+    beside them, as convolutions need.
+    """
 
     def __init__(self, graph: Dependencies, seed: fx.Node, rows: Rows, narrow_elements: int, overlaps: bool) -> None:
         self._overlaps = overlaps
-        self.needs_halos = False  # An op that stopped it could run on tiles that overlap.
+        self.needs_halos = False  # This is set if an op that stopped the growth could run on tiles that overlap.
         self.graph, self.seed, self.rows, self._narrow_elements = graph, seed, rows, narrow_elements
         self.ops: dict[fx.Node, TiledOp] = {}
         self.wide: set[fx.Node] = set()
         self._remade: dict[fx.Node, bool] = {}
-        self.shorter_axes: list[Rows] = []  # to try instead, if a reshape split this one
+        self.shorter_axes: list[Rows] = []  # If an op divides this axis, the caller tries these parts of it instead.
 
     def region(self) -> Region | Obstacle | None:
-        """None if there is nothing to gain."""
+        """Return the region, or what stops it. None means that there is nothing to gain, or another attempt to make."""
         self._spread()
         if self.shorter_axes or self.needs_halos or self.seed not in self.ops:
             return None
@@ -153,7 +157,7 @@ class Growth:
             return False
         is_upstream = value == RESULT and node is not self.seed and node not in self.graph.backward
         if is_upstream and not self.graph.mutated.isdisjoint(map(storage_root, operands_of(node))):
-            return False  # It is computed whole, before the write.
+            return False  # An operand is written to, so this op runs whole, before the write.
         op = follow(node, value, rows)
         if (
             not is_narrow
@@ -179,7 +183,11 @@ class Growth:
         return op is not None
 
     def _calls_for_a_halo(self, node: fx.Node, op: TiledOp | None, rows: Rows) -> bool:
-        """A resize of a narrow value reads all of it, and without halos a slice only shifts the axis."""
+        """Return whether this op should be tiled with a halo.
+
+        A resize of a narrow value needs none, since each tile reads all of that value. A slice needs one only where
+        tiles overlap, and otherwise just shifts the axis.
+        """
         if rows.outer != 1 or not isinstance(rows.inner, int) or not _is_static(self.rows.length):
             return False
         if node.target in BY_LISTS:
@@ -188,7 +196,7 @@ class Growth:
         return self._overlaps if node.target in WINDOWS else op is None
 
     def _moves_many_rows(self, node: fx.Node, op: TiledOp) -> bool:
-        """What is gathered or scattered across tiles exists whole."""
+        """Return whether the op gathers or scatters a large value across tiles, which would have to exist whole."""
         return any(map(self._is_large, [*operands_of(node)[1:], *[node] * (op.result is None)]))
 
     def _depends_on_data(self, node: fx.Node) -> bool:
@@ -204,7 +212,8 @@ class Growth:
         for operand, rows in zip(operands_of(node), op.operands):
             if rows and self._is_large(operand) and not self._is_remade(operand) and not _is_random_mask(operand):
                 yield operand, RESULT, rows
-            elif rows and self._is_large(operand) and is_pointwise(operand):  # a sum of it would make it whole
+            # A sum of this operand would make it whole, so its narrow readers join the region too.
+            elif rows and self._is_large(operand) and is_pointwise(operand):
                 narrow = (reader for reader in self.graph.readers(operand) if not self._is_large(reader))
                 yield from ((reader, operands_of(reader).index(operand), rows) for reader in narrow)
         if op.result and (self._is_large(node) or self._is_view_of_large(node)):
@@ -213,7 +222,11 @@ class Growth:
                 yield reader, operands_of(reader).index(node), op.result
 
     def _is_remade(self, node: fx.Node) -> bool:
-        """A broadcast of narrow values stays outside, so that its readers may cut it in different ways."""
+        """Return whether each tile computes its own piece of this value, which then stays outside the region.
+
+        That holds for a broadcast and for pointwise ops on broadcasts, so that their readers may cut them in different
+        ways.
+        """
         if node not in self._remade:
             operands, elements = operands_of(node), self.graph.symbols.elements
             is_broadcast = node.target in FROM_NOTHING and (
@@ -227,7 +240,7 @@ class Growth:
         return self._remade[node]
 
     def _is_large(self, node: fx.Node) -> bool:
-        """Several results count as large too: only the `getitem`s that follow them can leave a region."""
+        """Return whether a value is too large to leave a region. A tuple of results is: only its `getitem`s can."""
         return _has_several_results(node) or self.graph.symbols.elements(node) > self._narrow_elements
 
     def _is_view_of_large(self, node: fx.Node) -> bool:
@@ -237,9 +250,9 @@ class Growth:
         return self.graph.in_order(node for node in self.ops if (node in self.graph.backward) == backward)
 
     def _close_gaps(self, backward: bool) -> list[fx.Node]:
-        """Takes in the narrow values that lead from the region back into it, such as a softmax's row maximum.
+        """Take in the narrow values that lead from the region back into it, such as a softmax's row maximum.
 
-        Returns those that do not work row by row, and so run between two loops.
+        Return those that do not work row by row, and so run between two loops.
         """
         members = self._members(backward)
         span = self.graph.span(members)
@@ -269,7 +282,7 @@ class Growth:
         return self.ops[operand].result == rows or operand not in self.wide
 
     def _reads_tile_by_tile(self, reader: fx.Node, node: fx.Node) -> bool:
-        """Otherwise it needs all of the node's value, which is complete only after the last tile."""
+        """Return whether `reader` can read `node` a tile at a time. If not, it has to wait for the last tile."""
         made = self.ops[node].result
         if made is None or reader not in self.ops:
             return False
@@ -278,7 +291,7 @@ class Growth:
         )
 
     def _whole(self) -> set[fx.Node]:
-        """The forward's nodes that lead to a wide value which the graph returns."""
+        """Return the forward's nodes that lead to a wide value which the graph returns. They cannot run in tiles."""
         returned = self.wide & self.graph.returned
         whole = self.graph.upstream(returned, self.graph.span(self._members(backward=False)))
         other_results = (user for node in whole for user in node.users if is_getitem(user))
@@ -287,7 +300,7 @@ class Growth:
     def _loops(self, backward: bool, whole: set[fx.Node]) -> list[Loop]:
         nodes = tuple(node for node in self._members(backward) if node not in whole)
         own, span = set(nodes), self.graph.span(nodes)
-        waits: dict[fx.Node, int] = {}  # for how many loops
+        waits: dict[fx.Node, int] = {}  # This counts the loops that must finish before each node can run.
         for node in span:
             sources = [source for source in self.graph.inputs(node) if source in waits]
             if sources or node in own:
@@ -316,7 +329,10 @@ class Growth:
                 raise _Stopped([node], "has a result whose tiles cannot be joined")
 
     def _elements_leaving(self, loop: Loop) -> int:
-        """For the backward only the largest counts, since it often gives several gradients of one input to add up."""
+        """Return the number of elements that leave a loop.
+
+        In the backward only the largest value counts, since it often gives several gradients of one input to add up.
+        """
         sizes = list(map(self.graph.symbols.elements, loop.leaving))
         return max(sizes, default=0) if loop.backward else sum(sizes)
 
@@ -329,7 +345,7 @@ class Growth:
         return max(map(self.graph.symbols.bytes, nodes), default=0)
 
     def _axis(self) -> Axis:
-        """The stretch of the axis that every value covers, though slices shift and shorten some."""
+        """Return the stretch of the axis that every value covers, though slices shift and shorten some."""
         every = {rows for op in self.ops.values() for rows in (*op.operands, op.result) if rows}
         if self._overlaps:
             return self._axis_with_halos(int(min(rows.length for rows in every)))
@@ -367,7 +383,10 @@ def _has_several_results(node: fx.Node) -> bool:
 
 
 def _is_random_mask(node: fx.Node) -> bool:
-    """Dropout's numbers are drawn whole, to be the same. Of them, only the mask is then held, and cut."""
+    """Return whether `node` is dropout's mask.
+
+    The random numbers are drawn whole, so that tiling does not change them. Only the mask is then held, and cut.
+    """
     operands = operands_of(node)
     return (
         is_tensor(node)
@@ -382,7 +401,7 @@ def _uncast(node: fx.Node) -> fx.Node:
 
 
 def _must_not_move(node: fx.Node) -> bool:
-    """Random ops, collectives and effects depend on their order, and any op from outside torch might."""
+    """Return whether an op's order may matter, as it does for a random op, a collective or any op outside torch."""
     return is_random(node) or not (
         namespace(node) in TORCH_NAMESPACES or node.target is ADD_ROWS or is_getitem(node) or is_scalar_expression(node)
     )

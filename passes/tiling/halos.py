@@ -1,6 +1,7 @@
-"""Follows an axis through the ops that read neighbouring positions: convolutions, pools, pads, slices and resizes.
+"""Convolutions, pools, pads, slices and resizes read positions beside a tile, which are called its *halo*.
 
-Their values differ in length, so each has its own number of elements to a position, and may end within one.
+This module follows the tiled axis through those ops. Their values differ in length, so each has its own number of
+elements for one position of the axis, and may end within a position.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ MOST_INDEX_OPS = 64  # A resize computes its indices in far fewer.
 
 
 class Relation(NamedTuple):
-    """How two sets of an op's values lie along an axis. Each maps a value's index to its dimension."""
+    """A relation says how two sets of an op's values lie along an axis. Each maps a value's index to its dimension."""
 
     own: dict[int, int]  # These are the result and what is cut as it is.
     read: dict[int, int]  # These are read with a halo.
@@ -45,7 +46,10 @@ class Relation(NamedTuple):
 
 
 def relation_of(node: fx.Node, value: int, dim: int) -> Relation | None:
-    """`value` is an index into the operands followed by the result."""
+    """Return how the op reads its neighbours along dimension `dim` of one of its values, or None if that is unknown.
+
+    `value` is an index into the operands followed by the result.
+    """
     relate = _pool if is_pool(node) else _RELATIONS.get(node.target)
     values = [*operands_of(node), node]
     value %= len(values)
@@ -144,7 +148,7 @@ def _slice(node: fx.Node, _: int, dim: int) -> Relation | None:
 
 
 def _slice_scatter(node: fx.Node, value: int, dim: int) -> Relation | None:
-    """Inductor writes a slice's backward as a scatter into zeros."""
+    """Return the relation for a scatter into a constant, which is how Inductor writes a slice's backward."""
     given, length = named_arguments(node), shape_of(node)[dim]
     start, into = given["start"] or 0, given["self"]
     if given["dim"] % len(shape_of(node)) != dim or given["step"] != 1 or not isinstance(start, int):

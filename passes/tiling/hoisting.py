@@ -1,7 +1,7 @@
-"""Moves the backward of a region that ends in one scalar into the forward, so that no tile is computed twice.
+"""The backward of a region that ends in one scalar can move into the forward, so that no tile is computed twice.
 
-A backward is linear in its tangent. So it can run with a tangent of 1 while each tile is there, and the real backward
-only has to scale the results.
+A backward is linear in its *tangent*, the gradient of that scalar. So it can run with a tangent of 1 while each tile is
+there, and the real backward only has to scale the results.
 """
 
 from collections.abc import Container
@@ -21,11 +21,11 @@ from remat.passes.tiling.regions import Region
 from remat.passes.tiling.rules import TORCH_NAMESPACES, aten, compares_floats
 from remat.passes.tiling.scaling import NLL_BACKWARDS, masked_nan, scale
 
-TOTAL_WEIGHT = 6  # among the arguments of NLL_BACKWARDS
+TOTAL_WEIGHT = 6  # This is the position of `total_weight` among the arguments of NLL_BACKWARDS.
 
 
 def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.GraphModule | None:
-    """A copy of the joint graph in which that is done, or None if it would not give the same gradients."""
+    """Return a copy of the graph with the region's backward in the forward, or None if the gradients would differ."""
     if (
         [loop.backward for loop in region.loops] != [False, True]
         or region.whole
@@ -41,7 +41,7 @@ def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.Grap
     if not all(_may_move(node, scaled) for node in moved):
         return None
     module, copies = copy_of(joint)
-    # What they read of the forward is all there by then, and none of it has been written to.
+    # The moved nodes go after the last forward value that they read. Nothing writes to those values.
     read = {source for node in moved for source in node.all_input_nodes} - graph.backward
     last = graph.in_order([*read, *region.loops[0].nodes])[-1]
     _move([copies[node] for node in moved], copies[tangent], {copies[node] for node in scaled}, copies[last])
@@ -50,14 +50,14 @@ def hoist(joint: fx.GraphModule, graph: Dependencies, region: Region) -> fx.Grap
 
 
 def _backward_and_tangent(graph: Dependencies, region: Region) -> tuple[list[fx.Node], fx.Node] | None:
-    """The region's backward with the narrow ops that lead to it, and the one scalar that those start from."""
+    """Return the region's backward with the narrow ops that lead to it, and the one scalar that those start from."""
     forward, backward = region.loops
     # Most regions are far from the loss, which this shows without a walk over the whole graph.
     if _follows_a_product(graph, region):
         return None
     later = graph.downstream(forward.nodes, graph.nodes)
     sums = [n for n in later if n not in graph.backward and is_tensor(n) and val(n).ndim == 0]
-    unknown = graph.downstream(sums, graph.nodes)  # until the last tile is done
+    unknown = graph.downstream(sums, graph.nodes)  # These values are not known until the last tile is done.
     tangents = tangents_of(graph.nodes[0].graph)
     from_tangents = graph.downstream(tangents, graph.nodes)
     moved, starts, pending = set(), set(), list(backward.nodes)
@@ -85,7 +85,7 @@ def _backward_and_tangent(graph: Dependencies, region: Region) -> tuple[list[fx.
 
 
 def _follows_a_product(graph: Dependencies, region: Region) -> bool:
-    """Whether the region's backward gets a gradient from a product, with no scalar in between."""
+    """Return whether the region's backward gets a gradient from a product, with no scalar in between."""
     seen, pending = set(), list(region.loops[1].nodes)
     while pending:
         node = pending.pop()
@@ -99,13 +99,20 @@ def _follows_a_product(graph: Dependencies, region: Region) -> bool:
 
 
 def _is_in_the_way(node: fx.Node, region: Region) -> bool:
-    """Then the region is not the last before the loss, or its two passes make no one loop."""
+    """Return whether `node` is attention, or a product or convolution outside the region.
+
+    If the region's backward depends on one, the region is not the last before the loss, or its forward and backward
+    cannot share one loop.
+    """
     is_product = op_name(node.target) in work.MATMULS or op_name(node.target) in work.CONVOLUTIONS
     return work.is_attention(node) or (is_product and node not in region.members)
 
 
 def _may_move(node: fx.Node, scaled: Container[fx.Node]) -> bool:
-    """In fp16 small gradients vanish unless the loss scale comes first. Floats that are compared must be stored."""
+    """Return whether this op of the backward gives the same gradients when it runs in the forward.
+
+    In fp16, small gradients vanish unless the loss scale comes first. Floats that are compared must be stored.
+    """
     if any(tensor.dtype is torch.float16 for tensor in tensors_of(node)) or has_effect(node):
         return False
     if compares_floats(node):

@@ -1,4 +1,4 @@
-"""Runs on a tile an op whose indices or offsets count along the tiled axis.
+"""An op whose indices or offsets count along the tiled axis needs them counted from the start of each tile.
 
 A gather or a scatter gets one more position, of zeros, and an index that belongs to another tile points there.
 """
@@ -16,7 +16,10 @@ from remat.passes.tiling.rules import BY_LISTS, GROUPED, aten
 
 
 def arguments_on_tile(builder: Builder, node: fx.Node, args: Any, rows: Rows, start: Any, length: Size) -> Any:
-    """`start` is the position of the tile in the op's operand with these `rows`: 0, or a tensor."""
+    """Return the op's arguments on one tile.
+
+    `start` is the position at which the tile begins in the operand that has these `rows`. It is 0, or a tensor.
+    """
     if node.target is GROUPED:
         ends = builder.call(aten.sub.Tensor, args[2], builder.call(aten.mul.Tensor, start, rows.inner) if start else 0)
         ends = builder.call(aten.maximum.default, ends, _constant(builder, 0, ends))
@@ -32,7 +35,7 @@ def arguments_on_tile(builder: Builder, node: fx.Node, args: Any, rows: Rows, st
 
 
 def _index_on_tile(builder: Builder, index: fx.Node, rows: Rows, start: Any, length: Size, wraps: bool) -> fx.Node:
-    """One that is out of range stays so, and the op reports it as it would have."""
+    """Return `index` counted within the tile. An index that is out of range stays so, and the op still reports it."""
     call, span = builder.call, product([rows.length, rows.inner])
     whole, size = product([rows.outer, span]), product([rows.outer, length, rows.inner])
 

@@ -1,4 +1,4 @@
-"""Makes whole values from the results of tiles: rows are put side by side, and sums over rows are added up."""
+"""A join makes a whole value from the tiles' results: it puts rows side by side, or adds up sums over rows."""
 
 import math
 import operator
@@ -33,7 +33,7 @@ from remat.passes.tiling.rules import (
 from remat.runtime.loops import Cut, Result
 from remat.runtime.products import ADDMM_IN_FP32
 
-Length = Callable[[Rows], Size]  # of one tile, in a value that has these rows
+Length = Callable[[Rows], Size]  # This gives the length of one tile in a value that has these rows.
 
 
 class LoopResult(NamedTuple):
@@ -55,7 +55,7 @@ def unflattened(shape: Shape, rows: Rows, length: Size, in_elements: bool = Fals
 
 
 class Join:
-    """How one op's value comes out of a loop. It has the op's own strides, on which the views that follow rely."""
+    """A join brings one op's value out of a loop, with the op's own strides, on which the views that follow rely."""
 
     def __init__(self, node: fx.Node, op: TiledOp, start: int) -> None:
         like = tensor_of(node)
@@ -63,18 +63,21 @@ class Join:
         self._node, self._op, self._start, self._like = node, op, start, like
         self._order = memory_order(like) or list(range(like.ndim))
         is_narrow = like.is_floating_point() and like.element_size() < torch.float32.itemsize
-        self._dtype = torch.float32 if is_narrow else like.dtype  # of a sum
+        self._dtype = torch.float32 if is_narrow else like.dtype  # Sums are taken in this dtype.
         self.parts = self._parts()
 
     def _parts(self) -> list[LoopResult]:
         return [LoopResult(shape_of(self._node), Result(self._dtype, self._like.device, tuple(self._order), None))]
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
-        """In the body, a node for each part. `args` are the op's on the tile, or its result if that has rows."""
+        """Add the op to the loop's body, and return a node for each of `parts`.
+
+        `args` are the op's arguments on the tile, or its result on the tile if that has rows.
+        """
         raise NotImplementedError
 
     def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
-        """After the loop."""
+        """Return the op's whole value, which is made after the loop from the loop's results."""
         return builder.cast(parts[0], self._like.dtype)
 
     def _call(self, builder: Builder, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -105,7 +108,7 @@ class _RowJoin(Join):
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         piece, rows = args[0], self._rows
         if shape_of(piece)[rows.dim] != (size := product([rows.outer, length(rows), rows.inner])):
-            piece = builder.call(aten.slice.Tensor, piece, rows.dim, 0, size)  # a kernel has padded it
+            piece = builder.call(aten.slice.Tensor, piece, rows.dim, 0, size)  # A kernel has padded the piece.
         return [builder.reshape(piece, unflattened(shape_of(piece), rows, length(rows))[0])]
 
     def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
@@ -162,7 +165,7 @@ class _Extreme(Join):
 
 
 class _Share(Join):
-    """The op gives each tile's share as it is, as a gather does, or attention for the gradient of the keys."""
+    """The op's results on the tiles are simply added up, as for a gather, or attention's gradient of the keys."""
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs))]
@@ -195,7 +198,7 @@ class _Scatter(Join):
 
 
 class _Variance(Join):
-    """It adds up the elements and their squares in fp64, from each tile's own variance and mean."""
+    """The elements and their squares are added up in fp64, from each tile's own variance and mean."""
 
     def _parts(self) -> list[LoopResult]:
         ((shape, result),) = super()._parts()
@@ -241,13 +244,14 @@ class _Loss(Join):
 
 
 class _LossPerRow(_RowJoin):
-    """`nll_loss_forward` with no reduction: a loss for each row, and a total weight of 0."""
+    """With no reduction, `nll_loss_forward` gives a loss for each row, and a total weight of 0."""
 
     @property
     def _rows(self) -> Rows:
         scores = self._op.operands[0]
         assert scores
-        return Rows(max(scores.dim - 1, 0), scores.length, scores.outer, scores.inner, scores.start)  # less the classes
+        # The loss lacks the scores' dimension of classes.
+        return Rows(max(scores.dim - 1, 0), scores.length, scores.outer, scores.inner, scores.start)
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         return super().of_tile(builder, builder.unpack(self._call(builder, self._node.target, *args)), sums, length)
@@ -258,7 +262,7 @@ class _LossPerRow(_RowJoin):
 
 
 def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Join:
-    """`start` is where the stretch of the axis begins that all the values cover."""
+    """Return the join that suits this op. `start` is the first position on the axis that all the values cover."""
     if op.result or op.counts_rows or is_getitem(node):
         return (_RowJoin if op.result else _Share)(node, op, start)
     if node.target in EXTREMES:

@@ -1,4 +1,4 @@
-"""Whether an op of a backward is linear in the gradients that it reads.
+"""This module tells whether an op of a backward is linear in the gradients that it reads.
 
 Autograd's own formulas all are. A custom Function's need not be: it may clip its gradient, or take its sign.
 """
@@ -15,7 +15,7 @@ from remat.passes.fx.nodes import is_getitem, namespace, op_names, tensors_of, v
 
 IN_THE_FIRST = op_names("clone neg sum mean cumsum div gather index index_select flip") | set(CASTS)
 IN_EITHER = op_names("mul mm bmm")
-# The positions of the arguments that are added up or picked from: each must be a gradient, or zero.
+# The arguments at these positions are added up or picked from, so each must be a gradient, or zero.
 IN_ALL = {
     **dict.fromkeys(op_names("add sub slice_scatter select_scatter"), (0, 1)),
     **dict.fromkeys(op_names("masked_fill index_put _unsafe_index_put constant_pad_nd"), (0, 2)),

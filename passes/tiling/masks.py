@@ -15,12 +15,12 @@ from remat.passes.tiling.rules import operands_of
 def mask_ops(
     graph: Dependencies, entering: Iterable[tuple[fx.Node, Rows]], narrow_elements: float = math.inf
 ) -> frozenset[fx.Node]:
-    """The ops behind those of these values that are masks, back to what has one number for each query or key."""
+    """Return the ops that make the masks among `entering`, back to values with one number for each query or key."""
     found, pending = set(), list(entering)
     while pending:
         node, rows = pending.pop()
         shape = shape_of(node)
-        # A value of two dimensions may be one of the batch and the positions, which is far smaller.
+        # A value of two dimensions may be [batch, positions], which is far smaller than [queries, keys].
         has_keys = len(shape) > 2 or graph.symbols.elements(node) >= graph.symbols.planned(rows.length) ** 2
         is_square = len(shape) > 1 and has_keys and 1 not in shape[-2:] and node not in graph.from_floats
         is_mask = (is_square or graph.symbols.elements(node) > narrow_elements) and graph.may_remake(node)

@@ -1,4 +1,4 @@
-"""Writes the body of a loop whose tiles overlap.
+"""This module writes the body of a loop whose tiles overlap: each also computes a *halo* of positions beside it.
 
 Every tile has the same halo, so that one body serves them all. Where a halo lies outside a value, the piece holds
 numbers that mean nothing, and an op that pads replaces them by its padding before it reads them.
@@ -29,7 +29,7 @@ from remat.passes.tiling.writer import Writer
 
 
 class OverlappingWriter(Writer):
-    """Its inputs are whole, and it gathers its pieces from them."""
+    """The body that this writer makes takes its inputs whole, and gathers its pieces from them."""
 
     def _example(self, node: fx.Node, rows: Rows, whole: torch.Tensor) -> torch.Tensor:
         return whole
@@ -135,14 +135,14 @@ class OverlappingWriter(Writer):
             return self._given(node, self._resampled(op, reach, pieces, made, read))
         if reach.fill is not None:
             pieces[index] = self._or_else(self._is_real(pieces[index], rows, span), pieces[index], reach.fill)
-        if op_name(node.target) in MAX_POOL_BACKWARDS:  # Its kernel does not check the indices.
+        if op_name(node.target) in MAX_POOL_BACKWARDS:  # This op's kernel does not check the indices.
             indices = self._recounted(pieces[2], node, op, made, -1)
             pieces[2] = self._or_else(self._is_real(indices, rows, span), indices, 0)
         args, kwargs = self._given(node, pieces)
         return _without_padding(node, args, rows.dim, self._crop(op, reach, made, span)), kwargs
 
     def _recounted(self, indices: fx.Node, pool: fx.Node, op: TiledOp, span: Span, direction: int) -> fx.Node:
-        """Count a pool's indices through its whole input, or with a `direction` of -1 through this span of it."""
+        """Convert a pool's indices from this span of its input to the whole input, or back if `direction` is -1."""
         call, position = self._builder.call, 0 if direction == 1 else 1
         shape, rows = shape_of(operands_of(pool)[position]), op.operands[position]
         assert rows
@@ -178,7 +178,7 @@ class OverlappingWriter(Writer):
 
 
 def _without_padding(node: fx.Node, args: tuple[Any, ...], dim: int, crop: int) -> tuple[Any, ...]:
-    """The halo takes the place of the padding along the axis."""
+    """Return the op's arguments without padding along the axis, where the halo takes its place."""
     given, rank = dict(zip(named_arguments(node), args)), len(shape_of(node))
     if node.target in (CONVOLUTION, WEIGHT_GRADIENT):
         for name, width in (("padding", crop), ("output_padding", 0)):

@@ -1,4 +1,4 @@
-"""Says which positions of an operand an op reads to make a range of its result, where those are not the same ones.
+"""These classes say which positions of an operand an op reads to make a range of its result, where the two differ.
 
 A range is given by how far its two ends lie from the two ends of a tile, so one range describes every tile.
 """
@@ -25,7 +25,7 @@ class Sliding:
         return coarse[0] * self.stride - self.padding, (coarse[1] - 1) * self.stride - self.padding + self.extent
 
     def coarse(self, fine: Range) -> Range:
-        """Return all that meets this range, and enough to span it even if the kernel is shorter than the stride."""
+        """Return the coarse range that meets `fine`, widened to span it if the kernel is shorter than the stride."""
         first, last = fine[0] + self.padding, fine[1] - 1 + self.padding
         low = min(-((self.extent - 1 - first) // self.stride), first // self.stride)
         return low, 1 + max(last // self.stride, -((self.extent - 1 - last) // self.stride))
@@ -40,7 +40,10 @@ class Resampling:
     scatters: bool
 
     def gathered(self, wanted: Range, step: int, source_step: int, length: int) -> Range:
-        """The axis has `length` positions, each of `step` indices and of `source_step` elements of the source."""
+        """Return the range of the source that the `wanted` range of the indices points into.
+
+        The axis has `length` positions, each of `step` indices and of `source_step` elements of the source.
+        """
         lowest, highest = self._bounds()
         starts, last = np.arange(length), len(self.indices) - 1
         low = lowest[np.clip(starts * step + wanted[0], 0, last)] - starts * source_step
@@ -48,7 +51,10 @@ class Resampling:
         return min(int(low.min()), 0), max(int(high.max()), 0)
 
     def scattered(self, wanted: Range, step: int, source_step: int, length: int) -> Range:
-        """Return the range of the indices, `source_step` to a position, of which some point into the wanted one."""
+        """Return a range of the indices that holds all those that point into the `wanted` range of the result.
+
+        The axis has `length` positions, each of `step` elements of the result and of `source_step` indices.
+        """
         lowest, highest = self._bounds()
         starts = np.arange(length)
         low = np.searchsorted(highest, starts * step + wanted[0]) - starts * source_step

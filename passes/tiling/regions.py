@@ -1,4 +1,4 @@
-"""A part of a joint graph that can run in tiles of rows, or the reason that it cannot."""
+"""A region is a part of a joint graph that can run in tiles of rows. An obstacle says why a part cannot."""
 
 import math
 from collections.abc import KeysView
@@ -22,15 +22,19 @@ class Axis:
     ops: dict[fx.Node, TiledOp]
     start: int
     end: Size
-    length: Size  # in the seed
-    halo: float = 0  # The largest piece takes as much more room than its tile as this many positions do.
+    length: Size  # The axis has this length in the seed's result.
+    halo: float = 0  # With its halo, the largest piece is as large as a tile with this many more positions.
 
     @cached_property
     def overlaps(self) -> bool:
         return any(op.halo for op in self.ops.values())
 
     def most_tiles(self, symbols: Symbols) -> int:
-        """Tracing would take a symbolic length that happens to be 1 for one that always is."""
+        """Return the most tiles that the axis can be cut into.
+
+        A tile of symbolic length gets at least two positions, since tracing would take a length that happens to be 1
+        for one that always is.
+        """
         length = self.end - self.start
         if not isinstance(length, int):
             return symbols.planned(length) // 2
@@ -47,18 +51,19 @@ class Loop:
 
     nodes: tuple[fx.Node, ...]
     backward: bool
-    place: fx.Node  # it runs where this was: the last of the region's nodes in the forward, or in the backward
-    leaving: frozenset[fx.Node]  # those whose tiles are joined for a reader outside the region
-    delayed: frozenset[fx.Node]  # untiled nodes between them that need their results, and so move after the loop
+    # The loop runs in place of this node, which is the region's last in the forward, or in the backward.
+    place: fx.Node
+    leaving: frozenset[fx.Node]  # The tiles of these nodes are joined, for a reader that needs the whole value.
+    delayed: frozenset[fx.Node]  # These untiled nodes lie among the loop's and need its results, so they move after it.
 
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Why a wide value stays whole."""
+    """The reason that a wide value stays whole."""
 
     seed: fx.Node
-    nodes: tuple[fx.Node, ...]  # that stopped its region, the one to name first
-    reason: str  # to follow the name of that first op
+    nodes: tuple[fx.Node, ...]  # These ops stopped the seed's region. The first is the one to name to the user.
+    reason: str  # In a message, these words follow the name of the first op.
 
 
 @dataclass(frozen=True)
@@ -66,13 +71,16 @@ class Region:
     seed: fx.Node
     axes: tuple[Axis, ...]
     loops: tuple[Loop, ...]
-    whole: frozenset[fx.Node]  # not tiled in the forward, because the graph returns a wide value made from them
-    inner_bytes: int  # of the largest value that exists only in tiles
-    edge_bytes: int  # of the largest narrow value that enters or leaves
-    rows: Size  # of the seed, along all its axes
-    remade: frozenset[fx.Node] = frozenset()  # values from outside, of which each tile computes its own piece
-    obstacles: tuple[Obstacle, ...] = ()  # to the wide values that enter it whole
-    saved: frozenset[fx.Node] = frozenset()  # narrow and costly, so the backward reads the forward's own
+    # These nodes are not tiled in the forward, because the graph returns a wide value that is made from them.
+    whole: frozenset[fx.Node]
+    inner_bytes: int  # This is the size of the largest value that exists only in tiles.
+    edge_bytes: int  # This is the size of the largest narrow value that enters or leaves the region.
+    rows: Size  # The seed's result has this many rows, over all its axes.
+    remade: frozenset[fx.Node] = frozenset()  # Each tile computes its own piece of these values from outside.
+    # These say why some wide values enter the region whole, or run between its loops.
+    obstacles: tuple[Obstacle, ...] = ()
+    # These values are narrow and costly, so the backward reads the forward's own.
+    saved: frozenset[fx.Node] = frozenset()
 
     @cached_property
     def forward(self) -> frozenset[fx.Node]:
@@ -83,7 +91,7 @@ class Region:
         return self.axes[0].ops.keys()
 
     def least_bytes(self, symbols: Symbols) -> float:
-        """Return about how large its largest value is in the smallest tiles, with the largest that it needs whole."""
+        """Estimate the bytes of the region's largest value in the smallest tiles, plus the largest that stays whole."""
         read = (source for node in self.members for source in node.all_input_nodes if source not in self.members)
         computed = (storage_root(node) for node in read if node not in self.remade and node.target not in FROM_NOTHING)
         whole = max((symbols.bytes(node) for node in computed if node.op != "placeholder"), default=0)

@@ -1,4 +1,4 @@
-"""Rewrites a joint graph so that each loop of its regions is one op."""
+"""This module rewrites a joint graph so that each loop of its regions is one op."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ Fact = TypeVar("Fact")
 @dataclass(frozen=True)
 class LoopCall:
     node: fx.Node
-    # Stands in the forward for what the loop computes again, so that a plan counts that as it does any recomputation.
+    # This node stands in the forward for what the loop computes again, so that a plan counts that as a recomputation.
     repeat: fx.Node | None
     region: Region
     template: Template
@@ -37,7 +37,10 @@ class LoopCall:
 
 @dataclass(frozen=True)
 class Rewritten:
-    """Its legality and overrides are the original graph's, since no pass could find them inside a loop."""
+    """A joint graph with its loops.
+
+    Its legality and overrides are carried over from the original graph, since no pass could find them inside a loop.
+    """
 
     joint: fx.GraphModule
     calls: list[LoopCall]
@@ -52,7 +55,7 @@ def rewrite(
     legality: Legality,
     overrides: Mapping[fx.Node, Override],
 ) -> Rewritten:
-    """The number of tiles is no part of the result, so one graph serves for any."""
+    """Return `joint` with one op for each body. The result serves for any number of tiles."""
     builder, calls = Builder(empty_graph_like(joint.graph), symbols), []
     templates: dict[Hashable, Template] = {}
     of_loop, bans = {body.loop: body for body in bodies}, {}
@@ -135,7 +138,7 @@ def _device(node: fx.Node) -> torch.device:
 
 
 def _schedule(graph: fx.Graph, loops: list[Loop]) -> list[fx.Node | Loop]:
-    """The original order, with each loop in its place, followed by the nodes that it delays."""
+    """Return the nodes in their original order, with each loop in its place, followed by the nodes that it delays."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     times: dict[fx.Node | Loop, tuple[int, int, int]] = {node: (index, 0, 0) for node, index in position.items()}
     for number, loop in enumerate(loops):

@@ -1,4 +1,4 @@
-"""Given where the tiled axis lies in one of an op's values, finds where it lies in the others."""
+"""Given where the tiled axis lies in one of an op's values, this module finds where it lies in the others."""
 
 from dataclasses import dataclass, replace
 
@@ -23,12 +23,12 @@ from remat.passes.tiling.rules import (
     rule_of,
 )
 
-RESULT = -1  # the index of the result among an op's values, which are its operands and then its result
+RESULT = -1  # An op's values are its operands and then its result, so the result has this index.
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Where the axis lies in one value.
+    """The place of the tiled axis in one value.
 
     Dimension `dim` is a flattened [outer, length, inner], and its middle factor covers the axis from `start` on. With
     the sequence as the axis, [batch * sequence, vocabulary] has `outer` = batch, and `x[:, 1:]` has `start` = 1.
@@ -52,13 +52,14 @@ class Rows:
 
 @dataclass(frozen=True)
 class TiledOp:
-    """How one op runs on a tile."""
+    """The way that one op's operands and result are cut when it runs on a tile."""
 
-    operands: tuple[Rows | None, ...]  # None for an operand that every tile reads whole
-    result: Rows | None  # None if the tiles' results have to be added up
-    counts_rows: bool = False  # one operand holds positions on the axis, which each tile counts from its own start
+    operands: tuple[Rows | None, ...]  # An entry is None for an operand that every tile reads whole.
+    result: Rows | None  # This is None if the tiles' results have to be added up.
+    # If true, one operand holds positions on the axis, which each tile counts from its own start.
+    counts_rows: bool = False
     halo: Halo | None = None
-    shifts: bool = False  # It is a slice along the axis, or the backward of one.
+    shifts: bool = False  # If true, the op is a slice along the axis, or the backward of one.
 
     @property
     def fits_among_halos(self) -> bool:
@@ -67,7 +68,7 @@ class TiledOp:
 
 
 def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
-    """How `node` runs on tiles if one of its values has `rows`, or None if it cannot be cut there.
+    """Return how `node` runs on tiles if one of its values has `rows`, or None if it cannot be cut there.
 
     `value` is the index of an operand, or RESULT.
     """
@@ -95,7 +96,7 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
 
 
 def adds_to_a_sum(node: fx.Node, op: TiledOp) -> bool:
-    """Return whether it scatters each tile's rows. No tile then reads its first operand, which is added afterwards."""
+    """Return whether the op scatters each tile's rows. Its first operand is then added once, after the loop."""
     return node.target in SCATTERS and op.result is None
 
 
@@ -118,7 +119,7 @@ def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
 
 
 def _blocks(node: fx.Node, dim: int) -> int:
-    """Return into how many equal parts it splits this dimension, or of how many it joins it."""
+    """Return how many equal parts a split or a concatenation has along this dimension, or 0 for any other op."""
     if node.target is not aten.cat.default and node.target not in SPLITS:
         return 0
     is_split = node.target in SPLITS
@@ -130,7 +131,7 @@ def _blocks(node: fx.Node, dim: int) -> int:
 
 
 def _reshaped(rows: Rows, source: Shape, target: Shape) -> Rows | None:
-    """A reshape keeps the number of elements outside the axis, which tells where it lands."""
+    """Return where the axis lands after a reshape, which keeps the number of elements outside it, or else None."""
     before = product([*source[: rows.dim], rows.outer])
     for dim, size in enumerate(target):
         outer = exact_quotient(before, product(target[:dim]))

@@ -1,4 +1,4 @@
-"""How a dimension passes through each op, written like an einsum.
+"""A rule says how each dimension passes through an op, and is written like an einsum.
 
 Dimensions with the same label are cut alike: a piece of one needs only the same piece of the others. A dimension
 labelled None is needed whole. Pointwise ops and reductions are known by torch's tags, and an op that has no rule may be
@@ -31,7 +31,8 @@ SUMS = (aten.sum.default, aten.sum.dim_IntList, *MEANS)
 EXTREMES = (aten.amax.default, aten.amin.default)
 GROUPED = aten._grouped_mm.default
 CONVOLUTION = aten.convolution.default
-WEIGHT_GRADIENT = aten.convolution_backward.default  # It has a rule only where it is asked for nothing else.
+# This op has a rule only where it computes the weight's gradient alone.
+WEIGHT_GRADIENT = aten.convolution_backward.default
 VARIANCE = aten.var_mean.correction
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 # The indices of these pools count through the whole of a channel. Those of Inductor's own count within the kernel.
@@ -47,7 +48,7 @@ SCATTERS = (*BY_LISTS[2:], aten.scatter.src, aten.scatter.value, aten.scatter_ad
 NLL_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 WINDOWS = (aten.slice.Tensor, aten.slice_scatter.default, aten.slice_backward.default)
 FILLS = (aten.full.default, aten.zeros.default, aten.ones.default, aten.new_zeros.default)
-FROM_NOTHING = (*FILLS, aten.expand.default)  # each tile makes its own piece of these
+FROM_NOTHING = (*FILLS, aten.expand.default)  # Each tile makes its own piece of these.
 # These keep the order of the elements and nothing else, so they have no labels: see `follow` in rows.py.
 RESHAPES = (
     aten.view.default,
@@ -58,15 +59,15 @@ RESHAPES = (
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
-NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = 0, 1, 2  # as ATen numbers a loss's `reduction`
+NO_REDUCTION, MEAN_REDUCTION, SUM_REDUCTION = 0, 1, 2  # ATen numbers a loss's `reduction` this way.
 
 
 @dataclass(frozen=True)
 class Window:
-    """For a slice and the like: one value of the op covers only a part of a dimension of the others."""
+    """In a slice and the like, one value of the op covers only a part of a dimension of the others."""
 
     dim: int
-    value: int  # an index into the operands followed by the result
+    value: int  # This is the shorter value, as an index into the operands followed by the result.
     start: int
 
 
@@ -74,12 +75,13 @@ class Window:
 class Rule:
     operands: tuple[Labels, ...]
     result: Labels
-    summed: frozenset[int] = frozenset()  # the labels whose pieces add up to the result, or have it as their extreme
+    # The results for the pieces of these labels add up to the whole result, or have it as their extreme.
+    summed: frozenset[int] = frozenset()
     window: Window | None = None
 
 
 def operands_of(node: fx.Node) -> list[fx.Node]:
-    """The tensor arguments in order, with repeats."""
+    """Return the node's tensor arguments in order, with repeats."""
     arguments: list[fx.Node] = []
     fx.map_arg((node.args, node.kwargs), arguments.append)
     return [argument for argument in arguments if tensor_of(argument) is not None]
@@ -90,7 +92,7 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
 
 
 def for_each_dim(sizes: int | Sequence[Any], count: int) -> list[Any]:
-    """ATen takes one stride or padding for all the spatial dimensions."""
+    """Return a stride or padding for each of `count` spatial dimensions. ATen lets one number stand for them all."""
     given = [sizes] if isinstance(sizes, int) else list(sizes)
     return given * count if len(given) == 1 else given
 
@@ -192,7 +194,7 @@ def _matmul(node: fx.Node) -> Rule:
 
 
 def _grouped_matmul(node: fx.Node) -> Rule | None:
-    """Along the dimension that its offsets divide into groups: the rows, or for a weight's gradient the inner one."""
+    """Cut along the dimension that the offsets divide: the rows, or the inner one for a weight's gradient."""
     ranks = [_rank(operand) for operand in operands_of(node)]
     if ranks == [2, 3, 1]:
         return Rule(((0, None), (None,) * 3, (None,)), (0, None))
@@ -210,7 +212,7 @@ def _distances(node: fx.Node) -> Rule:
 
 
 def _convolution(node: fx.Node) -> Rule | None:
-    """It works along the batch, and along a spatial dimension in which it reads no neighbours."""
+    """A convolution can be cut along the batch, and along a spatial dimension in which it reads no neighbours."""
     given, rank = named_arguments(node), _rank(node)
     kernel = shape_of(given["weight"])[2:]
     steps = [for_each_dim(given[name], rank - 2) for name in ("stride", "padding", "output_padding")]
@@ -230,7 +232,7 @@ def _pool(node: fx.Node) -> Rule:
 
 
 def is_indexed(node: fx.Node, dim: int) -> bool:
-    """Whether it gathers from, or scatters into, this dimension of its first operand."""
+    """Return whether the op gathers from, or scatters into, this dimension of its first operand."""
     if node.target not in BY_LISTS:
         return node.target in (*GATHERS, *SCATTERS) and argument(node, 1, "dim") % _input_rank(node) == dim
     indices = argument(node, 1, "indices")
@@ -253,7 +255,7 @@ def _reduction(node: fx.Node) -> Rule:
 
 
 def _along(position: int, default: int = 0) -> Callable[[fx.Node], Rule]:
-    """For an op that mixes the elements along the one dimension given at `position`."""
+    """Return the maker of rules for an op that mixes elements along the dimension that argument `position` names."""
 
     def make(node: fx.Node) -> Rule:
         labels = _labels(_rank(node), whole=[argument(node, position, "dim", default)])
@@ -263,7 +265,7 @@ def _along(position: int, default: int = 0) -> Callable[[fx.Node], Rule]:
 
 
 def _window(node: fx.Node) -> Rule:
-    position = 1 if node.target is aten.slice.Tensor else 2  # of the arguments dim, start, end and step
+    position = 1 if node.target is aten.slice.Tensor else 2  # The arguments dim, start, end and step begin here.
     value = 0 if node.target is aten.slice_backward.default else 1
     values = [*operands_of(node), node]
     rank = _rank(node)
@@ -298,7 +300,7 @@ def _index(node: fx.Node) -> Rule | None:
 
 
 def _index_put(node: fx.Node) -> Rule | None:
-    """It works along the dimensions that are not indexed, and if it accumulates, it is a sum along the indices."""
+    """`index_put` can be cut along the dimensions that are not indexed. If it accumulates, it sums over the indices."""
     _, *indices, values = operands_of(node)
     given = [dim for dim, index in enumerate(node.args[1]) if index is not None]  # type: ignore[arg-type]
     if given[-1] - given[0] >= len(given) or any(val(index).dtype in (torch.bool, torch.uint8) for index in indices):
@@ -342,14 +344,14 @@ def _stack(node: fx.Node) -> Rule:
 
 
 def _nll_labels(node: fx.Node, scores: int) -> tuple[Labels, Labels, tuple[Labels, ...]]:
-    """The labels of the scores, of the targets and, if there are any, of the class weights."""
+    """Return the labels of the scores, of the targets and, if there are any, of the class weights."""
     labels = _labels(_rank(operands_of(node)[scores]), whole=[1])
     weights: tuple[Labels, ...] = () if node.args[scores + 2] is None else ((None,),)
     return labels, labels[:1] + labels[2:], weights
 
 
 def _nll_loss(node: fx.Node) -> Rule:
-    """Counts as a sum even with no reduction, since its second result never has rows."""
+    """The loss counts as a sum even with no reduction, since its second result never has rows."""
     scores, targets, weights = _nll_labels(node, scores=0)
     summed = frozenset(label for label in targets if label is not None)
     return Rule((scores, targets, *weights), (None,) * _rank(node), summed)
@@ -362,7 +364,7 @@ def _nll_loss_backward(node: fx.Node) -> Rule:
 
 
 def size_query(node: fx.Node) -> Any:
-    """The size that `node` reads off a tensor, or None if it does something else."""
+    """Return the size that `node` reads off a tensor, or None if it does something else."""
     asks = node.target in (aten.sym_size.int, aten.sym_numel.default)
     return as_size(node.meta["val"]) if asks else None
 

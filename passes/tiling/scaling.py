@@ -1,4 +1,4 @@
-"""Scales the gradients that the forward made for a tangent of 1 by the real tangent, which may not be finite.
+"""Gradients that the forward made for a tangent of 1 are scaled by the real tangent, which may not be finite.
 
 Eager's backward masks a tangent before it multiplies by it, so an ignored label has a gradient of 0 even if the
 tangent is infinite. A product afterwards would give NaN there. So such a tangent leaves zeros as they are, and makes
@@ -32,13 +32,13 @@ MASKS = op_names(
 
 
 def _may_mask(node: fx.Node) -> bool:
-    """A scatter that adds at listed positions leaves nothing out."""
+    """Return whether the op may leave out all of its gradient. An `index_put` that accumulates leaves nothing out."""
     rule = rule_of(node) if node.target is aten.index_put.default else None
     return op_name(node.target) in MASKS and not (rule and rule.summed)
 
 
 def masked_nan(tangent: fx.Node, linear: Sequence[fx.Node], end: fx.Node) -> fx.Node:
-    """Adds a scalar to the forward, before `end`: 0 if the `linear` ops would mask all of a NaN `tangent`, or else NaN.
+    """Add a scalar to the forward before `end`: 0 if the `linear` ops would mask all of a NaN `tangent`, or else NaN.
 
     Each trial op comes just before the real one, so that a tile never holds both results.
     """
@@ -65,14 +65,18 @@ def masked_nan(tangent: fx.Node, linear: Sequence[fx.Node], end: fx.Node) -> fx.
 
 
 def scale(gradients: Sequence[fx.Node], tangent: fx.Node, if_all_zero: fx.Node) -> None:
-    """Has the backward's ops read the `gradients` scaled by the `tangent`."""
+    """Make the backward's ops read the `gradients` scaled by the `tangent`."""
     readers = {gradient: [u for u in gradient.users if u.op == "output" or in_backward(u)] for gradient in gradients}
     start = min(map(min, readers.values()))
     call, are_zero = partial(insert, tangent, start, True), all_zero(gradients, start)
 
     @cache
     def factors(dtype: torch.dtype) -> tuple[fx.Node, fx.Node]:
-        """Two products with the largest power of two overflow any normal number, and make no NaN of a zero."""
+        """Return the two factors that scale a gradient of this dtype.
+
+        If the tangent is not finite, both are the largest power of two, which overflows any normal number and makes no
+        NaN of a zero. If all the gradients are zeros too, the first is `if_all_zero`.
+        """
         full = partial(call, aten.full.default, [], dtype=dtype, device=val(tangent).device)
         huge = full(2.0 ** (math.frexp(torch.finfo(dtype).max)[1] - 1))
         real, fallback = (call(torch.ops.prims.convert_element_type.default, n, dtype) for n in (tangent, if_all_zero))

@@ -1,4 +1,4 @@
-"""Finds the regions of a joint graph, starting from its largest values."""
+"""This module finds the regions of a joint graph, starting from its largest values."""
 
 import math
 from collections.abc import Iterator
@@ -42,12 +42,12 @@ MOST_SOURCES = (
 
 @dataclass
 class Found:
-    """The regions share no node, and can all be tiled at once."""
+    """The result of a search for regions. They share no node, and can all be tiled at once."""
 
     regions: list[Region] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)
     limits: list[Obstacle] = field(default_factory=list)  # These keep a region from being larger than it is.
-    whole_bytes: int = 0  # This is the sum over the values that are computed outside the regions.
+    whole_bytes: int = 0  # The values that are computed outside the regions take this many bytes in all.
 
     def is_better_than(self, other: "Found") -> bool:
         return (self.whole_bytes, len(self.obstacles)) < (other.whole_bytes, len(other.obstacles))
@@ -88,7 +88,7 @@ def find_regions(graph: Dependencies) -> Found:
 
 
 def unexplained(graph: Dependencies, found: Found) -> list[Obstacle]:
-    """Return the largest value of the forward that stays whole, unless an obstacle accounts for one of its size."""
+    """Return an obstacle for the forward's largest untiled value, unless one of its size already has an obstacle."""
     tiled = set[fx.Node]().union(*(region.members - region.whole | region.remade for region in found.regions))
     whole = (node for node in graph.nodes if computes(node) and node not in tiled and node not in graph.backward)
     largest = max(whole, key=graph.symbols.bytes, default=None)
@@ -178,7 +178,10 @@ def _sources(seed: fx.Node, symbols: Symbols) -> Iterator[int]:
 
 
 def _along_every_axis(graph: Dependencies, seed: fx.Node, narrow: int) -> tuple[Region | Obstacle | None, set[fx.Node]]:
-    """The region with every axis along which it can be cut, outermost first; and the wide values that were met."""
+    """Return the seed's region with every axis along which it can be cut, and the wide values that were met.
+
+    The outermost axis comes first. If there is no region, an obstacle or None takes its place.
+    """
     shape, symbols = shape_of(seed), graph.symbols
     dims = [dim for dim, size in enumerate(shape) if size != 1 and dim != feature_dim(seed)]
     pending = [(Rows(dim, shape[dim]), False) for dim in reversed([len(shape) - 2] if seed.target in MATMULS else dims)]
@@ -194,7 +197,7 @@ def _along_every_axis(graph: Dependencies, seed: fx.Node, narrow: int) -> tuple[
             regions.append(outcome)
         elif outcome:
             obstacles.append(outcome)
-    if not regions:  # Any other reason than that an op mixes the rows may have a cure.
+    if not regions:  # An op that mixes the rows has no cure, so any other obstacle is preferred.
         return next(
             (each for each in obstacles if each.reason != MIXES_ROWS), obstacles[-1] if obstacles else None
         ), wide

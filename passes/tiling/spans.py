@@ -1,4 +1,4 @@
-"""Finds how far beyond a tile each value has to be computed, working back from the loop's results."""
+"""This module finds how far beyond a tile each value has to be computed, working back from the loop's results."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -27,8 +27,8 @@ class Span(NamedTuple):
 
 
 class Spans(NamedTuple):
-    made: Span  # The op gives this, of which the ends that nothing reads may be wrong.
-    read: tuple[Span, ...]  # There is one for each operand.
+    made: Span  # The op computes this span. Its ends may be wrong where nothing reads them.
+    read: tuple[Span, ...]  # The op reads this span of each operand.
 
 
 def owned(op: TiledOp, end: int, is_last: bool) -> Span:

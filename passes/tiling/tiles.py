@@ -1,4 +1,4 @@
-"""A loop's body with the layouts of its inputs, and the tiles that it runs on."""
+"""A template joins a loop's body with the layouts of its inputs, and gives the graph that runs on each tile."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -59,12 +59,15 @@ class Template:
         return self if is_same else Template(self.body, examples, self.symbols, self.stored)
 
     def tiles(self, count: int, divides: bool = False) -> dict[TilePosition, Tile]:
-        """Where `count` `divides` the length, all are as long as the longest, so fewer of them differ."""
+        """Return the tile at each kind of position, in a loop of `count` tiles.
+
+        `divides` says that `count` divides the length. All tiles are then as long as the longest, so fewer differ.
+        """
         positions = positions_of(self.length, count) if isinstance(self.length, int) else EVERY_POSITION
         return {p: self._tile_at(p._replace(is_long=p.is_long or divides), count) for p in dict.fromkeys(positions)}
 
     def _tile_at(self, position: TilePosition, count: int) -> Tile:
-        """The first tile is the longest, whether or not there is a remainder."""
+        """Return the tile at `position`. The first tile is the longest, whether or not there is a remainder."""
         axis = self.body.axis
         every = [rows for _, op in self.body.ops for rows in (*op.operands, op.result) if rows]
         length = self.length + (count - 1) * (position.is_long or position.is_first)
@@ -75,7 +78,10 @@ class Template:
         )
 
     def written(self, tile: Tile, on_cpu: bool = True) -> fx.GraphModule:
-        """`on_cpu` is for the device that is planned for: offline, a GPU's tensors are fake ones on the CPU."""
+        """Return the graph that runs the body on `tile`.
+
+        `on_cpu` describes the device that is planned for, since offline a GPU's tensors are fake ones on the CPU.
+        """
         with faking(tensor_of(self.body.region.seed)):
             writer = (OverlappingWriter if self.body.axis.overlaps else Writer)(
                 self.body, tile, self.symbols, self.stored

@@ -1,4 +1,4 @@
-"""Offers the planner a joint graph with more and more of its regions tiled, in ever smaller tiles.
+"""The planner is offered a joint graph with more and more of its regions tiled, in ever smaller tiles.
 
 Tiling runs the ops around a wide value, such as a language model's logits, on a few rows at a time, so that only one
 tile of it has to exist at once. It changes the order in which sums over rows are taken, and nothing else.
@@ -28,17 +28,18 @@ from remat.passes.tiling.rewrite import Rewritten, rewrite
 from remat.passes.tiling.seeds import Found, find_regions, unexplained
 from remat.util.units import size_text
 
-MOST_DECOMPOSITIONS = 8  # rounds: each may uncover the next op that has no rule
-MIN_ROWS_PER_TILE = 16  # each tile reads the whole weight, so with fewer rows a product mostly waits for memory
-LIVE_PER_TILE = 4  # about so many values of a tile's largest size exist at once
-MOST_REWRITES = 3  # each is searched for plans of its own, so the last takes all the regions that are left
+MOST_DECOMPOSITIONS = 8  # Ops are decomposed in at most this many rounds. Each may uncover the next op with no rule.
+MIN_ROWS_PER_TILE = 16  # Each tile reads the whole weight, so with fewer rows a product mostly waits for memory.
+LIVE_PER_TILE = 4  # About this many values of a tile's largest size exist at once.
+# Each rewritten graph needs its own search for plans, so there are few, and the last takes all the regions left.
+MOST_REWRITES = 3
 
 
 @dataclass(frozen=True)
 class Tiling:
     rewritten: Rewritten
-    counts: Mapping[fx.Node, int]  # of each region's tiles, by its seed
-    descriptions: tuple[str, ...]  # one for each tiled region, as in "lm_head: 2048 rows in 16 tiles"
+    counts: Mapping[fx.Node, int]  # This maps each region's seed to its number of tiles.
+    descriptions: tuple[str, ...]  # Each tiled region has one, such as "lm_head: 2048 rows in 16 tiles".
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ class Scheme:
     """The tilings that share one rewritten graph. In each, the largest tile is half that in the one before."""
 
     bodies: Sequence[Body]
-    counts: Sequence[Mapping[fx.Node, int]]  # for each tiling
+    counts: Sequence[Mapping[fx.Node, int]]  # For each tiling, this maps each region's seed to its number of tiles.
 
     def repeated(self) -> list[fx.Node]:
-        """The ops of the forward that the backward's loops compute again, whatever the plan."""
+        """Return the ops of the forward that the backward's loops compute again, whatever the plan."""
         return [node for body in self.bodies for node, _ in body.ops if body.repeats(node)]
 
 
@@ -84,7 +85,10 @@ class Tilings:
         return graph, find_regions(graph)
 
     def _decomposed(self, joint: fx.GraphModule) -> tuple[fx.GraphModule, Dependencies, Found]:
-        """As far as that helps. An obstacle that stays is then named by the user's own op."""
+        """Return the graph with the ops that stop its regions decomposed, with its dependencies and its regions.
+
+        A decomposition is kept only if it helps, so that an obstacle that stays is named by the user's own op.
+        """
         graph, found = self._regions_of(joint)
         best = joint, graph, found
         for _ in range(MOST_DECOMPOSITIONS):
@@ -111,7 +115,7 @@ class Tilings:
         return [n for n in graph.nodes if n.target in least and size(n) >= least[n.target] and is_curable(n)]
 
     def _hoist(self, seed: str, may_hold_gradients: bool) -> None:
-        """Unless a region would then be lost, or could not be cut as finely."""
+        """Move this region's backward into the forward, unless a region would then be lost, or be cut less finely."""
         region = next(region for region in self._found.regions if region.seed.name == seed)
         totals = [node for node in region.loops[-1].nodes if region.axes[0].ops[node].result is None]
         is_cheap = may_hold_gradients or sum(map(self._graph.symbols.bytes, totals)) <= region.edge_bytes
@@ -132,7 +136,7 @@ class Tilings:
 
     @cached_property
     def schemes(self) -> list[Scheme]:
-        """Each has more regions than the one before."""
+        """Return the schemes, each with more regions than the one before."""
         symbols, limits = self._graph.symbols, _limits(self._graph, self._found)
         regions = [region for region in self._found.regions if limits[region.seed.name] > 1]
         sizes, schemes = sorted({region.inner_bytes for region in regions}, reverse=True), []
@@ -154,7 +158,7 @@ class Tilings:
         ]
 
     def obstacles(self, least_bytes: float) -> list[str]:
-        """Say why values of at least this size stay whole. Those of repeated layers are told of once."""
+        """Return messages that say why values of at least this size stay whole. Repeated layers get one message."""
         found: dict[str, str] = {}
         size_of = self._graph.symbols.bytes
         for obstacle in (*self._found.obstacles, *unexplained(self._graph, self._found)):
@@ -171,7 +175,9 @@ def _limits(graph: Dependencies, found: Found) -> dict[str, int]:
 
 
 def _most_useful_tiles(region: Region, symbols: Symbols, has_backward: bool) -> int:
-    """Tiles of few rows run slowly, and those smaller than the values that enter and leave whole save little.
+    """Return the largest number of tiles that is worth offering for a region.
+
+    Tiles of few rows run slowly, and those smaller than the values that enter and leave whole save little.
 
     Without a backward, nothing is recomputed, so a tile may hold many values of its largest size at once.
     """
@@ -189,7 +195,7 @@ def _halving(sizes: list[int], limits: list[int]) -> Iterator[list[int]]:
 
 
 def _power_above(ratio: float) -> int:
-    """Counts are powers of two, which divide the usual sizes evenly: equal tiles share one body."""
+    """Round up to a power of two. Such a count divides the usual sizes evenly, and equal tiles share one body."""
     power = 1
     while power < ratio:
         power *= 2
@@ -197,7 +203,7 @@ def _power_above(ratio: float) -> int:
 
 
 def _axis(region: Region, count: int, symbols: Symbols) -> Axis:
-    """The outermost axis that divides evenly, whose tiles are contiguous; failing that, the longest."""
+    """Return the outermost axis that `count` divides evenly, whose tiles are contiguous, or else the longest."""
     axes = [axis for axis in region.axes if axis.most_tiles(symbols) >= count]
     even = [axis for axis in axes if isinstance(axis.length, int) and axis.length % count == 0]
     return even[0] if even else max(axes, key=lambda axis: symbols.planned(axis.length))

@@ -1,4 +1,4 @@
-"""Writes the graph that runs a loop's body on one tile."""
+"""This module writes the graph that runs a loop's body on one tile."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -18,13 +18,14 @@ from remat.passes.tiling.joins import Join, join_for, unflattened
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import FROM_NOTHING, RESHAPES, SCATTERS, SPLITS, WINDOWS, argument, aten, operands_of
 
-STORED = "remat_stored_in_tile"  # in a node's meta: what `Legality.stored` says of the op that it is a piece of
+# Under this key, a node's meta has what `Legality.stored` says of the op that the node is a piece of.
+STORED = "remat_stored_in_tile"
 
 
 class Tile(NamedTuple):
-    length: Size  # along the stretch of the axis that all the values cover
-    is_first: bool  # and some value begins before that stretch
-    is_last: bool  # and some value ends after it
+    length: Size  # The length is measured along the stretch of the axis that all the values cover.
+    is_first: bool  # This is true of the first tile only if some value begins before that stretch.
+    is_last: bool  # This is true of the last tile only if some value ends after that stretch.
 
 
 class Writer:
@@ -76,13 +77,16 @@ class Writer:
         return tuple(shape)
 
     def _example(self, node: fx.Node, rows: Rows, whole: torch.Tensor) -> torch.Tensor:
-        """It starts at the second position, so that the compiler assumes no alignment that some tile lacks."""
+        """Return a fake tile of `whole`.
+
+        The tile starts at the second position, so that the compiler assumes no alignment that some tile lacks.
+        """
         shape, dim = unflattened(shape_of(node), rows, self._length(rows))
         offset = whole.storage_offset() + whole.stride(dim) * (rows.length != self._length(rows))
         return whole.as_strided(self._builder.numbers(shape), whole.stride(), offset)
 
     def _given(self, node: fx.Node, pieces: Iterable[Any]) -> tuple[Any, Any]:
-        """Return the op's arguments with these in place of its tensors."""
+        """Return the op's arguments with `pieces` in place of its tensors."""
         pieces = iter(pieces)
 
         def on_tile(source: fx.Node) -> Any:
@@ -101,17 +105,20 @@ class Writer:
 
     def _piece(self, node: fx.Node, rows: Rows | None) -> Any:
         if rows is None:
-            return self._inputs.get((node, None))  # What a scatter adds to is no input.
+            return self._inputs.get((node, None))  # The tensor that a scatter adds to is not an input.
         if (node, rows) not in self._pieces:
             piece = self._inputs[node, rows]
-            if rows.outer != 1:  # it has gaps, and so cannot be flattened again as a view
+            if rows.outer != 1:  # The piece has gaps, and so cannot be flattened again as a view.
                 piece = self._builder.contiguous(piece)
             piece = self._builder.reshape(piece, self._shape(node, rows))
             self._pieces[node, rows] = self._as_the_kernel_gave_it(node, rows, piece)
         return self._pieces[node, rows]
 
     def _as_the_kernel_gave_it(self, node: fx.Node, rows: Rows, piece: fx.Node) -> fx.Node:
-        """Attention's backward wants its statistics dense, and for one kernel padded. Infinity gives a weight of 0."""
+        """Return a piece of attention's statistics as its backward needs it: dense, and for one kernel padded.
+
+        The padding is infinity, which gives a weight of 0. A piece of any other value is returned as it is.
+        """
         if node not in self._body.region.saved or node.args[1] == 0:
             return piece
         length = self._length(rows)
@@ -152,7 +159,7 @@ class Writer:
         return piece
 
     def _window_arguments(self, node: fx.Node, op: TiledOp, args: Any, kwargs: Any, shape: list[Size]) -> Any:
-        """A slice along the axis counts from the start of the tile."""
+        """Return the arguments of a slice or its backward. Along the axis, they count from the tile's start."""
         is_slice = node.target is aten.slice.Tensor
         dim_position = 1 if is_slice else 2
         if node.target is aten.slice_backward.default:
