@@ -1,6 +1,7 @@
 """Reads what Inductor's code for a function allocates and frees.
 
-The record is written into that code as a comment, so it comes back with the code from any cache.
+Inductor does not report that, so this module reads its private list of the lines that it is about to write. The record
+is written into the code as a comment, so it comes back with the code from any cache.
 """
 
 import json
@@ -29,15 +30,18 @@ HARMLESS = re.compile(
 
 
 class Allocations(NamedTuple):
+    """What one compiled function does with memory."""
+
     # Each event is the number of a buffer, the type of its device, and its bytes, or None where it is freed. The bytes
     # are Python code over the list `inputs` of the function.
     events: list[tuple[int, str, str | None]]
     calls_a_library: bool
-    may_be_written_over: list[int]  # These are positions among the inputs.
+    may_be_written_over: list[int]  # The function's result may be written over the inputs at these positions.
     borrowed_outputs: list[int]  # The outputs at these positions have no memory of their own.
 
 
 def allocations_of(compiled: object) -> Allocations:
+    """Return the record that `RecordLine` wrote into a compiled function's code."""
     if not (match := re.search(re.escape(MARK) + "(.*)", getattr(compiled, "source_code", ""))):
         raise RematError("Inductor's code for a function has no record of its allocations, so no budget could hold.")
     return Allocations(*json.loads(match[1]))
@@ -45,7 +49,10 @@ def allocations_of(compiled: object) -> Allocations:
 
 @dataclass
 class RecordLine(WrapperLine):
-    """Inductor asks this line of a wrapper for its code once it has planned the memory of all the others."""
+    """A line of Inductor's Python wrapper that writes out the record of the wrapper's allocations.
+
+    Inductor asks a line for its code only once it has planned the memory of all the others.
+    """
 
     graph: Any
     may_be_written_over: list[int]
@@ -67,7 +74,7 @@ class _WrapperReader:
     def __init__(self, graph: Any) -> None:
         self.graph, self.calls_a_library = graph, False
         self.events: list[tuple[int, str, str | None]] = []
-        self.numbers: dict[str, int] = {}  # These are the buffers that variables refer to.
+        self.numbers: dict[str, int] = {}  # This maps each variable to the number of the buffer that it refers to.
         # A symbol is named by its first place among the inputs, which is before any operand.
         inputs = reversed(list(enumerate(map(graph.graph_inputs.get, graph.graph_input_names))))
         self.names = {size: f"inputs[{position}]" for position, size in inputs if isinstance(size, sympy.Symbol)}

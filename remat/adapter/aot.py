@@ -1,6 +1,7 @@
-"""AOTAutograd: its joint graph's conventions, its two graphs, and its run time.
+"""Drives AOTAutograd, and answers questions about the joint graph of a forward and a backward that it traces.
 
-It calls the forward's inputs *primals*, and the gradients of the forward's outputs *tangents*.
+AOTAutograd calls the forward's inputs *primals*, and the gradients of the forward's outputs *tangents*. torch has no
+public way to tell such nodes apart or to split a joint graph, so this module uses its partitioner's own helpers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,16 +19,19 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from remat.adapter.version import TORCH
 
-Boxed = Callable[[list[Any]], Any]  # takes its inputs in a list, which it may empty to free them early
+# A boxed function takes its inputs in a list, which it may empty to free them early.
+Boxed = Callable[[list[Any]], Any]
 PartitionFn = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
 # Before 2.13 the autograd engine holds the tangents until the whole backward graph has run.
 TANGENTS_ARE_FREED = TORCH >= (2, 13)
-# In the meta of a tensor that a custom Function keeps as an attribute of its ctx. Autograd does not check it for edits.
+# This key of a node's meta marks a tensor that a custom Function keeps as an attribute of its ctx. Autograd does not
+# check such a tensor for edits.
 UNCHECKED = "saved_tensor_with_no_vc_check"
 
 must_be_in_forward = partitioners._must_be_in_forward
 must_be_in_backward = partitioners._must_be_in_backward
+# The public `torch.autocast` turns autocast off for only one type of device at a time.
 autocast_off = torch._C._DisableAutocast
 
 
@@ -48,12 +52,12 @@ def traced_in_backward(node: fx.Node) -> bool:
 
 
 def is_nested_region(joint: fx.GraphModule) -> bool:
-    """Whether this is the body of a `nested_compile_region`, which is partitioned before the graph that calls it."""
+    """Return whether the graph is the body of a `nested_compile_region`, which is partitioned before its caller."""
     return any(node.name in ("primals_0", "tangents_0") for node in joint.graph.find_nodes(op="placeholder"))
 
 
 def input_position(node: fx.Node) -> int | None:
-    """Which argument of the traced function a primal is, or is a part of."""
+    """Return the position of the traced function's argument that a primal is, or is a part of."""
     description = node.meta.get("desc")
     while not isinstance(description, descriptors.PlainAOTInput | None):
         description = getattr(description, "base", None) or getattr(description, "base_of", None)
@@ -67,7 +71,7 @@ def static_positions(module: fx.GraphModule) -> list[int]:
 
 
 def _whole(description: Any) -> Any:
-    """Returns the description of the subclass that an input or an output is a part of, or else its own."""
+    """Return the description of the subclass that an input or an output is a part of, or else its own."""
     while type(description).__name__.startswith("Subclass"):
         description = description.base
     return description
@@ -78,14 +82,14 @@ def _output_descriptions(graph: fx.Graph) -> list[Any]:
 
 
 def mutated_after_the_graph(joint: fx.GraphModule) -> list[fx.Node]:
-    """The primals whose new value the forward returns, for AOTAutograd to write back."""
+    """Return the primals whose new value the forward returns, for AOTAutograd to write back."""
     outputs = _output_descriptions(joint.graph)
     mutated = {output.mutated_input for output in outputs if isinstance(output, descriptors.InputMutationAOTOutput)}
     return [node for node in joint.graph.find_nodes(op="placeholder") if _whole(node.meta.get("desc")) in mutated]
 
 
 def outputs_of_tangents(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[str, int]:
-    """Returns for each tangent's name the number of its output, as the graph's autograd node counts them."""
+    """Map each tangent's name to the number of its output, as the graph's autograd node counts outputs."""
     returned = dict.fromkeys(_output_descriptions(joint.graph)[:num_fwd_outputs])
     outputs = [output for output in returned if isinstance(output, descriptors.DifferentiableAOTOutput)]
     inputs = {node.name: _whole(node.meta.get("desc")) for node in joint.graph.find_nodes(op="placeholder")}
@@ -93,8 +97,9 @@ def outputs_of_tangents(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[str
 
 
 def inputs_of_gradients(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[int, int]:
-    """Returns for each gradient's position among the backward's results the number of its input, as the graph's
-    autograd node counts them.
+    """Map each gradient's position among the backward's results to the number of its input.
+
+    Inputs are numbered as the graph's autograd node counts them.
     """
     tensors = (n for n in joint.graph.find_nodes(op="placeholder") if isinstance(n.meta.get("val"), torch.Tensor))
     given = dict.fromkeys(_whole(node.meta.get("desc")) for node in tensors)
@@ -104,7 +109,7 @@ def inputs_of_gradients(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[int
 
 
 def is_plain_tangent(node: fx.Node) -> bool:
-    """Whether a placeholder is the gradient of one ordinary tensor that the traced function returns."""
+    """Return whether a placeholder is the gradient of one ordinary tensor that the traced function returns."""
     description = node.meta.get("desc")
     return isinstance(description, descriptors.TangentAOTInput) and isinstance(
         description.output, descriptors.PlainAOTOutput
@@ -117,7 +122,10 @@ def has_subclasses(joint: fx.GraphModule) -> bool:
 
 
 def has_plain_inputs(joint: fx.GraphModule) -> bool:
-    """Whether each primal is one argument of the traced function, and each of the backward's results its gradient."""
+    """Return whether every input of the graph is a tangent or one whole argument of the traced function.
+
+    If so, each of the backward's results is the gradient of one argument.
+    """
     found = [node.meta.get("desc") for node in joint.graph.find_nodes(op="placeholder")]
     return all(
         isinstance(description, descriptors.PlainAOTInput | descriptors.TangentAOTInput) for description in found
@@ -127,7 +135,7 @@ def has_plain_inputs(joint: fx.GraphModule) -> bool:
 def split(
     joint: fx.GraphModule, backward: set[fx.Node], saved: list[fx.Node], num_fwd_outputs: int
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The forward and the backward graph. The nodes in `backward` go to the second, and all keep their order."""
+    """Return the forward graph and the backward graph, which gets the nodes in `backward`. Nodes keep their order."""
     for node in joint.graph.nodes:
         if node.op in ("call_function", "get_attr"):
             node.meta["partitioner_tag"] = "must_be_in_backward" if node in backward else "must_be_in_forward"
@@ -144,23 +152,31 @@ def split(
 
 @contextmanager
 def tracing_for_remat() -> Iterator[None]:
+    """Apply the settings of AOTAutograd that every one of remat's traces needs."""
     with torch._functorch.config.patch(
         enable_autograd_cache=False,  # A hit would skip the partitioner, which is where remat gets the joint graph.
         enable_remote_autograd_cache=False,
-        backward_pass_autocast="off",  # as in eager, where the backward of an fp32 island is fp32
+        # This matches eager, where code that ran with autocast off has its backward in fp32 too.
+        backward_pass_autocast="off",
         force_non_lazy_backward_lowering=True,  # A cache entry needs both graphs.
-        donated_buffer=True,  # It finds none among no saved tensors. Unless it has looked, it refuses `retain_graph`.
+        # AOTAutograd refuses `retain_graph` unless it has looked for saved tensors that the backward may write over. It
+        # finds none here, since the graphs that it is given save no tensors.
+        donated_buffer=True,
     ):
         yield
 
 
 def boxed(function: Boxed) -> Boxed:
+    """Mark a function so that AOTAutograd passes its inputs in one list."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
 
 
 class Stages(NamedTuple):
-    """What AOTAutograd calls as it compiles. A graph gets either the first three or the last."""
+    """The callbacks that AOTAutograd calls as it compiles.
+
+    A graph with a backward goes through the first three, and any other graph only through `inference`.
+    """
 
     partition: PartitionFn
     forward: Callable[[fx.GraphModule], Boxed]
@@ -169,6 +185,7 @@ class Stages(NamedTuple):
 
 
 def trace_with(module: fx.GraphModule, inputs: Sequence[Any], stages: Stages) -> Callable[..., Any]:
+    """Trace Dynamo's graph with AOTAutograd alone, without Inductor's decompositions, and return what runs it."""
     compiler = aot_autograd(
         fw_compiler=lambda graph, _: stages.forward(graph),
         bw_compiler=lambda graph, _: stages.backward(graph),
@@ -182,5 +199,5 @@ def trace_with(module: fx.GraphModule, inputs: Sequence[Any], stages: Stages) ->
 
 
 def module_of(owner: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
-    """A module that generates its Python code only if it is run."""
+    """Return a module that generates its Python code only if it is run. A public `GraphModule` always does."""
     return _LazyGraphModule(owner, graph)

@@ -1,7 +1,7 @@
-"""The parts of AOTAutograd's cache that remat uses: its key, its guards, and the run time of a compiled graph.
+"""The parts of AOTAutograd's cache that remat uses: its key, its guards, and the code that runs around a graph.
 
-remat keeps the entries itself. torch's are found by the graph alone, and a hit would skip the partitioner, so
-there would be no joint graph to plan.
+remat keeps the entries itself. torch finds its own by the graph alone, and a hit would skip the partitioner, so there
+would be no joint graph to plan. torch has no public way to make or load an entry.
 """
 
 import pickle
@@ -34,8 +34,9 @@ from remat.adapter.aot import Boxed, boxed, tracing_for_remat
 from remat.adapter.dynamo import untraced
 from remat.adapter.ops import is_fake, tree_leaves
 
-TORCHS_OWN = {"aten", "prims", "inductor", "profiler", "_c10d_functional", "_c10d_functional_autograd"}  # namespaces
-# torch does not know that these depend only on their arguments and on what the key has.
+# Ops in these namespaces are torch's own, and any other is a custom op.
+TORCHS_OWN = {"aten", "prims", "inductor", "profiler", "_c10d_functional", "_c10d_functional_autograd"}
+# These functions depend only on their arguments and on what the key covers, but torch does not know that.
 CACHEABLE = (
     "torch.amp.autocast_mode._enter_autocast",
     "torch.amp.autocast_mode._exit_autocast",
@@ -48,7 +49,10 @@ class NotCacheable(Exception):
 
 
 def key_of(module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]) -> str:
-    """Of Dynamo's graph, and of all that tracing it reads from its inputs and from torch's settings."""
+    """Return a key that covers Dynamo's graph, and all that tracing reads from its inputs and torch's settings.
+
+    Raise `NotCacheable`, with the reason, if no key could cover that.
+    """
     if not hasattr(compile_fx, "autograd_cache_key"):
         raise NotCacheable("this torch gives no key for a graph")
     if not should_use_local_autograd_cache() or torch._functorch.config.bundled_autograd_cache:
@@ -63,10 +67,10 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
         with tracing_for_remat(), torch._inductor.config.patch(config), making_entries():
             if codecache.resolve_pre_grad_pass_timing() == "early":
                 raise NotCacheable("a pass may rewrite it first")
-            for part in parts[1:]:  # torch checks only the outermost
+            for part in parts[1:]:  # torch checks only the outermost graph.
                 check_cacheable(part)
             key, _ = compile_fx.autograd_cache_key(module, inputs, ignore_shape_env=False)  # type: ignore[no-untyped-call]
-    except Exception as error:  # as torch does: a key can fail in many ways
+    except Exception as error:  # Making a key can fail in many ways, and torch also catches them all.
         raise NotCacheable(error) from error
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
@@ -78,10 +82,10 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any]
 
 
 def _foreign_results(parts: list[fx.GraphModule], inputs: Sequence[Any]) -> list[object]:
-    """Returns what tracing learns from custom ops: the layouts of their results.
+    """Return the layouts of the results of custom ops, which is all that tracing may learn from such ops.
 
-    It raises if tracing would run any more of their code, or a subclass's. Neither a version nor a digest of the source
-    tells what such code does, since it may read any setting, or be registered from elsewhere.
+    Raise `NotCacheable` if tracing would run any more of their code, or a subclass's. Neither a version nor a digest of
+    the source tells what such code does, since it may read any setting, or be registered from elsewhere.
     """
     for value in filter(is_traceable_wrapper_subclass, inputs):
         if type(value).__module__.partition(".")[0] != "torch":
@@ -99,14 +103,18 @@ def _foreign_results(parts: list[fx.GraphModule], inputs: Sequence[Any]) -> list
 
 
 def _is_traced_through(op: OpOverload) -> bool:
-    """Tracing runs a kernel for autograd even where there is no gradient. That of `custom_op` then does nothing."""
+    """Return whether tracing runs an op's own code: a decomposition, or a kernel for autograd or functionalization.
+
+    Tracing runs a kernel for autograd even where there is no gradient. The one that `torch.library.custom_op` registers
+    then does nothing, so it does not count.
+    """
     keys = (DispatchKey.Autograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA, DispatchKey.Functionalize)
     has_own_kernel = any(map(op.has_kernel_for_dispatch_key, keys)) and op.name() not in OPDEFS
     return has_own_kernel or op._can_decompose() or op in decomposition_table or op in select_decomp_table()
 
 
 def _sharing(inputs: Sequence[Any]) -> list[object]:
-    """Which inputs share memory, and where in it they lie."""
+    """Describe which inputs share memory, and where in that memory each lies."""
     plain = [t for t in inputs if type(t) in (torch.Tensor, torch.nn.Parameter) or is_fake(t)]
     first: dict[int, int] = {}
     return [
@@ -125,12 +133,12 @@ def _sizes(inputs: Sequence[Any]) -> list[torch.SymInt]:
 
 
 def guards_on(inputs: Sequence[Any]) -> str | None:
-    """What has been assumed of their sizes so far."""
+    """Return, as a Python expression, what has been assumed so far of the inputs' sizes."""
     return AOTAutogradCache.generate_guards_expression(SimpleNamespace(forward_symints=_sizes(inputs)))  # type: ignore[arg-type]
 
 
 def assume(guards: str | None, inputs: Sequence[Any]) -> bool:
-    """Adds them to this compilation's, if they hold."""
+    """Return whether the guards hold for these inputs, and if so add them to the compilation that is under way."""
     sizes = _sizes(inputs)
     holds = _shape_env().evaluate_guards_expression
     return not guards or bool(holds(guards, [size.node.hint for size in sizes]) and holds(guards, sizes))
@@ -138,6 +146,7 @@ def assume(guards: str | None, inputs: Sequence[Any]) -> bool:
 
 @contextmanager
 def making_entries() -> Iterator[None]:
+    """Turn AOTAutograd's cache on, also for graphs that call custom Functions or the functions in `CACHEABLE`."""
     marked = torch._inductor.config.unsafe_marked_cacheable_functions | dict.fromkeys(CACHEABLE, "")
     with (
         torch._functorch.config.patch(enable_autograd_cache=True, autograd_cache_allow_custom_autograd_functions=True),
@@ -147,14 +156,14 @@ def making_entries() -> Iterator[None]:
 
 
 class _Unsaved:
-    """As a graph's key, it has AOTAutograd make an entry, and then give up saving it."""
+    """An unpicklable key for a compiled graph, with which AOTAutograd makes an entry but does not save it."""
 
     def __reduce__(self) -> Any:
         raise BypassAOTAutogradCache("remat keeps this entry itself")
 
 
 def for_an_entry(compiled: Boxed, has_backward: bool) -> Boxed:
-    """What to give AOTAutograd while its cache is on. Without a backward, a graph gets no entry."""
+    """Wrap a compiled graph so that AOTAutograd makes a cache entry for it, unless it has no backward."""
     wrapper = boxed(lambda inputs: compiled(inputs))
     vars(wrapper).update(_fx_graph_cache_key=_Unsaved() if has_backward else None)
     return wrapper
@@ -162,7 +171,7 @@ def for_an_entry(compiled: Boxed, has_backward: bool) -> Boxed:
 
 @dataclass
 class _Given:
-    """Takes the place of a graph that an entry would load."""
+    """A stand-in for a graph that a cache entry would load. It returns a function that remat has compiled."""
 
     backward_state_indices: list[int]
     num_symints_saved_for_bw_: int
@@ -176,11 +185,11 @@ class _Given:
 
 
 def entry_of(compiled: Any) -> Any:
-    """All that AOTAutograd runs around the forward and the backward."""
+    """Return a compiled graph's cache entry, with only what AOTAutograd runs around the forward and the backward."""
     if not (serialize := getattr(compiled, "serialize", None)):
         raise pickle.PicklingError("AOTAutograd has made no entry")
     entry = serialize()
-    if entry.runtime_metadata.tokens:  # AOTAutograd edits such graphs after the partitioner
+    if entry.runtime_metadata.tokens:  # AOTAutograd edits such graphs after the partitioner has run.
         raise pickle.PicklingError("it has effects")
     backward = _Given(entry.compiled_bw.backward_state_indices, entry.compiled_bw.num_symints_saved_for_bw_)
     texts = dict.fromkeys(f"aot_{graph}_graph_str" for graph in ("joint", "forward", "backward"))
@@ -190,7 +199,10 @@ def entry_of(compiled: Any) -> Any:
 def compiled_from(
     entry: Any, inputs: Sequence[Any], forward: Boxed, backward: Boxed, backward_module: Callable[[], fx.GraphModule]
 ) -> Callable[..., Any]:
-    """`backward_module` is for compiled autograd, which traces it."""
+    """Return the function that runs `forward` and `backward` inside the wrappers of a cache entry.
+
+    `backward_module` returns the backward as a graph, for compiled autograd to trace.
+    """
     TracingContext.get().fw_metadata = entry.runtime_metadata
     entry.compiled_fw = replace(entry.compiled_bw, compiled=boxed(lambda inputs: forward(inputs)))
     entry.compiled_bw.compiled = untraced(backward)

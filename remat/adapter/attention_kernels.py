@@ -1,4 +1,4 @@
-"""Which of CUDA's kernels takes a call of attention.
+"""Predicts which of CUDA's kernels takes a call of attention.
 
 torch decides that in C++, for the card that it runs on and only as it traces. A rewritten call has to be decided again,
 and a step that is analysed offline has no card. The tests compare these rules with torch's own on two cards.
@@ -15,7 +15,8 @@ from remat.plan.cost.devices import Capability
 
 CUDNN, FLASH, EFFICIENT = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 PREFERRING_CUDNN = ((9, 0), (10, 0), (10, 3))
-WITH_LITTLE_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))  # Flash's backward fits only some wide heads.
+# On these cards, flash attention's backward has room for only some of the widest heads.
+WITH_LITTLE_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
 # Until torch 2.12, a boolean mask became this number for cuDNN, where the other kernels get minus infinity.
 CUDNNS_MINUS_INFINITY = -65504.0 if TORCH < (2, 12) else -torch.inf
 
@@ -30,19 +31,19 @@ class AttentionCall(NamedTuple):
 
     @property
     def is_grouped(self) -> bool:
-        """Whether several heads of queries share one of keys."""
+        """Return whether several heads of queries share one head of keys."""
         return bool(self.query.size(-3) != self.key.size(-3))
 
 
 def predicted_kernel(call: AttentionCall, capability: Capability) -> SDPBackend:
-    """The one that torch would choose for a call in training, on such a card."""
+    """Return the kernel that torch would choose for a call in training, on a card of this compute capability."""
     order = [CUDNN] * (capability in PREFERRING_CUDNN) + [FLASH, EFFICIENT]
     last = [CUDNN] * (not cuda.math_sdp_enabled())
     return next((kernel for kernel in order + last if takes(kernel, call, capability)), SDPBackend.MATH)
 
 
 def takes(kernel: SDPBackend, call: AttentionCall, capability: Capability) -> bool:
-    """A real card is asked too, since its build of torch may lack a kernel."""
+    """Return whether a kernel accepts a call. On a real card torch is asked too, as its build may lack the kernel."""
     query, tensors = call.query, call[:3]
     if any(t.ndim != 4 or t.size(0) != query.size(0) or not t.numel() or t.stride(-1) != 1 for t in tensors):
         return False
@@ -55,7 +56,7 @@ def takes(kernel: SDPBackend, call: AttentionCall, capability: Capability) -> bo
 
 
 def draws_are_eagers() -> bool:
-    """Whether the graph that Inductor is compiling has to draw the numbers that it would uncompiled."""
+    """Return whether the graph that Inductor is compiling has to draw the random numbers that it would uncompiled."""
     from torch._inductor import config
 
     return config.fallback_random
@@ -94,7 +95,7 @@ def _cudnn_takes(call: AttentionCall, capability: Capability) -> bool:
     widths = call.query.size(-1), call.value.size(-1)
     if call.key.size(-2) == 1 or any(width % 8 or width > (256 if capability == (9, 0) else 128) for width in widths):
         return False
-    # From torch 2.14, its dropout has to be in sixteenths, and its backward takes only two kinds of wide head.
+    # From torch 2.14, cuDNN's dropout has to be in sixteenths, and its backward takes only two kinds of wide head.
     return TORCH < (2, 14) or (
         call.dropout * 16 % 1 == 0 and (max(widths) <= 128 or widths in ((192, 128), (256, 256)))
     )

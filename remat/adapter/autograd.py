@@ -1,4 +1,8 @@
-"""The autograd graph of the backward that is running."""
+"""Looks into autograd's graph and into the backward that is running.
+
+torch has no public way to ask which backward or node is running, what a node has saved, or in what order nodes were
+made, or to run code as a backward ends.
+"""
 
 import math
 import sys
@@ -13,19 +17,23 @@ import torch
 from torch.autograd.graph import Node, _engine_run_backward
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-# The type of the node that sets the `.grad` of its `variable`.
+# A node of this type sets the `.grad` of its `variable`.
 LeafNode = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
-set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` becomes in Dynamo's graph
-assert_on_device = torch._assert_async  # torch has no public check of a tensor that does not wait for the device
+set_grad_enabled = torch._C._set_grad_enabled  # Dynamo's graph calls this in the place of `no_grad`.
+# torch has no public way to check a tensor's value without waiting for the device.
+assert_on_device = torch._assert_async
 backward_id = torch._C._current_graph_task_id
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
-next_sequence_number = torch._C._autograd._get_sequence_nr  # each thread numbers its nodes as it makes them
+# Each thread numbers its autograd nodes as it makes them, and this returns the next number.
+next_sequence_number = torch._C._autograd._get_sequence_nr
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
-# Whether the running backward will run a node. It raises a RuntimeError if `autograd.grad` takes its gradient.
+# This returns whether the running backward will run a node. It raises a RuntimeError for a leaf's node whose gradient
+# `autograd.grad` takes.
 will_run = torch._C._will_engine_execute_node
-hooks_of = attrgetter("_post_accumulate_grad_hooks")  # a parameter's, of the kind that run once its `.grad` is set
-# Runs an action as the running backward ends. If the backward fails, the action is dropped.
+# This returns a parameter's hooks that run once its `.grad` is set. torch has no public way to list them.
+hooks_of = attrgetter("_post_accumulate_grad_hooks")
+# This has an action run as the running backward ends. If the backward fails, the action is dropped.
 at_end_of_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -39,12 +47,15 @@ def in_backward() -> bool:
 
 
 def in_a_forward() -> bool:
-    """Of a custom Function, which is where AOTAutograd runs a backward that has `create_graph` set."""
+    """Return whether the forward of a custom Function is running, which turns forward-mode autograd off.
+
+    AOTAutograd runs a compiled backward inside such a forward when `create_graph` is set.
+    """
     return not torch._C._is_fwd_grad_enabled()
 
 
 def after_backward(action: Callable[[], None]) -> None:
-    """Runs `action` as the running backward ends, after the callbacks in which DDP and FSDP finish communicating."""
+    """Run `action` as the running backward ends, after the callbacks in which DDP and FSDP finish communicating."""
     at_end_of_backward(partial(at_end_of_backward, action))
 
 
@@ -53,14 +64,14 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def local_bytes(tensor: torch.Tensor) -> int:
-    """A tensor's bytes: for a DTensor those of this rank's shard, and for a symbolic one at this call's sizes."""
+    """Return a tensor's bytes. A DTensor counts as this rank's shard, and a symbolic size has its traced value."""
     local = getattr(tensor, "_local_tensor", tensor)
     shape: Any = () if local.is_nested else local.shape
     return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape) * local.itemsize
 
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Returns the tensors that a subclass, such as a quantized weight, holds, or else the tensor itself."""
+    """Return the tensors that a subclass, such as a quantized weight, holds, or else the tensor itself."""
     if not is_traceable_wrapper_subclass(tensor):
         return [tensor]
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -68,14 +79,18 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def stored_bytes(tensor: torch.Tensor) -> int:
-    """As `local_bytes`, but a subclass counts as the tensors that it holds."""
+    """Return a tensor's bytes as `local_bytes` does, but count a subclass as the tensors that it holds."""
     return sum(map(local_bytes, [tensor] if tensor.is_nested else plain_parts(tensor)))
 
 
 def running_backward() -> list[Node]:
-    """The nodes of the backward that this thread is in, in the forward's order. Another thread starts a GPU's."""
+    """Return the nodes of the backward that this thread is in, in the order in which the forward made them.
+
+    The backward's roots are read from the frame that started it. On a GPU that frame is on another thread's stack.
+    """
     running, stacks = torch._C._current_autograd_node(), sys._current_frames()
-    del stacks[threading.get_ident()]  # a frame that refers to itself keeps its callers' tensors until a collection
+    # A frame that refers to itself would keep its callers' tensors alive until the next garbage collection.
+    del stacks[threading.get_ident()]
     for stack in [sys._getframe(1), *stacks.values()]:
         frame: FrameType | None = stack
         while frame and frame.f_code is not _engine_run_backward.__code__:
@@ -86,7 +101,7 @@ def running_backward() -> list[Node]:
 
 
 def nodes_under(roots: Iterable[Any]) -> dict[Node, None]:
-    """An ordered set. A root is a tensor or a gradient edge."""
+    """Return the nodes that a backward from `roots` can reach, as an ordered set. A root is a tensor or an edge."""
     edges = (torch.autograd.graph.get_gradient_edge(root) if isinstance(root, torch.Tensor) else root for root in roots)
     pending: list[Node | None] = [edge.node for edge in edges]
     nodes: dict[Node, None] = {}
@@ -98,12 +113,12 @@ def nodes_under(roots: Iterable[Any]) -> dict[Node, None]:
 
 
 def leaf_of(node: Node | None) -> torch.Tensor | None:
-    """The tensor whose `.grad` this node sets, if it sets one."""
+    """Return the tensor whose `.grad` this node sets, if it sets one."""
     return node.variable if type(node) is LeafNode else None  # type: ignore[union-attr]
 
 
 def leaves_under(roots: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors that a backward from `roots` would give a `.grad`."""
+    """Return the tensors that a backward from `roots` would give a `.grad`."""
     return [leaf for leaf in map(leaf_of, nodes_under(roots)) if leaf is not None]
 
 
@@ -113,18 +128,18 @@ def saved_sizes(node: object) -> Sequence[Any]:
 
 
 def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
-    """What a node holds for its backward, read without calling any hook."""
+    """Yield the tensors that a node holds for its backward, without calling any saved-tensor hook."""
     for name in dir(type(node)):
         try:
             slot = getattr(node, name) if name.startswith("_raw_saved_") else ()
             saved = [one.data for one in (slot if isinstance(slot, tuple) else (slot,)) if one]
-        except RuntimeError:  # it has run, and freed them
+        except RuntimeError:  # The node has run, and has freed its tensors.
             return
         yield from (tensor for tensor in saved if isinstance(tensor, torch.Tensor))
 
 
 def node_since(start: int, values: Iterable[Any], is_wanted: Callable[[Node], bool]) -> Node | None:
-    """Find a node that has been made since that sequence number, behind the outputs or the arguments of a call."""
+    """Find a wanted node in the autograd graph behind `values`, among those with a sequence number from `start` on."""
     for value in values:
         pending = [getattr(value, "grad_fn", None)]
         for node in pending:

@@ -1,4 +1,4 @@
-"""Has Inductor tune a Triton kernel in the memory that the kernel's arguments take anyway.
+"""Makes Inductor tune a Triton kernel in the memory that the kernel's arguments take anyway.
 
 Inductor times a kernel's configurations at its first launch, in the middle of a step. To do so it clones each argument
 that the kernel writes in place, and flushes the L2 cache with a buffer of that size. No option turns either off, short
@@ -15,14 +15,14 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from remat.adapter.ops import words_of
 
-FEWEST_LAUNCHES, MOST_LAUNCHES, ENOUGH_SECONDS = 3, 30, 0.02  # for each configuration
+FEWEST_LAUNCHES, MOST_LAUNCHES, ENOUGH_SECONDS = 3, 30, 0.02  # These limits apply to each configuration.
 MOST_SPILLS = 16  # Inductor's own tuner passes over a configuration that spills more registers.
 # The card spins for this many cycles before each launch, so that the host's time to launch is not measured.
 HEAD_START = 400_000
 
 
 def tune_in_place(kernels: Iterable[object]) -> None:
-    """Changes those of these objects that are Triton kernels for CUDA."""
+    """Give the in-place tuner to each of these objects that is a Triton kernel for CUDA."""
     for kernel in kernels:
         if type(kernel) is CachingAutotuner and kernel.device_props.type == "cuda":
             kernel.__class__ = _InPlaceAutotuner
@@ -30,7 +30,10 @@ def tune_in_place(kernels: Iterable[object]) -> None:
 
 class _InPlaceAutotuner(CachingAutotuner):
     def bench(self, launcher: Any, *args: Any, with_profiler: bool = False, **kwargs: Any) -> float:
-        """Returns its least time in milliseconds. What it writes over waits on the host, and is put back each time."""
+        """Return a configuration's least time in milliseconds.
+
+        The arguments that the kernel writes to are copied to the host, and put back after each launch.
+        """
         if not self.custom_kernel and (launcher.n_spills or 0) > self.inductor_meta.get("spill_threshold", MOST_SPILLS):
             return math.inf
         arguments = [*zip(self.fn.arg_names, args), *kwargs.items()]

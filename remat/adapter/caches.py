@@ -1,4 +1,4 @@
-"""Where torch keeps what it has compiled, and the settings that its own keys cover."""
+"""Finds where torch keeps what it has compiled, and the settings that its keys cover. Neither is public."""
 
 import json
 from pathlib import Path
@@ -13,18 +13,19 @@ from remat.util.store import Store
 
 
 def cache_directory() -> Path | None:
-    """None if the user has turned torch's caches off."""
+    """Return Inductor's cache directory, or None if the user has turned torch's caches off."""
     return None if torch.compiler.config.force_disable_caches else Path(cache_dir())
 
 
 def store(folder: str = "remat") -> Store | None:
-    """For remat's own results. None if the user has turned torch's caches off."""
+    """Return a store for remat's own results, or None if the user has turned torch's caches off."""
     from remat.adapter.inductor import SOURCE_DIGEST
 
     return None if (directory := cache_directory()) is None else Store(directory / folder, SOURCE_DIGEST)
 
 
 def settings_of_torch() -> str:
+    """Return the settings of Dynamo, AOTAutograd and Inductor, and some of torch's own, as text for a key."""
     configs = (torch._dynamo.config, torch._functorch.config, torch._inductor.config)
     settings = [config.save_config_portable() for config in configs]  # type: ignore[attr-defined]
     state = [torch.version.git_version, torch.get_default_dtype(), torch.get_num_threads()]
@@ -32,7 +33,7 @@ def settings_of_torch() -> str:
 
 
 def _text(value: object) -> object:
-    """The same in every process, unless it is an object that only its address tells from others."""
+    """Describe a value in the same way in every process, unless only its address tells it from other objects."""
     if isinstance(value, set | frozenset):
         return sorted(str(_text(item)) for item in value)
     return getattr(value, "__qualname__", None) or repr(value)

@@ -25,7 +25,7 @@ SIZE = "const int64_t"
 
 
 class _Library(NamedTuple):
-    """Its one function takes the number of a kernel, and as many pointers and sizes as any of its kernels does."""
+    """A C++ library whose one function takes a kernel's number, and as many pointers and sizes as any kernel needs."""
 
     source: str
     pointers: int
@@ -34,7 +34,7 @@ class _Library(NamedTuple):
 
 @dataclass(eq=False)
 class _CppKernel:
-    types: list[str]  # of its arguments, which are pointers and then sizes
+    types: list[str]  # These are the C++ types of the arguments: first the pointers, and then the sizes.
     header: str
     definition: str
     place: tuple[_Library, int] | None = None
@@ -54,7 +54,8 @@ class _CppKernel:
 
 class _BuildState(threading.local):
     def __init__(self) -> None:
-        self.kernels: list[_CppKernel] = []  # that have no library yet, from any module that is being loaded
+        # These kernels have no library yet. They may come from any module that is being loaded.
+        self.kernels: list[_CppKernel] = []
         self.waits: list[Callable[[], None]] | None = None
 
 
@@ -63,7 +64,7 @@ _unplaced = _BuildState()
 
 @contextmanager
 def built_together() -> Iterator[None]:
-    """The kernels of all the code that is loaded inside are built as this ends. None of them may run before that."""
+    """Put off building the kernels of all code that is loaded inside, until the end. None may run before then."""
     outer, _unplaced.waits = _unplaced.waits, []
     try:
         yield
@@ -74,7 +75,7 @@ def built_together() -> Iterator[None]:
 
 
 class KernelBuilder(AsyncCompile):
-    """Takes the place of Inductor's own in generated code, which defines its kernels and then calls `wait`."""
+    """A replacement for `AsyncCompile` in generated code, which defines its kernels and then calls `wait`."""
 
     def cpp_pybinding(self, argtypes: list[str], source_code: str) -> Any:
         pointers = sum(name.endswith("*") for name in argtypes)
@@ -138,6 +139,9 @@ def _library_of(kernels: Sequence[_CppKernel]) -> _Library:
 
 
 def _caller(entry: Callable[..., None], kernel: _CppKernel, library: _Library, number: int) -> Callable[..., None]:
-    """Fill in the arguments that this kernel lacks: pointers with its first tensor, and sizes with 0."""
+    """Return a function that calls one kernel of a library.
+
+    It fills in the arguments that this kernel lacks: each pointer with its first tensor, and each size with 0.
+    """
     pointers, sizes = library.pointers - kernel.pointers, (0,) * (library.sizes - kernel.sizes)
     return lambda *arguments: entry(number, *arguments[:1] * pointers, *arguments, *sizes)

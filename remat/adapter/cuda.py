@@ -1,4 +1,4 @@
-"""The settings of CUDA's caching allocator, and the pinning of the host's memory."""
+"""Reads the settings of CUDA's caching allocator, and pins the host's memory."""
 
 import math
 import os
@@ -9,11 +9,12 @@ import torch
 
 from remat.plan.memory.allocator import MIB, Allocator
 
-FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
+FOR_EVERY_DEVICE = 1  # CUDA calls this flag cudaHostRegisterPortable.
 
 
 def allocator_in_use() -> Allocator:
-    # torch reads the first of these variables that is set. From 2.13 it also tells what was set last, by any means.
+    # torch reads the first of these variables that is set. It has no public way to read the settings back, but from
+    # 2.13 a private function tells what was set last, by any means.
     at_start = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
     latest = getattr(torch._C, "_accelerator_getAllocatorSettings", str)()
     settings = dict(re.findall(r"(\w+):(\[.*?\]|\w+)", f"{at_start},{latest}".replace(" ", "")))
@@ -27,7 +28,7 @@ def allocator_in_use() -> Allocator:
 
 
 def pin(address: int, size: int, device: torch.device) -> bool:
-    """Returns whether the system agreed."""
+    """Pin a range of the host's memory, and return whether the system agreed."""
     with torch.cuda.device(device):
         if not int(torch.cuda.cudart().cudaHostRegister(address, size, FOR_EVERY_DEVICE)):
             return True

@@ -1,4 +1,7 @@
-"""What remat needs from Dynamo, the front end of torch.compile: the frame being compiled, its settings, and errors."""
+"""What remat needs from Dynamo, the front end of torch.compile: the frame being compiled, its settings, and errors.
+
+A backend is given only a graph and its inputs. It takes private names to learn where the graph comes from.
+"""
 
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -20,10 +23,13 @@ from torch._guards import CompileContext
 
 from remat import errors
 
+# Dynamo's graph calls these two at the start and at the end of a `torch.autocast` block.
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
-RESUMED = "torch_dynamo_resume_in"  # starts the name of the function that Dynamo makes for the code after a graph break
-_HAS_OWN_MARK = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")  # It has from torch 2.13 on.
+# Dynamo makes a function for the code after a graph break, and starts its name with this.
+RESUMED = "torch_dynamo_resume_in"
+# From torch 2.13, AOTAutograd marks the dynamic dimensions of its outputs with an attribute of its own.
+_HAS_OWN_MARK = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
 DYNAMIC_DIMENSIONS = "_dynamo_propagated_dynamic_indices" if _HAS_OWN_MARK else "_dynamo_weak_dynamic_indices"
 
 
@@ -34,7 +40,7 @@ class _Unwrapped(ShortenTraceback):
     __init__ = Exception.__init__  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), self.args  # without the frames that Dynamo attaches, which cannot be pickled
+        return type(self), self.args  # This leaves out the frames that Dynamo attaches, which cannot be pickled.
 
 
 class RematError(errors.RematError, _Unwrapped):
@@ -47,7 +53,7 @@ class OptionError(errors.OptionError, _Unwrapped):
 
 @contextmanager
 def errors_unwrapped() -> Iterator[None]:
-    """Lets remat's errors pass through Dynamo, so that the user can catch them by their type."""
+    """Let remat's errors pass through Dynamo unwrapped, so that the user can catch them by their type."""
     try:
         yield
     except errors.RematError as error:
@@ -57,16 +63,17 @@ def errors_unwrapped() -> Iterator[None]:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that Dynamo traces neither it nor anything that it calls."""
     return torch._dynamo.disable(function)
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
-    """Dynamo then still traces the function into a caller's graph, but compiles no graph that starts in it."""
+    """Have Dynamo compile no graph that starts in this function. It still traces the function into a caller's graph."""
     skip_code(function.__code__)
 
 
 def without_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Undoes `untraced`, which takes time in each call, for a function whose caller is untraced itself."""
+    """Undo `untraced`, which takes time in each call, for a function whose caller is untraced itself."""
     return innermost_fn(function)
 
 
@@ -77,12 +84,12 @@ def is_compiling() -> bool:
 def frame_code() -> CodeType | None:
     try:
         return InstructionTranslator.current_tx().f_code
-    except AttributeError:  # the backend was called directly
+    except AttributeError:  # The backend was called directly, and not by Dynamo.
         return None
 
 
 def is_fragment(module: fx.GraphModule) -> bool:
-    """Whether a graph is only a part of its function, which a graph break or a DDP gradient bucket has split."""
+    """Return whether a graph is only a part of its function, which a graph break or a DDP gradient bucket has split."""
     reason, code = getattr(module, "compile_subgraph_reason", None), frame_code()
     return bool(reason and reason.graph_break) or bool(code and code.co_name.startswith(RESUMED))
 
@@ -104,7 +111,7 @@ def returns_to_the_caller() -> bool:
 
 
 def latest_obstacle() -> tuple[str, str] | None:
-    """The latest function that Dynamo gave up on, or else broke, and its reason."""
+    """Return the latest function that Dynamo gave up on, or else the latest whose graph it broke, and the reason."""
     frames = get_compilation_metrics()[::-1]
     skipped = [(frame, frame.fail_reason) for frame in frames if frame.fail_reason]
     broken = [(frame, reason) for frame in frames for reason in sorted(frame.restart_reasons or ())]
@@ -113,7 +120,7 @@ def latest_obstacle() -> tuple[str, str] | None:
 
 
 def calling_modules() -> list[nn.Module]:
-    """The modules whose forward is under way, the outermost first."""
+    """Return the modules whose forward is under way, the outermost first. Only the stack has a record of them."""
     calls = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__)
     modules: list[nn.Module] = []
     frame: FrameType | None = sys._getframe()
@@ -125,24 +132,27 @@ def calling_modules() -> list[nn.Module]:
 
 
 def compiled_model(callers: list[nn.Module]) -> nn.Module | None:
-    """The outermost of them that was compiled, in place or by torch.compile's wrapper."""
+    """Return the outermost of `callers` that was compiled, in place or by torch.compile's wrapper."""
     compiled = (module for module in callers if module._compiled_call_impl or isinstance(module, OptimizedModule))
     return next((module._orig_mod if isinstance(module, OptimizedModule) else module for module in compiled), None)
 
 
 def frame_module() -> nn.Module | None:
-    """The module whose method is being compiled. It is no caller if its `forward` was called directly, as PEFT does."""
+    """Return the module whose method is being compiled.
+
+    `calling_modules` misses that module if its `forward` was called directly, as PEFT does.
+    """
     owner = InstructionTranslator.current_tx().f_locals.get("self") if frame_code() else None
     return owner if isinstance(owner, nn.Module) else None
 
 
 def class_name(module: nn.Module) -> str:
-    """The name of the module's class, looking through torch.compile's wrapper."""
+    """Return the name of the module's class, looking through torch.compile's wrapper."""
     return type(getattr(module, "_orig_mod", module)).__name__
 
 
 def compilations_left() -> int:
-    """How many more times Dynamo will compile this frame before it runs new inputs eagerly."""
+    """Return how many more times Dynamo will compile this frame before it runs new inputs eagerly."""
     compile_id = CompileContext.current_compile_id()
     code = frame_code()
     entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code) if code and compile_id else []
@@ -164,7 +174,7 @@ def without_cuts_at_buckets() -> AbstractContextManager[Any]:
 
 
 class GraphBreak(Exception):
-    """Dynamo cannot make one graph of a function. None of the function has run."""
+    """Raised when Dynamo cannot make one graph of a function. None of the function has run."""
 
     def __init__(self, error: TorchDynamoException) -> None:
         super().__init__()
@@ -173,7 +183,7 @@ class GraphBreak(Exception):
 
 
 def call_as_one_graph(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Raise `GraphBreak` where Dynamo would break the graph of a compiled function, or run it eagerly.
+    """Call a compiled function, but raise `GraphBreak` where Dynamo would break its graph or run it eagerly.
 
     `fullgraph=True` would also have Dynamo trace `.item()` and `nonzero`, whose sizes a plan can only guess.
     """
@@ -191,8 +201,8 @@ def call_as_one_graph(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
 def sizes_may_change(tensors: Iterable[torch.Tensor], sizes: Container[int]) -> Iterator[None]:
     """Inside, Dynamo gives a symbol to each dimension of these tensors that has one of these sizes.
 
-    This is the mark that AOTAutograd leaves on a graph's outputs. Dynamo guards on that of `maybe_mark_dynamic`, so it
-    would compile again whenever a length happened to equal another dimension.
+    The tensors get the private mark that AOTAutograd leaves on a graph's outputs. Dynamo guards on the mark of
+    `maybe_mark_dynamic`, so it would compile again whenever a length happened to equal another dimension.
     """
     plain = (tensor for tensor in tensors if not tensor.is_nested and not isinstance(tensor, nn.Parameter))
     earlier = {tensor: vars(tensor).get(DYNAMIC_DIMENSIONS) for tensor in plain}
@@ -222,5 +232,5 @@ def hidden_sizes(module: fx.GraphModule) -> dict[Any, int]:
 
 
 def autocast_takes_effect(device_type: str, dtype: torch.dtype | None) -> bool:
-    """Autocast switches itself off, with a warning, for a dtype or a device that it cannot serve."""
+    """Return whether autocast would be on. It turns itself off, with a warning, for an unsupported dtype or device."""
     return bool(torch.autocast(device_type, dtype)._enabled)

@@ -1,4 +1,7 @@
-"""Runs a copy of a model on fake tensors, which have shapes and dtypes but no data."""
+"""Runs a copy of a model on fake tensors, which have shapes and dtypes but no data.
+
+torch has fake tensors only in a private module.
+"""
 
 import copy
 import logging
@@ -27,6 +30,7 @@ from remat.adapter.recorder import Recorder, open_recorder
 from remat.errors import RematError
 from remat.plan.memory.measured import Mark
 
+# A fake tensor raises one of these when an op's result, or the shape of that result, depends on data.
 NeedsData = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
@@ -54,21 +58,23 @@ class FakeRecorder(Recorder):
         """There is no profiler to start."""
 
     def stop(self) -> None:
-        """Nor one to stop."""
+        """There is no profiler to stop."""
 
 
 class Fakes(fake_tensor.FakeTensorMode):
-    """Fake CPU tensors. Python code that reads a number out of one gets zero, and `on_read` is told."""
+    """A mode that makes fake CPU tensors. Code that reads a number out of one gets zero, and `on_read` is called."""
 
     def __init__(self, on_read: Callable[[], None]) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.on_read = on_read
-        # Of the copies: all their tensors and modules, and how FSDP2 had sharded them.
+        # These list the tensors and the modules that `copy_of` has made, and how FSDP2 had sharded the originals.
         self.tensors: list[torch.Tensor] = []
         self.modules: list[nn.Module] = []
         self.groups: list[FsdpGroup] = []
-        self.places: dict[tuple[Any, ...], torch.Tensor] = {}  # while copying, the fake for each piece of memory
-        self.depth = 0  # of dispatches: an op may be worked out through others, which a real kernel would not call
+        # During a copy, this has the fake tensor for each piece of memory, so that tied tensors stay tied.
+        self.places: dict[tuple[Any, ...], torch.Tensor] = {}
+        # This counts nested dispatches. A fake op may be worked out through others, which a real kernel would not call.
+        self.depth = 0
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         self.depth += 1
@@ -90,7 +96,7 @@ class Fakes(fake_tensor.FakeTensorMode):
             return torch.empty(shape, dtype=dtype, device="cpu")
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A subclass that wraps tensors, as torchao's weights do, wraps fake ones."""
+        """Return a fake tensor like this one. A subclass that wraps tensors, such as torchao's, wraps fake ones."""
         if is_distributed(tensor):
             raise RematError(
                 "of distributed models, only FSDP2's can be analysed offline. Capture a real step instead."
@@ -112,12 +118,15 @@ class Fakes(fake_tensor.FakeTensorMode):
         return not is_traceable_wrapper_subclass(tensor)
 
     def bytes_of(self, tensors: Iterable[torch.Tensor]) -> int:
-        """Those that are one in memory count once."""
+        """Return the bytes of these tensors. Tensors that share a storage count once."""
         parts = (part for t in tensors for part in get_plain_tensors(t, out=[]) if isinstance(part, torch.Tensor))
         return sum({part.untyped_storage(): part.nbytes for part in parts}.values())
 
     def copy_of(self, model: Callable[..., Any], inputs: Any) -> tuple[Callable[..., Any], Any]:
-        """Copies that share no state with the originals, whose tensors may be on any device, or on none."""
+        """Return fake copies of a model and its inputs, which share no state with the originals.
+
+        The originals' tensors may be on any device, including "meta".
+        """
         model = model._orig_mod if isinstance(model, OptimizedModule) else innermost_fn(model)
         memo: dict[int, Any] = {}
         with _Copying(self):
@@ -128,7 +137,10 @@ class Fakes(fake_tensor.FakeTensorMode):
         return copies
 
     def _deepcopy(self, value: Any, memo: dict[int, Any]) -> Any:
-        """Also of what cannot copy itself onto fake tensors: sharded modules, and parameters of a library's class."""
+        """Copy a value deeply, with the parts that cannot copy themselves onto fake tensors.
+
+        Those parts are sharded modules, and parameters of a library's own class.
+        """
         leaves = tree_leaves((value.func, value.args, value.keywords) if isinstance(value, partial) else value)
         owners = (getattr(leaf, "__self__", leaf) for leaf in leaves)
         modules = [module for owner in owners if isinstance(owner, nn.Module) for module in owner.modules()]
@@ -140,11 +152,12 @@ class Fakes(fake_tensor.FakeTensorMode):
             memo[id(parameter)] = nn.Parameter(self.like(parameter), parameter.requires_grad)
         fill_sharded_modules()
         for parameter in (p for p in special if self.is_plain(p) and not is_fake(p)):
-            vars(memo[id(parameter)]).update(copy.deepcopy(vars(parameter), memo))  # such as the scales of its blocks
+            # A parameter may have attributes of its own, such as the scales of a quantized weight's blocks.
+            vars(memo[id(parameter)]).update(copy.deepcopy(vars(parameter), memo))
         return copy.deepcopy(value, memo)
 
     def _copy_with_its_models(self, value: Any, memo: dict[int, Any]) -> Any:
-        """Like `deepcopy`, but a function is copied too, with the modules and tensors in its globals and closure."""
+        """Copy a value deeply. A function is copied too, with the modules and tensors in its globals and closure."""
         if not isinstance(value, types.FunctionType) or id(value) in memo:
             return self._deepcopy(value, memo)
         scope, cells = dict(value.__globals__), tuple(types.CellType() for _ in value.__closure__ or ())
@@ -185,15 +198,15 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 @contextmanager
 def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`torch.compile` with static shapes, leaving no trace on other compilations."""
-    # The same as `dynamic=False`, which some versions of torch apply to all threads while the model runs.
+    """Yield the model compiled with static shapes, in a way that has no effect on other compilations."""
+    # These settings mean `dynamic=False`, which some versions of torch would apply to all threads while the model runs.
     static = {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
     with compiling_aside(backend, suppress_errors=False, **static):
         yield torch.compile(model, backend=backend)
 
 
 def original_error(error: BaseException) -> tuple[BaseException, traceback.StackSummary]:
-    """What the model's own code raised, and where. Dynamo reports it inside an error of its own."""
+    """Return what the model's own code raised, and where. Dynamo reports that inside an error of its own."""
     stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
     while isinstance(error, TorchDynamoException) and error.__context__:
         error = error.__context__
@@ -204,7 +217,7 @@ def original_error(error: BaseException) -> tuple[BaseException, traceback.Stack
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Mutes the log of fake tensors in this thread. It has a traceback for each error, which is raised as well."""
+    """Mute the log of fake tensors in this thread. It prints a traceback for each error, which is raised as well."""
     log, muted = logging.getLogger(fake_tensor.__name__), threading.get_ident()
 
     def from_another_thread(_: logging.LogRecord) -> bool:

@@ -1,6 +1,7 @@
 """Makes fake CPU tensors follow CUDA's rules for autocast and attention, in one thread.
 
-They stand in for fake CUDA tensors, which cannot trace a backward on a machine without a GPU.
+They stand in for fake CUDA tensors, which cannot trace a backward on a machine without a GPU. torch has no public way
+to change an op's kernel for one thread, so this module uses the dispatcher's private functions.
 """
 
 from collections.abc import Callable, Iterator
@@ -35,7 +36,8 @@ LOW_PRECISION = {"addmv", "addr", "mv", "einsum", "chain_matmul", "linalg_multi_
 LOW_PRECISION |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention"}
 WIDEST = {"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "index_put", "tensordot", "scatter_add"}
 WIDEST |= {"grid_sampler"}
-ALIGNMENT = 8  # elements, of flash attention's heads and of the rows of the efficient kernel's mask
+# Flash attention's heads and the rows of the efficient kernel's mask are padded to a multiple of this many elements.
+ALIGNMENT = 8
 
 _capability: ContextVar[Capability] = ContextVar("capability")
 
@@ -54,7 +56,11 @@ def cuda_rules(capability: Capability = GENERIC_GPU.capability) -> Iterator[None
 @SharedPatch
 @contextmanager
 def _kernels() -> Iterator[None]:
-    """Uncompiled code between two graphs calls them, where Dynamo would take them for the model's own."""
+    """Register CUDA's rules as kernels under `KEY`.
+
+    The kernels are untraced, because uncompiled code between two graphs calls them, and Dynamo would take them for the
+    model's own code.
+    """
     on_cuda, on_cpu = (
         set(torch._C._dispatch_get_registrations_for_dispatch_key(key)) for key in ("AutocastCUDA", "AutocastCPU")
     )
@@ -75,7 +81,7 @@ def _kernels() -> Iterator[None]:
 @SharedPatch
 @contextmanager
 def _higher_order_ops_skip_the_key() -> Iterator[None]:
-    """Ops such as checkpoint and cond are dispatched in Python, which raises on a key that they do not know."""
+    """Have ops such as checkpoint and cond skip `KEY`. Their dispatcher is in Python, and raises on an unknown key."""
     for_new_ops = _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
     for_new_ops.append(KEY)
     try:
@@ -93,7 +99,7 @@ def _autocast(op: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -
     floats = [leaf.dtype for leaf in given if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
     low = name in LOW_PRECISION or (name in WIDEST and torch.float32 not in floats)
     dtype = torch.get_autocast_dtype("cpu") if low else torch.float32
-    names_a_dtype = any(isinstance(leaf, torch.dtype) for leaf in given)  # as in `sum(dtype=...)`
+    names_a_dtype = any(isinstance(leaf, torch.dtype) for leaf in given)  # A call such as `sum(dtype=...)` is not cast.
     casts = torch.is_autocast_enabled("cpu") and not names_a_dtype
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,7 +112,7 @@ def _autocast(op: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -
 
 
 def _skip_autocast(op: Any, keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """Skips the CPU's rule for this op only. The ops that it calls, as cross-entropy calls softmax, keep theirs."""
+    """Run an op without the CPU's autocast rule. The ops that it calls, as cross-entropy calls softmax, keep theirs."""
     # The Python dispatcher stays, because tracing finds some decompositions through it.
     later = torch._C._dispatch_keyset_full_after(KEY) | DispatchKeySet(DispatchKey.PythonDispatcher)
     return op.redispatch((keys & later).remove(DispatchKey.AutocastCPU), *args, **kwargs)
@@ -123,7 +129,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """Calls the kernel that the card would get, with its arguments as torch would prepare them."""
+    """Call the kernel that the card would get, with its arguments as torch would prepare them."""
     call = AttentionCall(query, key, value, attn_mask, dropout_p, is_causal)
     broadcasts = query.ndim == key.ndim == 4 and call.is_grouped and not enable_gqa
     kernel = SDPBackend.MATH if broadcasts else predicted_kernel(call, _capability.get())

@@ -1,4 +1,7 @@
-"""Reads how FSDP2 has sharded a model, and lets `deepcopy` give it back whole, with no collective."""
+"""Reads how FSDP2 has sharded a model, and lets `deepcopy` give it back whole, with no collective.
+
+FSDP2 keeps its groups, its policies and the layout of its shards only in private state.
+"""
 
 import copy
 import sys
@@ -18,11 +21,12 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 @dataclass(frozen=True)
 class FsdpGroup:
-    """What one call of `fully_shard` covers, in the copy."""
+    """The modules and parameters that one call of `fully_shard` covers, as they are in the model's copy."""
 
     modules: Sequence[nn.Module]
-    parameters: Sequence[tuple[torch.Tensor, torch.dtype, int]]  # each gathered, its shards' dtype, and their dimension
-    reshards: bool  # after its forward
+    # Each item has a gathered parameter, the dtype of its shards, and the dimension along which it is sharded.
+    parameters: Sequence[tuple[torch.Tensor, torch.dtype, int]]
+    reshards: bool  # If this is true, the gathered parameters are freed after the group's forward.
     gpus: int = 1
     reduce_dtype: torch.dtype | None = None
     input_dtype: torch.dtype | None = None
@@ -36,8 +40,11 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 def unshard_in(
     memo: dict[int, Any], modules: Sequence[nn.Module], whole: Callable[[torch.Size, torch.dtype], torch.Tensor]
 ) -> tuple[list[FsdpGroup], Callable[[], None]]:
-    """Puts whole parameters and empty modules in `deepcopy`'s memo. Also returns what fills the modules."""
-    fsdp = sys.modules.get(PACKAGE)  # if nobody has imported it, nothing is sharded
+    """Put whole parameters and empty modules in `deepcopy`'s memo, in the place of the sharded ones.
+
+    Return FSDP2's groups, and a function that fills the empty modules.
+    """
+    fsdp = sys.modules.get(PACKAGE)  # If nobody has imported it, nothing is sharded.
     sharded: list[Any] = [m for m in modules if fsdp and isinstance(m, fsdp.FSDPModule) and id(m) not in memo]
     for module in sharded:
         memo[id(module)] = object.__new__(type(module).__bases__[1])
@@ -69,7 +76,8 @@ def _group(state: Any, is_root: bool, memo: dict[int, Any], whole: Callable[...,
         shard, place = found.sharded_param, found._module_info
         dtype = policy.param_dtype if policy.param_dtype and shard.is_floating_point() else shard.dtype
         gathered = nn.Parameter(whole(shard.shape, dtype), shard.requires_grad)
-        memo[id(shard)] = memo[id(getattr(place.module, place.param_name))] = gathered  # which may be gathered now
+        # The module holds either the shard or, if it is unsharded at the moment, FSDP2's gathered parameter.
+        memo[id(shard)] = memo[id(getattr(place.module, place.param_name))] = gathered
         parameters.append((gathered, shard.dtype, found.fsdp_placement.dim))
     return FsdpGroup(
         [memo[id(module)] for module in state._modules],

@@ -1,8 +1,9 @@
 """Compiles one function with Inductor, apart from the graph that it comes from.
 
-Inductor assumes things of sizes, such as that an index fits in 32 bits, and tells the symbols' environment. Dynamo
-reads its own only once, and would trace the whole model again if an assumption failed. So each function gets an
-environment of its own, and its caller checks what was assumed.
+Inductor assumes things of sizes, such as that an index fits in 32 bits, and records that in the `ShapeEnv` of the
+symbols. Dynamo reads its own `ShapeEnv` only once, and would trace the whole model again if an assumption failed. So
+each function gets a `ShapeEnv` of its own, and its caller checks what was assumed. Only private names let a caller give
+Inductor such symbols.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +30,8 @@ from remat.adapter.tracing import outside_the_step
 
 # remat reads a function's allocations from its Python wrapper, and a CUDA graph captures a whole schedule.
 REQUIRED = dict.fromkeys(("cpp_wrapper", "memory_planning", "triton.cudagraphs", "graph_partition"), False)
-STALE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")  # These refer to old symbols.
+# These keys of a node's meta refer to the original graph's symbols, so a copy leaves them out.
+STALE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")
 
 
 class CompiledFunction(NamedTuple):
@@ -41,7 +43,7 @@ class CompiledFunction(NamedTuple):
 def compile_function(
     module: fx.GraphModule, sizes: Mapping[sympy.Symbol, int], config: dict[str, Any]
 ) -> CompiledFunction:
-    """`sizes` has a value for each symbol in the graph, for which the code is tuned."""
+    """Compile a graph with Inductor. `sizes` has a value for each of its symbols, for which the code is tuned."""
     with outside_the_step():
         own = _OwnSymbols(sizes)
         copy = own.module(module, is_outermost=True)
@@ -59,6 +61,8 @@ def compile_function(
 
 
 class _OwnSymbols:
+    """Copies a graph and its fake values into a new `ShapeEnv`, which has a symbol for each of the graph's own."""
+
     def __init__(self, sizes: Mapping[sympy.Symbol, int]) -> None:
         self.values = list(sizes.values())
         self.environment = ShapeEnv()
@@ -69,7 +73,7 @@ class _OwnSymbols:
         self.storages: dict[int, Any] = {}
 
     def _symbol(self, number: int, value: int) -> Any:
-        """A size of 0 or 1 changes layouts and broadcasting, so torch takes it for a constant."""
+        """Return a new symbol, or a constant for 0 or 1. torch fixes those, as they change layouts and broadcasting."""
         if value in (0, 1):
             return sympy.Integer(value)
         create = self.environment.create_symbol if value > 0 else self.environment.create_unspecified_symbol
@@ -94,6 +98,7 @@ class _OwnSymbols:
                 self.storages[key] = torch.empty(span * value.itemsize, dtype=torch.uint8, device="meta")
             meta = torch.empty(0, dtype=value.dtype, device="meta")
             meta.set_(self.storages[key].untyped_storage(), offset, shape, strides)
+        # torch has no public way to set these two bits in place.
         torch._C._set_conj(meta, value.is_conj())
         torch._C._set_neg(meta, value.is_neg())
         return FakeTensor(self.mode, meta, value.device)
@@ -103,7 +108,10 @@ class _OwnSymbols:
         return size if isinstance(size, int) else int(size.node.hint)
 
     def module(self, module: fx.GraphModule, is_outermost: bool = False) -> fx.GraphModule:
-        """Inductor works out the values of the outermost graph's ops again, but not those of a body's."""
+        """Return a copy of a graph that uses the new symbols.
+
+        Inductor works out the fake values of the outermost graph's ops again, but not those of a nested graph.
+        """
         graph, copies, attributes = fx.Graph(), dict[fx.Node, fx.Node](), {}
         for number, size in enumerate(self.sizes if is_outermost else ()):
             graph.placeholder(f"size_{number}").meta["val"] = size

@@ -1,4 +1,7 @@
-"""Runs a random op from a given state of its generator, though other threads may be drawing from the default one."""
+"""Runs a random op from a given state of its generator, though other threads may be drawing from the default one.
+
+Many random ops take no generator, and torch has no public way to give them one.
+"""
 
 import math
 import threading
@@ -18,16 +21,19 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from remat.adapter.ops import argument_names, has_tag, tree_leaves, words_of
 from remat.errors import RematError
 
-MOST_TRIES = 32  # of an op that uses the default generator, where a draw of another thread spoils one
+# An op that uses the default generator is tried this many times, since a draw by another thread spoils a try.
+MOST_TRIES = 32
 CHECKSUM_BYTES = 4
-CALLS_CACHED = 1024  # meant to cover a model's distinct random calls at several sizes
-ALIGNMENT = 16  # bytes; the widest load of CUDA's dropout, whose width decides how far it advances the generator
+CALLS_CACHED = 1024  # This is meant to cover a model's distinct random calls at several sizes.
+# CUDA's dropout loads at most this many bytes at once. The width of its loads, which depends on a tensor's address,
+# decides how far it advances the generator.
+ALIGNMENT = 16
 
-_lock = threading.RLock()  # remat's own threads must not set a generator's state under one another
+_lock = threading.RLock()  # Two threads that run remat's code must not set a generator's state at once.
 
 
 def is_custom(op: Any) -> bool:
-    """The kernel of a custom op may use the default generator without going through the dispatcher."""
+    """Return whether an op is outside ATen. Its kernel may then use the default generator without the dispatcher."""
     return bool(op.namespace != "aten")
 
 
@@ -52,12 +58,14 @@ class Draw:
         return torch.device(self.kwargs.get("device") or next(devices, "cpu")).type == "cpu"
 
     def using(self, generator: torch.Generator) -> Any:
+        """Run the op on a CPU, drawing from `generator` unless the call names a generator of its own."""
         names = argument_names(self.op)
         if "generator" in names:
             given = dict(zip(names, self.args)) | self.kwargs
             return self.op(**given | {"generator": given.get("generator") or generator})
-        # Its kernel, such as dropout's, draws by calling ops that do take one. The mode is not entered with `with`,
-        # which sets flags of the whole process that two threads would leave set, and Dynamo then compiles nothing.
+        # An op that takes no generator, such as dropout, draws by calling ops that do take one. The mode is not entered
+        # with `with`, which sets flags of the whole process. Two threads would leave those set, and Dynamo would then
+        # compile nothing.
         _push_mode(_DrawingFrom(generator))
         try:
             return self.op.redispatch(DispatchKeySet(DispatchKey.CPU), *self.args, **self.kwargs)
@@ -79,18 +87,21 @@ class _DrawingFrom(TorchDispatchMode):
 
 
 def _bytes(generator: torch.Generator) -> bytes:
-    """Not a tensor, so that it takes nothing from the budget."""
+    """Return a generator's state as bytes, which take nothing from the budget as a tensor would."""
     return generator.get_state().numpy().tobytes()
 
 
 def save_on_cpu(draw: Draw) -> tuple[torch.Tensor, Any]:
-    """Draws from a copy of the default generator, which then takes the copy's state. Returns the state before, too."""
+    """Run a random op on a CPU, and return what its replay needs and its result.
+
+    The op draws from a copy of the default generator, which then takes the copy's state.
+    """
     shared = torch.default_generator
     start = shared.clone_state()
     before, private = _bytes(start), start.clone_state()
     result = draw.using(private)
     if draw.custom and _bytes(private) == before:
-        return _saved(draw, start, result), result  # it has advanced the default generator itself
+        return _saved(draw, start, result), result  # The op has advanced the default generator itself.
     with _lock:
         if _bytes(shared) == before:
             shared.set_state(private.get_state())
@@ -103,7 +114,10 @@ def save_on_cpu(draw: Draw) -> tuple[torch.Tensor, Any]:
 
 
 def _saved(draw: Draw, start: torch.Generator, result: Any) -> torch.Tensor:
-    """A custom op may draw from the default generator, so the checksum of its result follows its state."""
+    """Return the state that a replay starts from.
+
+    A custom op may draw from the default generator, so a checksum of its result is appended to check the replay by.
+    """
     if not draw.custom:
         return start.get_state()
     content = np.frombuffer(_bytes(start) + _checksum(result), np.uint8)
@@ -141,7 +155,7 @@ def _drawn_from(state: torch.Tensor, draw: Draw) -> Any:
 
 @dataclass
 class _Advance:
-    """The least that one call has been seen to advance a CUDA generator by. Any more is another thread's doing."""
+    """The least that a call has been seen to advance a CUDA generator by. Any more is another thread's doing."""
 
     least: float = math.inf
 
@@ -162,7 +176,11 @@ def _offset(state: torch.Tensor) -> int:
 
 
 def save_on_cuda(draw: Draw, gpu: int) -> tuple[torch.Tensor, Any]:
-    """Fused dropout and attention take no generator. So the state after is saved too, to check the replay by."""
+    """Run a random op on a GPU, and return the generator's states before and after it, and its result.
+
+    Fused dropout and attention take no generator, so another thread may disturb them. The second state shows whether a
+    replay drew the same numbers.
+    """
     arguments = map(_describe, tree_leaves((draw.args, draw.kwargs)))
     known = _Advance() if draw.custom else _advance_of((draw.op, gpu, *arguments))
     with _lock:
@@ -170,7 +188,7 @@ def save_on_cuda(draw: Draw, gpu: int) -> tuple[torch.Tensor, Any]:
         while True:
             result, after = draw(), torch.cuda.get_rng_state(gpu)
             advance, tries = _offset(after) - _offset(before), tries + 1
-            if 0 < advance < known.least:  # it is less than nothing if the generator was seeded meanwhile
+            if 0 < advance < known.least:  # The advance is negative if the generator was seeded meanwhile.
                 known.least = advance
             if advance <= known.least or tries == MOST_TRIES:
                 return torch.cat([before, after]), result
@@ -192,7 +210,7 @@ def replay_on_cuda(states: torch.Tensor, draw: Draw, gpu: int) -> Any:
             return result
         del result
         if _offset(end) < _offset(after):
-            break  # the other draw was in the forward, so where the op began is lost
+            break  # Another thread drew during the forward, so the state that the op began from is lost.
     raise RematError(
         f"A random op cannot be replayed, because another thread drew from the default generator of cuda:{gpu} while "
         "it ran. Give that thread a torch.Generator of its own, or name the op in `keep`."

@@ -1,4 +1,7 @@
-"""Inductor's config, its tracing under remat's partitioner, and its CUDA graphs."""
+"""Sets Inductor's options, traces with it under remat's partitioner, and captures CUDA graphs as it does.
+
+Inductor has no public way to stop before it generates code, or to capture a function that it did not compile.
+"""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -19,24 +22,27 @@ from remat.adapter.aot import Boxed, PartitionFn, Stages, tracing_for_remat
 from remat.errors import OptionError
 
 # On a GPU, Inductor splits an expression of over 30 ops in two, and the second part then cannot write over what the
-# first reads. A loss's backward would take a second copy of the logits. 50 is its own limit on a CPU.
+# first reads. A loss's backward would take a second copy of the logits. Inductor's own limit on a CPU is 50.
 # Inductor would decide whether to pad a product by timing it whole, so remat pads in a pass of its own.
 DEFAULTS = {"realize_opcount_threshold": 50, "shape_padding": False}
 
 
 def digest_of(package: Path) -> str:
-    """Of all its source. In a checkout `passes` is a link, which only some versions of `rglob` follow."""
+    """Return a hash of a package's source.
+
+    In a checkout `passes` is a link, which only some versions of `rglob` follow.
+    """
     files = sorted(filter(Path.is_file, {*package.rglob("*.py"), *(package / "passes").rglob("*.py")}))
     return hashlib.sha256(b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)).hexdigest()
 
 
-# Cached code holds what remat's passes added to it, so only the same remat
-# may use it. A version number would not do: it stays the same from one commit to the next.
+# Cached code holds what remat's passes added to it, so only the same remat may use it. A version number would not do,
+# since it stays the same from one commit to the next.
 SOURCE_DIGEST = digest_of(Path(__file__).parents[1])
 
 
 class InConfig:
-    """An object in Inductor's config, which is copied and pickled into its cache keys."""
+    """The base of remat's objects in Inductor's config, which Inductor copies, and pickles into its cache keys."""
 
     def uuid(self) -> str:
         return f"remat {SOURCE_DIGEST}"
@@ -54,13 +60,14 @@ class _Partitioner(InConfig, CustomPartitionerFn):
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
         assert self.partition is not None
-        # AOTAutograd would go on to look for the ops that take tokens of effects, which a signature does not have.
-        # Inductor has set this flag for one compilation, and puts it back.
+        # AOTAutograd would go on to look for the ops that take tokens of effects. The graphs that remat returns are one
+        # call each, and have no such ops. Inductor has set this flag for one compilation, and puts it back.
         torch._functorch.config.unlift_effect_tokens = False
         return self.partition(gm, joint_inputs, **kwargs)
 
 
 def config_of(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes to Inductor's config for torch.compile's `mode` and `options`, over remat's defaults."""
     config = {name.replace("-", "_"): value for name, value in options.items()}
     if unknown := sorted(config.keys() - set(torch._inductor.list_options())):
         raise OptionError(f"Inductor has no option {unknown[0]!r}. torch._inductor.list_options() lists them.")
@@ -81,7 +88,7 @@ def trace_with(
 ) -> Callable[..., Any]:
     """Trace with Inductor's decompositions and its passes up to the partitioner, and generate no code.
 
-    `with_an_entry`, AOTAutograd makes an entry of its cache for the result, and does not save it.
+    If `with_an_entry` is true, AOTAutograd makes an entry of its cache for the result, and does not save it.
     """
 
     def compile_one(graph: fx.GraphModule, _: Sequence[Any], **kwargs: Any) -> Any:
@@ -97,7 +104,7 @@ def trace_with(
             patches = config | {"custom_partitioner_fn": partitioner}
             return compile_fx(module, inputs, inner_compile=compile_one, config_patches=patches)  # type: ignore
     finally:
-        partitioner.partition = None  # Inductor's caches of config values may keep the object
+        partitioner.partition = None  # Inductor's caches of config values may keep the partitioner alive.
 
 
 def as_cuda_graph(

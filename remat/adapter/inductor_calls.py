@@ -1,4 +1,4 @@
-"""What the code of a schedule calls, as Inductor's own code does, where the public op takes several times as long."""
+"""The private functions that a schedule calls, as Inductor's code does. The public ops take several times as long."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,10 @@ reinterpret = _guards._reinterpret_tensor
 
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """Return a function of sizes, strides and a dtype. Torch's own for CUDA allocates on the current device."""
+    """Return a function that allocates a tensor on `device` from sizes, strides and a dtype.
+
+    torch's fast one for CUDA allocates on the current device, so it serves only where there is one GPU.
+    """
     if device.type == "cpu":
         return _guards._empty_strided_cpu  # type: ignore[no-any-return]
     if torch.version.cuda and torch.cuda.device_count() == 1:

@@ -1,4 +1,7 @@
-"""A guard that sees all the inputs of Dynamo's graph at once, where each of Dynamo's own sees one."""
+"""A guard that sees all the inputs of Dynamo's graph at once, where each of Dynamo's own sees one.
+
+torch has no public way for a backend to add a guard.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +13,10 @@ from torch._guards import Guard, TracingContext
 
 
 def guard_inputs(module: fx.GraphModule, holds: Callable[..., bool], reason: str) -> bool:
-    """Has Dynamo reuse the frame's code only while `holds` is true of the inputs, with None for any that is no tensor.
+    """Have Dynamo reuse the frame's code only while `holds` is true of the graph's inputs.
 
-    Returns False for a graph whose inputs do not come from a frame, such as a piece that DDP has cut.
+    `holds` gets None for each input that is not one of the frame's tensors. Return False, and add no guard, for a graph
+    whose inputs do not come from a frame, such as a piece that DDP has cut.
     """
     arguments: list[Any] = [node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder")]
     if not (all(arguments) and (context := TracingContext.try_get())):
@@ -28,6 +32,9 @@ def guard_inputs(module: fx.GraphModule, holds: Callable[..., bool], reason: str
 
 
 def _is_a_frames_tensor(argument: Any) -> bool:
-    """Dynamo makes some inputs itself, such as a tensor for a Python number, and a guard could not find those."""
+    """Return whether an input is a tensor that a guard can find in the frame.
+
+    Dynamo makes some inputs itself, such as a tensor for a Python number.
+    """
     is_reachable = is_from_local_source(argument.source) or is_from_global_source(argument.source)
     return bool(argument.is_tensor and not argument.pass_arg_as_tensor and is_reachable)

@@ -10,13 +10,13 @@ from torch._dynamo.eval_frame import skip_code
 
 from remat.adapter.dynamo import untraced
 
-INTERVAL = 0.05  # seconds
+INTERVAL = 0.05  # The action runs about once in this many seconds.
 
-# Python calls a C function on the main thread, as it would a signal's handler, but with no handler to install.
+# This has Python call a C function on the main thread, as it would a signal's handler, with no handler to install.
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
     ("Py_AddPendingCall", ctypes.pythonapi)
 )
-_pending: set["Interrupts"] = set()  # Python's queue holds no reference to them
+_pending: set["Interrupts"] = set()  # This keeps the objects alive, since Python's queue holds no reference to them.
 
 
 class Interrupts:
@@ -33,15 +33,18 @@ class Interrupts:
             sys.setprofile(self._on_call)
 
     def _run_timer(self) -> None:
-        while not self.is_cancelled:  # an Event has a lock, which a forked child could find taken
+        while not self.is_cancelled:  # A `threading.Event` has a lock, which a forked child could find taken.
             time.sleep(INTERVAL)
             if not (self.is_cancelled or self in _pending):
                 _pending.add(self)
-                if _add_pending_call(ctypes.pythonapi.PyObject_IsTrue, self):  # the queue is full
+                if _add_pending_call(ctypes.pythonapi.PyObject_IsTrue, self):  # Python's queue is full.
                     _pending.remove(self)
 
     def __bool__(self) -> bool:
-        """The pending call ends up here. A callback made by ctypes would swallow a KeyboardInterrupt."""
+        """Run the action, when Python's pending call tests this object's truth.
+
+        A callback made by ctypes would swallow a KeyboardInterrupt.
+        """
         try:
             self.action()
         finally:
@@ -59,5 +62,6 @@ class Interrupts:
             sys.setprofile(None)
 
 
-skip_code(Interrupts.__bool__.__code__)  # the thread may be inside a compiled function
+# The interrupted thread may be inside a compiled function, where Dynamo would compile these two methods.
+skip_code(Interrupts.__bool__.__code__)
 skip_code(Interrupts._on_call.__code__)

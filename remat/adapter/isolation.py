@@ -1,4 +1,7 @@
-"""Makes torch.compile use another backend for a while, in one thread, and then leaves Dynamo as it was."""
+"""Makes torch.compile use another backend for a while, in one thread, and then leaves Dynamo as it was.
+
+Dynamo's public controls, `set_stance` and `reset`, act on every thread and on all compiled code.
+"""
 
 import copy
 import sys
@@ -25,6 +28,7 @@ RETIRED = "<no local>"
 
 
 def named_leaves(tree: object) -> list[tuple[str, Any]]:
+    """Return each leaf of a nested structure with its path. torch's pytrees are in a private module."""
     return [(keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
 
 
@@ -74,7 +78,7 @@ def compiling_aside(backend: Callable[..., Any], **config: Any) -> Iterator[None
 
 
 def _release(backend: Callable[..., Any]) -> None:
-    """torch.compile keeps a wrapper of every backend alive, and ours may hold a copy of a model."""
+    """Have torch.compile forget a backend. It keeps every backend alive, and this one may hold a copy of a model."""
     for key, wrapper in list(eval_frame.cached_backends.items()):
         if getattr(wrapper, "compiler_fn", wrapper) is backend:
             del eval_frame.cached_backends[key]
@@ -83,13 +87,13 @@ def _release(backend: Callable[..., Any]) -> None:
 @SharedPatch
 @contextmanager
 def _stance_for_each_thread() -> Iterator[None]:
-    """`torch.compiler.set_stance` can force a backend, but only on all threads. This wraps the code that reads it."""
+    """Wrap the code that reads Dynamo's stance, since `torch.compiler.set_stance` forces a backend on all threads."""
     usual_callback, usually_skips = eval_frame._callback_from_stance, eval_frame._is_skip_guard_eval_unsafe_stance
 
     def choose_callback(given: Any) -> Any:
         if _this_thread.callback is None:
             return usual_callback(given)
-        return _this_thread.callback if given else given  # None and False turn compilation off
+        return _this_thread.callback if given else given  # None and False turn compilation off.
 
     def skips_guards() -> bool:
         return _this_thread.callback is None and usually_skips()
@@ -103,17 +107,17 @@ def _stance_for_each_thread() -> Iterator[None]:
 
 
 class _FrameCallback:
-    """What Dynamo calls to compile a Python frame for which it has no cached code."""
+    """The callback with which Dynamo compiles a Python frame that has no cached code."""
 
     def __init__(self, backend: Callable[..., Any], config: dict[str, Any]) -> None:
         # Dynamo follows this attribute down to the backend, and uses only the cached code that has the same one.
         self._torchdynamo_orig_backend = eval_frame._create_wrapped_callback(eval_frame.get_compiler_fn(backend))
-        # Profile-guided optimisation would save the sizes that we see for later runs.
+        # Profile-guided optimisation would save the sizes that are seen here for later runs.
         self.config = {"automatic_dynamic_local_pgo": False, "automatic_dynamic_remote_pgo": False} | config
-        self.guard_managers: list[Any] = []  # one for each cache entry that we made
+        self.guard_managers: list[Any] = []  # There is one for each cache entry that this callback has made.
         self.over_the_limit: dict[CodeType, ConvertFrameReturn] = {}
         with convert_frame.compile_lock:
-            # A copy, or a size that only we use would make the user's next graph dynamic.
+            # Dynamo's record is copied, or a size that is seen only here would make the user's next graph dynamic.
             self.sizes_seen = copy.deepcopy(pgo._CODE_STATE or defaultdict(pgo.CodeState))
 
     def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
@@ -127,16 +131,17 @@ class _FrameCallback:
         if result.guarded_code:
             self._hide_from_other_threads(result.guarded_code.guard_manager)
         elif result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
-            # We have reached the recompile limit. Dynamo would stop compiling this function for everyone.
+            # The recompile limit has been reached. Dynamo would stop compiling this function for every backend.
             result.apply_to_code = False
             self.over_the_limit[frame.f_code] = result
         return result
 
     @contextmanager
     def _own_settings(self) -> Iterator[None]:
-        """Every compilation holds this lock, so no other sees the settings."""
+        """Apply this callback's settings under the lock that every compilation holds, so that no other sees them."""
         with convert_frame.compile_lock:
-            limit = 2 * torch._dynamo.config.recompile_limit  # the user's entries count too, and may fill the usual one
+            # The user's cache entries count too, and may fill the usual limit.
+            limit = 2 * torch._dynamo.config.recompile_limit
             usual, pgo._CODE_STATE = pgo._CODE_STATE, self.sizes_seen
             try:
                 with torch._dynamo.config.patch(self.config | {"recompile_limit": limit}):
@@ -148,14 +153,15 @@ class _FrameCallback:
         self.guard_managers.append(guards)
         # A thread that only runs cached code, as one does past the recompile limit, ignores the backend.
         guards.root.add_lambda_guard(lambda _: _this_thread.callback is self, ["remat compiled it for a check"], None)
-        # Acts as a weak reference that is dead in this thread alone, so that the entry counts only towards our limit.
+        # This acts as a weak reference that is dead in this thread alone, so that the entry counts towards the
+        # recompile limit only here.
         guards.id_matched_objs[RETIRED] = lambda: None if _this_thread.callback is self else self
 
     def drop_code(self) -> None:
-        """A cache entry cannot be removed, only replaced by one that never matches."""
+        """Replace this callback's cache entries by ones that never match, since Dynamo cannot remove an entry."""
         while self.guard_managers:
             guards = self.guard_managers.pop()
-            if guards.cache_entry is not None:  # or Dynamo has dropped it already
+            if guards.cache_entry is not None:  # It is None if Dynamo has dropped the entry already.
                 deleted: Any = DeletedGuardManagerWrapper("it was compiled by remat.verify or remat.analyze")
                 deleted.id_matched_objs = {RETIRED: weakref.ref(compiling_aside)}
                 guards.extra_state.invalidate(guards.cache_entry, deleted)

@@ -1,4 +1,7 @@
-"""A tensor whose elements are computed when an op first reads them."""
+"""A tensor whose elements are computed when an op first reads them.
+
+It is a wrapper subclass, which has a shape and no memory. torch makes those only through private names.
+"""
 
 import copy
 import weakref
@@ -27,13 +30,13 @@ Check = Callable[[], None]
 Compute = Callable[[], torch.Tensor]
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
-is_transformed = torch._C._are_functorch_transforms_active  # `vmap` or `torch.func.grad` is running.
+is_transformed = torch._C._are_functorch_transforms_active  # This tells whether `vmap` or `torch.func.grad` is running.
 _check: ContextVar[Check | None] = ContextVar("check", default=None)
 
 
 @contextmanager
 def deferring(check: Check) -> Iterator[None]:
-    """Inside, ops on lazy tensors give lazy results. `check` runs before those are computed from other operands."""
+    """Inside, ops on lazy tensors give lazy results. `check` runs before such a result is computed."""
     token = _check.set(check)
     try:
         yield
@@ -42,7 +45,7 @@ def deferring(check: Check) -> Iterator[None]:
 
 
 class LazyTensor(torch.Tensor):
-    """Ops reach it below autograd, so it has a gradient, views and hooks like any other tensor."""
+    """A tensor that is computed on demand. Ops reach it below autograd, so it has a gradient, views and hooks."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _unedited: Compute  # This gives the elements as they were before any edit in place.
@@ -99,7 +102,7 @@ class LazyTensor(torch.Tensor):
     def _plain(self) -> torch.Tensor:
         return self._value().detach().requires_grad_(self.requires_grad)
 
-    # These read memory directly, so they reach no op.
+    # The methods below read memory directly, so they would not reach `__torch_dispatch__`.
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._plain().numpy(force=force)
@@ -111,7 +114,10 @@ class LazyTensor(torch.Tensor):
         return self._value().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """An analysis on fake tensors asks for storages only to tell them apart, which must not count as a read."""
+        """Compute the tensor and return its storage.
+
+        An analysis on fake tensors asks for storages only to tell them apart, so it gets the wrapper's empty one.
+        """
         return super().untyped_storage() if active_fake_mode() else self._value().untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -124,23 +130,28 @@ class LazyTensor(torch.Tensor):
         return copy.deepcopy(self._plain(), memo)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        """A debugger or a log line must not compute it."""
+        """Describe the tensor without computing it, which a debugger or a log line must not cause."""
         if self.is_computed():
             return repr(self._value())
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 
 def _gives_one_tensor(op: Any) -> bool:
-    """Return whether it does so from the shapes of its operands alone, writes to none, and draws no numbers."""
+    """Return whether an op gives one tensor whose shape depends on no data, and neither writes nor draws numbers."""
     unknown = {torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
-    if op is aten.index.Tensor:  # Its tag is for masks, and no op is deferred unless its shape is known.
+    # Its shape depends on data only with a mask, and no op is deferred unless its shape is known.
+    if op is aten.index.Tensor:
         return True
     results = [str(result.type) for result in op._schema.returns]
     return results == ["Tensor"] and not op._schema.is_mutable and unknown.isdisjoint(op.tags)
 
 
 def _unedited(compute: Compute, reference: weakref.ref[Any]) -> torch.Tensor:
-    """A tensor that is still alive keeps its first value, as it would in eager. From then on that may be edited."""
+    """Return a lazy tensor's elements as they were before any edit in place.
+
+    If the tensor is still alive, it keeps the first result, as it would in eager. That may be edited from then on, so
+    later calls compute the elements again.
+    """
     cached = reference()
     return cached() if cached and not cached.cache_info().currsize else compute()  # type: ignore[no-any-return]
 
@@ -153,7 +164,7 @@ def _computed(op: Any, operands: Any, strides: Sequence[int], check: Check | Non
     if check:
         check()
     args, kwargs = tree_map(lambda leaf: leaf() if callable(leaf) else leaf, operands)
-    with torch._C._DisableAutocast():  # Autocast has had its turn, above the op.
+    with torch._C._DisableAutocast():  # Autocast was applied already, before the op was deferred.
         value: torch.Tensor = op(*args, **kwargs)
     # A kernel may choose other strides than its meta function, and views have relied on those.
     return value if value.stride() == strides else value.new_empty_strided(value.shape, strides).copy_(value)
@@ -170,5 +181,5 @@ def on_meta(tree: Any) -> Any:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """How often it has been written to, as far as autograd knows."""
+    """Return how often a tensor has been written to, as far as autograd knows. That count is not public."""
     return 0 if tensor.is_inference() else tensor._version

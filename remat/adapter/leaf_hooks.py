@@ -1,6 +1,7 @@
 """Keeps a parameter's hooks from running when a compiled backward gives it no gradient.
 
-In eager the backward would never reach that parameter. Here it does, and autograd calls the hooks even for None.
+In eager the backward would never reach that parameter. Here it does, and autograd calls the hooks even for None. torch
+has no public way to reach a tensor's hooks.
 """
 
 import weakref
@@ -24,7 +25,10 @@ class _OnlyIf:
 
 
 def skip_hooks_without_a_gradient(node: Node | None) -> None:
-    """Holds until the running backward ends, if this node sets a `.grad`. Another node may still give a gradient."""
+    """If this node sets a leaf's `.grad`, skip the leaf's hooks in the running backward unless a gradient arrives.
+
+    Another node may still give the leaf a gradient.
+    """
     if node is None or (leaf := leaf_of(node)) is None or not (leaf._backward_hooks or hooks_of(leaf)):
         return
     tables = [leaf._backward_hooks or {}, hooks_of(leaf) or {}]
@@ -48,5 +52,6 @@ def skip_hooks_without_a_gradient(node: Node | None) -> None:
     def callback() -> None:
         finalizer()
 
-    finalizer = weakref.finalize(callback, restore)  # a backward that fails only drops its callbacks
+    # A backward that fails drops its callbacks without calling them, and that also restores the hooks.
+    finalizer = weakref.finalize(callback, restore)
     at_end_of_backward(callback)

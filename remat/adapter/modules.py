@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-# These name the child of a wrapper: that of torch.compile, of torch's activation checkpointing, and of FSDP1.
+# torch.compile, torch's activation checkpointing and FSDP1 give these names to the module that they wrap.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -22,7 +22,7 @@ def undo_compile(module: nn.Module) -> None:
 
 
 def remove_forward_hooks(module: nn.Module, named: str) -> None:
-    """Remove those whose names start so, for which the handles are lost."""
+    """Remove the forward hooks whose names start with `named`. The public way needs their handles, which are lost."""
     for key, hook in list(module._forward_hooks.items()):
         if getattr(hook, "__name__", "").startswith(named):
             del module._forward_hooks[key]
@@ -30,7 +30,7 @@ def remove_forward_hooks(module: nn.Module, named: str) -> None:
 
 @contextmanager
 def without_forward_hooks(found: Iterable[nn.Module], is_left_out: Callable[[Any], bool]) -> Iterator[None]:
-    """Afterwards the hooks are back in their order, and their handles still work."""
+    """Leave some forward hooks out for a while. Afterwards they are back in their order, and their handles work."""
     before = {module: module._forward_hooks for module in found if module._forward_hooks}
     for module, hooks in before.items():
         module._forward_hooks = OrderedDict(item for item in hooks.items() if not is_left_out(item[1]))

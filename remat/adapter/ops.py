@@ -1,4 +1,4 @@
-"""Facts about the op of an FX node."""
+"""Facts about ops and tensors. torch keeps the classes of ops, their schemas and fake tensors under private names."""
 
 import re
 from functools import cache
@@ -18,7 +18,7 @@ HUB_NAMESPACE = re.compile(r"_(?P<kernel>\w+?)(?:_(?:cpu|cuda|metal|rocm|xpu))?_
 
 
 def op_name(target: object) -> str:
-    """Such as "aten.mm", without the overload."""
+    """Return an op's name without its overload, such as "aten.mm"."""
     if isinstance(target, OpOverload):
         return _operator_name(target)
     if isinstance(target, HigherOrderOperator):
@@ -32,7 +32,10 @@ def _operator_name(op: OpOverload) -> str:
 
 
 def name_of_op(text: str) -> str:
-    """As `op_name` gives it, from a text such as "aten::mm.default". Each build of a hub's kernel has the same."""
+    """Turn a text such as "aten::mm.default" into the name that `op_name` gives.
+
+    Every build of a kernel from the Hugging Face hub gets the same name.
+    """
     namespace, *rest = text.replace("::", ".").split(".")[:2]
     built = HUB_NAMESPACE.fullmatch(namespace)
     return ".".join([built["kernel"] if built else namespace, *rest])
@@ -44,7 +47,7 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
 
 
 def without_python_frame(target: Any) -> Any:
-    """Return what calls an op soonest. A schedule makes thousands of calls in each step."""
+    """Return the C++ function behind an op, which is faster to call. A schedule makes thousands of calls in a step."""
     return target._op if type(target) is OpOverload else target
 
 
@@ -65,7 +68,7 @@ def returns_view(target: object) -> bool:
 
 
 def signature(op: OpOverload) -> str:
-    """Its schema without its name."""
+    """Return an op's schema without its name."""
     return "(" + str(op._schema).partition("(")[2]
 
 
@@ -74,7 +77,7 @@ def argument_names(op: OpOverload) -> list[str]:
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
-    """Every argument of an operator's call by name, defaults included."""
+    """Return every argument of an operator's call by name, defaults included."""
     if not isinstance(node.target, OpOverload):
         return {}
     defaults = _defaults(node.target)
@@ -90,7 +93,7 @@ def written_arguments(node: fx.Node) -> list[fx.Node]:
 
 
 def inductor_generates(target: object) -> bool:
-    """Whether Inductor writes code for an op or picks its library call, rather than calling the op as it is."""
+    """Return whether Inductor writes code for an op or picks its library call, rather than calling the op as it is."""
     from torch._inductor.lowering import fallbacks, lowerings
 
     return target in lowerings and target not in fallbacks
@@ -112,17 +115,18 @@ def is_fake(value: object) -> bool:
 
 
 def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether two tensors share a storage. `data_ptr` cannot tell, since a fake tensor has no address."""
     return first.untyped_storage()._cdata == second.untyped_storage()._cdata
 
 
 def span_of(tensor: torch.Tensor) -> int:
-    """Returns how many elements of its storage lie between its first and its last, with both."""
+    """Return how many elements of storage a tensor spans, from its first element to its last."""
     steps = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return int(1 + sum(steps)) if tensor.numel() else 0
 
 
 def words_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a view of the memory from its first element to its last, as the widest integers that fit there."""
+    """Return a view of a tensor's memory from its first element to its last, as the widest integers that fit there."""
     start, span = int(tensor.storage_offset()) * tensor.itemsize, span_of(tensor)
     words = (torch.int64, torch.int32, torch.int16, torch.uint8)
     word = next(word for word in words if start % word.itemsize == span * tensor.itemsize % word.itemsize == 0)
@@ -130,4 +134,5 @@ def words_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view whose negative bit is flipped, for which torch has no public op."""
     return torch._neg_view(tensor)

@@ -13,12 +13,15 @@ from remat.adapter.recorder import Recorder
 
 class OptimizerStep(NamedTuple):
     name: str
-    state_bytes: int  # that it made
-    temporary_bytes: int  # at their most
+    state_bytes: int  # The step allocated these bytes and kept them.
+    temporary_bytes: int  # The step's peak was this much higher than what it kept.
 
 
 class OptimizerRecording:
-    """Its hooks do nothing after one step. They cannot be removed while they run, so `close` has to come later."""
+    """Hooks that record an optimizer's next step, and then do nothing.
+
+    A hook cannot be removed while it runs, so `close` has to be called later.
+    """
 
     def __init__(self, optimizer: Optimizer, device_type: str, on_step: Callable[[OptimizerStep], None]) -> None:
         self.device_type, self.on_step = device_type, on_step
@@ -30,7 +33,8 @@ class OptimizerRecording:
         ]
 
     def _starts(self, _: Optimizer, args: Any, kwargs: Any) -> None:
-        runs_the_model = any(map(callable, [*args[1:], *kwargs.values()]))  # in a closure
+        # A closure would run the model inside the step.
+        runs_the_model = any(map(callable, [*args[1:], *kwargs.values()]))
         if not (self.has_stepped or runs_the_model) and Recorder.can_start():
             self.recorder = Recorder(self.device_type)
         self.has_stepped = True
@@ -45,11 +49,11 @@ class OptimizerRecording:
     def close(self) -> None:
         for handle in self.handles:
             handle.remove()
-        if self.recorder:  # the step raised an error
+        if self.recorder:  # The optimizer's step raised an error.
             self.recorder.close()
 
 
 def _unless_compiled(hook: Callable[..., None]) -> Callable[..., None]:
-    """A compiled optimizer's temporaries are Inductor's, and a hook would break its graph."""
+    """Make a hook do nothing in a compiled optimizer. Its temporaries are Inductor's, and a hook breaks its graph."""
     hook = untraced(hook)
     return lambda *args: None if torch.compiler.is_compiling() else hook(*args)

@@ -21,41 +21,43 @@ from torch.utils._python_dispatch import _disable_current_modes
 from remat.adapter.aot import module_of
 from remat.adapter.symbols import Symbolic
 
-# Of a node's meta, what only debugging tools read. It is most of the bytes, and may refer to any object.
+# Only debugging tools read these keys of a node's meta. They are most of the bytes, and may refer to any object.
 LEFT_OUT = frozenset(["from_node", "source_fn_stack", "fwd_source_fn_stack", "tensor_meta", "torch_fn"])
 MODULE_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 
 
 def dumps(value: object) -> bytes:
-    """Raises `PicklingError` for what could not be read back."""
+    """Pickle a value that may hold graphs and fake tensors. Raise `PicklingError` if it could not be read back."""
     file = io.BytesIO()
     try:
         with _disable_current_modes():
             _Pickler(file).dump(value)
-    except (TypeError, AttributeError, RecursionError) as error:  # how pickle refuses most objects
+    except (TypeError, AttributeError, RecursionError) as error:  # pickle refuses most objects with one of these.
         raise pickle.PicklingError(error) from error
     return file.getvalue()
 
 
 def loads(content: bytes) -> Any:
-    """Into the compilation that is under way. Raises `ValueError` if something that it refers to is gone."""
+    """Unpickle a value into the compilation that is under way. Raise `ValueError` if something it refers to is gone."""
     unpickler = _Unpickler(io.BytesIO(content))
     try:
-        with _disable_current_modes(), unpickler.fake_mode.shape_env.suppress_guards():  # such as on a tile's length
+        # Making the fake tensors again would add guards, such as on a tile's length.
+        with _disable_current_modes(), unpickler.fake_mode.shape_env.suppress_guards():
             return unpickler.load()
     except (pickle.UnpicklingError, EOFError, AttributeError, ImportError) as error:
         raise ValueError(repr(error)) from error
 
 
 class _NodeIndex(int):
-    """Stands for a node in the arguments of another."""
+    """A node's position in its graph, which stands for the node in the arguments of another."""
 
 
 def _records(positions: dict[fx.Node, _NodeIndex]) -> Iterator[tuple[Any, ...]]:
-    stacks: dict[object, object] = {}  # equal ones are read back once
+    stacks: dict[object, object] = {}  # Equal stacks share one object, so that they are read back once.
     for node in positions:
         meta = {key: value for key, value in node.meta.items() if key not in LEFT_OUT}
-        for key in filter(meta.get, MODULE_STACKS):  # a module's class may be local to a function
+        # A module's class is left out, since it may be local to a function.
+        for key in filter(meta.get, MODULE_STACKS):
             stack = tuple((name, (source, None)) for name, (source, _) in meta[key].items())
             meta[key] = stacks.setdefault(stack, dict(stack))
         arguments = fx.map_arg((node.args, node.kwargs), positions.__getitem__)
@@ -79,7 +81,7 @@ class _Pickler(pickle.Pickler):
             return _Unpickler.number, (type(value), value.node._expr, value.node.pytype, value.node.hint)
         if isinstance(value, OpOverload | OpOverloadPacket):
             return _Unpickler.op, (str(value),)
-        if isinstance(value, HigherOrderOperator):  # its arguments may be keys to tables that tracing has filled
+        if isinstance(value, HigherOrderOperator):  # Its arguments may be keys to tables that tracing has filled.
             raise pickle.PicklingError(f"it calls {value.name()}")
         if isinstance(value, fx.GraphModule):
             attributes = {node.target: getattr(value, node.target) for node in value.graph.find_nodes(op="get_attr")}
@@ -126,9 +128,11 @@ class _Unpickler(pickle.Unpickler):
         nodes = self.nodes[graph := fx.Graph()] = []
         for op, target, name, *arguments, meta, _ in records:
             args, kwargs = fx.node.map_aggregate(tuple(arguments), lambda a: nodes[a] if type(a) is _NodeIndex else a)
-            nodes.append(node := graph.create_node(op, target, name=name))  # which is slow to check arguments
+            # The arguments are set afterwards, because `create_node` is slow to check them.
+            nodes.append(node := graph.create_node(op, target, name=name))
             node.args, node.kwargs, node.meta = args, kwargs, meta
-        for node, (*_, users) in zip(nodes, records):  # edits change their order, and passes follow it
+        # Edits change the order of a node's users, and passes depend on that order.
+        for node, (*_, users) in zip(nodes, records):
             node.users = dict.fromkeys(map(nodes.__getitem__, users))
         return graph
 

@@ -5,7 +5,7 @@ import sys
 
 
 def running_micro_batch() -> int | None:
-    """Return None outside a forward of `torch.distributed.pipelining`."""
+    """Return the number of the micro-batch whose forward `torch.distributed.pipelining` is running, or else None."""
     if not (stages := sys.modules.get("torch.distributed.pipelining.stage")):
         return None
     code, frame = stages.PipelineStage.forward_one_chunk.__code__, inspect.currentframe()

@@ -12,21 +12,22 @@ from remat.adapter.ops import tree_leaves
 from remat.adapter.recorder import memory_events, start_memory_profiler
 from remat.plan.memory.allocator import GRAIN, SMALL
 
-Prepare = Callable[[], Callable[[], Any]]  # allocates an op's arguments, and returns the call
+# Such a function allocates an op's arguments, and returns a function that calls the op.
+Prepare = Callable[[], Callable[[], Any]]
 COUNTERS = ("requested_bytes.all.allocated", "allocation.small_pool.allocated", "allocation.large_pool.allocated")
 
 
 def allocated_by(prepare: Prepare, device: torch.device) -> tuple[int, list[int]] | None:
-    """The workspace of the call that `prepare` returns, and the storage bytes of each tensor that it gives.
+    """Return the workspace of the call that `prepare` returns, and the storage bytes of each tensor that it gives.
 
-    None if the device's allocator keeps no count.
+    Return None if the device's allocator keeps no count.
     """
     if device.type == "cuda":
         with _disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad(), torch.random.fork_rng([device]):
             try:
                 return _on_cuda(prepare, device)
             finally:
-                torch.cuda.empty_cache()  # or the step's own tensors would be cut from these segments
+                torch.cuda.empty_cache()  # Otherwise the step's own tensors would be cut from the probe's segments.
     # A new thread has none of the compiler's modes, and a profiler that the user is running does not see it.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_on_cpu, prepare).result()
@@ -48,11 +49,11 @@ def _on_cpu(prepare: Prepare) -> tuple[int, list[int]]:
 
 
 def _on_cuda(prepare: Prepare, device: torch.device) -> tuple[int, list[int]] | None:
-    """Sums all that the call requests. Unlike a peak, that depends on no cached block, and resets no statistic."""
+    """Sum all that the call requests. Unlike a peak, the sum depends on no cached block, and resets no statistic."""
     call = prepare()
     if not torch.cuda.memory_stats(device).get(COUNTERS[0]):
         return None
-    call()  # the first call may allocate what a library then keeps, or try several algorithms
+    call()  # The first call may allocate what a library then keeps, or try several algorithms.
     before = torch.cuda.memory_stats(device)
     sizes = _storage_bytes(call())
     after = torch.cuda.memory_stats(device)

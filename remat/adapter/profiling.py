@@ -1,4 +1,7 @@
-"""What measuring needs of PyTorch's internals: the profiler's record as plain values, and the stock compiler."""
+"""Reads the profiler's record as plain values, and sets up stock `torch.compile` for comparisons.
+
+The profiler's public events lack the addresses of allocations, so this module reads its private results.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
@@ -10,7 +13,8 @@ from torch._C._profiler import _EventType
 from torch.autograd.profiler import profile
 
 _PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")
-_COMPILING = ("_compile.compile_inner (dynamo_timed)", "entire_frame_compile (dynamo_timed)")  # Its ops are fake.
+# The profiler has these names for a compilation. The ops inside one run on fake tensors.
+_COMPILING = ("_compile.compile_inner (dynamo_timed)", "entire_frame_compile (dynamo_timed)")
 
 
 class Allocation(NamedTuple):
@@ -29,7 +33,7 @@ class OpCall(NamedTuple):
 
 
 def cpu_allocations(profiler: profile) -> list[Allocation]:
-    """Every allocation and free on the CPU, in order of time."""
+    """Return every allocation and free on the CPU, in order of time."""
     allocations = [
         Allocation(event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size)
         for event in _event_tree(profiler)
@@ -39,7 +43,7 @@ def cpu_allocations(profiler: profile) -> list[Allocation]:
 
 
 def outermost_calls(profiler: profile, names: Container[str]) -> Iterator[OpCall]:
-    """The calls of the named ops that reached a kernel, without those that such a call made itself."""
+    """Yield the calls of the named ops that reached a kernel, without those that such a call made itself."""
     threads = defaultdict(list)
     for event in _results(profiler).events():
         if event.name() in names or event.name() in (*_PYTHON_DISPATCH, *_COMPILING):
@@ -56,14 +60,14 @@ def outermost_calls(profiler: profile, names: Container[str]) -> Iterator[OpCall
 
 
 def graphs_compiled() -> int:
-    """A count that goes up with each graph that Dynamo compiles."""
+    """Return a count that goes up with each graph that Dynamo compiles."""
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
 
 
 def stock_inductor(activation_memory_budget: float = 1.0) -> Callable[..., Any]:
-    """Inductor with PyTorch's own partitioner. Each call makes a new backend, so Dynamo shares no code between them."""
+    """Return Inductor with PyTorch's own partitioner. Each call makes a new backend, so no two share compiled code."""
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
@@ -86,12 +90,12 @@ def _results(profiler: profile) -> Any:
 
 
 def _intercepts(following: Any, call: Any) -> bool:
-    """Whether Python took the call over, as selective checkpointing and DTensor do. What it really runs comes later."""
+    """Return whether Python took a call over, as selective checkpointing and DTensor do. The real ops come later."""
     return following is not None and following.name() in _PYTHON_DISPATCH and following.start_ns() < call.end_ns()
 
 
 def _event_tree(profiler: profile) -> Iterator[Any]:
-    """Only the tree has the addresses of allocations; the flat list of events lacks them."""
+    """Yield every event in the profiler's tree, which has the addresses of allocations that its flat list lacks."""
     pending = _results(profiler).experimental_event_tree()[::-1]
     while pending:
         event = pending.pop()

@@ -1,6 +1,7 @@
 """Records the allocations of a running step, with a profiler that only one thread and its backward can see.
 
-The allocator's statistics would not do: a CPU has none, and a GPU's peak can be read only by resetting the user's.
+The allocator's statistics would not do: a CPU has none, and a GPU's peak can be read only by resetting the user's. The
+profiler is torch's legacy one, which belongs to one thread, and is driven through its private functions.
 """
 
 import atexit
@@ -24,7 +25,8 @@ from remat.adapter.lazy_tensor import LazyTensor
 from remat.plan.memory.measured import Event, Mark, RecordedSpan
 
 MARK = "remat mark "
-LONGEST_WAIT = 200_000  # allocations and frees with no compiled call or backward, after which no step is under way
+# After this many allocations and frees with no compiled call or backward among them, no step is under way.
+LONGEST_WAIT = 200_000
 
 
 def start_memory_profiler() -> None:
@@ -40,7 +42,10 @@ def _enable() -> None:
 
 @cache
 def _spend_first_warning() -> None:
-    """When a profiler first sees an older CPU tensor freed, torch's C++ prints a line that no filter reaches."""
+    """Trigger a warning that torch prints only once, with stderr closed off.
+
+    When a profiler first sees an older CPU tensor freed, torch's C++ prints a line that no filter reaches.
+    """
     older, stderr = torch.UntypedStorage(1, device="cpu"), os.dup(2)
     _enable()
     try:
@@ -54,7 +59,7 @@ def _spend_first_warning() -> None:
 
 
 def memory_events(device_type: str) -> list[int | str]:
-    """Stops the profiler. An event is the bytes of an allocation, negative for a free, or the name of a range."""
+    """Stop the profiler, and return its events: the bytes of an allocation, negative for a free, or a range's name."""
     events = [event for thread in torch.autograd._disable_profiler_legacy() for event in thread]
     events.sort(key=events[0].cpu_elapsed_us)
     sizes = (event.cuda_memory_usage() if device_type == "cuda" else event.cpu_memory_usage() for event in events)
@@ -62,22 +67,23 @@ def memory_events(device_type: str) -> list[int | str]:
 
 
 class Recorder:
-    """Records from its creation until it is closed.
+    """Records a thread's allocations, from its creation until it is closed.
 
     It closes itself if the thread goes on to other work, as after a forward that was only a trial.
     """
 
-    real = True  # the allocations are those of real kernels
+    real = True  # The allocations are those of real kernels, and not of fake tensors.
 
     def __init__(self, device_type: str) -> None:
         self.device_type, self.thread = device_type, threading.get_ident()
-        self.events: list[Event] = []  # up to the end of the latest backward
+        self.events: list[Event] = []  # Events arrive here whenever the profiler stops, as at the end of a backward.
         self.marks: list[Mark] = []
         self.is_open = True
-        self.backwards = 0  # that have ended
-        self.engine: Mark | None = None  # of the backward that is running
-        self.after_backward: Callable[[], None] | None = None  # to be set if that backward belongs to the step
-        self.busy = 0  # spans and backwards that are under way
+        self.backwards = 0  # This many of the step's backwards have ended.
+        self.engine: Mark | None = None  # This marks the start of the backward that is running.
+        # A caller sets this if the running backward belongs to the step. It is called once that backward has returned.
+        self.after_backward: Callable[[], None] | None = None
+        self.busy = 0  # This many spans and backwards are under way.
         self.interrupts: Interrupts | None = None
         _hooks.__enter__()
         _this_thread.owner = _Owner(self)
@@ -85,15 +91,18 @@ class Recorder:
 
     @classmethod
     def can_start(cls) -> bool:
-        """Only one profiler runs at a time, and the user's comes first."""
+        """Return whether a recording can start. Only one profiler runs at a time, and the user's comes first."""
         return not ((cls.real and torch.autograd._profiler_enabled()) or open_recorder() or in_backward())
 
     def is_of_another_thread(self) -> bool:
-        """A GPU's backward runs on a thread of autograd's, which shares the profiler of the one that started it."""
+        """Return whether the calling thread is one that this recorder cannot see.
+
+        A GPU's backward runs on a thread of autograd's, which shares the profiler of the thread that started it.
+        """
         return threading.get_ident() != self.thread and not self.engine
 
     def sees(self, tensor: torch.Tensor) -> bool:
-        """Whether it has one storage, in the memory that is recorded."""
+        """Return whether a tensor has one storage, on the type of device that is recorded."""
         is_plain = tensor.layout is torch.strided and not is_traceable_wrapper_subclass(tensor)
         return is_plain and not isinstance(tensor, LazyTensor) and tensor.device.type == self.device_type
 
@@ -110,7 +119,10 @@ class Recorder:
                 self.interrupts = Interrupts(self._close_if_abandoned)
 
     def _close_if_abandoned(self) -> None:
-        """The profiler's events can be counted only by stopping it. They then also take far less memory."""
+        """Close the recorder if the thread has long been allocating with no sign of a step.
+
+        The profiler's events can be counted only by stopping it. They then also take far less memory.
+        """
         if self.busy or not self.is_open or in_backward() or is_compiling() or not _is_profiling():
             return
         self.stop()
@@ -129,7 +141,7 @@ class Recorder:
 
     def start(self) -> None:
         start_memory_profiler()
-        torch.autograd._enable_record_function(False)  # an event for every op would take time and memory
+        torch.autograd._enable_record_function(False)  # An event for every op would take time and memory.
 
     def stop(self) -> None:
         if _is_profiling():
@@ -141,7 +153,7 @@ class Recorder:
                     self.events.append(self.marks[int(event.removeprefix(MARK))])
 
     def close(self) -> None:
-        """Does nothing in another thread or inside a backward, where the profiler cannot be stopped."""
+        """Stop recording, except in another thread or inside a backward, where the profiler cannot be stopped."""
         if self.is_open and threading.get_ident() == self.thread and not in_backward():
             self.is_open, _this_thread.owner = False, None
             if self.interrupts is not None:
@@ -161,7 +173,7 @@ class Recorder:
     def backward_ends(self, failed: bool) -> None:
         engine, action, self.engine, self.after_backward = self.engine, self.after_backward, None, None
         self.stop()
-        if not action:  # a backward of something else, such as one inside the forward, is just uncompiled code
+        if not action:  # A backward that is not the step's, such as one inside the forward, counts as uncompiled code.
             self.events = [event for event in self.events if event is not engine]
         elif engine:
             self.events.append(engine._replace(starts=False))
@@ -182,12 +194,12 @@ def _is_profiling() -> bool:
 
 
 def _leaves(roots: Any) -> list[torch.Tensor]:
-    """A root without a gradient is left for autograd to complain of."""
+    """Return the leaves under a backward's roots. A root without a gradient is left for autograd to complain of."""
     return leaves_under(root for root in roots if getattr(root, "requires_grad", True))
 
 
 class _Owner:
-    """Closes a recorder as its thread ends, since a profiler must not outlive that."""
+    """Closes a recorder as its thread ends, since a profiler must not outlive its thread."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -209,7 +221,10 @@ def open_recorder() -> Recorder | None:
 
 @untraced
 def _recorder_outside_backward() -> Recorder | None:
-    """A backward that is being traced would take the recorder's marks into its graph."""
+    """Return this thread's recorder, unless a backward or a compilation is under way.
+
+    A backward that is being traced would take the recorder's marks into its graph.
+    """
     return None if in_backward() or is_compiling() else open_recorder()
 
 
@@ -220,20 +235,24 @@ def close_recorder() -> None:
 
 @contextmanager
 def not_recorded() -> Iterator[None]:
-    """What is allocated inside is no part of the step that this thread may be recording."""
+    """Leave what is allocated inside out of the step that this thread may be recording."""
     with recorder.span(RecordedSpan.COMPILATION) if (recorder := open_recorder()) else nullcontext():
         yield
 
 
 atexit.register(close_recorder)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=close_recorder)  # a data loader's worker would record for ever
+    os.register_at_fork(after_in_child=close_recorder)  # A data loader's worker would otherwise record for ever.
 
 
 @SharedPatch
 @contextmanager
 def _hooks() -> Iterator[None]:
-    """Torch has no hook for after `backward()` has returned, which is when the profiler can be stopped."""
+    """Patch torch to tell the recorder when a backward starts and ends, and when the user starts a profiler.
+
+    torch has no hook for a profiler's start, or for after `backward()` has returned, which is when the recorder's
+    profiler can be stopped.
+    """
     run_backward, on_profiler_start = (
         torch.autograd._engine_run_backward,
         torch.autograd.profiler._run_on_profiler_start,
@@ -253,12 +272,12 @@ def _hooks() -> Iterator[None]:
     def profiler_starts() -> None:
         if (recorder := open_recorder()) and recorder.real:
             recorder.busy += 1
-            recorder.stop()  # all that can be done inside a backward
+            recorder.stop()  # Inside a backward `close` does nothing, so this has to stop the profiler.
             recorder.events.clear()
             recorder.close()
         on_profiler_start()
 
-    skip_code(backward.__code__)  # a compiled function may call `backward()`
+    skip_code(backward.__code__)  # A compiled function may call `backward()`, and Dynamo must not compile this.
     vars(torch.autograd)["_engine_run_backward"] = backward
     vars(torch.autograd.profiler)["_run_on_profiler_start"] = profiler_starts
     try:

@@ -1,4 +1,4 @@
-"""Random ops: running one from a given generator state, and making Inductor's draws the same under every plan."""
+"""Runs a random op from a given generator state, and makes Inductor's draws the same under every plan."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from remat.adapter import generators
 from remat.adapter.version import NEWEST, TORCH
 
 CPU_STATE_BYTES = torch.get_rng_state().numel()
-CUDA_STATE_BYTES = 32  # a seed and an offset, before the op and after it
+CUDA_STATE_BYTES = 32  # This holds the generator's seed and offset, both before the op and after it.
 
 
 class _RunAndSaveState(HigherOrderOperator):
@@ -26,6 +26,8 @@ class _RunAndSaveState(HigherOrderOperator):
 
 
 class _RunWithState(HigherOrderOperator):
+    """Calls a random op again from the state that `_RunAndSaveState` returned, so that it draws the same numbers."""
+
     def __call__(self, state: torch.Tensor, op: OpOverload, /, *args: Any, gpu: int | None, **kwargs: Any) -> Any:
         draw = generators.Draw(op, args, kwargs)
         if active_fake_mode():
@@ -43,16 +45,17 @@ def state_bytes(op: Any, device: torch.device) -> int:
 
 
 def draws_repeat(device: torch.device, config: dict[str, Any]) -> bool:
-    """Whether a number that Inductor draws is known to depend on its seed and its position alone."""
+    """Return whether a number that Inductor draws is known to depend on its seed and its position alone."""
     option, generator = {"cpu": ("cpu_backend", "cpp"), "cuda": ("cuda_backend", "triton")}.get(device.type, ("", ""))
     return bool(option) and config.get(option, getattr(torch._inductor.config, option)) == generator and TORCH <= NEWEST
 
 
 def draw_by_position(scheduler: Any) -> None:
-    """From 2.13 a 1-D Triton kernel takes four numbers from each Philox call, and any other kernel takes one.
+    """Have every kernel that this scheduler generates take one number from each call of the Philox generator.
 
-    A draw may be inlined in a kernel of the forward and in one of the backward, so every kernel has to take one.
-    `align_random_eager` does that, and its other effects are on lowering, which is over by now.
+    From torch 2.13 a 1-D Triton kernel takes four, and any other kernel takes one. A draw may be inlined in a kernel of
+    the forward and in one of the backward, so they have to agree. `align_random_eager` sees to that, and its other
+    effects are on lowering, which is over by now.
     """
     if hasattr(torch._inductor.config, "align_random_eager"):
         scheduler.codegen = torch._inductor.config.patch(align_random_eager=True)(scheduler.codegen)

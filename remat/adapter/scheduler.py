@@ -1,4 +1,7 @@
-"""What remat adds to Inductor as it compiles a function, through the two passes that its config offers."""
+"""What remat adds to Inductor as it compiles a function, through the two scheduler passes that its config offers.
+
+Inductor has no public way to lower a new op, to add a line to its code, or to tell what a kernel reads.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +29,10 @@ _SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", custom_g
 
 @register_lowering(WRITE, type_promotion_kind=None)
 def _lower_write(target: Any, value: Any) -> None:
-    """Inductor's own `copy_` may put the value in a buffer first, in case it is computed from the target."""
+    """Lower `write` to a kernel that computes the value straight into the target.
+
+    Inductor's own `copy_` may put the value in a buffer first, in case it is computed from the target.
+    """
     loader, sizes = value.make_loader(), target.get_size()
     kernel: Any = ir.Pointwise.create(
         device=target.get_device(), dtype=target.get_dtype(), inner_fn=loader, ranges=sizes
@@ -76,8 +82,8 @@ def _after_fusion(nodes: list[Any]) -> None:
 def _may_be_written_over(nodes: list[Any]) -> list[int]:
     """Return the positions of the inputs that may also be passed as the target of `write`.
 
-    Inductor takes the two for different tensors. That is safe if every read of the input is over before the writing
-    kernel starts, or is of the very elements that it writes.
+    Inductor takes such an input and the target for different tensors. That is safe if every read of the input is over
+    before the writing kernel starts, or is of the very elements that it writes.
     """
     buffer = vars(V.graph).get("remat_writer")
     found = [(fused, node) for fused in nodes for node in fused.get_nodes() if node.node is buffer]

@@ -1,4 +1,7 @@
-"""What `remat.compile` needs of a sharded model as it runs: which weights are gathered, and the hooks on its head."""
+"""What `remat.compile` needs of a sharded model as it runs: which weights are gathered, and the hooks on its head.
+
+FSDP keeps both only in private state.
+"""
 
 import sys
 from collections import OrderedDict
@@ -14,7 +17,7 @@ from remat.errors import RematError
 
 
 def refuse_unsupported_sharding(model: nn.Module) -> None:
-    """Under these, Dynamo traces no block. The job would wait for compilations and save nothing."""
+    """Raise for a sharding under which Dynamo traces no block. The job would wait for compilations and save nothing."""
     if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         raise RematError(
             "DeepSpeed's ZeRO stage 3 gathers weights in a hook on every layer, which Dynamo cannot trace. "
@@ -67,7 +70,7 @@ class HeadHooks:
 
     def __init__(self, head: nn.Module | None) -> None:
         self._head, self._state = head, _state_of(head)
-        self._hooks: dict[str, Any] = {}  # all of the head's, while FSDP's are away
+        self._hooks: dict[str, Any] = {}  # This keeps the head's original hooks while FSDP's are swapped out.
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +83,10 @@ class HeadHooks:
         return {k: hook for k, hook in self._hooks[name].items() if getattr(hook, "__module__", "").startswith(PACKAGE)}
 
     def run_before(self, outputs: Any) -> Any:
-        """FSDP reduces the head's gradient when the backward reaches the hidden state in the result."""
+        """Run FSDP's pre-forward hooks for the head on the backbone's outputs, and return the outputs to go on with.
+
+        FSDP reduces the head's gradient when the backward reaches the hidden state in the result.
+        """
         if not self._state or self._hooks:
             return outputs
         policy, self._hooks = self._state._mp_policy, {name: vars(self._head)[name] for name in HOOKS}
@@ -101,7 +107,10 @@ class HeadHooks:
         return tree_map_only(torch.Tensor, lambda tensor: hidden[0] if tensor is given[0] else tensor, outputs)
 
     def run_after(self, outputs: Any) -> Any:
-        """The hook's own result is dropped, since it would have the loss in the dtype of the logits."""
+        """Run FSDP's post-forward hooks for the head, and return `outputs` as they are.
+
+        A hook's own result is dropped, since it would have the loss in the dtype of the logits.
+        """
         for hook in self._own(HOOKS[1]).values() if self._hooks else ():
             hook(self._head, (), outputs)
         return outputs

@@ -1,4 +1,4 @@
-"""Asks PyTorch's own partitioner what it would save."""
+"""Asks PyTorch's own partitioner what it would save. torch has no public way to ask that without compiling."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def copy_of(joint: fx.GraphModule) -> fx.GraphModule:
 
 
 def saved_by_pytorch(joint: fx.GraphModule, context: dict[str, Any], activation_memory_budget: float) -> list[fx.Node]:
-    """The forward's nodes that reach the backward. They are copies, with the names that they have in `joint`."""
+    """Return the nodes that PyTorch would save for the backward. They are copies, with their names in `joint`."""
     with torch._functorch.config.patch(activation_memory_budget=activation_memory_budget):
         forward, _ = min_cut_rematerialization_partition(copy_of(joint), (), **context)
     return list(forward.graph.output_node().args[0][context["num_fwd_outputs"] :])  # type: ignore[arg-type,index]

@@ -1,4 +1,7 @@
-"""Symbolic sizes: their values as they were traced, their bounds, and code that computes them."""
+"""Symbolic sizes: their values as they were traced, their bounds, and code that computes them.
+
+torch keeps these facts in the `ShapeEnv` behind each size, which has no stable interface.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,17 +19,17 @@ from remat.adapter.ops import tree_leaves
 
 Symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
 EXPRESSIONS_CACHED = 4096
-NO_REAL_BOUND = 2**31  # a bound this high only says that an index fits its type
+NO_REAL_BOUND = 2**31  # A bound this high only says that an index fits its type.
 
 
 @dataclass(frozen=True)
 class Symbol:
     expr: sympy.Symbol
-    source: str  # where it comes from in the user's code
-    hint: int | None  # its value in this call; None if it depends on data
+    source: str  # This says where the symbol comes from in the user's code.
+    hint: int | None  # This is the value that it was traced with, or None if it depends on data.
     lower: int | None
     upper: int | None
-    is_size: bool  # it is a tensor's size, and not just an integer argument
+    is_size: bool  # This is true for a tensor's size, and false for a stride or an integer argument.
 
 
 def symbols_of(values: Iterable[Any]) -> list[Symbol]:
@@ -68,7 +71,7 @@ def expression(size: Any) -> Any:
 
 
 def is_size(value: object) -> bool:
-    """Return whether it is a symbolic integer, other than the ragged dimension of a nested tensor."""
+    """Return whether a value is a symbolic integer, other than the ragged dimension of a nested tensor."""
     return isinstance(value, torch.SymInt) and not is_nested_int(value)
 
 
@@ -88,11 +91,17 @@ def _printed(size: sympy.Expr) -> str:
 
 
 def constant_size(value: int) -> torch.SymInt:
-    """AOTAutograd hands a symbolic integer from a forward to its backward untouched, and no hook sees it."""
+    """Return a constant as a symbolic integer.
+
+    AOTAutograd hands a symbolic integer from a forward to its backward untouched, and no saved-tensor hook sees it.
+    """
     mode: Any = TracingContext.get().fake_mode
     return torch.SymInt(SymNode(sympy.Integer(value), mode.shape_env, int, value))
 
 
 def simplified(size: Any) -> Any:
-    """With the symbols that tracing has put in the place of its own. Inductor names an input by the one that it has."""
+    """Return a size with the symbols that tracing has put in the place of its own.
+
+    Inductor names an input by the symbol that the input has, and not by its replacement.
+    """
     return size.node.shape_env.create_symintnode(size.node.expr, hint=size.node.hint)

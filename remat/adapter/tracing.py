@@ -1,4 +1,4 @@
-"""The private torch names that a pass needs to add nodes to a traced graph."""
+"""Helps a pass to add nodes to a traced graph. torch keeps fake tensors and decompositions under private names."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ __all__ = ["FloorDiv", "empty_graph_like", "faking"]
 
 
 def empty_graph_like(graph: fx.Graph) -> fx.Graph:
-    """A graph with no nodes that packs its inputs and outputs as `graph` does."""
+    """Return a graph with no nodes that packs its inputs and outputs as `graph` does."""
     empty = fx.Graph()
     empty.set_codegen(copy.copy(graph._codegen))
     return empty
@@ -27,7 +27,7 @@ def empty_graph_like(graph: fx.Graph) -> fx.Graph:
 
 @contextmanager
 def faking(example: Any) -> Iterator[None]:
-    """Runs ops on fake tensors like `example`, without autocast, and leaves no guard or symbol to be bound."""
+    """Inside, ops run on fake tensors like `example`, without autocast, and leave no guard or symbol to be bound."""
     mode = example.fake_mode
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -61,10 +61,10 @@ def has_decomposition(op: Any) -> bool:
 
 
 def decomposition_of(op: Any, call: Callable[..., Any], examples: list[Any], like: Any) -> fx.Graph | None:
-    """The graph of a `call` of `op` on fake tensors, one level down. With no `op`, it is that of the call as it is.
+    """Trace a `call` of `op` on fake tensors, with `op` decomposed by one level. With no `op`, trace the call as it is.
 
-    Dynamo has its guards by now, so there is none if it would assume anything of sizes. Before 2.13 torch cannot tell
-    that, so there is none for symbolic sizes.
+    Return None if that fails or would assume anything of sizes, since Dynamo has its guards by now. Before 2.13 torch
+    cannot tell whether it would, so the result is None for all symbolic sizes.
     """
     if not (no_guards := getattr(like.fake_mode.shape_env, "error_on_new_guards", None)) and free_symbols(examples):
         return None
@@ -78,7 +78,7 @@ def decomposition_of(op: Any, call: Callable[..., Any], examples: list[Any], lik
         try:
             table = {op: decomposition_table[op]} if op else {}
             graph = make_fx(call, decomposition_table=table)(*examples).graph
-        except RuntimeError:  # some need values, or refuse a symbolic size
+        except RuntimeError:  # Some decompositions need a tensor's values, or refuse a symbolic size.
             return None
     graph.eliminate_dead_code()
     return graph

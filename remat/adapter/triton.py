@@ -1,4 +1,7 @@
-"""The user's own Triton kernels. In a traced graph, a call returns a dict with a new version of each tensor written."""
+"""Looks into, and launches, the user's own Triton kernels in a traced graph.
+
+torch traces a launch as a private op, which returns a dict with a new version of each tensor that is written.
+"""
 
 from collections.abc import Container
 from typing import Any
@@ -27,7 +30,7 @@ def written_tensors(node: fx.Node) -> list[fx.Node]:
 
 
 def triton_ir(node: fx.Node) -> str | None:
-    """The kernel and all that it calls, as Triton's compiler sees them at this call. None if that fails."""
+    """Return the IR of the kernel and all that it calls, as Triton sees them at this call, or None if that fails."""
     if "remat_triton_ir" not in node.meta:
         call: Any = node.kwargs
         constants = wrap.kernel_side_table.get_constant_args(call["constant_args_idx"])
@@ -35,7 +38,7 @@ def triton_ir(node: fx.Node) -> str | None:
         try:
             module, _ = wrap.generate_ttir(_kernel(node), arguments, call["tma_descriptor_metadata"])
             node.meta["remat_triton_ir"] = str(module)
-        except Exception:  # Triton's front end raises many kinds
+        except Exception:  # Triton's front end raises many kinds of error.
             node.meta["remat_triton_ir"] = None
     return node.meta["remat_triton_ir"]
 

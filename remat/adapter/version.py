@@ -10,7 +10,8 @@ from remat.errors import RematError
 
 OLDEST, NEWEST = (2, 11), (2, 14)
 TORCH = Version(torch.__version__).release[:2]
-# Private names that remat uses, by module. A torch newer than NEWEST is accepted only if it still has them.
+# These are some of the private names that remat uses, by module. A torch newer than NEWEST is accepted only if it still
+# has them.
 RELIED_ON = {
     "torch._C": ("_IncludeDispatchKeyGuard", "_dispatch_keyset_full_after", "_parse_dispatch_key"),
     "torch._dynamo.backends.distributed": ("SubmodCompiler",),
