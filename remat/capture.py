@@ -23,7 +23,9 @@ from remat.step.observe.gradients import GradientHistory
 from remat.step.planning import planning
 from remat.step.running import Forecast, order_of
 
-Fates = dict[int, tuple[str, ...]]  # Each trained argument has those of all the parameters that were passed there.
+UsesByArgument = dict[
+    int, tuple[str, ...]
+]  # Each trained argument has those of all the parameters that were passed there.
 
 
 def capturing(coordinator: Coordinator) -> Coordinator:
@@ -41,9 +43,9 @@ class _Capture:
     def write(self, forecast: Forecast, known: KnownStep | None) -> None:
         calls = {2 * number + 1: call for number, call in enumerate(forecast.calls) if call}
         graphs = first_calls(forecast)
-        fates = {number: fates_of(call.graph, self.gradients) for number, call in graphs.items()}
+        uses = {number: uses_of(call.graph, self.gradients) for number, call in graphs.items()}
         plans = {index: (call.lowered.number, call.with_spare) for index, call in calls.items()}
-        state = plans, fates, forecast.limit.bytes, forecast.peak_bytes, known, [c.conditions for c in graphs.values()]
+        state = plans, uses, forecast.limit.bytes, forecast.peak_bytes, known, [c.conditions for c in graphs.values()]
         if state == self.written:
             return
         frames = [call.graph.frame for call in calls.values()]
@@ -51,7 +53,7 @@ class _Capture:
         resident = max(model.trained_bytes, sum(f.parameter_bytes for f in frames), *(f.resident_bytes for f in frames))
         job = forecast.limit.bytes, self.gradients.for_the_job, resident, model.trained_bytes, list(model.trained_sizes)
         with planning():
-            stored = {number: _stored(call, fates[number]) for number, call in graphs.items()}
+            stored = {number: _stored(call, uses[number]) for number, call in graphs.items()}
             stages, gradients = (
                 (kept_stages(forecast, known), gradient_records(known)) if known else (forecast.stages, None)
             )
@@ -72,12 +74,12 @@ def first_calls(forecast: Forecast) -> dict[int, PlannedCall]:
     return found
 
 
-def _stored(call: PlannedCall, fates: Fates) -> StoredGraph:
+def _stored(call: PlannedCall, uses: UsesByArgument) -> StoredGraph:
     program, conditions = call.graph.program, call.conditions
 
     def record(lowered: LoweredGraph) -> TilingRecord:
         graph = lowered.at(conditions._replace(released=frozenset())).graph
-        return record_of(graph, lowered.tiles, trained_records(call, lowered, fates))
+        return record_of(graph, lowered.tiles, trained_records(call, lowered, uses))
 
     def tilings() -> list[TilingRecord]:
         return list(map(record, filter(None, takewhile(bool, map(program.variants(conditions).lowered, count())))))
@@ -88,25 +90,25 @@ def _stored(call: PlannedCall, fates: Fates) -> StoredGraph:
     )
 
 
-def fates_of(graph: CompiledGraph, gradients: GradientHistory) -> Fates:
+def uses_of(graph: CompiledGraph, gradients: GradientHistory) -> UsesByArgument:
     places = gradients.by_frame[graph.frame.key]
     return {
-        position: names_of({fate for history in places.get(number, ()) for fate in history.fates})
+        position: names_of({use for history in places.get(number, ()) for use in history.uses})
         for number, position in enumerate(graph.frame.trained if graph.has_backward else ())
     }
 
 
-def trained_records(call: PlannedCall, lowered: LoweredGraph, fates: Fates) -> list[TrainedRecord]:
+def trained_records(call: PlannedCall, lowered: LoweredGraph, uses: UsesByArgument) -> list[TrainedRecord]:
     lowering, conditions = lowered.lowering, call.conditions
     return [
         TrainedRecord.model_construct(
             value=lowering.value_of[node],
             bytes=math.prod(conditions.sizes.shape(val(node))) * val(node).itemsize,
-            fates=fates[position],
+            fates=uses[position],
             released=position in conditions.released,
         )
         for node in lowering.joint.graph.find_nodes(op="placeholder")
-        if (position := aot.input_position(node)) is not None and position in fates
+        if (position := aot.input_position(node)) is not None and position in uses
     ]
 
 
@@ -121,5 +123,5 @@ def gradient_records(known: KnownStep) -> list[GradientsRecord]:
     sizes: Counter[tuple[int, tuple[str, ...]]] = Counter()
     for stage, parameters in sorted(known.observed.parameters.items()) if known.observed else ():
         for history in parameters:
-            sizes[stage, names_of(history.fates)] += history.bytes
-    return [GradientsRecord.model_construct(stage=n, bytes=size, fates=fates) for (n, fates), size in sizes.items()]
+            sizes[stage, names_of(history.uses)] += history.bytes
+    return [GradientsRecord.model_construct(stage=n, bytes=size, fates=uses) for (n, uses), size in sizes.items()]

@@ -21,7 +21,7 @@ from remat.offline.loop import TrainingLoop, loop_asked_for, optimizer_named
 from remat.offline.planning import Planning
 from remat.offline.request import DTYPES, Request, asks_for_nf4, autocast_dtype, count_given
 from remat.offline.saving import save
-from remat.offline.step import Fates
+from remat.offline.step import GradientPolicy
 from remat.offline.targets import Target
 from remat.offline.trace import Trace
 from remat.offline.tracing import FreshTrace, traced
@@ -184,6 +184,6 @@ class Analyzer:
         report = self.answer(request, planning)
         plans = comparison.plans(trace.calls).items()
         pytorch = tuple(
-            compared(report, planning.step.model(Fates(TrainingLoop.PLAIN, False)), *entry) for entry in plans
+            compared(report, planning.step.model(GradientPolicy(TrainingLoop.PLAIN, False)), *entry) for entry in plans
         )
         return replace(report, analysis=replace(report.analysis, pytorch=pytorch))

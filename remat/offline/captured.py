@@ -1,4 +1,4 @@
-"""Graph files as the planner's graphs, with the fates that their gradients had or with others. This needs no torch."""
+"""Graph files as the planner's graphs, with the policy that their gradients had or with others. This needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from pathlib import Path
 from remat.errors import RematError
 from remat.offline.device import device_named
 from remat.offline.loop import Parameter, TrainingLoop
-from remat.offline.step import Fates, PlainGraph, PlainStep, TracedTiling
+from remat.offline.step import GradientPolicy, PlainGraph, PlainStep, TracedTiling
 from remat.plan.candidates import Choice, Variant
 from remat.plan.check import InvalidPlanError, check
 from remat.plan.cost.devices import Device
@@ -16,7 +16,7 @@ from remat.plan.cost.seconds import priced
 from remat.plan.graph import Action, Graph, Instruction, Plan
 from remat.plan.memory.gradients import GradientUse
 from remat.plan.stages import Moment, Phase, Stage
-from remat.serialize.graph_file import STEP_FILE, fates_named, graph_of, graph_path, graphs_in
+from remat.serialize.graph_file import STEP_FILE, graph_of, graph_path, graphs_in, uses_named
 from remat.serialize.migration import migrated, stage_of
 from remat.serialize.reading import read, read_tiling
 from remat.serialize.schema import GradientsRecord, GraphOutline, StepFile
@@ -30,7 +30,7 @@ class Captured(PlainGraph):
         super().__init__(self.file.name, device or device_named(self.file.device), self._read)
         self.live_choice = cache(self._live_choice)
         self.moved = self.device.name != self.file.device
-        self.live_fates = Fates(None, self.file.for_the_job or self.file.budget_bytes is None)
+        self.live_policy = GradientPolicy(None, self.file.for_the_job or self.file.budget_bytes is None)
 
     def _read(self, number: int) -> TracedTiling | None:
         if number >= len(self.file.tilings):
@@ -50,13 +50,13 @@ class Captured(PlainGraph):
         assert tiling
         return tiling
 
-    def released(self, tiling: TracedTiling, fates: Fates) -> frozenset[int]:
-        """A first plan may have guessed at that, with no fates to go by."""
-        if fates == self.live_fates:
+    def released(self, tiling: TracedTiling, policy: GradientPolicy) -> frozenset[int]:
+        """A first plan may have guessed at that, with no policy to go by."""
+        if policy == self.live_policy:
             return frozenset(record.value for record in tiling.trained if record.released)
-        return super().released(tiling, fates)
+        return super().released(tiling, policy)
 
-    def notes(self, choice: Choice, fates: Fates, wants_tiles: bool) -> tuple[list[str], list[str]]:
+    def notes(self, choice: Choice, policy: GradientPolicy, wants_tiles: bool) -> tuple[list[str], list[str]]:
         moved = f"Captured on {self.file.device}: its ops, dtypes and workspaces are kept, and only priced anew."
         return [*self.file.notes, *[moved] * self.moved], []
 
@@ -65,7 +65,7 @@ class Captured(PlainGraph):
         try:
             record = self.file.plans[number]
             schedule = tuple(Instruction(Action(action), subject) for action, subject in record.steps)
-            choice = self.replanned(record.tiling, Plan(schedule, 0, 0, 0, 0, 0, 0), self.live_fates)
+            choice = self.replanned(record.tiling, Plan(schedule, 0, 0, 0, 0, 0, 0), self.live_policy)
             check(choice.variant.graph, replace(choice.plan, schedule=schedule))
         except (InvalidPlanError, LookupError, ValueError):
             raise RematError(f"{self.path} is damaged: its plan is not a plan for its graph.") from None
@@ -95,7 +95,7 @@ class CapturedStep(PlainStep):
 
     @property
     def live_loop(self) -> TrainingLoop:
-        seen = fates_named(name for record in self.gradients for name in record.fates)
+        seen = uses_named(name for record in self.gradients for name in record.fates)
         if GradientUse.ADDED in seen:
             return TrainingLoop.ACCUMULATE
         return (

@@ -14,7 +14,7 @@ from remat.plan.search.tasks import Tasks
 from remat.plan.search.timeline import Timeline
 from remat.plan.step import Choices, StepModel
 
-Path = tuple[str, ...]
+ModulePath = tuple[str, ...]
 
 
 def checkpointed(model: StepModel) -> Choices | None:
@@ -28,7 +28,7 @@ def checkpointed(model: StepModel) -> Choices | None:
     return {index: choices[number] for index, number in zip(model.calls, numbers) if number is not None}
 
 
-def _block_of_each_op(graph: Graph, calls: int) -> dict[int, Path]:
+def _block_of_each_op(graph: Graph, calls: int) -> dict[int, ModulePath]:
     """Ops that are in no block are left out."""
     paths = {n: tuple(op.module.split(".")) for n, op in enumerate(graph.ops[: graph.boundary]) if op.module}
     blocks = set(_blocks_among(set(paths.values()), ()))
@@ -39,9 +39,9 @@ def _block_of_each_op(graph: Graph, calls: int) -> dict[int, Path]:
     return {n: path[:size] for n, path in paths.items() for size in range(len(path) + 1) if path[:size] in blocks}
 
 
-def _blocks_among(paths: Collection[Path], parent: Path) -> Iterator[Path]:
+def _blocks_among(paths: Collection[ModulePath], parent: ModulePath) -> Iterator[ModulePath]:
     """Yield the outermost numbered modules that are made of others, where there are several."""
-    children: dict[Path, list[Path]] = defaultdict(list)
+    children: dict[ModulePath, list[ModulePath]] = defaultdict(list)
     for path in paths:
         if len(path) > len(parent) + 1:
             children[path[: len(parent) + 1]].append(path)
@@ -51,7 +51,7 @@ def _blocks_among(paths: Collection[Path], parent: Path) -> Iterator[Path]:
         yield from inner or [child] * (child in numbered and len(numbered) > 1)
 
 
-def _choice(graph: Graph, blocks: Mapping[int, Path]) -> Choice:
+def _choice(graph: Graph, blocks: Mapping[int, ModulePath]) -> Choice:
     """A checkpoint knows nothing of remat's overrides, and copies no input in case it is edited later."""
     values = (replace(v, override=None, volatile=False) if v.override or v.volatile else v for v in graph.values)
     graph = replace(graph, values=tuple(values))

@@ -10,7 +10,7 @@ import numpy as np
 from remat.offline.checkpointing import checkpointed
 from remat.offline.device import Occupancy
 from remat.offline.loop import Optimizer, TrainingLoop
-from remat.offline.step import Fates, PlainStep
+from remat.offline.step import GradientPolicy, PlainStep
 from remat.plan.budget import Budget, Limit, limit_of
 from remat.plan.candidates import Choice
 from remat.plan.graph import Plan
@@ -36,11 +36,11 @@ class Planning:
         self.step, self.subject = step, subject
         self.occupancy = Occupancy(step.device, budget, optimizer, loop, step.resident_bytes, step.trained)
         self.budget = self.occupancy.step_budget()
-        self.fates = Fates(loop, self.budget.is_for_the_job)
+        self.policy = GradientPolicy(loop, self.budget.is_for_the_job)
 
     @cached_property
     def model(self) -> StepModel:
-        return self.step.model(self.fates)
+        return self.step.model(self.policy)
 
     @cached_property
     def limit(self) -> Limit:
@@ -75,9 +75,9 @@ class Planning:
 
     def _last_peak(self, choices: Choices) -> int:
         """Of the last micro-batch. It frees the gradients that it adds, even if its plans are made to keep them."""
-        if self.occupancy.loop is not TrainingLoop.ACCUMULATE or self.fates.for_the_job:
+        if self.occupancy.loop is not TrainingLoop.ACCUMULATE or self.policy.for_the_job:
             return max(self.peak(choices), self.model.peak(plans_of(choices)))
-        later = self.fates._replace(for_the_job=True)
+        later = self.policy._replace(for_the_job=True)
         replanned = cache(
             lambda number, choice: self.step.graphs[number].replanned(choice.variant.number, choice.plan, later)
         )
@@ -100,7 +100,7 @@ class Planning:
         graphs = [
             merged(
                 [
-                    graph.report(c, self.fates, size, limit.bytes, calls)
+                    graph.report(c, self.policy, size, limit.bytes, calls)
                     for (n, c, size), calls in counts.items()
                     if n == number
                 ]
@@ -110,7 +110,7 @@ class Planning:
         baseline = reported_peak(model, {index: part.candidates.baseline for index, part in model.calls.items()})
         notes = (*([capacity_note(limit.capacity)] if limit.capacity else []), *self.notes())
         report = Report(tuple(graphs), peak, baseline, limit.bytes, notes)
-        report = with_accumulated(report, step.accumulated_bytes(self.fates))
+        report = with_accumulated(report, step.accumulated_bytes(self.policy))
         # A captured peak is that of the compiled code, which may differ from the plans'.
         last = max(self._last_peak(choices) + peak - self.peak(choices), 0)
         capacity = limit.capacity if limit.capacity and limit.capacity.basis[0] else None
@@ -123,7 +123,7 @@ class Planning:
         seconds = sum(candidates.baseline.seconds for candidates in untiled)
         flops = sum(op.flops for candidates in untiled for op in candidates.untiled.graph.ops)
         return Outcome(
-            self.peak(choices) + self.step.accumulated_bytes(self.fates),
+            self.peak(choices) + self.step.accumulated_bytes(self.policy),
             share(sum(plan.seconds for _, plan in choices.values()) - seconds, seconds),
             share(sum(flops_run(variant.graph, plan) for variant, plan in choices.values()) - flops, flops),
         )

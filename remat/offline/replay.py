@@ -9,7 +9,7 @@ from remat.offline.changes import with_changes
 from remat.offline.loop import Optimizer, TrainingLoop
 from remat.offline.planning import Planning
 from remat.offline.request import Request
-from remat.offline.step import Fates
+from remat.offline.step import GradientPolicy
 from remat.options import Options
 from remat.plan.budget import Budget
 from remat.plan.check import InvalidPlanError
@@ -29,9 +29,9 @@ class _CapturedPlanning(Planning):
         self, step: CapturedStep, budget: Budget | None, optimizer: Optimizer, loop: TrainingLoop | None, subject: str
     ):
         """None stands for the captured budget or loop."""
-        live = Fates(loop, step.first.live_fates.for_the_job)
+        live = GradientPolicy(loop, step.first.live_policy.for_the_job)
         super().__init__(step, budget or _live_budget(step, live), optimizer, loop or step.live_loop, subject)
-        self.fates = self.fates._replace(loop=loop) if budget else live
+        self.policy = self.policy._replace(loop=loop) if budget else live
 
     @cached_property
     def is_live(self) -> bool:
@@ -39,10 +39,11 @@ class _CapturedPlanning(Planning):
         return (
             self.limit.bytes == self.step.whole.budget_bytes
             and self.occupancy.loop is self.step.live_loop
-            and self.fates.loop is not TrainingLoop.IN_BACKWARD
+            and self.policy.loop is not TrainingLoop.IN_BACKWARD
             and all(
                 not graph.moved
-                and graph.released(graph.live_tiling, self.fates) == graph.released(graph.live_tiling, graph.live_fates)
+                and graph.released(graph.live_tiling, self.policy)
+                == graph.released(graph.live_tiling, graph.live_policy)
                 for graph in self.step.files.values()
             )
         )
@@ -66,10 +67,10 @@ class _CapturedPlanning(Planning):
         if len(step.graphs) > 1 and not step.file:
             notes.append(f"There is no {STEP_FILE}, so the graphs are taken to run once each, in order.")
         if step.migrated.notes:
-            notes += [*step.migrated.notes, *(step.migrated.notes_for_another_loop if self.fates.loop else ())]
-        elif self.fates.loop and not any(record.fates for record in step.gradients):
+            notes += [*step.migrated.notes, *(step.migrated.notes_for_another_loop if self.policy.loop else ())]
+        elif self.policy.loop and not any(record.fates for record in step.gradients):
             notes.append("No backward had run when this was captured, so no parameter is taken to be shared.")
-        if self.fates.loop and (buffered := step.bytes_with(GradientUse.BUFFERED, self.fates)):
+        if self.policy.loop and (buffered := step.bytes_with(GradientUse.BUFFERED, self.policy)):
             notes.append(
                 f"{size_text(buffered)} of gradients are not freed as they leave: in the captured step, several calls "
                 "shared them or `autograd.grad` returned them."
@@ -77,11 +78,13 @@ class _CapturedPlanning(Planning):
         return notes
 
 
-def _live_budget(step: CapturedStep, fates: Fates) -> Budget:
-    """What was set aside for accumulated gradients is given back, and what these fates accumulate is set aside."""
+def _live_budget(step: CapturedStep, policy: GradientPolicy) -> Budget:
+    """What was set aside for accumulated gradients is given back, and what these policy accumulate is set aside."""
     if (size := step.whole.budget_bytes) is None:
         return Budget("min")
-    return Budget("bytes", max(size + step.accumulated_bytes(step.first.live_fates) - step.accumulated_bytes(fates), 0))
+    return Budget(
+        "bytes", max(size + step.accumulated_bytes(step.first.live_policy) - step.accumulated_bytes(policy), 0)
+    )
 
 
 def analyze_files(

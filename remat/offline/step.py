@@ -16,22 +16,22 @@ from remat.plan.search.timeline import replanned_for
 from remat.plan.stages import Moment, Stage
 from remat.plan.step import SizedGraph, StepModel
 from remat.reporting.model import GraphReport, variant_notes
-from remat.serialize.graph_file import fates_named
+from remat.serialize.graph_file import uses_named
 from remat.serialize.schema import GradientsRecord, TrainedRecord
 
 
-class Fates(NamedTuple):
-    """Turns the fates that gradients were seen to have into those to plan for."""
+class GradientPolicy(NamedTuple):
+    """Turns the policy that gradients were seen to have into those to plan for."""
 
     loop: TrainingLoop | None  # None for the captured one
     for_the_job: bool
 
-    def of(self, names: Iterable[str]) -> frozenset[GradientUse]:
-        captured = fates_named(names)
+    def uses(self, names: Iterable[str]) -> frozenset[GradientUse]:
+        captured = uses_named(names)
         return captured if self.loop is None else self.loop.value | (captured & {GradientUse.BUFFERED})
 
-    def release(self, names: Iterable[str]) -> bool:
-        return is_released(self.of(names), self.for_the_job)
+    def releases(self, names: Iterable[str]) -> bool:
+        return is_released(self.uses(names), self.for_the_job)
 
 
 class TracedTiling(NamedTuple):
@@ -47,11 +47,11 @@ class PlainGraph:
         self.name, self.device, self.tiling = name, device, cache(tiling)
         self._kept = cache(self._with_its_finest)
 
-    def released(self, tiling: TracedTiling, fates: Fates) -> frozenset[int]:
+    def released(self, tiling: TracedTiling, policy: GradientPolicy) -> frozenset[int]:
         """The inputs whose gradients are."""
-        return frozenset(record.value for record in tiling.trained if fates.release(record.fates))
+        return frozenset(record.value for record in tiling.trained if policy.releases(record.fates))
 
-    def notes(self, choice: Choice, fates: Fates, wants_tiles: bool) -> tuple[list[str], list[str]]:
+    def notes(self, choice: Choice, policy: GradientPolicy, wants_tiles: bool) -> tuple[list[str], list[str]]:
         """All of them, and those that say what keeps the peak from going lower."""
         raise NotImplementedError
 
@@ -65,22 +65,22 @@ class PlainGraph:
     def tilings(self) -> list[TracedTiling]:
         return list(filter(None, takewhile(bool, map(self.tiling, count()))))
 
-    def _variant(self, fates: Fates, number: int) -> Variant | None:
-        return self._kept(number).releasing(self.released(tiling, fates)) if (tiling := self.tiling(number)) else None
+    def _variant(self, policy: GradientPolicy, number: int) -> Variant | None:
+        return self._kept(number).releasing(self.released(tiling, policy)) if (tiling := self.tiling(number)) else None
 
-    def candidates(self, fates: Fates) -> Candidates:
-        return Candidates(partial(self._variant, fates), device=self.device)
+    def candidates(self, policy: GradientPolicy) -> Candidates:
+        return Candidates(partial(self._variant, policy), device=self.device)
 
-    def replanned(self, number: int, plan: Plan, fates: Fates) -> Choice:
-        """The same schedule of the same tiling, with the figures that it has with these fates."""
+    def replanned(self, number: int, plan: Plan, policy: GradientPolicy) -> Choice:
+        """The same schedule of the same tiling, with the figures that it has with these policy."""
         tiling = self.tiling(number)
         assert tiling
-        variant = self._kept(number).releasing(self.released(tiling, fates), plan)
+        variant = self._kept(number).releasing(self.released(tiling, policy), plan)
         return Choice(variant, replanned_for(variant.graph, plan))
 
-    def report(self, choice: Choice, fates: Fates, peak: int, budget: int | None, calls: int) -> GraphReport:
-        (variant, plan), candidates = choice, self.candidates(fates)
-        notes, advice = self.notes(choice, fates, budget is None or candidates.fastest().plan.peak_bytes > budget)
+    def report(self, choice: Choice, policy: GradientPolicy, peak: int, budget: int | None, calls: int) -> GraphReport:
+        (variant, plan), candidates = choice, self.candidates(policy)
+        notes, advice = self.notes(choice, policy, budget is None or candidates.fastest().plan.peak_bytes > budget)
         report = GraphReport(
             self.name,
             variant.graph,
@@ -118,18 +118,18 @@ class PlainStep:
     def device(self) -> Device:
         return next(iter(self.graphs.values())).device
 
-    def model(self, fates: Fates) -> StepModel:
+    def model(self, policy: GradientPolicy) -> StepModel:
         freed: Counter[int] = Counter()
         for record in self.gradients:
-            freed[record.stage] += record.bytes if fates.release(record.fates) else 0
+            freed[record.stage] += record.bytes if policy.releases(record.fates) else 0
         stages = [
             replace(s, gradient_bytes=max(s.gradient_bytes - freed[n], 0)) for n, s in enumerate(self.kept_stages)
         ]
-        parts = {number: SizedGraph(graph.candidates(fates)) for number, graph in self.graphs.items()}
+        parts = {number: SizedGraph(graph.candidates(policy)) for number, graph in self.graphs.items()}
         return StepModel(parts, stages, self.order)
 
-    def bytes_with(self, fate: GradientUse, fates: Fates) -> int:
-        return sum(record.bytes for record in self.gradients if fate in fates.of(record.fates))
+    def bytes_with(self, use: GradientUse, policy: GradientPolicy) -> int:
+        return sum(record.bytes for record in self.gradients if use in policy.uses(record.fates))
 
-    def accumulated_bytes(self, fates: Fates) -> int:
-        return self.bytes_with(GradientUse.ADDED, fates) if fates.for_the_job else 0
+    def accumulated_bytes(self, policy: GradientPolicy) -> int:
+        return self.bytes_with(GradientUse.ADDED, policy) if policy.for_the_job else 0

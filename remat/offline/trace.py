@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 
 from remat.offline.loop import Parameter
 from remat.offline.sharding import Layout, sharded
-from remat.offline.step import Fates, PlainGraph, PlainStep, TracedTiling
+from remat.offline.step import GradientPolicy, PlainGraph, PlainStep, TracedTiling
 from remat.plan.candidates import Choice
 from remat.plan.cost.devices import Device
 from remat.plan.stages import Moment, Stage
@@ -70,9 +70,9 @@ class _TracedGraph(PlainGraph):
         self.facts, self.obstacles = trace.outline.graphs[number], cache(partial(trace.obstacles, number))
         super().__init__(self.facts.name, trace.device, partial(trace.tiling, number))
 
-    def notes(self, choice: Choice, fates: Fates, wants_tiles: bool) -> tuple[list[str], list[str]]:
+    def notes(self, choice: Choice, policy: GradientPolicy, wants_tiles: bool) -> tuple[list[str], list[str]]:
         untiled = self.tiling(0)
-        notes = self.facts.notes_if_released if untiled and self.released(untiled, fates) else self.facts.notes
+        notes = self.facts.notes_if_released if untiled and self.released(untiled, policy) else self.facts.notes
         bits = min(choice.plan.peak_bytes.bit_length(), PEAK_BITS - 1)
         obstacles = self.obstacles()[bits] if wants_tiles else ()
         return [*notes, *obstacles], [*obstacles, *self.facts.advice]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from remat.capture import fates_of, first_calls, gradient_records, kept_stages, trained_records
+from remat.capture import first_calls, gradient_records, kept_stages, trained_records, uses_of
 from remat.compiler.program import Variants
 from remat.offline.fake_step import FakeStep, OnJoint
 from remat.offline.request import Request
@@ -32,7 +32,7 @@ class FreshTrace(Trace):
         forecast, gradients = fake.coordinator.planner.settled(known), fake.coordinator.job.gradients
         self.calls = first_calls(forecast)  # by the numbers of their graphs
         # Under FSDP2 a graph keeps its gradients in any loop. It is their shards that are added up or consumed.
-        self.fates = {n: {} if fake.groups else fates_of(call.graph, gradients) for n, call in self.calls.items()}
+        self.uses = {n: {} if fake.groups else uses_of(call.graph, gradients) for n, call in self.calls.items()}
         super().__init__(_outline(fake, forecast, known), fake.request.device, self._tiling, self._obstacles)
 
     def _variants(self, number: int) -> Variants:
@@ -43,7 +43,7 @@ class FreshTrace(Trace):
             return None
         call = self.calls[number]
         variant = replace(lowered.at(call.conditions), finest=None, nearby=None)
-        return TracedTiling(variant, trained_records(call, lowered, self.fates[number]))
+        return TracedTiling(variant, trained_records(call, lowered, self.uses[number]))
 
     def _obstacles(self, number: int) -> Obstacles:
         self._tiling(number, 1)  # they are found as tiles are

@@ -24,7 +24,7 @@ class Explanation:
     bytes: int
     flops: int
     seconds: float  # to run the op once
-    fate: str
+    fate: str  # The plan does this with the value, such as "saved" or "recomputed".
     reason: str
 
 
@@ -41,11 +41,12 @@ def explain(report: GraphReport, pattern: str) -> list[Explanation]:
             if any(fnmatchcase(f".{name.lower()}.", glob) for name in names):
                 origin = (report.name, value.name, op.target, module_of(op), op.source)
                 tensor = (value.dtype, value.shape, op.autocast.rpartition(" ")[2] or None, value.bytes)
-                found.append(Explanation(*origin, *tensor, op.flops, op.seconds, *_fate(report, index, lives[index])))
+                decision = _decision(report, index, lives[index])
+                found.append(Explanation(*origin, *tensor, op.flops, op.seconds, *decision))
     return found
 
 
-def _fate(report: GraphReport, index: int, instances: list[Instance]) -> tuple[str, str]:
+def _decision(report: GraphReport, index: int, instances: list[Instance]) -> tuple[str, str]:
     graph, value, playback = report.graph, report.graph.values[index], report.playback
     op, actions = graph.ops[graph.producer[index]], [instance.action for instance in instances]
     trade = f"{size_text(value.bytes)} for {seconds_text(op.seconds)}"
@@ -56,12 +57,12 @@ def _fate(report: GraphReport, index: int, instances: list[Instance]) -> tuple[s
         )
     if repeats := actions.count(Action.RERUN):
         saved_too = is_saved(instances[0], playback)
-        fate = "saved, then " * saved_too + "recomputed" + f" {repeats} times" * (repeats > 1)
+        what = "saved, then " * saved_too + "recomputed" + f" {repeats} times" * (repeats > 1)
         if not any(graph.ops[user].backward for user in graph.users[index]):
-            return fate, "other recomputed values are made from it"
+            return what, "other recomputed values are made from it"
         if value.override and instances[0].action is Action.RERUN and report.tiles:
-            return fate, "only the backward reads this tile"
-        return fate, "that was asked for" if value.override else f"that frees {trade}, which the budget calls for"
+            return what, "only the backward reads this tile"
+        return what, "that was asked for" if value.override else f"that frees {trade}, which the budget calls for"
     if value.kind is Kind.OUTPUT:
         return "returned", "the caller holds it until the backward ends"
     if not any(is_saved(instance, playback) for instance in instances):

@@ -82,8 +82,8 @@ def not_one_graph(obstacle: tuple[str, str]) -> str:
 
 
 def checkpointed_instead(obstacle: tuple[str, str], is_checkpointed: bool) -> str:
-    fate = "is checkpointed" if is_checkpointed else "runs as it is, since a checkpoint might change its arguments"
-    return f"Each {obstacle[0]} {fate}. Dynamo could not compile it: {obstacle[1].splitlines()[0]}"
+    instead = "is checkpointed" if is_checkpointed else "runs as it is, since a checkpoint might change its arguments"
+    return f"Each {obstacle[0]} {instead}. Dynamo could not compile it: {obstacle[1].splitlines()[0]}"
 
 
 def no_backward_over_the_budget(graph: GraphReport) -> str:

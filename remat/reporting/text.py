@@ -53,8 +53,8 @@ def _parts(report: StepReport, with_frontier: bool) -> Iterator[RenderableType]:
         yield from _graph_parts(graph, summary.accumulated_beside_graph(report))
     yield from _table(tables.pytorch_table(report))
     for row in summary.explanations(report):
-        where, what, fate = tables.explanation_lines(row)
-        yield from (Text(), plain(where, "bold"), plain(f"  {what}"), plain(f"  {fate}"))
+        where, what, decision = tables.explanation_lines(row)
+        yield from (Text(), plain(where, "bold"), plain(f"  {what}"), plain(f"  {decision}"))
     if notes := tables.all_notes(report):
         yield from (Text(), Text("Notes", "bold"), *(plain(f"- {note}") for note in notes))
 

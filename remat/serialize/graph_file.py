@@ -13,7 +13,7 @@ from remat.util.files import write_atomically
 
 STEP_FILE = "step.json"
 ATTRIBUTES = {"wish": "override"}  # the planner's names for fields, where they differ from the file's
-FATES = {
+USES_BY_NAME = {
     "kept": GradientUse.KEPT,
     "added": GradientUse.ADDED,
     "consumed": GradientUse.CONSUMED,
@@ -42,12 +42,12 @@ def _fields(source: object, record: type[Record]) -> dict[str, Any]:
     return {name: getattr(source, ATTRIBUTES.get(name, name)) for name in record.model_fields}
 
 
-def names_of(fates: Set[GradientUse]) -> tuple[str, ...]:
-    return tuple(name for name, fate in FATES.items() if fate in fates)
+def names_of(uses: Set[GradientUse]) -> tuple[str, ...]:
+    return tuple(name for name, use in USES_BY_NAME.items() if use in uses)
 
 
-def fates_named(names: Iterable[str]) -> frozenset[GradientUse]:
-    return frozenset(map(FATES.__getitem__, names))
+def uses_named(names: Iterable[str]) -> frozenset[GradientUse]:
+    return frozenset(map(USES_BY_NAME.__getitem__, names))
 
 
 def record_of(graph: Graph, tiles: tuple[str, ...], trained: list[TrainedRecord]) -> TilingRecord:

@@ -17,7 +17,7 @@ NO_SIZES = (
     "A file of version 1 has only the total of the trained parameters. For the optimizer's temporaries and 8-bit "
     "state, each is taken to be like the largest gradient."
 )
-NO_FATES = (
+NO_EARLY_GRADIENTS = (
     "A file of version 1 does not say which gradients can leave the backward early, so all are counted until it ends. "
     "The real peak may be lower by as much as they take. Capture the step again to plan for that."
 )
@@ -38,7 +38,7 @@ def migrated(
         return Migrated(file.trained_sizes, gradients)
     # The gradients belong to no stage, so no loop is taken to free them.
     unplaced = GradientsRecord(stage=stages, bytes=file.trained_bytes)
-    return Migrated(_guessed_sizes(file.trained_bytes, graphs), [unplaced], [NO_SIZES], [NO_FATES])
+    return Migrated(_guessed_sizes(file.trained_bytes, graphs), [unplaced], [NO_SIZES], [NO_EARLY_GRADIENTS])
 
 
 def stage_of(record: StageRecord) -> Stage:

@@ -192,7 +192,7 @@ class PlanRecord(Record):
     `copy`, `store`, `settle` (which waits for the store) and `load`. `["turn", 0]` ends the forward."""
 
 
-class _File(Record):
+class _CommonFields(Record):
     format: str  # This is written first, so that a reader knows the kind of file before it finds any fault.
     version: Version
     budget_bytes: Count | None
@@ -215,7 +215,7 @@ class _File(Record):
         return self
 
 
-class _GraphFile(_File):
+class _GraphFields(_CommonFields):
     format: Literal["remat-graph"]
     name: Text
     """The graph is named after its module or function."""
@@ -237,14 +237,14 @@ class _GraphFile(_File):
         return [self.plan, *self.other_plans]
 
 
-class GraphFile(_GraphFile):
+class GraphFile(_GraphFields):
     """The file `graph-N.json`, which has one graph in each of its tilings, and the plans that its calls take."""
 
     tilings: Annotated[list[TilingRecord], Tilings]
     """The untiled graph comes first. Each later one has smaller tiles or more tiled regions."""
 
 
-class GraphOutline(_GraphFile):
+class GraphOutline(_GraphFields):
     """A graph file as it is read: each tiling has been checked, and is replaced by its position in the text."""
 
     tilings: Annotated[list[int], Tilings]
@@ -292,7 +292,7 @@ class GradientsRecord(Record):
     """The names are those of a trained input in a graph file."""
 
 
-class StepFile(_File):
+class StepFile(_CommonFields):
     """The file `step.json`, which says how a step calls its graphs and what its uncompiled code takes."""
 
     format: Literal["remat-step"]

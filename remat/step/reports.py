@@ -100,7 +100,7 @@ def step_report(forecast: Forecast, known: KnownStep | None, gradients: Gradient
     if not known or not (accumulated := gradients.accumulated_bytes(known.parameters)):
         return report
     report = with_accumulated(report, accumulated)
-    if len(forecast.calls) > 1 or any(parameter.latest_fate is not GradientUse.KEPT for parameter in known.parameters):
+    if len(forecast.calls) > 1 or any(parameter.latest_use is not GradientUse.KEPT for parameter in known.parameters):
         return report
     note = "The peak is that of the latest micro-batch, which was the first to make them."
     kept = first.under(first.conditions._replace(released=frozenset())).with_spare.peak_bytes

@@ -48,7 +48,7 @@ def test_the_largest_batch_fits_and_the_next_does_not(capsys):
     assert [analyze(capsys, CHAIN, *flags, "--batch", batch).status for batch in (largest, largest + 1)] == [0, 1]
 
 
-def test_explain_gives_each_values_fate_size_cost_and_dtype(capsys):
+def test_explain_gives_each_values_decision_size_cost_and_dtype(capsys):
     flags = ("--budget", "min", "--autocast", "bf16", "--explain", "tanh", "--json")
     rows = analyze(capsys, CHAIN, *flags).json["explained"]
     assert {row["fate"].split()[0].strip(",") for row in rows} == {"saved", "recomputed"}

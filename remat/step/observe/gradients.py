@@ -16,8 +16,8 @@ from torch import nn
 from remat.adapter import autograd
 from remat.plan.memory.gradients import GradientUse, is_released
 
-# After this many backwards without a fate, a parameter is no longer planned for it. That doubles each time that one
-# lapses, since a step that meets a fate which was not planned for may miss its budget.
+# After this many backwards without a use, a parameter is no longer planned for it. That doubles each time that one
+# lapses, since a step that meets a use which was not planned for may miss its budget.
 FIRST_WAIT = 8
 KEPT, ADDED, STRIDED = GradientUse.KEPT, GradientUse.ADDED, torch.strided
 
@@ -28,15 +28,15 @@ class ParameterHistory:
 
     storage: weakref.ref[torch.UntypedStorage]
     bytes: int
-    seen: dict[GradientUse, int] = field(default_factory=dict)  # the number of the latest backward that had each fate
+    seen: dict[GradientUse, int] = field(default_factory=dict)  # the number of the latest backward that had each use
     wait: int = FIRST_WAIT
-    latest_fate: GradientUse | None = None
+    latest_use: GradientUse | None = None
     has_hooks: bool = False
     gradient: weakref.ref[torch.UntypedStorage] | None = None  # its `.grad`, as the latest backward ended
     is_shared: bool = False  # the user held on to its previous gradient, past `zero_grad`
 
     @property
-    def fates(self) -> Set[GradientUse]:
+    def uses(self) -> Set[GradientUse]:
         return self.seen.keys()
 
     @property
@@ -53,8 +53,8 @@ Handed = tuple[ParameterHistory, torch.Tensor, bool]
 class GradientHistory:
     def __init__(self, for_the_job: bool) -> None:
         self.for_the_job = for_the_job  # accumulated gradients count against the budget
-        self.backwards = self.next_lapse = 0  # no fate lapses before the backward with that number
-        self.changed: list[object] = []  # the storages of those that have new fates or are freed, until it is emptied
+        self.backwards = self.next_lapse = 0  # no use lapses before the backward with that number
+        self.changed: list[object] = []  # the storages of those that have new uses or are freed, until it is emptied
         self.by_id: dict[int, ParameterHistory] = {}
         # For each frame and each of its trained parameters, all that have been passed in that place.
         self.by_frame: defaultdict[Hashable, dict[int, set[ParameterHistory]]] = defaultdict(dict)
@@ -72,17 +72,17 @@ class GradientHistory:
         self.by_id[id(leaf)] = history
         return history
 
-    def note(self, history: ParameterHistory, fate: GradientUse) -> None:
-        if fate not in history.seen:
+    def note(self, history: ParameterHistory, use: GradientUse) -> None:
+        if use not in history.seen:
             self.changed.append(history.storage)
-        history.seen[fate] = self.backwards
+        history.seen[use] = self.backwards
 
     def note_buffered(self, history: ParameterHistory) -> None:
         self.note(history, GradientUse.BUFFERED)
 
-    def _forget(self, history: ParameterHistory, fates: Iterable[GradientUse]) -> None:
-        for fate in history.seen.keys() & fates:
-            del history.seen[fate]
+    def _forget(self, history: ParameterHistory, uses: Iterable[GradientUse]) -> None:
+        for use in history.seen.keys() & uses:
+            del history.seen[use]
             self.changed.append(history.storage)
 
     def backward_starts(self) -> None:
@@ -92,7 +92,7 @@ class GradientHistory:
         self.next_lapse = self.backwards + FIRST_WAIT
         for history in self.by_id.values():
             if history.seen and self.backwards - min(history.seen.values()) > history.wait:
-                self._forget(history, [f for f, n in history.seen.items() if self.backwards - n > history.wait])
+                self._forget(history, [use for use, n in history.seen.items() if self.backwards - n > history.wait])
                 history.wait *= 2
             if history.seen:
                 self.next_lapse = min(self.next_lapse, min(history.seen.values()) + history.wait + 1)
@@ -135,14 +135,14 @@ class GradientHistory:
             is_consumed = history.has_hooks and gradient is None and history not in lingering
             # A hook that takes away a leftover gradient is no sign of accumulation.
             is_added = had_gradient and (not is_consumed or KEPT in history.seen)
-            fate = history.latest_fate = ADDED if is_added else GradientUse.CONSUMED if is_consumed else KEPT
-            known, history.seen[fate] = len(history.seen), self.backwards
+            use = history.latest_use = ADDED if is_added else GradientUse.CONSUMED if is_consumed else KEPT
+            known, history.seen[use] = len(history.seen), self.backwards
             if len(history.seen) > known:
                 self.changed.append(history.storage)
             old = history.gradient and history.gradient()
             new = gradient.untyped_storage() if gradient is not None and gradient.layout is STRIDED else None
             if old is not new:
-                if old is not None and not history.is_shared and fate is KEPT:
+                if old is not None and not history.is_shared and use is KEPT:
                     self._forget(history, [ADDED])  # it was expected for the old gradient's sake
                 history.is_shared = old is not None
                 history.gradient = None if new is None else weakref.ref(new)
@@ -161,19 +161,19 @@ class GradientHistory:
         return size
 
     def is_released(self, history: ParameterHistory) -> bool:
-        return is_released(history.fates, self.for_the_job)
+        return is_released(history.uses, self.for_the_job)
 
     def released_in(self, frame: Hashable) -> frozenset[int] | None:
         """The numbers of those of its trained parameters whose gradients are. None if no backward has shown that."""
         places = {
-            n: [h for h in found if h.fates and h.storage() is not None] for n, found in self.by_frame[frame].items()
+            n: [h for h in found if h.uses and h.storage() is not None] for n, found in self.by_frame[frame].items()
         }
         if not any(places.values()):
             return None
         return frozenset(number for number, found in places.items() if found and all(map(self.is_released, found)))
 
     def accumulated_bytes(self, parameters: Iterable[ParameterHistory]) -> int:
-        return sum(history.bytes for history in parameters if self.for_the_job and GradientUse.ADDED in history.fates)
+        return sum(history.bytes for history in parameters if self.for_the_job and GradientUse.ADDED in history.uses)
 
     def forget_freed(self) -> None:
         self.by_id = {key: history for key, history in self.by_id.items() if history.storage() is not None}
