@@ -1,4 +1,4 @@
-"""The `capture` option: writes each graph as it is first planned, and how a step calls them once one has run."""
+"""Carries out the `capture` option. It writes each graph once it is planned, and the step file once a step has run."""
 
 import math
 from collections import Counter
@@ -25,11 +25,12 @@ from remat.step.running import Forecast, order_of
 
 UsesByArgument = dict[
     int, tuple[str, ...]
-]  # Each trained argument has those of all the parameters that were passed there.
+    # For each trained argument's position, this names the gradient uses of all the parameters that were passed there.
+]
 
 
 def capturing(coordinator: Coordinator) -> Coordinator:
-    """Has a coordinator's graphs and steps written out, if its options ask for that."""
+    """Return the coordinator, set to write out its graphs and steps if its options ask for that."""
     if coordinator.options.capture:
         coordinator.on_plans = _Capture(coordinator.options.capture, coordinator.job.gradients).write
     return coordinator
@@ -66,7 +67,10 @@ class _Capture:
 
 
 def first_calls(forecast: Forecast) -> dict[int, PlannedCall]:
-    """Return the first call of each of a step's graphs, by its number. A graph at other sizes counts as another."""
+    """Return the first call of each of a step's graphs, by the graph's number.
+
+    A graph that is called at other sizes counts as another graph.
+    """
     found: dict[int, PlannedCall] = {}
     for stage, call in zip(forecast.stages[1::2], forecast.calls):
         if call and stage.graph is not None:
@@ -113,7 +117,7 @@ def trained_records(call: PlannedCall, lowered: LoweredGraph, uses: UsesByArgume
 
 
 def kept_stages(forecast: Forecast, known: KnownStep) -> Sequence[Stage]:
-    """Return the stages as they would be with no gradient released."""
+    """Return the stages as they would be if every gradient were kept until the backward ends."""
     if not (observed := known.observed):
         return forecast.stages
     return [replace(stage, gradient_bytes=observed.gradient_bytes.get(n, 0)) for n, stage in enumerate(forecast.stages)]

@@ -15,11 +15,11 @@ from remat.offline.layers import features, head_and_body, never_quantized
 from remat.util.units import size_text
 
 BLOCK_ELEMENTS = 64
-SCALING = 2.0  # its value does not change the graph, unless it is 1
+SCALING = 2.0  # LoRA scales its result by this. Any value but 1 gives the same graph.
 
 
 class LoRA(nn.Module):
-    """PEFT's layer with no dropout, under PEFT's names, so that the same patterns match in a real run."""
+    """A LoRA layer like PEFT's, with no dropout. It has PEFT's names, so that the same patterns match in a real run."""
 
     def __init__(self, base_layer: nn.Module, rank: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class LoRA(nn.Module):
 
 
 def adapt(fakes: Fakes, models: Sequence[nn.Module], rank: int | None, nf4: bool, autocast: Any) -> list[str]:
-    """Returns notes on what was done."""
+    """Add adapters of this rank and quantize the frozen layers, as asked. Return notes on what was done."""
     found = list(map(head_and_body, models))
     layers = list(dict.fromkeys(layer for _, body in found for layer in body))
     if not layers:
@@ -67,7 +67,10 @@ def adapt(fakes: Fakes, models: Sequence[nn.Module], rank: int | None, nf4: bool
 
 
 def _dtype_of(layer: Any) -> torch.dtype:
-    """That it had before any quantization. bitsandbytes' 8-bit layers do not record that, and are made from fp16."""
+    """Return the dtype that a layer had before any quantization.
+
+    bitsandbytes' 8-bit layers do not record it, and are made from fp16.
+    """
     dtype = getattr(getattr(layer.weight, "quant_state", None), "dtype", layer.weight.dtype)
     return dtype if dtype.is_floating_point else torch.float16
 
@@ -77,7 +80,7 @@ def _become(layer: nn.Module, new: nn.Module) -> None:
 
 
 def _add_adapter(fakes: Fakes, layer: nn.Module, rank: int, dtype: torch.dtype) -> int:
-    """Returns its bytes."""
+    """Turn a layer into a LoRA layer around itself, and return the bytes of the adapter."""
     base = object.__new__(type(layer))
     base.__dict__ = vars(layer)
     with fakes:
@@ -89,7 +92,7 @@ def _add_adapter(fakes: Fakes, layer: nn.Module, rank: int, dtype: torch.dtype) 
 
 
 def _quantize(fakes: Fakes, models: Sequence[nn.Module], layers: list[Any], autocast: Any) -> tuple[int, int]:
-    """With bitsandbytes' own layer. Returns how many layers it changed, and their bytes."""
+    """Turn the frozen layers into bitsandbytes' `Linear4bit`. Return how many there are, and their bytes."""
     try:
         import bitsandbytes as bnb
     except ImportError:
@@ -99,7 +102,7 @@ def _quantize(fakes: Fakes, models: Sequence[nn.Module], layers: list[Any], auto
         raise RematError("the model is quantized already, so leave quantize out.")
     if not (frozen := [layer for layer in plain if not layer.weight.requires_grad]):
         raise RematError("weights in 4 bits cannot train, and no linear layer is frozen. Add lora, or freeze some.")
-    packed: dict[torch.Tensor, Any] = {}  # by the weight that each replaces, which layers may share
+    packed: dict[torch.Tensor, Any] = {}  # Layers may share a weight, so each weight is packed only once.
     for layer in frozen:
         (inputs, outputs), weight = features(layer), layer.weight
         if weight not in packed:

@@ -1,4 +1,4 @@
-"""`remat.analyze`: the backend's plan for a model, with none of its tensors allocated."""
+"""`remat.analyze`, which finds the backend's plan for a model without allocating any of its tensors."""
 
 import gc
 from collections import Counter
@@ -31,8 +31,10 @@ from remat.reporting.model import TEXT_ALONE
 from remat.reporting.report import Report
 from remat.reporting.summary import within_budget
 
-MOST_TRACES = 2  # to keep beside the answer's own; that of a large model takes hundreds of MiB
-NODES_PER_COLLECTION = 5000  # traced; torch's graphs are cyclic, so only a full collection frees a dropped trace
+MOST_TRACES = 2  # Only this many traces are kept beside the answer's own, since a large model's takes hundreds of MiB.
+# Garbage is collected each time that this many nodes have been traced. torch's graphs are cyclic, so only a full
+# collection frees a trace that was dropped.
+NODES_PER_COLLECTION = 5000
 ONE_IMAGE = "Each row has one image of the config's size, whose tokens are among those of --seq."
 WHOLE = "Its blocks cannot meet the budget one by one, so the model is compiled whole."
 
@@ -51,7 +53,7 @@ def analyze(
     gpus: int | None = None,
     **options: Any,
 ) -> Report:
-    """Plans a step of `model(*inputs)`, or of `model(**inputs)` for a dict, on fake copies of both.
+    """Plan a step of `model(*inputs)`, or of `model(**inputs)` for a dict, on fake copies of both.
 
     `device` names a profile, such as "h100", and the other keywords describe the job as the command's flags do. The
     options are the backend's, and a budget that no plan fits raises `BudgetError`, as it does there.
@@ -85,9 +87,10 @@ class Analyzer:
 
     def __init__(self, target: Target, progress: Callable[[str], None] = lambda stage: None) -> None:
         self.target, self.progress = target, progress
-        self.traces: dict[str, Trace] = {}  # from the least recently used on
+        self.traces: dict[str, Trace] = {}  # The least recently used trace comes first.
         self.pinned: dict[str, Trace] = {}
-        self.need_the_whole: set[str] = set()  # These requests ask for blocks.
+        # These requests ask for compiling by blocks, but their blocks cannot meet the budget.
+        self.need_the_whole: set[str] = set()
         self.nodes_since_collection = 0
 
     def trace(self, request: Request) -> Trace:
@@ -101,7 +104,7 @@ class Analyzer:
         return trace
 
     def pin(self, request: Request) -> Trace:
-        """Keeps its trace, however many others follow."""
+        """Return a request's trace, and keep it until another is pinned, however many others are made."""
         request = self._as_compiled(request)
         self.pinned = {request.graphs_key(): (trace := self.trace(request))}
         return trace
@@ -128,7 +131,10 @@ class Analyzer:
     def _with_images_if_possible(
         self, inputs: Any, request: Request, on_joint: OnJoint | None, notes: list[str]
     ) -> FreshTrace:
-        """Some models need more than pixels, such as each image's grid. The answer then says that it is for text."""
+        """Trace the model with the made-up images, or with text alone if that fails.
+
+        Some models need more than pixels, such as each image's grid. A note then says that the answer is for text.
+        """
         if (text := self.target.without_images(inputs)) is None:
             return traced(self.target.model, inputs, request, on_joint, notes)
         try:
@@ -137,7 +143,10 @@ class Analyzer:
             return traced(self.target.model, text, request, on_joint, [*notes, f"{TEXT_ALONE} With an image, {error}"])
 
     def plan(self, request: Request) -> Planning:
-        """As in a live run, a model whose blocks cannot meet the budget is compiled whole."""
+        """Return the planning for a request.
+
+        As in a live run, a model whose blocks cannot meet the budget is compiled whole.
+        """
         if repr(request) not in self.need_the_whole:
             planning = self._plan(request, [])
             if not (request.traces_blocks and planning.could_fit() and not planning.selected.fits):
@@ -146,7 +155,7 @@ class Analyzer:
         return self._plan(self._as_compiled(request), [WHOLE])
 
     def _as_compiled(self, request: Request) -> Request:
-        """This is for a request that has been planned."""
+        """Return the request as `plan` carried it out, which is for the whole model if its blocks missed the budget."""
         return replace(request, by_blocks=False) if repr(request) in self.need_the_whole else request
 
     def _plan(self, request: Request, notes: list[str]) -> Planning:
@@ -166,7 +175,7 @@ class Analyzer:
             save(planning, request.options.capture, request.options.offload == "host")
 
     def answer(self, request: Request, planning: Planning) -> Report:
-        """With the changes that would make it fit, if it does not."""
+        """Return the report. If the job does not fit, the report lists the changes that would make it fit."""
         trace = self.pin(request)
         self.capture(request, planning)
         target = Retraceable(request.batch or self.target.batch, trace.outline.lazy_bytes, trace.gpus(request.gpus))
@@ -174,7 +183,10 @@ class Analyzer:
         return replace(report, analysis=replace(report.analysis, batch=target.batch, seq=request.seq))
 
     def answer_beside_pytorch(self, request: Request) -> Report:
-        """PyTorch's partitioner needs torch's own graphs, which are never kept."""
+        """Return the report with what PyTorch's own partitioner would reach.
+
+        This always traces, since that partitioner needs torch's own graphs, which the cache does not keep.
+        """
         while True:
             trace = self._traced(compiled := self._as_compiled(request), comparison := Comparison())
             self.pinned = {compiled.graphs_key(): trace}

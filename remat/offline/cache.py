@@ -1,4 +1,9 @@
-"""Keeps traces on disk, so that a second question about the same model and sizes does not trace again."""
+"""Keeps traces on disk, so that a second question about the same model and sizes does not trace again.
+
+A tiling is stored as the same record as in a graph file, but an entry is not a folder of graph files. Those hold the
+plans and notes for one budget and loop, while a trace has no plan and serves any budget, loop and number of cards. An
+entry is also one file, so that one key and one checksum cover all of it.
+"""
 
 import os
 import sys
@@ -22,7 +27,8 @@ from remat.plan.graph import Op
 from remat.serialize.graph_file import graph_of, record_of
 from remat.serialize.schema import TilingRecord
 
-LIBRARIES_VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "HF_", "USE_", "BNB_")  # how their names start
+# Environment variables that start with one of these can change what the libraries trace.
+LIBRARIES_VARIABLES = ("TORCH", "PYTORCH", "TRANSFORMERS", "HF_", "USE_", "BNB_")
 TRACED_LIBRARIES = ("transformers", "peft", "bitsandbytes")
 
 
@@ -30,18 +36,20 @@ class _Finer(NamedTuple):
     """A tiling that differs from the one before only in the numbers of its tiles."""
 
     tiles: tuple[str, ...]
-    loops: dict[int, Op]  # by their indices among the ops
+    loops: dict[int, Op]  # Each loop replaces the op with this index.
 
 
 class _Alike(NamedTuple):
-    first: TilingRecord  # This is as in a graph file.
+    """A run of tilings that differ only in the numbers of their tiles. Only the first is stored whole."""
+
+    first: TilingRecord
     retained: bool
     others: list[_Finer]
 
 
 class _Entry(NamedTuple):
     outline: Outline
-    tilings: list[list[_Alike]]  # for each graph
+    tilings: list[list[_Alike]]  # Each graph has one list.
     obstacles: list[Obstacles]
 
 
@@ -49,7 +57,10 @@ _ENTRY = TypeAdapter(_Entry)
 
 
 def cached(question: str, device: Device, trace: Callable[[], Trace]) -> Trace:
-    """`question` names the model and all else that the graphs depend on. `trace` runs only if none is kept."""
+    """Return the trace that is kept for a question, or else call `trace` and keep its result.
+
+    `question` names the model and all else that the graphs depend on.
+    """
     if not (kept := store()):
         return trace()
     dump, question = partial(_ENTRY.dump_json, exclude_defaults=True), repr((question, _surroundings()))
@@ -65,15 +76,19 @@ def _surroundings() -> object:
 
 @cache
 def _installed() -> list[tuple[str, str]]:
-    """All packages, since transformers chooses its kernels by which are there."""
+    """Return every package with its version, since transformers chooses its kernels by which are installed."""
     return sorted({(str(found["Name"]), str(found["Version"])) for found in (d.metadata for d in distributions())})
 
 
-def _edits_of(library: str) -> list[tuple[str, int]]:
-    """Returns when each of its files was last written. An edit to a checkout leaves the version as it was."""
+def _edits_of(library: str) -> list[tuple[str, int, int]]:
+    """Return each of a library's files with its size and when it was last written.
+
+    An edit to a checkout leaves the library's version as it was.
+    """
     spec = find_spec(library)
     folders = spec.submodule_search_locations if spec else None
-    return sorted((str(file), file.stat().st_mtime_ns) for at in folders or () for file in Path(at).rglob("*.py"))
+    files = (file for folder in folders or () for file in Path(folder).rglob("*.py"))
+    return sorted((str(file), status.st_size, status.st_mtime_ns) for file in files for status in [file.stat()])
 
 
 def _entry_of(trace: Trace) -> _Entry:

@@ -1,4 +1,4 @@
-"""Graph files as the planner's graphs, with the policy that their gradients had or with others. This needs no torch."""
+"""Turns graph files into the planner's graphs, for the captured loop or for another. This needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from remat.serialize.schema import GradientsRecord, GraphOutline, StepFile
 
 
 class Captured(PlainGraph):
-    """One graph file."""
+    """A graph that is read from its graph file, one tiling at a time."""
 
     def __init__(self, path: Path, device: Device | None) -> None:
         self.path, self.file = path, read(path, GraphOutline)
@@ -39,7 +39,7 @@ class Captured(PlainGraph):
         graph = graph_of(record)
         if self.moved:
             values = graph.values
-            if self.file.device == "cpu":  # a GPU's sizes are rounded already
+            if self.file.device == "cpu":  # Sizes that were captured on a GPU are rounded already.
                 values = tuple(replace(value, bytes=self.device.allocation(value.bytes)) for value in values)
             graph = priced(Graph(values, graph.ops), self.device, self.file.offload_to_host)
         return TracedTiling(Variant(replace(graph, retained=self.file.retained), record.tiles, number), record.trained)
@@ -51,7 +51,10 @@ class Captured(PlainGraph):
         return tiling
 
     def released(self, tiling: TracedTiling, policy: GradientPolicy) -> frozenset[int]:
-        """A first plan may have guessed at that, with no policy to go by."""
+        """Return the inputs whose gradients are freed during the backward.
+
+        For the captured loop the file's own list is used, since a first plan guesses it before any backward has run.
+        """
         if policy == self.live_policy:
             return frozenset(record.value for record in tiling.trained if record.released)
         return super().released(tiling, policy)
@@ -61,7 +64,7 @@ class Captured(PlainGraph):
         return [*self.file.notes, *[moved] * self.moved], []
 
     def _live_choice(self, number: int) -> Choice:
-        self.live_tiling  # noqa: B018 (its own faults are not the plan's)
+        self.live_tiling  # noqa: B018 (a damaged tiling is not to be reported as a damaged plan)
         try:
             record = self.file.plans[number]
             schedule = tuple(Instruction(Action(action), subject) for action, subject in record.steps)
@@ -80,16 +83,17 @@ class CapturedStep(PlainStep):
         gradients: Sequence[GradientsRecord],
         file: StepFile | None,
     ) -> None:
-        """`file` is None where the order of the calls was not captured."""
+        """Make a step of these graph files. `file` is None if the order of the calls was not captured."""
         self.files, self.file, self.first = files, file, next(iter(files.values()))
         calls = sum(stage.graph is not None for stage in stages)
-        self.whole = file if file and calls > 1 else self.first.file  # has the step's budget and its model's sizes
+        # This file has the step's budget and the sizes of the whole model.
+        self.whole = file if file and calls > 1 else self.first.file
         graphs = (graph.live_tiling.kept.graph for graph in files.values())
         self.migrated = migrated(self.whole, graphs, gradients, len(stages))
         trained = [Parameter(*sizes) for sizes in self.migrated.trained_sizes]
         order = [Moment(stage, Phase(phase)) for stage, phase in file.order] if file else []
         super().__init__({**files}, stages, self.migrated.gradients, self.whole.resident_bytes, trained, (), order)
-        # Each call ran the plan with this number among its graph's, by the index of its stage.
+        # For the index of each call's stage, `live_plans` has its graph and the number of the plan that it ran.
         calls_made = ((index, stage.graph) for index, stage in enumerate(stages) if stage.graph is not None)
         self.live_plans = {index: (files[n], file.stages[index].plan if file else 0) for index, n in calls_made}
 

@@ -1,4 +1,4 @@
-"""Finds the changes that would make a job fit. It traces again only for one that could. This needs no torch."""
+"""Finds the changes that would make a job fit, and traces again only for one that could help. This needs no torch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,21 +18,23 @@ from remat.reporting.summary import extra_time, fits
 from remat.util.units import size_text
 
 MOST_GPUS = 64
-MOST_LAZY_GAIN = 3  # times the outputs' bytes: they, their tiles before those are joined, and a gradient
-SOME_DIRECTORY = Path("DIRECTORY")  # nothing is written offline
+# Lazy outputs save at most this many times the outputs' bytes: the outputs, their tiles before those are joined, and a
+# gradient.
+MOST_LAZY_GAIN = 3
+SOME_DIRECTORY = Path("DIRECTORY")  # This stands for any folder, since an analysis offloads nothing.
 
 
 class Retraceable(NamedTuple):
     """What is known of a target that can be traced again."""
 
-    batch: int  # 0 if its inputs have none
-    lazy_bytes: int  # of the outputs that could be lazy
+    batch: int  # This is 0 if the inputs have no batch dimension.
+    lazy_bytes: int  # The outputs that could be lazy take this much.
     gpus: int
 
 
 class Edit(NamedTuple):
     flags: str
-    cost: str  # other than time
+    cost: str  # This says what the edit costs other than time.
     apply: Callable[[Request], Request]
 
 
@@ -50,7 +52,7 @@ TO_DISK = Edit(f"--offload {SOME_DIRECTORY}", "", lambda r: r.with_options(offlo
 def with_changes(
     first: Planning, request: Request, plan: Callable[[Request], Planning], target: Retraceable | None
 ) -> Report:
-    """The report of `first`, which is the planning for `request`, with what would make it fit if it does not."""
+    """Return the report of `first`, which is the planning for `request`, with any changes that would make it fit."""
     if fits(report := first.report):
         return report
     search = _ChangeSearch(first, request, plan, target)
@@ -68,7 +70,10 @@ class _ChangeSearch:
     notes: list[str] = field(default_factory=list)
 
     def changes(self) -> Iterator[Change]:
-        """Each that is enough by itself. If none is, the fewest and cheapest that are enough together. Then cards."""
+        """Yield each change that is enough by itself, or else the cheapest few that are enough together.
+
+        A change to more cards comes last.
+        """
         edits = self._edits()
         alone = list(filter(None, [*(self._tried([edit]) for edit in edits), self._with_smaller_batch([])]))
         yield from alone or filter(None, [self._together(edits)])
@@ -76,7 +81,7 @@ class _ChangeSearch:
             yield cards
 
     def _edits(self) -> list[Edit]:
-        """Those that apply, from the cheapest on."""
+        """Return the edits that apply to this job, with the cheapest first."""
         request, target, has_size = self.request, self.target, self.first.occupancy.total is not None
         applies = {
             AUTO: has_size and not request.options.budget.is_for_the_job,
@@ -93,7 +98,8 @@ class _ChangeSearch:
         for edit in edits:
             chosen = [*(other for other in chosen if (other, edit) != (FUSED, EIGHT_BIT)), edit]
             if len(chosen) > 1 and (found := self._tried(chosen)):
-                for spare in [other for other in chosen[:-1] if other is not LAZY]:  # these need no other trace
+                # Leaving out any edit but LAZY needs no other trace.
+                for spare in [other for other in chosen[:-1] if other is not LAZY]:
                     if len(fewer := [other for other in chosen if other is not spare]) > 1 and (
                         enough := self._tried(fewer)
                     ):
@@ -120,7 +126,7 @@ class _ChangeSearch:
             return None
 
     def _tried(self, edits: Sequence[Edit]) -> Change | None:
-        """If they make it fit."""
+        """Return the change that these edits make, or None if the job still does not fit."""
         untraced = self._on_the_same_graphs(self._edited(edits))
         if not untraced.could_fit():
             return None
@@ -130,7 +136,10 @@ class _ChangeSearch:
         return _change(edits, self._planned(edits))
 
     def _with_smaller_batch(self, edits: list[Edit]) -> Change | None:
-        """Shrinks the batch by as much as the step is too large, until it fits. A share would shrink with it."""
+        """Shrink the batch by as much as the step is too large, until the job fits, and return that change.
+
+        This is of no use for a budget that is a share, which would shrink with the batch.
+        """
         accumulating = replace(self._edited(edits), loop=TrainingLoop.ACCUMULATE)
         whole = batch = self.target.batch if self.target else 0
         if whole < 2 or accumulating.options.budget.kind == "share":
@@ -139,14 +148,14 @@ class _ChangeSearch:
         while planning and planning.could_fit() and batch > 1:
             peak = planning.peak(planning.lowest)
             fitting = min(max(batch * (peak + planning.spare_bytes()) // max(peak, 1), 1), batch - 1)
-            batch = ceil(whole / ceil(whole / fitting))  # the micro-batches are as even as they can be
+            batch = ceil(whole / ceil(whole / fitting))  # This makes the micro-batches as even as they can be.
             tried = [*edits, _micro_batches(self.request, whole, batch)]
             if found := _change(tried, planning := self._planned(tried)):
                 return found
         return None
 
     def _with_more_cards(self, edits: list[Edit]) -> Change | None:
-        """The fewest that are enough, of the powers of two. One trace serves for all."""
+        """Return the change to the fewest cards that are enough, among the powers of two. One trace serves for all."""
         if not self.target or self.first.occupancy.total is None or self.request.options.budget.kind == "share":
             return None
         counts = [2**bits for bits in range(self.target.gpus.bit_length(), MOST_GPUS.bit_length())]

@@ -1,7 +1,7 @@
-"""What a checkpoint around each block would reach, by remat's model of memory and time. This needs no torch.
+"""Predicts what a checkpoint around each block would reach, by remat's model of memory and time. This needs no torch.
 
-The graphs are the same, untiled. A block saves only what it takes and returns, and its backward makes the rest once.
-Blocks are known by their ops' module paths, which a graph file has too.
+It plans the step's own graphs, untiled. A block saves only what it takes and returns, and its backward makes the rest
+once. Blocks are found from their ops' module paths, which a graph file has too.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ ModulePath = tuple[str, ...]
 
 
 def checkpointed(model: StepModel) -> Choices | None:
-    """Return None if the step has no blocks."""
+    """Return the plan that checkpointing amounts to for each call, or None if the step has no blocks."""
     numbers = [model.stages[index].graph for index in model.calls]
     graphs = {number: part.candidates.untiled.graph for number, part in model.parts.items()}
     blocks = {number: _block_of_each_op(graph, numbers.count(number)) for number, graph in graphs.items()}
@@ -29,7 +29,7 @@ def checkpointed(model: StepModel) -> Choices | None:
 
 
 def _block_of_each_op(graph: Graph, calls: int) -> dict[int, ModulePath]:
-    """Ops that are in no block are left out."""
+    """Return the path of each forward op's block, by the op's index. Ops that are in no block are left out."""
     paths = {n: tuple(op.module.split(".")) for n, op in enumerate(graph.ops[: graph.boundary]) if op.module}
     blocks = set(_blocks_among(set(paths.values()), ()))
     # A block that was compiled by itself has an index in the path that all its ops share, or else no path at all.
@@ -52,7 +52,10 @@ def _blocks_among(paths: Collection[ModulePath], parent: ModulePath) -> Iterator
 
 
 def _choice(graph: Graph, blocks: Mapping[int, ModulePath]) -> Choice:
-    """A checkpoint knows nothing of remat's overrides, and copies no input in case it is edited later."""
+    """Return the plan that recomputes the inside of each block.
+
+    A checkpoint knows nothing of remat's overrides, and does not copy an input that may be edited later.
+    """
     values = (replace(v, override=None, volatile=False) if v.override or v.volatile else v for v in graph.values)
     graph = replace(graph, values=tuple(values))
 

@@ -1,4 +1,4 @@
-"""What `remat analyze` does with its flags."""
+"""Turns the flags of `remat analyze` into a report."""
 
 import os
 from argparse import Namespace
@@ -40,8 +40,8 @@ TRACING_FLAGS = (
     "max_seq",
     "compare",
 )
-FIRST_SEQ = 1024  # tokens to try
-SEQ_TOLERANCE = 0.01  # less than the error of a prediction
+FIRST_SEQ = 1024  # `--max-seq` tries a row of this many tokens first, unless `--seq` is given.
+SEQ_TOLERANCE = 0.01  # `--max-seq` may stop this near the longest row, since a prediction errs by more.
 TARGETS = "file.py:function, package.module:function, hf:name, a model's config, a graph file or a folder of them"
 
 
@@ -127,7 +127,7 @@ def _from_code(args: Namespace, name: str, options: Options, progress: Progress)
 
 
 def _request(args: Namespace, options: Options, is_hf: bool) -> Request:
-    """Checks all that it can before torch is imported."""
+    """Return the request that the flags make, having checked all that can be checked before torch is imported."""
     device = device_named("cpu" if args.device is None else args.device)
     if not is_hf:
         _refuse(args, ("seq", "max_seq", "dtype"), "is for hf: targets; a function makes its own model and inputs")
@@ -154,14 +154,14 @@ def _request(args: Namespace, options: Options, is_hf: bool) -> Request:
 def _largest(analyzer: "Analyzer", at: Callable[[int], Request], start: int, most: int, tolerance: float) -> int:
     def spare_bytes(size: int) -> int:
         if (spare := analyzer.plan(at(size)).spare_bytes()) >= 0:
-            analyzer.pin(at(size))  # each that fits is larger than the last
+            analyzer.pin(at(size))  # Each size that fits is larger than the last, so this one may be the answer.
         return spare
 
     return largest(spare_bytes, start, most, tolerance)
 
 
 def _fastest_batch(analyzer: "Analyzer", request: Request, most: int) -> FastestBatch:
-    """Goes down through the powers of two for as long as recomputing less makes each row faster."""
+    """Return the fastest batch, going down through the powers of two for as long as each row gets faster."""
     report = analyzer.plan(replace(request, batch=most)).report
     best = FastestBatch(most, report.step_seconds)
     while best.batch > 1 and extra_time(report):

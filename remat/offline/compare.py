@@ -1,6 +1,7 @@
-"""What PyTorch's own partitioner would reach, judged by remat's model of memory and time.
+"""Predicts what PyTorch's own partitioner would reach, by remat's model of memory and time.
 
-It chooses what to save, and its backward makes everything else once, at its first use, and keeps it until its last.
+That partitioner chooses what to save. Its backward makes every other value once, at its first use, and keeps it until
+its last.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from remat.reporting.model import PyTorchPlan, StepReport
 from remat.reporting.summary import share
 from remat.step.graph import PlannedCall
 
-SETTINGS = (1.0, 0.7, 0.5, 0.2, 0.1)  # of activation_memory_budget; 1 is its default
+SETTINGS = (1.0, 0.7, 0.5, 0.2, 0.1)  # These values of `activation_memory_budget` are tried. Its default is 1.
 
 
 class Comparison:
@@ -34,7 +35,7 @@ class Comparison:
             self.saved[joint, setting] = {storage_root(node).name for node in saved_by_pytorch(joint, context, setting)}
 
     def plans(self, calls: Mapping[int, PlannedCall]) -> dict[float, dict[int, Plan]]:
-        """For each setting, by the graph's number. A graph with no backward has only one plan."""
+        """Return each setting's plans, by the graph's number. A graph with no backward has only one plan."""
 
         def plan(call: PlannedCall, setting: float) -> Plan:
             return _plan(call, self.saved[call.graph.program.joint, setting]) if call.graph.has_backward else call.plan

@@ -25,7 +25,7 @@ ALIASES = {"a10080gb": "a100", "h10080gb": "h100", "h100sxm": "h100", "v10032gb"
 
 
 def device_named(name: str) -> Device:
-    """Takes a profile's name, a card's as nvidia-smi prints it, or its number alone."""
+    """Return the device for a profile's name, a card's name as nvidia-smi prints it, or a card's number alone."""
 
     def bare(text: str) -> str:
         return re.sub(r"nvidia|geforce|tesla|rtx|[\s_-]", "", text.lower())
@@ -42,7 +42,10 @@ def device_named(name: str) -> Device:
 
 @dataclass(frozen=True)
 class Occupancy:
-    """A job on a device: its parameters, the optimizer's state, the larger of their two steps, and the slack."""
+    """The memory that a job takes on a device.
+
+    That is its parameters, the optimizer's state, the larger of the model's step and the optimizer's, and the slack.
+    """
 
     device: Device
     budget: Budget
@@ -65,12 +68,12 @@ class Occupancy:
 
     @cached_property
     def held_bytes(self) -> int:
-        """As a step starts."""
+        """Return the bytes that the job holds as a step starts."""
         return self.resident_bytes + self.optimizer.state_bytes(self.trained)
 
     @property
     def capacity(self) -> Capacity | None:
-        """Once the job is under way, and before any slack for a plan."""
+        """Return the device's capacity once the job is under way, before any slack for a plan is set aside."""
         if self.total is None:
             return None
         capacity = Capacity(self.total, self.held_bytes, self.accumulated_bytes)
@@ -80,7 +83,10 @@ class Occupancy:
 
     @property
     def planned_capacity(self) -> Capacity | None:
-        """What the budget comes from. The machine that analyses says nothing of the one that trains."""
+        """Return the capacity that the budget is derived from, if it is "auto" or a total.
+
+        It is never read from this machine, which says nothing of the one that trains.
+        """
         return self.capacity if self.budget.is_of_a_device else None
 
     def step_budget(self) -> Budget:
@@ -95,19 +101,24 @@ class Occupancy:
 
     @cached_property
     def peak_in_hooks(self) -> Callable[[Choice], int]:
-        """The most that a graph's backward holds while a hook updates one parameter, with the hook's temporaries."""
+        """Return a function that gives the peak of a plan's backward while a hook updates one parameter.
+
+        That peak includes the hook's temporaries.
+        """
         return cache(lambda choice: self._peak_in_hooks(choice.variant.graph, choice.plan))
 
     def _peak_in_hooks(self, graph: Graph, plan: Plan) -> int:
         playback = check(graph, plan)
-        segments_of(graph, plan, playback, within_peak=True)  # which has small gradients wait for each other
+        # This updates `playback`, since small gradients wait to leave together.
+        segments_of(graph, plan, playback, within_peak=True)
         largest = max((parameter.bytes for parameter in self.trained), default=0)
         gradients = {value for value, found in enumerate(graph.values) if found.kind is Kind.GRADIENT}
-        change = [0] * (len(plan.schedule) + 1)  # in what stays once each instruction has run
+        # This is the change in the memory that stays once each instruction has run.
+        change = [0] * (len(plan.schedule) + 1)
         for instance in playback.instances:
             change[instance.birth] += instance.bytes
             change[instance.death + (instance.held or instance.value in gradients)] -= instance.bytes
-        leaving: dict[int, int] = {}  # the largest gradient at each time
+        leaving: dict[int, int] = {}  # This has the largest gradient that leaves at each time.
         for instance in {i.value: i for i in playback.instances if i.value in gradients}.values():
             leaving[instance.death] = max(leaving.get(instance.death, 0), min(instance.bytes, largest))
         live = list(accumulate(change))
@@ -115,7 +126,7 @@ class Occupancy:
         return max(peaks, default=0)
 
     def with_hooks(self, stages: Sequence[Stage], choices: Mapping[int, Choice]) -> list[Stage]:
-        """With what the optimizer's hooks take beyond each plan, which a live run would measure."""
+        """Return the stages with what the optimizer's hooks take beyond each plan, which a live run would measure."""
         if self.loop is not TrainingLoop.IN_BACKWARD:
             return list(stages)
         excess = {
@@ -125,11 +136,11 @@ class Occupancy:
         return [replace(s, fixed=s.fixed._replace(backward_peak_bytes=size)) for s, size in zip(stages, backward)]
 
     def memory(self, peak: int, calls: Sequence[Choice], capacity: Capacity | None) -> DeviceMemory:
-        """`peak` is that of a micro-batch with these calls, over any gradients that it adds to."""
+        """Return all that the device holds. `peak` is that of these calls, without any accumulated gradients."""
         if self.loop is not TrainingLoop.IN_BACKWARD:
             temporaries = self.optimizer.temporary_bytes([parameter.bytes for parameter in self.trained], self.device)
             update = self.trained_bytes + temporaries if self.optimizer is not Optimizer.NONE else 0
-        else:  # the peak of several calls has the hooks in it
+        else:  # With several calls, the step's peak already includes the hooks.
             update = self.peak_in_hooks(calls[0]) if len(calls) == 1 else peak
         values = (value for variant, _ in calls for value in variant.graph.values)
         kept = sum(value.bytes for value in values if value.kind is Kind.GRADIENT and not value.released)
@@ -147,7 +158,10 @@ class Occupancy:
         )
 
     def added_to(self, report: Report, subject: str, peak: int, calls: list[Choice], known: Capacity | None) -> Report:
-        """`peak` is as for `memory`. `known` is the capacity with the slack of these calls, if that is known."""
+        """Return the report with the device's memory and with notes on it.
+
+        `peak` is as for `memory`. `known` is the capacity with the slack of these calls, if that has been worked out.
+        """
         capacity = known or (self.capacity and self.with_slack(self.capacity, calls))
         memory = self.memory(peak, calls, capacity)
         notes = list(report.notes)

@@ -19,7 +19,7 @@ def failure(who: str, error: BaseException) -> str:
 
 
 def own_line(stack: traceback.StackSummary) -> str:
-    """The innermost line that is neither torch's nor remat's."""
+    """Return the innermost line of a stack that is neither torch's nor remat's."""
     packages = (PurePath(torch.__file__).parent, PurePath(__file__).parents[1])
     files = [frame for frame in stack if not frame.filename.startswith("<")]
     own = [frame for frame in files if not any(map(PurePath(frame.filename).is_relative_to, packages))]

@@ -35,15 +35,15 @@ from remat.step.coordinator import Coordinator
 from remat.step.graph import CompiledGraph
 from remat.step.history import KnownStep
 
-UNLIMITED = Budget("bytes", 2**80)  # so that tracing searches for no plan
-MOST_READS = 1000  # of tensors' values; more is a loop that waits for one to change
+UNLIMITED = Budget("bytes", 2**80)  # With this budget, tracing searches for no plan.
+MOST_READS = 1000  # A model that reads more tensors' values than this is in a loop that waits for one to change.
 
-# Sees each joint graph before remat changes it, with the keyword arguments of a partition function.
+# Such a function sees each joint graph before remat changes it, with the keyword arguments of a partition function.
 OnJoint = Callable[[fx.GraphModule, dict[str, Any]], None]
 
 
 class _Tracing(Compilation):
-    """Plans for the device that was asked about, and has every call give results of the right shapes at once."""
+    """A compilation that plans for the requested device, and whose calls only make results of the right shapes."""
 
     keeps_traces = False
 
@@ -63,7 +63,10 @@ class _Tracing(Compilation):
 
 
 def _stand_in(program: Program, sizes: Sizes) -> Schedule:
-    """It saves all its inputs, since some plan may save any of them. Under the fake mode, its results are fake."""
+    """Return a schedule that computes nothing, and makes empty results. Under the fake mode, those are fake.
+
+    It saves all its inputs, since some plan may save any of them.
+    """
     examples = [val(node) if isinstance(node, fx.Node) else node for node in results(program.joint.graph)]
     primals = [
         val(node) for node in program.joint.graph.find_nodes(op="placeholder") if not aot.is_backward_input(node)
@@ -97,11 +100,11 @@ class FakeStep:
     def __init__(self, model: Callable[..., Any], inputs: Any, request: Request, on_joint: OnJoint | None) -> None:
         self.request, self.on_joint = request, on_joint
         self.autocast = getattr(torch, request.autocast) if request.autocast else None
-        self.reads: list[str] = []  # where Python read a tensor's value
+        self.reads: list[str] = []  # These are the source lines at which Python read a tensor's value.
         self.returned_bytes = 0
         self.coordinator = Coordinator(request.with_options(budget=UNLIMITED, capture=None, progress=False).options)
         self.coordinator.measurer.recorder_type = fake.FakeRecorder
-        self.backend = self._compile  # one object, by which Dynamo knows it
+        self.backend = self._compile  # Dynamo tells backends apart by identity, so the bound method is made only once.
         self.fakes = fakes = fake.Fakes(self._note_read)
         self.model, self.inputs = _copies(fakes, model, inputs)
         models, self.notes = outermost(fakes.modules), []
@@ -113,7 +116,8 @@ class FakeStep:
         if request.shards and not groups and not (groups := usual_groups(models)):
             raise RematError("gpus shards an nn.Module, and the model has none.")
         for module in fakes.modules:
-            if hasattr(module, "support_avx512bf16_for_cpu"):  # or bitsandbytes repacks its weight for CPU inference
+            # If that is true, bitsandbytes repacks the layer's weight for inference on a CPU.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
                 vars(module)["support_avx512bf16_for_cpu"] = False
         self.groups = Groups(groups, self._calls_so_far, self.backend) if groups else None
         self.by_blocks: CompiledModel | None = None
@@ -125,7 +129,7 @@ class FakeStep:
         sharded = {parameter for group in groups for parameter, _, _ in group.parameters}
         whole = [tensor for tensor in fakes.tensors if tensor not in sharded]
         batch = {id(leaf) for leaf in tree_leaves(self.inputs) if not isinstance(leaf, nn.Parameter)}
-        # Of the tensors that every card has whole.
+        # These two count only the tensors that every card has whole.
         self.resident_bytes = fakes.bytes_of(whole)
         self.trained = [Parameter(t.numel(), t.itemsize) for t in whole if t.requires_grad and id(t) not in batch]
 
@@ -181,7 +185,7 @@ class FakeStep:
 
 
 def _roots(result: Any) -> list[torch.Tensor]:
-    """What the backward starts from: the loss if there is one, or else every result that has a gradient."""
+    """Return the tensors that the backward starts from: the loss, or else every result that has a gradient."""
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     leaves = tree_leaves(result if loss is None else loss)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.grad_fn]

@@ -17,7 +17,10 @@ from remat.offline.sharding import Event, Layout, Sharded, ShardGroup
 
 
 def usual_groups(models: Sequence[nn.Module]) -> list[FsdpGroup]:
-    """One for each block, and one for the rest of a model, which has any parameter that is tied across blocks."""
+    """Return a group for each block, and one for the rest of each model.
+
+    A parameter that is tied across blocks goes with the rest of the model.
+    """
     groups, taken = [], set[torch.Tensor]()
     for model in models:
         owners = _owners(model)
@@ -31,12 +34,12 @@ def usual_groups(models: Sequence[nn.Module]) -> list[FsdpGroup]:
 
 
 def _owners(model: nn.Module) -> Counter[torch.Tensor]:
-    """How many of its modules have each parameter."""
+    """Count how many of a model's modules have each parameter."""
     return Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
 
 
 class Groups:
-    """Each group's modules are compiled apart from the code around them, as FSDP2's hooks make Dynamo do."""
+    """Compiles each group's modules apart from the code around them, as FSDP2's hooks make Dynamo do."""
 
     def __init__(self, groups: Sequence[FsdpGroup], calls_so_far: Callable[[], int], backend: Any) -> None:
         self.groups, self.calls_so_far, self.depth = groups, calls_so_far, 0
@@ -63,7 +66,7 @@ class Groups:
         return forward
 
     def _note(self, group: int, enters: bool) -> None:
-        if not in_backward():  # where a checkpoint runs a block again, its parameters are gathered already
+        if not in_backward():  # When a checkpoint runs a block again, its parameters are gathered already.
             self.events.append(Event(group, enters, not self.depth, 2 * self.calls_so_far()))
 
     @contextmanager
@@ -73,7 +76,10 @@ class Groups:
         self.outputs.clear()
 
     def holding_outputs(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """To the step's end, as its stages assume. Freeing one sooner would hide what uncompiled code takes."""
+        """Wrap a compiled graph so that its outputs live to the end of the step, as the step's stages assume.
+
+        Freeing an output sooner would hide what uncompiled code takes.
+        """
 
         def call(*args: Any) -> Any:
             outputs = compiled(*args)
@@ -83,7 +89,10 @@ class Groups:
         return call
 
     def layout(self, stages: int, returned_bytes: int) -> Layout:
-        """A call that the backward did not reach is no stage."""
+        """Return the groups, and when the step entered and left each.
+
+        A call that the backward did not reach has no stage, so any event after the last stage is counted in that one.
+        """
         events = [event._replace(stage=min(event.stage, stages - 1)) for event in self.events]
         groups = [
             ShardGroup([_sharded(group, *entry) for entry in group.parameters], group.reshards) for group in self.groups

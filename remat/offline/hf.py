@@ -1,4 +1,4 @@
-"""From `hf:name` to a Hugging Face model and a batch, out of its config alone."""
+"""Builds a Hugging Face model and a batch for `hf:name`, from the model's config alone."""
 
 import hashlib
 import inspect
@@ -24,7 +24,7 @@ from remat.util.files import path_of
 QUANTIZED = "The config's own quantization is left out. For weights in 4 bits, pass --quantize nf4."
 BY_BLOCKS = "The model is compiled block by block, as by remat.compile. RematCallback also sets --lazy-outputs."
 NO_PADDING = "Rows are taken to be neither padded nor packed. With a mask, attention takes more memory and time."
-IMAGE_SIDE = 224  # where the config has none
+IMAGE_SIDE = 224  # Images have this side if the config gives none.
 FRAMES_PER_POSITION = 2  # Whisper's encoder has this stride, and takes only spectrograms that fill its positions.
 LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 LABEL_FOR_EACH_TOKEN = (
@@ -38,7 +38,7 @@ LABEL_FOR_EACH_TOKEN = (
 
 @dataclass(frozen=True)
 class HfTarget(Target):
-    """Its inputs are made up, at any sizes."""
+    """A Hugging Face model, whose inputs are made up at any sizes."""
 
     model: Any
 
@@ -51,7 +51,7 @@ class HfTarget(Target):
 
     @contextmanager
     def uncompiled(self) -> Iterator[list[str]]:
-        """Between its blocks the model looks at the values of a real batch, and a made-up one has none."""
+        """Turn off transformers' looks at the batch's values between blocks, since a made-up batch has none."""
         is_not_packed = patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
         with is_not_packed, patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):
             yield [BY_BLOCKS, *[NO_PADDING] * (self.model.main_input_name == "input_ids")]
@@ -66,12 +66,12 @@ class HfTarget(Target):
 
     @property
     def positions(self) -> int | None:
-        """The longest row that its config allows for."""
+        """Return the longest row that the model's config allows for."""
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
 
     @property
     def is_rotary(self) -> bool:
-        """If so, it has no table of positions, and runs on longer rows too."""
+        """Return whether positions are rotary. Such a model has no table of them, so it runs on longer rows too."""
         return bool(getattr(self.model.config.get_text_config(), "rope_parameters", None))
 
 
@@ -86,17 +86,22 @@ def load_hf(name: str, dtype: str | None) -> HfTarget:
     settings = read_config(path) if path.exists() else None
     try:
         config = _config(transformers, name, settings)
-        config.use_cache = config.get_text_config().use_cache = False  # a cache of keys and values is for generation
+        # A cache of keys and values is only for generation.
+        config.use_cache = config.get_text_config().use_cache = False
         with Weightless():
             model = _built(transformers, config, getattr(torch, dtype) if dtype else config.dtype or torch.float32)
     except Exception as error:
         raise RematError(f"cannot build hf:{name} from its config: {' '.join(str(error).split())[:400]}") from error
     notes = (QUANTIZED,) if getattr(config, "quantization_config", None) else ()
-    return HfTarget(f"hf:{name}", model, None, notes, _identity(transformers, model))
+    return HfTarget(f"hf:{name}", model, None, notes, _identity(model))
 
 
 def _config(transformers: Any, name: str, settings: dict[str, Any] | None) -> Any:
-    """transformers converts older configs only as it reads them from a file, and reads only plain UTF-8."""
+    """Return the config for a name on the hub, or for settings that were read from a local file.
+
+    The settings go through a temporary file. transformers converts older configs only as it reads them from a file, and
+    it reads only plain UTF-8.
+    """
     if settings is None:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     with tempfile.TemporaryDirectory() as folder:
@@ -106,22 +111,20 @@ def _config(transformers: Any, name: str, settings: dict[str, Any] | None) -> An
     return config
 
 
-def _identity(transformers: Any, model: Any) -> str:
-    """A checkout of transformers can be edited while its version stays the same."""
-    files = sorted(Path(transformers.__file__).parent.rglob("*.py"))
-    edits = [(str(file), status.st_size, status.st_mtime_ns) for file in files for status in [file.stat()]]
+def _identity(model: Any) -> str:
+    """Return a digest of all that the model was built from. The cache's own key covers transformers' source."""
     config = model.config.to_json_string(use_diff=False)
-    return hashlib.sha256(repr((type(model), model.dtype, config, _kernels(model), edits)).encode()).hexdigest()
+    return hashlib.sha256(repr((type(model), model.dtype, config, _kernels(model))).encode()).hexdigest()
 
 
 def _kernels(model: Any) -> list[object]:
-    """transformers leaves its choices of these out of a config's JSON."""
+    """Return the implementations that transformers chose, as for attention. It leaves them out of a config's JSON."""
     configs = (module.config for module in model.modules() if hasattr(module, "config"))
     return [sorted(item for item in vars(config).items() if "implementation" in item[0]) for config in configs]
 
 
 def _built(transformers: Any, config: Any, dtype: torch.dtype) -> Any:
-    """The class that the config names, or else a language model."""
+    """Return a model of the class that the config names, or else a language model."""
     if config.architectures and hasattr(transformers, config.architectures[0]):
         return getattr(transformers, config.architectures[0])._from_config(config, dtype=dtype).train()
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM

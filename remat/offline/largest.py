@@ -1,16 +1,17 @@
-"""Finds the largest batch or row that fits, in few tries: each one traces the model."""
+"""Finds the largest batch or row that fits. It makes few tries, since each one traces the model."""
 
 from collections.abc import Callable
 
 LARGEST = 2**24
-MOST_GUESSES = 7  # after these, the search steps away from its last try, twice as far each time
-FIRST_STEP = 1 / 256  # of the size
+MOST_GUESSES = 7  # After this many tries, the search steps away from its last try, twice as far each time.
+FIRST_STEP = 1 / 256  # The first of those steps is this share of the size.
 
 
 def largest(spare_bytes: Callable[[int], int], start: int, most: int = LARGEST, tolerance: float = 0) -> int:
-    """The largest size with bytes to spare, or 0. Memory is close to linear in the size, so it follows secants.
+    """Return the largest size with bytes to spare, or 0.
 
-    An allocator's slack makes that line jagged. If secants have not found the edge, a size within `tolerance` will do.
+    Memory is close to linear in the size, so the search follows secants. An allocator's slack makes that line jagged,
+    so if secants have not found the edge, a size within `tolerance` of it will do.
     """
     fits, too_large, step = 0, most + 1, 0
     tried: list[tuple[int, int]] = []

@@ -27,10 +27,11 @@ class Parameter(NamedTuple):
 
 
 class TrainingLoop(Enum):
-    """Each with the fates that it gives a gradient."""
+    """A kind of training loop. Its value is the set of uses that it makes of a gradient."""
 
     PLAIN = frozenset({GradientUse.KEPT})
-    ACCUMULATE = frozenset({GradientUse.KEPT, GradientUse.ADDED})  # by the first micro-batch, and by the others
+    # The first micro-batch keeps a gradient, and the others add to it.
+    ACCUMULATE = frozenset({GradientUse.KEPT, GradientUse.ADDED})
     IN_BACKWARD = frozenset({GradientUse.CONSUMED})
 
 
@@ -38,21 +39,24 @@ class Optimizer(StrEnum):
     ADAMW = "adamw"
     ADAMW_FUSED = "adamw-fused"
     ADAMW_8BIT = "adamw-8bit"
-    SGD = "sgd"  # with momentum; without, it takes what NONE does
+    SGD = "sgd"  # This is SGD with momentum. Without momentum, SGD takes what NONE does.
     NONE = "none"
 
     def state_bytes(self, parameters: Sequence[Parameter]) -> int:
-        """Torch's moments have their parameter's dtype."""
+        """Return the bytes of the optimizer's state. torch's optimizers keep moments in their parameter's dtype."""
         if self is Optimizer.ADAMW_8BIT:
             return 2 * sum(_quantized_bytes(parameter.elements) for parameter in parameters)
         moments = {Optimizer.SGD: 1, Optimizer.NONE: 0}.get(self, 2)
         return moments * sum(parameter.bytes for parameter in parameters)
 
     def temporary_bytes(self, sizes: Sequence[int], device: Device) -> int:
-        """Of one `step()` over parameters of these bytes. Only AdamW's denominator is made out of place."""
+        """Return the bytes of the temporaries that one `step()` makes for parameters of these sizes in bytes.
+
+        Only unfused AdamW has any, because it makes its denominator out of place.
+        """
         if self is not Optimizer.ADAMW:
             return 0
-        if device.type == "cuda":  # `foreach` takes every square root at once
+        if device.type == "cuda":  # On a GPU, `foreach` takes every square root at once.
             return sum(sizes)
         # The loop makes a square root and its quotient while the last parameter's denominator is still alive.
         return max((before + 2 * size for before, size in pairwise([0, *sizes])), default=0)
@@ -75,7 +79,7 @@ def optimizer_named(name: object) -> Optimizer:
 
 
 def loop_asked_for(accumulate: object, optimizer_in_backward: object) -> TrainingLoop | None:
-    """None if neither is set."""
+    """Return the loop that these two flags ask for, or None if neither is set."""
     accumulates, in_backward = _flag("accumulate", accumulate), _flag("optimizer_in_backward", optimizer_in_backward)
     if accumulates and in_backward:
         raise OptionError(

@@ -32,7 +32,10 @@ def _named_by(target: str) -> list[Path]:
 
 
 def _may_take_a_page(path: Path) -> bool:
-    """A target's code can read any file, so no file that holds something other than a page is safe to replace."""
+    """Return whether a page may be written to this path.
+
+    A target's code can read any file, so no file that holds something other than a page is safe to replace.
+    """
     if not os.path.exists(path):
         return True
     if not path.is_file():

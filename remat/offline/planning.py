@@ -25,12 +25,12 @@ FRONTIER_LIMITS = 10  # A step of several calls is planned at this many limits, 
 
 
 def reported_peak(model: StepModel, plans: Mapping[int, Plan]) -> int:
-    """As a report counts it: a step of one call goes by its graph's own peak."""
+    """Return the step's peak as a report gives it. For a step of one call, that is its graph's own peak."""
     return max(plan.peak_bytes for plan in plans.values()) if len(model.calls) == 1 else model.peak(plans)
 
 
 class Planning:
-    """Nothing is searched until it is asked for."""
+    """The plans of a step for one budget, optimizer and loop. No search runs until its result is asked for."""
 
     def __init__(self, step: PlainStep, budget: Budget, optimizer: Optimizer, loop: TrainingLoop, subject: str) -> None:
         self.step, self.subject = step, subject
@@ -44,7 +44,7 @@ class Planning:
 
     @cached_property
     def limit(self) -> Limit:
-        """Before any slack for a plan."""
+        """Return what the budget comes to, before any slack for a plan is set aside."""
         return limit_of(self.budget, self.model.baseline_peak, self.occupancy.planned_capacity)
 
     @cached_property
@@ -55,7 +55,11 @@ class Planning:
         return with_stack_space(self._planned, self.limit)
 
     def _planned(self, limit: Limit) -> StepPlan:
-        """What an optimizer takes in hooks depends on the plans. As in a live run, they then make room for it."""
+        """Return the step's plans within a limit.
+
+        What an optimizer takes in hooks depends on the plans. As in a live run, they are chosen again to make room for
+        it.
+        """
         model, found = self.model, plan_step(self.model, limit)
         while (hooked := self._with_hooks(model, found.choices)).stages != model.stages:
             if limit.bytes is not None and (
@@ -74,7 +78,10 @@ class Planning:
         return reported_peak(self._with_hooks(self.model, choices), plans_of(choices))
 
     def _last_peak(self, choices: Choices) -> int:
-        """Of the last micro-batch. It frees the gradients that it adds, even if its plans are made to keep them."""
+        """Return the peak of the last micro-batch, without the accumulated gradients.
+
+        That micro-batch frees each gradient that it adds, even if its plans were made to keep them.
+        """
         if self.occupancy.loop is not TrainingLoop.ACCUMULATE or self.policy.for_the_job:
             return max(self.peak(choices), self.model.peak(plans_of(choices)))
         later = self.policy._replace(for_the_job=True)
@@ -85,7 +92,7 @@ class Planning:
         return self.step.model(later).peak(plans)
 
     def peaks(self) -> tuple[int, dict[int, int]]:
-        """Return the step's, and each call's by the index of its stage."""
+        """Return the step's peak, and each call's peak by the index of its stage."""
         choices = self.selected.choices
         return self.peak(choices), {index: choice.plan.peak_bytes for index, choice in choices.items()}
 
@@ -94,7 +101,7 @@ class Planning:
 
     @cached_property
     def report(self) -> Report:
-        """Where no plan fits, it has the lowest."""
+        """Return the report of the selected plans. If no plans fit, those are the ones with the lowest peak."""
         (choices, _, limit), (peak, own), step, model = self.selected, self.peaks(), self.step, self.model
         counts = Counter((model.stages[index].graph, choice, own[index]) for index, choice in sorted(choices.items()))
         graphs = [
@@ -133,7 +140,7 @@ class Planning:
         return self._outcome(choices) if (choices := checkpointed(self.model)) else None
 
     def _frontier(self) -> list[tuple[Outcome, bool]]:
-        """Return each plan of the step with whether it has tiles."""
+        """Return the step's figures at a range of limits, each with whether its plans have tiles."""
         lowest = with_stack_space(plan_step, self.model, Limit())
         limits = np.geomspace(max(lowest.peak_bytes, 1), max(self.model.baseline_peak, 1), FRONTIER_LIMITS)[1:]
         found = [lowest, *(plan_step(self.model, Limit(round(limit))) for limit in limits)]
@@ -141,11 +148,17 @@ class Planning:
 
     @cached_property
     def lowest(self) -> Choices:
-        """Return the plans with the lowest peaks. A share does not bend to a limit, as the other budgets do."""
+        """Return the plans with the lowest peaks that the budget can lead to.
+
+        A budget that is a share grows with the step, so it never calls for lower plans than the selected ones.
+        """
         return (self.selected if self.budget.kind == "share" else with_stack_space(self._planned, Limit())).choices
 
     def spare_bytes(self) -> int:
-        """Of the budget or of the device, whichever has less, with the lowest plans. Negative if it does not fit."""
+        """Return the bytes that the lowest plans leave of the budget or of the device, whichever is less.
+
+        The result is negative if the job does not fit.
+        """
         occupancy, choices, spare = self.occupancy, self.lowest, []
         capacity = occupancy.capacity and occupancy.with_slack(occupancy.capacity, _in_order(choices))
         if not self.budget.is_relative:
@@ -159,7 +172,7 @@ class Planning:
         return max(least, 0) if fits(self.report) else min(least, -1)
 
     def could_fit(self) -> bool:
-        """If the step took nothing but its gradients. This searches for no plan."""
+        """Return whether the job would fit if the step took nothing but its gradients. This searches for no plan."""
         occupancy = self.occupancy
         gradients = 0 if occupancy.loop is TrainingLoop.IN_BACKWARD else occupancy.trained_bytes
         if occupancy.budget.kind == "bytes" and gradients > occupancy.budget.amount:

@@ -28,14 +28,17 @@ class _CapturedPlanning(Planning):
     def __init__(
         self, step: CapturedStep, budget: Budget | None, optimizer: Optimizer, loop: TrainingLoop | None, subject: str
     ):
-        """None stands for the captured budget or loop."""
+        """Plan a captured step. If `budget` or `loop` is None, the captured one is used."""
         live = GradientPolicy(loop, step.first.live_policy.for_the_job)
         super().__init__(step, budget or _live_budget(step, live), optimizer, loop or step.live_loop, subject)
         self.policy = self.policy._replace(loop=loop) if budget else live
 
     @cached_property
     def is_live(self) -> bool:
-        """Whether this is the job that was captured. Hooks that are asked for may run another optimizer."""
+        """Return whether this is the job that was captured, so that the captured plans and peaks hold.
+
+        It never is under `--optimizer-in-backward`, since those hooks may run another optimizer than the captured ones.
+        """
         return (
             self.limit.bytes == self.step.whole.budget_bytes
             and self.occupancy.loop is self.step.live_loop
@@ -79,7 +82,10 @@ class _CapturedPlanning(Planning):
 
 
 def _live_budget(step: CapturedStep, policy: GradientPolicy) -> Budget:
-    """What was set aside for accumulated gradients is given back, and what these policy accumulate is set aside."""
+    """Return the captured budget, adjusted for the gradients that accumulate under this policy.
+
+    What the live run set aside for accumulated gradients is given back first.
+    """
     if (size := step.whole.budget_bytes) is None:
         return Budget("min")
     return Budget(
@@ -94,7 +100,7 @@ def analyze_files(
     optimizer: Optimizer = Optimizer.ADAMW,
     loop: TrainingLoop | None = None,
 ) -> Report:
-    """With the live run's budget, device and loop, which are the defaults, this gives the live run's plans."""
+    """Return the report for graph files. The defaults are the live run's settings, which give its plans."""
     step = load(path, device)
     for graph in step.files.values():
         if budget is None and not graph.moved:

@@ -11,10 +11,10 @@ from remat.offline.loop import Optimizer, TrainingLoop
 from remat.options import Options
 from remat.plan.cost.devices import Device
 
-# By torch's name for each, what else people call it.
+# For torch's name of each dtype, this has the other names that people use.
 DTYPES = {"bfloat16": ("bf16",), "float16": ("fp16", "half"), "float32": ("fp32", "float")}
 OFF = ("none", "false", "off", "no")
-LARGEST_COUNT = 2**16  # of an adapter's rank, or of cards
+LARGEST_COUNT = 2**16  # Neither an adapter's rank nor the number of cards may be larger.
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class Request:
     device: Device
     optimizer: Optimizer
     loop: TrainingLoop
-    autocast: str | None = None  # a key of DTYPES
+    autocast: str | None = None  # This is a key of DTYPES.
     lora: int | None = None
     nf4: bool = False
-    gpus: int | None = None  # None for one, or for as many as a sharded model has
-    batch: int | None = None  # None for the target's own
+    gpus: int | None = None  # None means one card, or as many as a sharded model has.
+    batch: int | None = None  # None means the target's own batch.
     seq: int | None = None
-    by_blocks: bool = False  # The model is compiled as `remat.compile` does it, unless that takes it whole.
+    by_blocks: bool = False  # The model is compiled as by `remat.compile`, which takes it whole under some options.
 
     def with_options(self, **options: Any) -> "Request":
         return replace(self, options=self.options.model_copy(update=options))
@@ -40,11 +40,11 @@ class Request:
 
     @property
     def traces_blocks(self) -> bool:
-        """Under FSDP2, `Groups` compiles each block apart in any case."""
+        """Return whether `remat.compile` traces the blocks. Under FSDP2, `Groups` compiles each apart instead."""
         return self.by_blocks and not (self.shards or self.options.budget.kind == "min" or self.options.offload)
 
     def graphs_key(self) -> str:
-        """All of it that the traced graphs depend on."""
+        """Return a key of all the parts of the request that the traced graphs depend on."""
         options = {name: value for name, value in self.options if name not in ("budget", "capture")}
         device = vars(self.device) | {"tf32_units": sorted(self.device.tf32_units)}
         model = self.autocast, self.lora, self.nf4, self.shards, self.traces_blocks

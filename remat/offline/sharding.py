@@ -1,4 +1,4 @@
-"""What FSDP2 makes of a step on each card: shards of the parameters, and buffers to gather and reduce them.
+"""Works out what FSDP2 adds on each card: shards of the parameters, and buffers to gather and reduce them.
 
 The step is traced with whole parameters and gradients, so one trace serves any number of cards. This needs no torch.
 """
@@ -16,17 +16,17 @@ from remat.util.units import size_text
 
 
 class Sharded(NamedTuple):
-    """A parameter."""
+    """The sizes of a parameter that FSDP2 shards."""
 
-    rows: int  # along the dimension that is sharded
+    rows: int  # This is the length of the dimension that is sharded.
     row_elements: int
     itemsize: int
-    gathered_itemsize: int  # which is also its whole gradient's
+    gathered_itemsize: int  # The whole gradient has this item size too.
     reduced_itemsize: int
     is_trained: bool
 
     def shard(self, gpus: int) -> Parameter:
-        """Each is padded to the size of the first card's."""
+        """Return one card's shard. FSDP2 pads every shard to the size of the first card's."""
         return Parameter(-(-self.rows // gpus) * self.row_elements, self.itemsize)
 
 
@@ -34,7 +34,7 @@ class ShardGroup(NamedTuple):
     """The parameters of one call of `fully_shard`."""
 
     parameters: Sequence[Sharded]
-    reshards: bool  # after its forward
+    reshards: bool  # If this is true, the gathered parameters are freed after the group's forward.
 
 
 class Event(NamedTuple):
@@ -49,18 +49,18 @@ class Event(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     groups: Sequence[ShardGroup]
-    events: Sequence[Event]  # in the forward's order
-    gpus: int  # that the model was sharded over, or 1
-    returned_bytes: int  # of the outputs that the model's caller gets
+    events: Sequence[Event]  # The events are in the forward's order.
+    gpus: int  # The model was sharded over this many cards. It is 1 if the model came unsharded.
+    returned_bytes: int  # The outputs that the model's caller gets take this much.
 
 
 class _GroupBytes(NamedTuple):
-    """Of a group, in bytes."""
+    """The bytes of one group's parameters and gradients, in each form that FSDP2 gives them."""
 
     gathered: int
-    gradients: int  # whole
-    reduced: int  # the buffer that they are copied into
-    shards: int  # of the gradients
+    gradients: int  # These are the whole gradients, before they are reduced.
+    reduced: int  # The whole gradients are copied into a buffer of this size to be reduced.
+    shards: int  # One card's shards of the gradients take this much.
 
     @staticmethod
     def of(group: ShardGroup, gpus: int) -> "_GroupBytes":
@@ -74,7 +74,7 @@ class _GroupBytes(NamedTuple):
 
 
 def sharded(step: PlainStep, layout: Layout, gpus: int) -> PlainStep:
-    """`step` counts none of the layout's parameters."""
+    """Return the step as one of `gpus` cards runs it. `step` must count none of the layout's parameters."""
     parameters = [parameter for group in layout.groups for parameter in group.parameters]
     buffers = _Buffers(layout, gpus, on_gloo=step.device.type == "cpu")
     stages = [buffers.forward(number, stage) for number, stage in enumerate(step.kept_stages)]
@@ -97,8 +97,12 @@ def sharded(step: PlainStep, layout: Layout, gpus: int) -> PlainStep:
 
 
 def _less_freed_outputs(stages: list[Stage], returned_bytes: int) -> list[Stage]:
-    """Stages count every call's outputs to the end. A block's are freed, which a live run finds to offset buffers."""
-    kept = max(returned_bytes, stages[-2].output_bytes)  # a lazy output holds others of the last call
+    """Return the stages with the outputs that have been freed taken off their backward peaks.
+
+    Stages count every call's outputs until the backward ends, but a block's are freed sooner. A live run measures that
+    as room for FSDP2's buffers.
+    """
+    kept = max(returned_bytes, stages[-2].output_bytes)  # A lazy output keeps other outputs of the last call alive.
     later, result = sum(stage.output_bytes for stage in stages), []
     for stage in stages:
         later -= stage.output_bytes
@@ -113,17 +117,19 @@ class _Buffers:
     def __init__(self, layout: Layout, gpus: int, on_gloo: bool) -> None:
         self.groups, self.gpus = layout.groups, gpus
         self.sizes = [_GroupBytes.of(group, gpus) for group in layout.groups]
-        self.copies = 2 if on_gloo else 1  # of a collective's buffer while it runs: gloo works on one of its own
+        # A collective's buffer exists this many times while it runs, since gloo works on a copy of its own.
+        self.copies = 2 if on_gloo else 1
         self.events: defaultdict[int, list[Event]] = defaultdict(list)
         for event in layout.events:
             self.events[event.stage].append(event)
-        self.left = [event.group for event in layout.events if not event.enters]  # the backward takes them from the end
+        # These are the groups in the order that the forward left them. The backward takes them from the end.
+        self.left = [event.group for event in layout.events if not event.enters]
         self.unsharded: set[int] = set()
         self.prefetched: set[int] = set()
         self.reduced: set[int] = set()
-        self.last_buffer = 0  # a collective's buffer is kept until the next group needs one
-        self.gradients = 0.0  # whole ones, which wait for the end of their group's backward
-        self.new_shards = 0  # of gradients, in this stage
+        self.last_buffer = 0  # FSDP2 keeps a collective's buffer until the next group needs one.
+        self.gradients = 0.0  # These bytes of whole gradients wait for the end of their group's backward.
+        self.new_shards = 0  # The current stage has made this many bytes of gradient shards.
         self.most = 0.0
 
     def _live(self, more: float = 0) -> float:
@@ -146,7 +152,10 @@ class _Buffers:
         return replace(stage, fixed=stage.fixed._replace(forward_peak_bytes=stage.fixed.forward_peak_bytes + peak))
 
     def backward(self, number: int, stage: Stage) -> Stage:
-        """A stage's own code runs once the backward has left the later blocks, and before it enters earlier ones."""
+        """Return the stage with FSDP2's buffers in its backward peak, and with shards for its gradients.
+
+        A stage's own code runs once the backward has left the later blocks, and before it enters earlier ones.
+        """
         events, own, self.new_shards = self.events[number][::-1], stage.fixed.backward_peak_bytes, 0
         before = max((n + 1 for n, event in enumerate(events) if event.enters != event.is_outermost), default=0)
         beside = max(own - stage.gradient_bytes, 0)
@@ -161,7 +170,7 @@ class _Buffers:
         return self._reduce(event.group) if event.enters else self._gather_again(self.left.pop())
 
     def _gather_again(self, group: int) -> float:
-        """Also starts to gather the group that is next."""
+        """Gather a group for its backward, start to gather the next one, and return the peak meanwhile."""
         peak = self._prefetch(group)
         if group in self.prefetched:
             self.unsharded.add(group)

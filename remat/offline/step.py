@@ -21,10 +21,10 @@ from remat.serialize.schema import GradientsRecord, TrainedRecord
 
 
 class GradientPolicy(NamedTuple):
-    """Turns the policy that gradients were seen to have into those to plan for."""
+    """Says which uses of a gradient to plan for, given the uses that were seen, and whether it is then freed early."""
 
-    loop: TrainingLoop | None  # None for the captured one
-    for_the_job: bool
+    loop: TrainingLoop | None  # None means the loop that was captured.
+    for_the_job: bool  # If this is true, accumulated gradients count against the budget.
 
     def uses(self, names: Iterable[str]) -> frozenset[GradientUse]:
         captured = uses_named(names)
@@ -35,7 +35,7 @@ class GradientPolicy(NamedTuple):
 
 
 class TracedTiling(NamedTuple):
-    kept: Variant  # with no gradient released, and no `finest`
+    kept: Variant  # This variant keeps every gradient until the backward ends, and its `finest` is not set.
     trained: Sequence[TrainedRecord]
 
 
@@ -43,16 +43,16 @@ class PlainGraph:
     """One graph of a step in each of its tilings, priced for a device."""
 
     def __init__(self, name: str, device: Device, tiling: Callable[[int], TracedTiling | None]) -> None:
-        """`tiling` gives None past the last."""
+        """Make a graph whose tilings come from `tiling`, which returns None for a number past the last."""
         self.name, self.device, self.tiling = name, device, cache(tiling)
         self._kept = cache(self._with_its_finest)
 
     def released(self, tiling: TracedTiling, policy: GradientPolicy) -> frozenset[int]:
-        """The inputs whose gradients are."""
+        """Return the inputs whose gradients are freed during the backward."""
         return frozenset(record.value for record in tiling.trained if policy.releases(record.fates))
 
     def notes(self, choice: Choice, policy: GradientPolicy, wants_tiles: bool) -> tuple[list[str], list[str]]:
-        """All of them, and those that say what keeps the peak from going lower."""
+        """Return all the graph's notes, and then those that say what keeps its peak from going lower."""
         raise NotImplementedError
 
     def _with_its_finest(self, number: int) -> Variant:
@@ -72,7 +72,7 @@ class PlainGraph:
         return Candidates(partial(self._variant, policy), device=self.device)
 
     def replanned(self, number: int, plan: Plan, policy: GradientPolicy) -> Choice:
-        """The same schedule of the same tiling, with the figures that it has with these policy."""
+        """Return the same schedule of the same tiling, with the figures that it has under this policy."""
         tiling = self.tiling(number)
         assert tiling
         variant = self._kept(number).releasing(self.released(tiling, policy), plan)
@@ -96,16 +96,16 @@ class PlainGraph:
             variant.tiles,
             tuple(advice),
         )
-        report.playback, report.baseline_playback  # noqa: B018 (both run the checker)
+        report.playback, report.baseline_playback  # noqa: B018 (reading these checks both plans)
         return report
 
 
 @dataclass
 class PlainStep:
     graphs: dict[int, PlainGraph]
-    kept_stages: Sequence[Stage]  # with no gradient released
+    kept_stages: Sequence[Stage]  # These stages keep every gradient until the backward ends.
     gradients: Sequence[GradientsRecord]
-    resident_bytes: int  # parameters, buffers and inputs
+    resident_bytes: int  # The parameters, buffers and inputs take this much.
     trained: Sequence[Parameter]
     notes: Sequence[str] = ()
     order: Sequence[Moment] = ()

@@ -1,4 +1,4 @@
-"""From `file.py:function` or `package.module:function` to a model and its inputs."""
+"""Loads a model and its inputs from `file.py:function` or `package.module:function`."""
 
 import importlib
 import importlib.util
@@ -26,11 +26,12 @@ class Target:
     model: Callable[..., Any]
     inputs: Any
     notes: tuple[str, ...] = ()
-    identity: str | None = None  # all that the model is made from, where that can be told
+    # This identifies all that the model is made from. If it is None, that is unknown, and no trace is cached.
+    identity: str | None = None
 
     @property
     def batch(self) -> int:
-        """The first dimension of the first input tensor, or 0 if there is none."""
+        """Return the first dimension of the first input tensor, or 0 if there is none."""
         tensors = [leaf for leaf in tree_leaves(self.inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim]
         return len(tensors[0]) if tensors else 0
 
@@ -38,7 +39,7 @@ class Target:
         return f"{self.name} at batch {batch}" if batch and self.name else self.name
 
     def inputs_for(self, batch: int | None, seq: int | None) -> Any:
-        """None stands for its own size."""
+        """Return the inputs at another batch size, or as they are if `batch` is None."""
         before, resized = self.batch, dict[int, torch.Tensor]()
         if batch is None:
             return self.inputs
@@ -54,7 +55,7 @@ class Target:
         return tree_map_only(torch.Tensor, resize, self.inputs)
 
     def uncompiled(self) -> AbstractContextManager[list[str]]:
-        """Inside, its code can run on fake tensors without Dynamo. This gives notes on what that assumes."""
+        """Return a context in which the model can run on fake tensors without Dynamo. It gives its assumptions."""
         return nullcontext([])
 
     def without_images(self, inputs: Any) -> Any:
@@ -98,7 +99,7 @@ def _imported(place: str) -> ModuleType:
 
 @contextmanager
 def _as_a_script(place: str) -> Iterator[None]:
-    """It can import what lies beside it, and if it parses flags, it does not see remat's."""
+    """Let the user's code run as a script would: it can import what lies beside it, and sees none of remat's flags."""
     folders = [path_of(place).parent, Path()] if place.endswith(".py") else [Path()]
     sys.path[:0] = [name for name in (str(folder.absolute()) for folder in folders) if name not in sys.path]
     arguments, sys.argv = sys.argv, [place]

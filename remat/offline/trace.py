@@ -12,8 +12,8 @@ from remat.plan.cost.devices import Device
 from remat.plan.stages import Moment, Stage
 from remat.serialize.schema import GradientsRecord
 
-# Notes on the values that cannot be tiled. Which are worth one depends on the peak, so they are listed for each
-# power of two.
+# These are notes on the values that cannot be tiled. Which values deserve a note depends on the plan's peak, so there
+# is a list for each power of two.
 Obstacles = Sequence[Sequence[str]]
 PEAK_BITS = 64
 
@@ -22,32 +22,32 @@ PEAK_BITS = 64
 class GraphFacts:
     name: str
     notes: Sequence[str]
-    notes_if_released: Sequence[str]  # if the loop frees any of its gradients
+    notes_if_released: Sequence[str]  # These replace `notes` if the loop frees any of the graph's gradients early.
     advice: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Outline:
-    """All but the graphs' ops."""
+    """All that a trace knows of a step, except for its graphs' ops and values."""
 
     graphs: Sequence[GraphFacts]
     stages: Sequence[Stage]
     order: Sequence[Moment]
     gradients: Sequence[GradientsRecord]
-    resident_bytes: int  # with none of the layout's parameters
-    trained: Sequence[Parameter]  # the same
+    resident_bytes: int  # This and `trained` leave out the parameters that are in `layout`.
+    trained: Sequence[Parameter]
     layout: Layout | None
-    lazy_bytes: int  # of the outputs that could be lazy
+    lazy_bytes: int  # The outputs that could be lazy take this much.
     notes: Sequence[str]
 
 
 @dataclass
 class Trace:
-    """Tilings take time to make, so each is made when it is first asked for."""
+    """A traced step. Tilings take time to make, so each is made when it is first asked for."""
 
     outline: Outline
     device: Device
-    tiling: Callable[[int, int], TracedTiling | None]  # by the graph's number and its own
+    tiling: Callable[[int, int], TracedTiling | None]  # This takes the graph's number and the tiling's.
     obstacles: Callable[[int], Obstacles]
 
     @cached_property

@@ -25,12 +25,12 @@ GPU_NOTE = (
 
 
 class FreshTrace(Trace):
-    """One that still has torch's graphs."""
+    """A trace that was just made and not read from the cache, so it still has torch's graphs."""
 
     def __init__(self, fake: FakeStep) -> None:
         known = fake.observe()
         forecast, gradients = fake.coordinator.planner.settled(known), fake.coordinator.job.gradients
-        self.calls = first_calls(forecast)  # by the numbers of their graphs
+        self.calls = first_calls(forecast)  # This has the first call of each graph, by the graph's number.
         # Under FSDP2 a graph keeps its gradients in any loop. It is their shards that are added up or consumed.
         self.uses = {n: {} if fake.groups else uses_of(call.graph, gradients) for n, call in self.calls.items()}
         super().__init__(_outline(fake, forecast, known), fake.request.device, self._tiling, self._obstacles)
@@ -46,7 +46,7 @@ class FreshTrace(Trace):
         return TracedTiling(variant, trained_records(call, lowered, self.uses[number]))
 
     def _obstacles(self, number: int) -> Obstacles:
-        self._tiling(number, 1)  # they are found as tiles are
+        self._tiling(number, 1)  # The obstacles are found by the search for tiles, which this runs.
         return [self._variants(number).left_whole(2**bits // 2) for bits in range(PEAK_BITS)]
 
     def link(self, choices: Choices) -> None:

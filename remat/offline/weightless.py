@@ -10,7 +10,9 @@ from remat.adapter.isolation import tree_map_only
 from remat.adapter.ops import tree_leaves
 
 FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint}
-LARGEST_REAL = 4096  # elements; building a model often reads small tensors, such as a schedule of drop rates
+# A tensor of up to this many elements is real. Building a model often reads small tensors, such as a schedule of drop
+# rates.
+LARGEST_REAL = 4096
 
 
 class Weightless(TorchFunctionMode):

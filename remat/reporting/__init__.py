@@ -1,1 +1,1 @@
-"""A plan as text, JSON and HTML. Nothing here imports torch."""
+"""Shows a plan as text, JSON and HTML. Nothing here imports torch."""

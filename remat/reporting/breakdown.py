@@ -1,4 +1,4 @@
-"""What a plan does with each value of the forward, added up by module, by reason and by run of recomputed ops."""
+"""Adds up what a plan does with the forward's values: by module, by reason, and by run of recomputed ops."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,16 +12,16 @@ from remat.plan.graph import Action, Graph, Op
 from remat.reporting.model import GraphReport
 
 TOP_LEVEL = "(top level)"
-INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a dotted name that is all digits
+INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # This matches a part of a dotted name that is all digits.
 
 
 @dataclass
 class ModuleRow:
-    module: str  # with * for the indices of repeated layers
+    module: str  # The indices of repeated layers are written as *.
     count: int
     baseline_saved_bytes: int = 0
     saved_bytes: int = 0
-    recomputed_bytes: int = 0  # each value once, however often it is made
+    recomputed_bytes: int = 0  # Each value counts once, however often it is made.
     offloaded_bytes: int = 0
     extra_flops: int = 0
     extra_seconds: float = 0
@@ -39,12 +39,12 @@ class Reason:
 class RecomputedRun:
     """Ops that run again in a row, between two ops of the backward."""
 
-    modules: list[str]  # in the order that they run
+    modules: list[str]  # The modules are in the order that they run.
     ops: int
     bytes: int
     flops: int
     seconds: float
-    before: str  # the module whose backward follows
+    before: str  # The backward of this module follows the run.
 
 
 def producer_of(graph: Graph, value: int | None) -> Op | None:
@@ -60,10 +60,10 @@ def is_saved(instance: Instance, playback: Playback) -> bool:
 
 
 def folded(graph: Graph, modules: Iterable[str]) -> dict[str, str]:
-    """A label for each module. Modules that differ only in their indices share one, such as `layers.*.mlp`."""
+    """Return a label for each module. Those that differ only in their indices share one, such as `layers.*.mlp`."""
     calls: dict[str, set[str]] = defaultdict(set)
     for op in graph.ops[: graph.boundary]:
-        if op.module.rpartition(".")[2].isdigit():  # the members of a Sequential are told apart by their ops
+        if op.module.rpartition(".")[2].isdigit():  # The members of a Sequential are told apart by their ops.
             calls[op.module].add(op.target)
     groups: dict[object, list[str]] = defaultdict(list)
     for module in dict.fromkeys(modules):
@@ -82,7 +82,10 @@ def _label(group: list[str]) -> str:
 
 
 def by_module(report: GraphReport) -> list[ModuleRow]:
-    """The largest shares of the saved bytes or of the extra FLOPs come first. Modules with neither are left out."""
+    """Return a row for each module that saves, recomputes or offloads anything.
+
+    The largest shares of the baseline's saved bytes or of the extra FLOPs come first.
+    """
     entries = _entries(report)
     labels = folded(report.baseline_graph, (module for module, _, _ in entries))
     rows = {label: ModuleRow(label, count) for label, count in Counter(labels.values()).items()}
@@ -99,7 +102,7 @@ def by_module(report: GraphReport) -> list[ModuleRow]:
 
 
 def _entries(report: GraphReport) -> list[tuple[str, str, float]]:
-    """Each is a module, a field of `ModuleRow`, and an amount to add to it."""
+    """Return entries that each have a module, a field of `ModuleRow`, and an amount to add to that field."""
     graph, entries = report.graph, list[tuple[str, str, float]]()
     for column, its_graph, playback in (
         ("baseline_saved_bytes", report.baseline_graph, report.baseline_playback),
@@ -116,7 +119,7 @@ def _entries(report: GraphReport) -> list[tuple[str, str, float]]:
 
 
 def reasons(report: GraphReport) -> list[Reason]:
-    """Why saved values could not have been recomputed, whatever the budget."""
+    """Return the reasons that saved values could not have been recomputed, whatever the budget."""
     graph, playback = report.graph, report.playback
     found: dict[str, list[Instance]] = defaultdict(list)
     for instance in playback.instances:

@@ -11,13 +11,14 @@ from remat.reporting.summary import Point
 from remat.reporting.timeline import KINDS, MemoryByKind, memory_by_kind
 from remat.util.units import UNITS, peak_text, seconds_text, size_text
 
-WIDTH, HEIGHT = 460, 200  # of the area inside the axes
-HEADROOM = 1.1  # the top of an axis over the highest point, which leaves room for that point's label
-RIGHT_MARGIN = 1.04  # keeps the last point of the frontier off the edge
-LEAST_INTERVALS = 2.5  # between ticks on an axis; ticks are as sparse as this allows, so that labels do not collide
+WIDTH, HEIGHT = 460, 200  # This is the size of the area inside the axes.
+HEADROOM = 1.1  # An axis ends this far over the highest point, to leave room for that point's label.
+RIGHT_MARGIN = 1.04  # This keeps the last point of the frontier off the edge.
+# An axis is at least this many intervals long. Ticks are as sparse as that allows, so that labels do not collide.
+LEAST_INTERVALS = 2.5
 # Axes are at least this long, so that nothing divides by 0 when there is nothing to show.
 LEAST_SECONDS, LEAST_EXTRA_TIME = 1e-9, 0.01
-FAR_ABOVE = 1.5  # a budget beyond this many times the highest peak would flatten the chart
+FAR_ABOVE = 1.5  # A budget beyond this many times the highest peak is not drawn, as it would flatten the chart.
 
 
 class ChartPoint(NamedTuple):
@@ -32,12 +33,13 @@ class Chart:
     title: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    areas: list[tuple[str, str]] = field(default_factory=list)  # a kind and its polygon, to be drawn in order
+    # Each area is a kind of memory and its polygon. They are drawn in order.
+    areas: list[tuple[str, str]] = field(default_factory=list)
     line: str = ""
-    bound: str = ""  # a line too
+    bound: str = ""  # This is the line of the lower bound on the extra time.
     marks: list[ChartPoint] = field(default_factory=list)
     budget: ChartPoint | None = None
-    backward_x: float = 0  # where the backward begins
+    backward_x: float = 0  # The backward begins here.
 
 
 def _round_values(top: float) -> list[float]:
@@ -47,7 +49,7 @@ def _round_values(top: float) -> list[float]:
 
 
 def _size_ticks(top: float) -> list[tuple[float, str]]:
-    """Each as a share of `top`, with its label."""
+    """Return each tick of an axis of sizes as a share of `top`, with its label."""
     unit, scale = next((found for found in UNITS if top >= 2 * found[1]), ("B", 1))
     return [(value * scale / top, f"{value:g} {unit}" if value else "0") for value in _round_values(top / scale)]
 
@@ -57,12 +59,12 @@ def _points(xs: np.ndarray | list[float], ys: np.ndarray | list[float]) -> str:
 
 
 def _shown_budget(budget: int | None, highest: int) -> int:
-    """The budget if it is to be drawn, or else 0."""
+    """Return the budget if it is to be drawn, or else 0."""
     return budget if budget and budget <= FAR_ABOVE * highest else 0
 
 
 def memory_charts(report: GraphReport, budget: int | None, accumulated: int) -> list[Chart]:
-    """Before and after, on the same axes."""
+    """Return charts of the memory with nothing recomputed and with the plan, on the same axes."""
     plans = {
         "Nothing recomputed": (report.baseline_graph, report.baseline, report.baseline_playback),
         "With the plan": (report.graph, report.plan, report.playback),
@@ -104,7 +106,7 @@ def frontier_chart(
     checkpointing: Outcome | None = None,
     budget: int | None = None,
 ) -> Chart:
-    """Extra time against the peak."""
+    """Return the chart of extra time against the peak."""
     everyone: list[Point | PyTorchPlan | Outcome] = [*points, *pytorch, *filter(None, [checkpointing])]
     highest = max(1, *(plan.peak_bytes for plan in everyone))
     budget = _shown_budget(budget, highest)

@@ -1,4 +1,4 @@
-"""Why each value of the forward is saved, recomputed or offloaded."""
+"""Explains why each value of the forward is saved, recomputed or offloaded."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -20,16 +20,19 @@ class Explanation:
     source: str
     dtype: str
     shape: tuple[int, ...]
-    autocast: str | None  # the dtype of the autocast block that the op ran in
+    autocast: str | None  # The op ran in an autocast block of this dtype.
     bytes: int
     flops: int
-    seconds: float  # to run the op once
+    seconds: float  # One run of the op takes this long.
     fate: str  # The plan does this with the value, such as "saved" or "recomputed".
     reason: str
 
 
 def explain(report: GraphReport, pattern: str) -> list[Explanation]:
-    """`pattern` is a glob for any run of parts of a module path, an op's or a value's name, or a source line."""
+    """Return an explanation of each forward value that matches `pattern`.
+
+    The pattern is a glob for any run of parts of a module path, an op's or a value's name, or a source line.
+    """
     graph, glob = report.graph, f"*.{pattern.strip().lower().replace('::', '.').replace(':', '.')}.*"
     lives: dict[int | None, list[Instance]] = defaultdict(list)
     for instance in report.playback.instances:

@@ -1,4 +1,4 @@
-"""The report of the latest step."""
+"""Holds the source of the latest step's report."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,14 +11,14 @@ _describe: "Callable[[], Report | None] | None" = None
 
 
 def publish(describe: "Callable[[], Report | None] | None") -> None:
-    """Says where the next report comes from. It is made only if somebody asks."""
+    """Set the function that makes the latest step's report. It is called only if somebody asks for one."""
     global _describe
     _describe = describe
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """What is planned inside does not count as the latest step."""
+    """Put the report's source back afterwards, so that nothing planned inside counts as the latest step."""
     before = _describe
     try:
         yield

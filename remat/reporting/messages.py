@@ -1,4 +1,4 @@
-"""The words of the line that is logged for a plan, of warnings about memory, and of a refusal."""
+"""The text of the line that is logged for a plan, of warnings about memory, and of a refusal."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from remat.plan.budget import Capacity
 from remat.reporting.model import GraphReport
 from remat.util.units import size_text
 
-MOST_LISTED = 4  # parts of a peak, so that they fit on a line
-WORTH_TELLING = 0.01  # of the device; a smaller gain is not worth a change to the user's set-up
+MOST_LISTED = 4  # A message lists this many parts of a peak, so that they fit on a line.
+WORTH_TELLING = 0.01  # A gain of less than this share of the device is not worth a change to the user's set-up.
 COMPILE_MORE = "Compile the whole model with its loss, and see TORCH_LOGS=graph_breaks for code that Dynamo skips."
 NOTHING_REACHED = "No part of the model reached remat"
 SMALLER_BATCH = "Use a smaller batch or a larger budget."
@@ -21,7 +21,7 @@ def plan_line(graph: GraphReport) -> str:
 
 
 def plan_figures(peak: int, budget: int | None, baseline: int, extra_flops: float) -> str:
-    """Under 100 characters, or Trainer's progress bar would leave it out."""
+    """Return a plan's figures in under 100 characters. Trainer's progress bar would leave out a longer text."""
     within = "" if budget is None else f" {'in' if peak <= budget else 'over'} a budget of {size_text(budget)}"
     return (
         f"peak {size_text(peak)}{within} ({size_text(baseline)} with nothing recomputed), {extra_flops:.1%} extra FLOPs"
@@ -36,7 +36,7 @@ def mostly_uncompiled(held: float, cure: str) -> str:
 
 
 def over_the_budget(budget: int, measured: int, live: Counter[str], mostly: bool, cure: str) -> str:
-    """`mostly` says that uncompiled code holds the most."""
+    """Return the warning for a step that no plan can fit. `mostly` says that uncompiled code holds the most."""
     return (
         f"No plan keeps this step within the budget of {size_text(budget)}. It was measured at {size_text(measured)}, "
         f"with up to {_listed(live)} "
@@ -131,7 +131,10 @@ def nothing_planned(obstacle: tuple[str, str] | None) -> str:
 
 
 def nothing_compiled(of_a_block: tuple[str, str] | None, of_the_model: tuple[str, str] | None) -> str:
-    """The arguments are Dynamo's obstacles. A block that has one is checkpointed."""
+    """Return the warning for a model of which nothing was compiled.
+
+    Each argument names code that Dynamo could not compile, with its reason. A block with such code is checkpointed.
+    """
     how = "no budget, and with its blocks checkpointed" if of_a_block else "no budget and no checkpointing"
     obstacle = of_a_block or of_the_model
     why = dynamos_reason(obstacle) if obstacle else "Its blocks were never called, or torch.compile is turned off."
@@ -187,10 +190,10 @@ def refusal(
     capacity: Capacity | None = None,
     advice: Iterable[str] = (),
 ) -> BudgetError:
-    """`capacity` is what the budget was derived from, if it was."""
+    """Return the error for a budget that no plan fits. `capacity` is what the budget was derived from, if it was."""
     enough = size_text(lowest, round_up=True)
     cure = f'Pass options={{"budget": "{enough.replace(" ", "")}"}} or "min", or use a smaller batch.'
-    if capacity:  # a larger budget would only run out of memory
+    if capacity:  # A larger budget would only run out of memory.
         total = size_text(capacity.total_for(lowest), round_up=True).replace(" ", "")
         cure = f'{capacity_note(capacity)} The lowest peak needs a device of "{total} total".'
         cure += "\nFree memory on the device, or use a smaller batch."

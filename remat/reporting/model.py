@@ -1,4 +1,4 @@
-"""What a report holds."""
+"""The data that a report holds."""
 
 import math
 from collections import Counter
@@ -35,16 +35,17 @@ class GraphReport:
     name: str
     graph: Graph = field(repr=False)
     plan: Plan = field(repr=False)
-    baseline: Plan = field(repr=False)  # nothing recomputed, on `baseline_graph`
-    baseline_graph: Graph = field(repr=False)  # differs from `graph` where that is tiled
-    variants: Callable[[], Iterable[Variant]] = field(repr=False)  # untiled first; the first call runs the search
+    baseline: Plan = field(repr=False)  # This plan recomputes nothing, and is for `baseline_graph`.
+    baseline_graph: Graph = field(repr=False)  # This is untiled, so it differs from `graph` if that is tiled.
+    # This gives the graph in each tiling, with the untiled one first. The first call runs the search.
+    variants: Callable[[], Iterable[Variant]] = field(repr=False)
     peak_bytes: int  # Under Inductor, this comes from the allocations in its functions' code.
     budget_bytes: int | None
-    device: str  # the name of the profile that priced it
-    calls: int = 1  # in one step
+    device: str  # The graph was priced with the device profile of this name.
+    calls: int = 1  # One step calls the graph this many times.
     notes: tuple[str, ...] = ()
     tiles: tuple[str, ...] = ()
-    advice: tuple[str, ...] = ()  # the notes that a refusal repeats
+    advice: tuple[str, ...] = ()  # These notes say what keeps the peak from going lower, and a refusal repeats them.
     # If its calls take several plans, each has a report here, and the fields above are those of the first call's.
     by_plan: tuple["GraphReport", ...] = field(default=(), repr=False)
 
@@ -54,7 +55,7 @@ class GraphReport:
 
     @property
     def flops(self) -> int:
-        """With nothing recomputed."""
+        """Return the graph's FLOPs with nothing recomputed."""
         return sum(op.flops for op in self.baseline_graph.ops)
 
     @property
@@ -74,7 +75,7 @@ class GraphReport:
         return check(replace(self.baseline_graph, values=values), self.baseline)
 
     def least_seconds(self, budget: int) -> float:
-        """That any plan within this budget takes, in any of the tilings on offer."""
+        """Return a time that no plan within this budget can beat, in any of the graph's tilings."""
         least = math.inf
         for variant in self.variants():
             if variant.frontier.baseline.seconds < least:
@@ -82,12 +83,12 @@ class GraphReport:
         return least
 
     def least_extra_seconds(self, budget: int) -> float:
-        if self.plan.seconds <= self.baseline.seconds:  # there is no need to look at any tiling
+        if self.plan.seconds <= self.baseline.seconds:  # The plan adds no time, so no tiling has to be searched.
             return 0.0
         return max(self.least_seconds(max(budget, self.plan.peak_bytes)) - self.baseline.seconds, 0)
 
     def live_at_peak(self) -> Counter[str]:
-        """Bytes by module, with gradients, outputs and workspace apart."""
+        """Return the bytes that are live at the peak by module, with gradients, outputs and workspace apart."""
         playback, graph = self.playback, self.graph
         live: Counter[str] = Counter(workspace=playback.workspace[playback.peak_time])
         for instance in playback.live_at(playback.peak_time):
@@ -120,17 +121,19 @@ def merged(reports: Sequence[GraphReport]) -> GraphReport:
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """All that training takes, by the same count as the budget "auto"."""
+    """All the memory that training takes, counted in the same way as for the budget "auto"."""
 
-    resident_bytes: int  # parameters, buffers and inputs
-    optimizer_bytes: int  # its state
-    temporary_bytes: int  # by which the optimizer's own step exceeds `peak_bytes`
-    peak_bytes: int  # of the highest micro-batch, with the accumulated gradients
-    gradient_bytes: int  # that are live as its backward ends
+    resident_bytes: int  # The parameters, buffers and inputs take this much.
+    optimizer_bytes: int  # The optimizer's state takes this much.
+    temporary_bytes: int  # The optimizer's own step exceeds `peak_bytes` by this much.
+    peak_bytes: int  # This is the peak of the highest micro-batch, with the accumulated gradients.
+    gradient_bytes: int  # These gradients are live as that micro-batch's backward ends.
     slack_bytes: int
     capacity_bytes: int | None
     optimizer: str
-    optimizer_step_bytes: int  # the gradients, or in hooks all that the backward holds, and the temporaries
+    # The optimizer's own step takes this much: its temporaries and the gradients, or in hooks its temporaries and all
+    # that the backward holds.
+    optimizer_step_bytes: int
     accumulated_bytes: int
 
     @property
@@ -174,9 +177,9 @@ class Change:
     """Flags that would make a job fit, and its figures with them."""
 
     flags: str
-    peak_bytes: int  # the step's
+    peak_bytes: int  # This is the step's peak.
     job_bytes: int
-    total_bytes: int  # with the slack
+    total_bytes: int  # This is the job's peak with the slack.
     extra_time: float
     extra_flops: float
     other_costs: str
@@ -189,7 +192,7 @@ class Analysis:
     subject: str = ""
     device_memory: DeviceMemory | None = None
     card: str = ""  # This names what the whole job has to fit, if anything.
-    is_budget_the_cards: bool = False  # The budget is what the card has room for, and no size that the user gave.
+    is_budget_the_cards: bool = False  # The budget is what the card has room for, and not a size that the user gave.
     batch: int = 0  # This is 0 where it is not known.
     seq: int | None = None
     checkpointing: Outcome | None = None
@@ -213,12 +216,13 @@ class StepReport:
     budget_bytes: int | None
     notes: tuple[str, ...] = ()
     analysis: Analysis = field(default=Analysis(), repr=False)
-    measured_peak_bytes: int | None = None  # of a real step with these plans, if one was measured
-    accumulated_bytes: int = 0  # of gradients, which the step's peaks and budget include and its graphs' do not
+    measured_peak_bytes: int | None = None  # This is the peak of a real step with these plans, if one was measured.
+    # The step's peaks and budget include these accumulated gradients, and those of its graphs do not.
+    accumulated_bytes: int = 0
 
     @property
     def plans(self) -> list[GraphReport]:
-        """This has a report for each plan that a call takes."""
+        """Return a report for each plan that a call takes."""
         return [each for graph in self.graphs for each in graph.by_plan or (graph,)]
 
     @property
@@ -227,7 +231,7 @@ class StepReport:
 
     @property
     def extra_flops(self) -> float:
-        """FLOPs spent on recomputation, as a share of the step's FLOPs without it."""
+        """Return the FLOPs spent on recomputation, as a share of the step's FLOPs without it."""
         total = sum(graph.flops * graph.calls for graph in self.plans)
         return sum(graph.extra_flops * graph.calls for graph in self.plans) / total if total else 0.0
 
@@ -237,18 +241,21 @@ class StepReport:
 
     @property
     def step_seconds(self) -> float:
-        """The predicted time of one forward and backward. The host launches kernels while the device runs others."""
+        """Return the predicted time of one forward and backward.
+
+        The host launches kernels while the device runs others, so the slower of the two sets the time.
+        """
         host = sum(host_seconds(graph.graph, graph.plan, DEVICES[graph.device]) * graph.calls for graph in self.plans)
         return max(self.device_seconds, host)
 
     @property
     def checkpointing(self) -> Outcome | None:
-        """The step with a checkpoint around each block. A live run and a model without blocks have none."""
+        """Return the step's figures with a checkpoint around each block, or None in a live run or without blocks."""
         return self.analysis.checkpointing
 
     @property
     def least_extra_time(self) -> float:
-        """A share of the step's predicted time with nothing recomputed. No plan within the budget adds less."""
+        """Return the least time that a plan within the budget can add, as a share of the time with no recomputation."""
         total = sum(graph.baseline.seconds * graph.calls for graph in self.plans)
         budget = max(self.budget_bytes or 0, self.peak_bytes) - self.accumulated_bytes
         return sum(g.least_extra_seconds(budget) * g.calls for g in self.plans) / total if total else 0.0

@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs nothing else."""
+"""Renders a report as one HTML page that needs nothing else."""
 
 import html
 from functools import cache
@@ -11,7 +11,7 @@ from remat.reporting.model import GraphReport, StepReport
 from remat.reporting.timeline import KINDS
 from remat.util.units import peak_text, size_text
 
-NOTEBOOK_HEIGHT = 820  # pixels
+NOTEBOOK_HEIGHT = 820  # The page's frame in a notebook is this many pixels high.
 
 
 @cache
@@ -70,7 +70,7 @@ def _section(report: StepReport, graph: GraphReport) -> dict[str, Any]:
 
 
 def for_notebook(report: StepReport) -> str:
-    """In a frame of its own, so that the page's styles and script do not touch the notebook's."""
+    """Return the page in a frame of its own, so that its styles and script do not touch the notebook's."""
     style = f"width: 100%; height: {NOTEBOOK_HEIGHT}px; border: 0"
     source = html.escape(to_html(report))
     return f'<iframe title="remat report" sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'

@@ -17,13 +17,13 @@ class Report(StepReport):
         return to_text(self)
 
     def to_json(self) -> str:
-        """The document that `remat analyze --json` prints."""
+        """Return the document that `remat analyze --json` prints."""
         from remat.reporting.summary import to_json
 
         return to_json(self)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page, which is also written to `path` if that is given."""
+        """Return one self-contained page, and also write it to `path` if that is given."""
         from remat.reporting.page import to_html
 
         page = to_html(self)
@@ -38,7 +38,7 @@ class Report(StepReport):
 
 
 def with_accumulated(report: Report, size: int) -> Report:
-    """With the gradients of earlier micro-batches added to the step's figures."""
+    """Return the report with `size` bytes of earlier micro-batches' gradients added to the step's figures."""
     if not size:
         return report
     note = f"The step's peaks and its budget include {size_text(size)} of accumulated gradients."

@@ -27,7 +27,7 @@ class Point:
 
 
 def frontier(report: GraphReport, accumulated: int = 0) -> list[Point]:
-    """From the fastest plan down to the lowest peak, with tiles wherever they are faster."""
+    """Return a graph's plans from the fastest down to the lowest peak, with tiles wherever they are faster."""
     points: list[Point] = []
     found = [(plan, variant) for variant in report.variants() for plan in variant.frontier.plans()]
     for plan, variant in [found[0], *sorted(found, key=lambda pair: (pair[0].seconds, pair[0].peak_bytes))]:
@@ -40,7 +40,7 @@ def frontier(report: GraphReport, accumulated: int = 0) -> list[Point]:
 
 
 def step_frontier(report: StepReport) -> list[Point]:
-    """Return that of the whole step. A live step of several calls has none."""
+    """Return the frontier of the whole step. A live step of several calls has none."""
     if report.is_one_call:
         return frontier(report.graphs[0], report.accumulated_bytes)
     if not report.analysis.frontier:
@@ -56,7 +56,7 @@ def step_frontier(report: StepReport) -> list[Point]:
 
 
 def bound(report: GraphReport, points: list[Point], accumulated: int = 0) -> list[tuple[int, float]]:
-    """At some of a frontier's peaks, the extra time that no plan can go below."""
+    """Return some of a frontier's peaks, each with the extra time that no plan of that peak can go below."""
     peaks = [point.peak_bytes for point in points[:: math.ceil(len(points) / BOUND_POINTS)]]
     once = report.baseline.seconds
     least = {peak: report.least_seconds(peak - accumulated) for peak in (*peaks, points[-1].peak_bytes)}
@@ -64,7 +64,10 @@ def bound(report: GraphReport, points: list[Point], accumulated: int = 0) -> lis
 
 
 def accumulated_beside_graph(report: StepReport) -> int:
-    """To show in the tables and charts of a graph that is the whole step, so that they agree with the verdict."""
+    """Return the bytes of accumulated gradients to show in a graph's tables and charts.
+
+    They are shown only if the graph is the whole step, so that its figures agree with the report's first sentence.
+    """
     return report.accumulated_bytes if report.is_one_call else 0
 
 
@@ -78,7 +81,7 @@ def share(part: float, whole: float) -> float:
 
 
 def extra_time(report: StepReport) -> float:
-    """As a share of the step's predicted time with nothing recomputed."""
+    """Return the time that the plans add, as a share of the step's predicted time with nothing recomputed."""
     before = sum(graph.baseline.seconds * graph.calls for graph in report.plans)
     return share(sum(graph.plan.seconds * graph.calls for graph in report.plans) - before, before)
 

@@ -14,7 +14,7 @@ from remat.util.units import peak_text, seconds_text, size_text
 
 
 class Number(NamedTuple):
-    value: float  # to sort by
+    value: float  # The page sorts a column by this.
     text: str
 
 
@@ -117,7 +117,7 @@ def checkpointing_table(report: StepReport) -> Table:
 
 
 def _limit_text(limit: int, peak: int) -> str:
-    """Never less than the text of a peak that is within it."""
+    """Return a limit as text, rounded so that it never reads as less than a peak that is within it."""
     return size_text(limit, round_up=peak <= limit and peak_text(peak) == peak_text(limit))
 
 
@@ -233,7 +233,7 @@ def _span(modules: list[str]) -> str:
 
 
 def explanation_lines(row: Explanation) -> tuple[str, str, str]:
-    """Where the value is, what it is, and its fate."""
+    """Return three lines that say where a value is made, what it is, and what the plan does with it and why."""
     tensor = f"{row.dtype}[{', '.join(map(str, row.shape))}], {size_text(row.bytes)}"
     cost = f"{seconds_text(row.seconds)} and {row.flops:.3g} matrix FLOPs to make"
     where = f"{row.name} = {row.op} in {row.module}" + f" ({row.source})" * bool(row.source)

@@ -1,4 +1,4 @@
-"""A report for the terminal: the answer first, then the frontier, then where the memory goes."""
+"""Renders a report for the terminal: the answer first, then the frontier, then where the memory goes."""
 
 import io
 from collections.abc import Iterator
@@ -11,17 +11,17 @@ from rich.text import Text
 from remat.reporting import summary, tables
 from remat.reporting.model import GraphReport, StepReport
 
-WIDTH = 120  # where there is no terminal to ask
+WIDTH = 120  # Text has this many columns where there is no terminal to ask.
 MOST_ROWS = 12
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Names come from models and files, so neither markup nor a control character in one may act."""
+    """Return text in which neither markup nor a control character can act, since names come from models and files."""
     return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), style)
 
 
 def to_text(report: StepReport) -> str:
-    """Without the frontier, which a plan with room to spare never had to search."""
+    """Return the report as text. It leaves out the frontier, which a plan with room to spare never had to search."""
     buffer = io.StringIO()
     show(report, Console(file=buffer, width=WIDTH, color_system=None, force_jupyter=False), with_frontier=False)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
@@ -65,7 +65,7 @@ def _graph_parts(graph: GraphReport, accumulated: int) -> Iterator[RenderableTyp
 
 
 def _thinned(points: list[summary.Point]) -> list[summary.Point]:
-    """Evenly many of them, with both ends and the chosen one."""
+    """Return few enough points for a table. They are evenly spaced, and include both ends and the chosen one."""
     places = {round(step * (len(points) - 1) / (MOST_ROWS - 2)) for step in range(MOST_ROWS - 1)}
     return [point for place, point in enumerate(points) if place in places or point.chosen]
 

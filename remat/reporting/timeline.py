@@ -1,4 +1,4 @@
-"""What fills memory: by kind over the step, and by module and source line at its peak."""
+"""Works out what fills memory: by kind over the step, and by module and source line at its peak."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from remat.plan.graph import Action, Graph, Kind, Plan
 from remat.reporting.breakdown import folded, is_saved, module_of, producer_of
 from remat.reporting.model import GraphReport
 
-KINDS = ("outputs", "gradients", "saved", "recomputed", "temporaries")  # from the bottom of a stack
+# A chart stacks the kinds in this order, from the bottom up.
+KINDS = ("outputs", "gradients", "saved", "recomputed", "temporaries")
 
 
 @dataclass(frozen=True)
 class MemoryByKind:
-    ends: np.ndarray  # the second at which each instruction ends
-    memory: np.ndarray  # bytes of each kind, at each instruction
+    ends: np.ndarray  # Each instruction ends at this time, in seconds.
+    memory: np.ndarray  # The bytes have a row for each kind, and a column for each instruction.
     backward_start: int
 
 
@@ -40,7 +41,10 @@ def kind_of(graph: Graph, playback: Playback, instance: Instance) -> str:
 
 
 def _live_ranges(graph: Graph, plan: Plan, playback: Playback) -> list[tuple[Instance, int]]:
-    """Each instance with the last position at which it counts. One that an op overwrites stops just before that op."""
+    """Return each instance with the last position in the schedule at which it counts.
+
+    An instance that an op overwrites stops counting just before that op.
+    """
     change = np.zeros(len(plan.schedule) + 1, dtype=np.int64)
     for instance in playback.instances:
         change[instance.birth] += instance.bytes
@@ -72,7 +76,7 @@ def memory_by_kind(graph: Graph, plan: Plan, playback: Playback, accumulated: in
 
 
 def live_at_peak(report: GraphReport, accumulated: int = 0) -> list[LiveRow]:
-    """The largest first. The rows add up to the plan's peak and the `accumulated` gradients."""
+    """Return what is live at the peak, largest first. The rows add up to the plan's peak plus `accumulated`."""
     graph, playback = report.graph, report.playback
     time = playback.peak_time
     live = [i for i, last in _live_ranges(graph, report.plan, playback) if i.birth <= time <= last and i.bytes]

@@ -12,7 +12,7 @@ from remat.serialize.schema import KernelRecord, OpRecord, Record, TilingRecord,
 from remat.util.files import write_atomically
 
 STEP_FILE = "step.json"
-ATTRIBUTES = {"wish": "override"}  # the planner's names for fields, where they differ from the file's
+ATTRIBUTES = {"wish": "override"}  # The planner has other names than the file for these fields.
 USES_BY_NAME = {
     "kept": GradientUse.KEPT,
     "added": GradientUse.ADDED,
@@ -30,7 +30,7 @@ def graphs_in(directory: Path) -> list[Path]:
 
 
 def files_in(directory: Path) -> list[Path]:
-    """Those that a capture may replace, and an analysis may read."""
+    """Return the paths in a folder that a capture may replace and an analysis may read."""
     return [directory / STEP_FILE, *graphs_in(directory)] if os.path.isdir(directory) else []
 
 
@@ -51,7 +51,10 @@ def uses_named(names: Iterable[str]) -> frozenset[GradientUse]:
 
 
 def record_of(graph: Graph, tiles: tuple[str, ...], trained: list[TrainedRecord]) -> TilingRecord:
-    """A value that is computed inside its users takes no memory. Its entry is left blank, to keep the numbering."""
+    """Return a graph as a graph file stores it.
+
+    A value that is computed inside its users takes no memory. Its entry is left blank, to keep the numbering.
+    """
     blank = Value("", 0)
     stored = [
         v if i in graph.producer or v.kind is Kind.INPUT or v.offloadable else blank for i, v in enumerate(graph.values)

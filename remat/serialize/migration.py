@@ -1,7 +1,7 @@
-"""Says what the files of earlier versions meant. A field that a version lacks otherwise has its default.
+"""Says what the files of earlier versions meant. Any other field that a version lacks has its default.
 
-Version 1 has only the total of the trained parameters, and nothing of their gradients' fates. Versions 1 to 3 count a
-stage's outputs among its gradients, which is the same in a step with one backward.
+Version 1 has only the total of the trained parameters, and does not say what autograd did with their gradients.
+Versions 1 to 3 count a stage's outputs among its gradients, which gives the same peak in a step with one backward.
 """
 
 from collections.abc import Iterable, Sequence
@@ -42,7 +42,10 @@ def migrated(
 
 
 def stage_of(record: StageRecord) -> Stage:
-    """Early files have the gradients that wait for a later share apart from the rest of a backward's peak."""
+    """Return the planner's stage for a record.
+
+    Early files list the gradients that wait for a later call's share apart from the rest of a backward's peak.
+    """
     fixed = CallCost(record.forward_peak_bytes, record.held_bytes, record.backward_peak_bytes + record.waiting_bytes)
     return Stage(record.graph, fixed, record.output_bytes, record.left_bytes, record.retained, record.shares_plan)
 

@@ -20,8 +20,9 @@ from remat.serialize.schema import GraphOutline, PlanRecord, Record, TilingRecor
 from remat.serialize.stream import NotJsonError, Stream
 from remat.util.units import size_text
 
-MOST_HELD_BYTES = 2**30  # of parsed text and numbers; the largest tiling of a real model has about a third of this
-NUMBER_BYTES = 40  # an integer, and the pointer to it
+# Parsed text and numbers may take this much. The largest tiling of a real model takes about a third of it.
+MOST_HELD_BYTES = 2**30
+NUMBER_BYTES = 40  # An integer and the pointer to it take this much.
 MOST_FIELDS = len(schema.OpRecord.model_fields)
 Model = TypeVar("Model", bound=Record)
 Place = tuple[str | int, ...]
@@ -58,7 +59,7 @@ def _reader(path: Path, start: int = 0) -> Iterator["_FileReader"]:
 
 @cache
 def _validator(annotation: Any) -> Callable[[Any], Any]:
-    is_record = isinstance(annotation, type) and issubclass(annotation, Record)  # which is strict by itself
+    is_record = isinstance(annotation, type) and issubclass(annotation, Record)  # A record brings its own config.
     return TypeAdapter(annotation, config=None if is_record else Record.model_config).validate_python
 
 
@@ -107,7 +108,7 @@ class _FileReader:
                 yield self.record(kind, at) if kind is PlanRecord else self._validated(validate, self._item(at), at)
 
     def _checked_tiling(self, place: Place) -> int:
-        """Only its position is kept."""
+        """Check a tiling, drop it, and return its position in the text, from which it can be read again."""
         start, held = self.stream.position, self.held_bytes
         self.record(TilingRecord, place)
         self.held_bytes = held
@@ -116,7 +117,8 @@ class _FileReader:
     def _item(self, place: Place) -> Any:
         item = self.stream.item()
         if type(item) is dict:
-            # Pydantic makes an error for every unknown field. Among this many there is one, if there is any.
+            # Pydantic makes an error for every unknown field, so only the first fields are passed on. No record has
+            # this many, so if any are cut off, an unknown one is among those that remain.
             item = {name: self._held(value) for name, value in islice(item.items(), MOST_FIELDS + 1)}
         else:
             item = self._held(item)
@@ -125,7 +127,7 @@ class _FileReader:
         return item
 
     def _held(self, value: Any) -> Any:
-        """Counts its memory. An array becomes a tuple, since the schema is strict."""
+        """Count a value's memory and return it. An array becomes a tuple, since the schema is strict."""
         if type(value) is list:
             self.held_bytes += NUMBER_BYTES * len(value)
             return tuple(value)

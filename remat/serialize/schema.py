@@ -245,7 +245,7 @@ class GraphFile(_GraphFields):
 
 
 class GraphOutline(_GraphFields):
-    """A graph file as it is read: each tiling has been checked, and is replaced by its position in the text."""
+    """A graph file as it is read. Each tiling has been checked, and is replaced by its position in the text."""
 
     tilings: Annotated[list[int], Tilings]
 

@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-LONGEST_ITEM = 10 * 2**20  # characters; an op that lists every value of a graph is shorter
+LONGEST_ITEM = 10 * 2**20  # An item may have this many characters. An op that lists every value of a graph has fewer.
 CHUNK = 2**21
 SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class NotJsonError(Exception):
-    """The message says what is wrong with the text, and where."""
+    """The text is not JSON. The message says what is wrong, and where."""
 
 
 class Stream:
     def __init__(self, file: TextIO, start: int = 0) -> None:
-        """`start` is a `position` of an earlier stream of the same file."""
+        """Start reading at `start`, which is a `position` of an earlier stream of the same file."""
         self._file, self._decoder = file, json.JSONDecoder()
         self._window, self._at, self._dropped, self._ended = "", 0, 0, False
         while self._dropped < start and (skipped := file.read(min(CHUNK, start - self._dropped))):
@@ -27,7 +27,7 @@ class Stream:
         return self._dropped + self._at
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
+        """Return the next character that is not white space, or "" at the end."""
         while True:
             self._at = SPACE.match(self._window, self._at).end()  # type: ignore[union-attr]
             if self._ended or len(self._window) - self._at > LONGEST_ITEM:
@@ -37,7 +37,7 @@ class Stream:
             self._ended = not chunk
 
     def item(self) -> Any:
-        """The next value, whole."""
+        """Parse the next JSON value whole, and return it."""
         self.peek()
         try:
             value, self._at = self._decoder.raw_decode(self._window, self._at)
@@ -51,7 +51,7 @@ class Stream:
         return value
 
     def entries(self, brackets: str) -> Iterator[None]:
-        """Yields before each entry of an array or an object, which the caller then reads."""
+        """Yield before each entry of an array or an object. The caller then reads that entry."""
         self._take(brackets[0])
         if self.peek() == brackets[1]:
             self._at += 1

@@ -17,11 +17,11 @@ class StoredGraph(NamedTuple):
     offload_to_host: bool
     retained: bool
     notes: Sequence[str]
-    tilings: Callable[[], list[TilingRecord]]  # They are large, so they are made for one graph at a time.
+    tilings: Callable[[], list[TilingRecord]]  # Tilings are large, so they are made for one graph at a time.
 
 
 class StoredJob(NamedTuple):
-    """Every file of a step has these."""
+    """The facts about the whole job that every file of a step repeats."""
 
     budget_bytes: int | None
     for_the_job: bool
@@ -33,7 +33,7 @@ class StoredJob(NamedTuple):
 class StoredStep(NamedTuple):
     job: StoredJob
     graphs: Mapping[int, StoredGraph]
-    stages: Sequence[Stage]  # No gradient is released in these.
+    stages: Sequence[Stage]  # These stages keep every gradient until the backward ends.
     order: Sequence[Moment]
     plans: Mapping[int, tuple[int, Plan]]  # Each call has a tiling and a plan, by the index of its stage.
     peak_bytes: int
@@ -42,9 +42,10 @@ class StoredStep(NamedTuple):
 
 def write_step(directory: Path, step: StoredStep) -> None:
     if directory.is_dir():
-        (directory / STEP_FILE).unlink(missing_ok=True)  # It told of the graphs that were here before.
+        # An old step file describes the graphs that are being replaced.
+        (directory / STEP_FILE).unlink(missing_ok=True)
     job: dict[str, Any] = {"version": VERSION, **step.job._asdict()}
-    numbers: dict[int, int] = {}  # Each call's plan has this place among those of its graph.
+    numbers: dict[int, int] = {}  # This gives each call's plan its position among the plans of its graph.
     for number, graph in step.graphs.items():
         calls = {index: plan for index, plan in step.plans.items() if step.stages[index].graph == number}
         plans = list(dict.fromkeys(calls.values()))

@@ -1,4 +1,4 @@
-"""What the user is told of a step: its report, its line in a log, and the words of a warning or a refusal."""
+"""Puts together what the user is told of a step: its report, its line in a log, and a warning or a refusal."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -42,14 +42,14 @@ def plan_line(call: PlannedCall, budget: int | None) -> str:
 
 
 def advice(call: PlannedCall) -> list[str]:
-    """Return what keeps its peak from going lower."""
+    """Return notes on what keeps a call's peak from going lower."""
     program, is_lazy = call.graph.program, call.graph.program.setting.options.lazy_outputs
     outputs = (output.note(is_lazy) for output in call.graph.wide_outputs if output.why_not_lazy or not is_lazy)
     return [*program.variants(call.conditions).left_whole(call.plan.peak_bytes), *filter(None, outputs)]
 
 
 def _model_notes(graph: CompiledGraph) -> list[str]:
-    """Return what `remat.compile` did otherwise than it would have, and what Dynamo left uncompiled."""
+    """Return notes on where `remat.compile` had to fall back, and on what Dynamo left uncompiled."""
     if not graph.strategy:
         return []
     obstacles = [messages.dynamos_reason(graph.strategy.obstacle)] if graph.strategy.obstacle else []
@@ -69,7 +69,7 @@ def graph_notes(call: PlannedCall) -> list[str]:
 
 
 def _graph_reports(forecast: Forecast) -> list[GraphReport]:
-    """Each graph has one, however many plans its calls take. A graph with no backward is left to the notes."""
+    """Return one report for each graph that has a backward, however many plans its calls take."""
     counts = Counter(call for call in forecast.planned if call.graph.has_backward)
     by_graph: dict[CompiledGraph, list[GraphReport]] = {}
     for call, count in counts.items():
@@ -78,7 +78,7 @@ def _graph_reports(forecast: Forecast) -> list[GraphReport]:
 
 
 def step_report(forecast: Forecast, known: KnownStep | None, gradients: GradientHistory, unmet: list[str]) -> Report:
-    """`known` is None for a step that has had no backward yet."""
+    """Return the report of a step. `known` is None if the step has had no backward yet."""
     graphs, limit, first = tuple(_graph_reports(forecast)), forecast.limit, forecast.planned[0]
     notes = [note for note in unmet if not any(note in graph.notes for graph in graphs)]
     notes += _model_notes(first.graph)
@@ -119,7 +119,10 @@ def step_line(forecast: Forecast, accumulated: int, highest_peak: int) -> str:
 
 
 def _cure(graph: CompiledGraph) -> str | None:
-    """`remat.compile` has compiled all that it can, so only an obstacle of Dynamo's leaves anything to cure."""
+    """Return advice on how to leave less code uncompiled, if there is any.
+
+    `remat.compile` has compiled all that it can, so under it the only advice is Dynamo's reason for skipping code.
+    """
     if not graph.strategy:
         return messages.COMPILE_MORE
     return graph.strategy.obstacle and messages.dynamos_reason(graph.strategy.obstacle)

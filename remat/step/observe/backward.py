@@ -18,7 +18,7 @@ FSDP_NODE = "RegisterPostBackwardFunctionBackward"
 
 
 def activation_sizes(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
-    """Return the bytes of each storage by its id, but for those of parameters."""
+    """Return the bytes of each of these tensors' storages by its id, leaving out the storages of parameters."""
     bases = (tensor if tensor._base is None else tensor._base for tensor in tensors)
     storages = storages_of(base for base in bases if not isinstance(base, nn.Parameter))
     return {id(storage): storage.nbytes() for storage in storages}
@@ -26,23 +26,31 @@ def activation_sizes(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
 
 @dataclass
 class ObservedBackwards:
-    """Each stage has the leaves to which it is the first to give a gradient."""
+    """What the autograd graphs of a step's backwards show about each stage.
+
+    A leaf's gradient counts for the first stage of the backward that gives the leaf one.
+    """
 
     reads_saved: bool = False  # Reading what nodes have saved is slow, and a recording tells more.
     gradient_bytes: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     parameters: defaultdict[int, list[ParameterHistory]] = field(default_factory=lambda: defaultdict(list))
-    # Each stage of uncompiled code has saved storages of these sizes, by their ids.
+    # For each stage of uncompiled code, this has the sizes of the storages that it saved, by their ids.
     saved: defaultdict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
     all_parameters: list[ParameterHistory] = field(default_factory=list)
-    buffered: list[ParameterHistory] = field(default_factory=list)  # Autograd holds their first share until the last.
-    # This is a parameter's storage, because a weak reference to the parameter would stop `Module.to` from swapping it.
+    # Several nodes give each of these a gradient, so autograd holds the first share until the last arrives.
+    buffered: list[ParameterHistory] = field(default_factory=list)
+    # This refers to the storage of one of the model's parameters. A weak reference to the parameter itself would stop
+    # `Module.to` from swapping it.
     model: weakref.ref[torch.UntypedStorage] | None = None
     _counted: set[int] = field(default_factory=set)  # These are the ids of the parameters that have a stage.
 
     def add(
         self, nodes: Sequence[Node], number_of: Callable[[Node], int | None], calls: int, gradients: GradientHistory
     ) -> None:
-        """`nodes` are in the forward's order, and `number_of` tells which of the step's `calls` a node is."""
+        """Note what the autograd nodes of one backward show.
+
+        `nodes` are in the forward's order, and `number_of` tells which of the step's `calls` a node is.
+        """
         shards = torch.distributed.get_world_size() if any(node.name() == FSDP_NODE for node in nodes) else 1
         stage, stages, shared = 2 * calls, dict[torch.Tensor, int](), []
         for node in reversed(nodes):

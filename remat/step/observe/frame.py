@@ -1,4 +1,4 @@
-"""What the frame that Dynamo is compiling tells of its model and its step, before any step has run."""
+"""Finds what the frame that Dynamo is compiling tells of its model and its step, before any step has run."""
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
@@ -22,7 +22,7 @@ class Scope(Enum):
     """How much of its step a graph seems to be."""
 
     WHOLE = auto()
-    UNKNOWN = auto()  # It could be one block of several.
+    UNKNOWN = auto()  # The graph could be the whole step, or one block of several.
     PART = auto()
 
 
@@ -33,12 +33,14 @@ class Frame:
     key: Hashable  # This is the same for all those graphs.
     name: str
     scope: Scope
-    resident_bytes: int = 0  # its arguments or, if those are more, the whole model's parameters and buffers
-    parameter_bytes: int = 0  # among its arguments
-    trained_bytes: int = 0  # the parameters that need gradients, in the whole model if that is known
-    trained_sizes: tuple[tuple[int, int], ...] = ()  # the elements of each of those, and the bytes of an element
+    # This is the size of the frame's arguments, or of the whole model's parameters and buffers if that is more.
+    resident_bytes: int = 0
+    parameter_bytes: int = 0  # The parameters among the frame's arguments take this much.
+    trained_bytes: int = 0  # The parameters that need gradients take this much, in the whole model if that is known.
+    # Each trained parameter has its number of elements and the bytes of an element here.
+    trained_sizes: tuple[tuple[int, int], ...] = ()
     trained: tuple[int, ...] = ()  # These are the positions of the trained parameters among its arguments.
-    shared_inputs: frozenset[int] = frozenset()  # the positions of the arguments that every block of a stack gets
+    shared_inputs: frozenset[int] = frozenset()  # Every block of a stack gets the arguments at these positions.
     returns_logits: bool = False  # It runs a model's head, and leaves the loss to uncompiled code.
 
 
@@ -46,17 +48,19 @@ class Frame:
 class RestOfStep:
     """Estimates what a step takes around a call, before any step has run. Only `remat.compile` knows enough."""
 
-    calls: int  # of the graph, from this one on
-    held_bytes: int  # by the uncompiled code so far
-    later_bytes: int  # that uncompiled code takes after the last of those calls, as for a head with its loss
-    gradient_bytes: int  # of all the model's parameters
-    possible_bytes: int = 0  # that uncompiled code may take too. They rule out the fastest plan, but not the blocks.
+    calls: int  # The step makes this many calls of the graph, from this one on.
+    held_bytes: int  # Uncompiled code holds this much so far.
+    later_bytes: int  # Uncompiled code takes this much after the last of those calls, as for a head with its loss.
+    gradient_bytes: int  # The gradients of the whole model take this much.
+    # Uncompiled code may take this much more, as TRL's fused head does. That can rule out the fastest plan, but it is
+    # too uncertain to rule out compiling by blocks.
+    possible_bytes: int = 0
 
 
 def observe_frame(
     module: fx.GraphModule, inputs: Sequence[Any], callers: list[nn.Module], call: ModelCall | None = None
 ) -> Frame:
-    """`callers` are the modules whose forward is under way, the outermost first."""
+    """Describe the frame being compiled. `callers` are the modules whose forward is under way, the outermost first."""
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     parameters = [inputs[position] for position in sorted(parameter_positions(module, inputs))]
     in_model = [*callers[0].parameters(), *callers[0].buffers()] if callers else []
@@ -116,23 +120,28 @@ def _trained_sizes(tensors: Iterable[torch.Tensor]) -> tuple[tuple[int, int], ..
 def _scope(
     module: fx.GraphModule, tensors: list[torch.Tensor], callers: list[nn.Module], model: nn.Module | None
 ) -> Scope:
-    """A guess."""
+    """Guess how much of its step a graph is."""
     arguments = [tensor for tensor in tensors if not _is_parameter(tensor)]
     if dynamo.is_fragment(module) or any(tensor.grad_fn for tensor in arguments):
         return Scope.PART
     if _returns_a_loss(module):
         return Scope.WHOLE
     if model is not None and model in callers[:-1]:
-        # The compiled model's own forward goes on around it. With most of the parameters, it is no block of many.
+        # The compiled model's own forward goes on around this graph. If the graph has most of the parameters, it cannot
+        # be one block of many.
         return Scope.UNKNOWN if 2 * _trained_bytes(tensors) > _trained_bytes(model.parameters()) else Scope.PART
     if callers and (in_model := _trained_bytes(callers[0].parameters())) > _trained_bytes(tensors):
-        # The model has parameters that this graph lacks. If they are the innermost module's, it may just not use them.
+        # The model has parameters that this graph lacks. If they are all in the innermost module, the graph may be
+        # whole and just not use them.
         return Scope.PART if in_model > _trained_bytes(callers[-1].parameters()) else Scope.UNKNOWN
     return Scope.UNKNOWN if _could_feed_itself(module, arguments) else Scope.WHOLE
 
 
 def _key(module: fx.GraphModule, inputs: Sequence[Any]) -> Hashable:
-    """Sizes and integer arguments come and go between compilations; names of parameters and their shapes do not."""
+    """Return a key that is the same for every compilation of a frame.
+
+    Sizes and integer arguments come and go between compilations, but the parameters' names and shapes do not.
+    """
     named = zip(module.graph.find_nodes(op="placeholder"), inputs)
     parameters = tuple((node.name, str(value.shape)) for node, value in named if _is_parameter(value))
     differentiable = sum(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs)
@@ -160,7 +169,7 @@ def _returns_a_loss(module: fx.GraphModule) -> bool:
 
 
 def _could_feed_itself(module: fx.GraphModule, arguments: list[torch.Tensor]) -> bool:
-    """A block that is stacked returns something shaped like what it takes."""
+    """Return whether the graph returns something shaped like what it takes, as a block in a stack does."""
     nodes = module.graph.find_nodes(op="placeholder")
     taken = [node.meta.get("example_value") for node in nodes]
     shapes = {

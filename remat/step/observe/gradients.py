@@ -1,4 +1,4 @@
-"""What becomes of the gradients of the parameters that compiled graphs take.
+"""Follows what autograd does with the gradients of the parameters that compiled graphs take.
 
 This runs for each parameter in each step, so its loops call no Python function unless something has changed.
 """
@@ -16,24 +16,29 @@ from torch import nn
 from remat.adapter import autograd
 from remat.plan.memory.gradients import GradientUse, is_released
 
-# After this many backwards without a use, a parameter is no longer planned for it. That doubles each time that one
-# lapses, since a step that meets a use which was not planned for may miss its budget.
+# If a gradient is not put to some use for this many backwards, plans no longer allow for that use. The wait doubles
+# each time that a use lapses, since a step that meets one which was not planned for may miss its budget.
 FIRST_WAIT = 8
 KEPT, ADDED, STRIDED = GradientUse.KEPT, GradientUse.ADDED, torch.strided
 
 
 @dataclass(eq=False)
 class ParameterHistory:
-    """It follows storages, because a weak reference to a parameter would stop `Module.to` from swapping it."""
+    """The uses that one parameter's gradient has had.
+
+    It refers to storages, because a weak reference to a parameter would stop `Module.to` from swapping it.
+    """
 
     storage: weakref.ref[torch.UntypedStorage]
     bytes: int
-    seen: dict[GradientUse, int] = field(default_factory=dict)  # the number of the latest backward that had each use
+    # For each use, this has the number of the latest backward that made it.
+    seen: dict[GradientUse, int] = field(default_factory=dict)
     wait: int = FIRST_WAIT
     latest_use: GradientUse | None = None
     has_hooks: bool = False
-    gradient: weakref.ref[torch.UntypedStorage] | None = None  # its `.grad`, as the latest backward ended
-    is_shared: bool = False  # the user held on to its previous gradient, past `zero_grad`
+    # This refers to the storage of the parameter's `.grad` as the latest backward ended.
+    gradient: weakref.ref[torch.UntypedStorage] | None = None
+    is_shared: bool = False  # The user held on to the parameter's previous gradient past `zero_grad`.
 
     @property
     def uses(self) -> Set[GradientUse]:
@@ -41,31 +46,35 @@ class ParameterHistory:
 
     @property
     def has_gradient(self) -> bool:
-        """One that is still alive may be only the user's, unless the job is known to accumulate."""
+        """Return whether the parameter seems to have a `.grad` still.
+
+        If the user holds on to gradients, a live one may be only the user's, so it counts only if the job accumulates.
+        """
         is_alive = self.gradient is not None and self.gradient() is not None
         return is_alive and (not self.is_shared or GradientUse.ADDED in self.seen)
 
 
-# A parameter that a call gives a gradient to, and whether it had one before.
+# This is a parameter that a call gives a gradient to, with its history and whether it had a gradient before.
 Handed = tuple[ParameterHistory, torch.Tensor, bool]
 
 
 class GradientHistory:
     def __init__(self, for_the_job: bool) -> None:
-        self.for_the_job = for_the_job  # accumulated gradients count against the budget
-        self.backwards = self.next_lapse = 0  # no use lapses before the backward with that number
-        self.changed: list[object] = []  # the storages of those that have new uses or are freed, until it is emptied
+        self.for_the_job = for_the_job  # If this is true, accumulated gradients count against the budget.
+        self.backwards = self.next_lapse = 0  # No use lapses before the backward whose number is `next_lapse`.
+        # A parameter's storage is added here when its uses change or it is freed. The reader empties the list.
+        self.changed: list[object] = []
         self.by_id: dict[int, ParameterHistory] = {}
-        # For each frame and each of its trained parameters, all that have been passed in that place.
+        # For each frame and each of its trained arguments, this has all the parameters that have been passed there.
         self.by_frame: defaultdict[Hashable, dict[int, set[ParameterHistory]]] = defaultdict(dict)
 
     def of(self, parameter: torch.Tensor | None) -> ParameterHistory | None:
-        """None for a leaf that no compiled backward has reached."""
+        """Return a parameter's history, or None for a leaf that no compiled backward has reached."""
         known = self.by_id.get(id(parameter))
         return known if known and _storage(parameter) is known.storage() else None
 
     def add(self, leaf: torch.Tensor) -> ParameterHistory | None:
-        """None unless it is a parameter with a storage."""
+        """Return a leaf's history, and start one if need be. Return None unless it is a parameter with a storage."""
         if (known := self.of(leaf)) or not isinstance(leaf, nn.Parameter) or (storage := _storage(leaf)) is None:
             return known
         history = ParameterHistory(weakref.ref(storage, self.changed.append), autograd.local_bytes(leaf))
@@ -98,7 +107,10 @@ class GradientHistory:
                 self.next_lapse = min(self.next_lapse, min(history.seen.values()) + history.wait + 1)
 
     def call_starts(self, frame: Hashable, sources: Sequence[Any]) -> list[Handed]:
-        """The backward of one call, whose gradients go to these autograd nodes."""
+        """Note the start of one call's backward, and return the parameters that it gives gradients to.
+
+        `sources` are the autograd nodes that the call's gradients go to.
+        """
         handed, places, number = [], self.by_frame[frame], -1
         for source in sources:
             if type(source) is not autograd.LeafNode:
@@ -121,7 +133,7 @@ class GradientHistory:
             try:
                 if autograd.will_run(source):
                     handed.append((history, parameter, parameter.grad is not None))
-            except RuntimeError:  # `autograd.grad` returns it
+            except RuntimeError:  # torch raises this if `autograd.grad` returns the leaf's gradient.
                 self.note(history, KEPT if parameter.grad is None else GradientUse.BUFFERED)
         return handed
 
@@ -143,14 +155,16 @@ class GradientHistory:
             new = gradient.untyped_storage() if gradient is not None and gradient.layout is STRIDED else None
             if old is not new:
                 if old is not None and not history.is_shared and use is KEPT:
-                    self._forget(history, [ADDED])  # it was expected for the old gradient's sake
+                    # An addition was expected only because the old gradient was alive, and it was the user who held
+                    # that.
+                    self._forget(history, [ADDED])
                 history.is_shared = old is not None
                 history.gradient = None if new is None else weakref.ref(new)
 
     def step_starts(self, parameters: Iterable[ParameterHistory]) -> int:
-        """A gradient that is still there will be added to. That is known before the forward has taken any memory.
+        """Note the gradients that are still there as a step starts, and return their bytes.
 
-        Returns the bytes of those gradients.
+        The step will add to them, and this way that is known before the forward has taken any memory.
         """
         size = 0
         for history in parameters:
@@ -164,7 +178,10 @@ class GradientHistory:
         return is_released(history.uses, self.for_the_job)
 
     def released_in(self, frame: Hashable) -> frozenset[int] | None:
-        """The numbers of those of its trained parameters whose gradients are. None if no backward has shown that."""
+        """Return the numbers of a frame's trained parameters whose gradients are freed during the backward.
+
+        Return None if no backward has shown that yet.
+        """
         places = {
             n: [h for h in found if h.uses and h.storage() is not None] for n, found in self.by_frame[frame].items()
         }
