@@ -1,4 +1,4 @@
-"""What a step really takes: its peak memory, its FLOPs and its time."""
+"""Measures what a step really takes: its peak memory, its FLOPs and its time."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,7 @@ from remat.plan.cost.flops import Shape
 
 @dataclass(frozen=True)
 class Measurement:
-    """One run of a step."""
+    """What one run of a step took."""
 
     peak_bytes: int
     """The most tensor memory allocated at once, on top of what was live at the start."""
@@ -108,7 +108,8 @@ def _convolution(
 
 
 def _output_size(size: Shape, kernel: Shape, *settings: Shape) -> Shape:
-    per_dimension = (list(setting) * (len(size) // len(setting)) for setting in settings)  # One value stands for all.
+    # A setting with one value applies to every dimension.
+    per_dimension = (list(setting) * (len(size) // len(setting)) for setting in settings)
     return [
         (length + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
         for length, taps, stride, padding, dilation in zip(size, kernel, *per_dimension)

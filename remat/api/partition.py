@@ -1,4 +1,4 @@
-"""remat as a `partition_fn` for `functorch.compile`."""
+"""Offers remat as a `partition_fn` for `functorch.compile`."""
 
 import warnings
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ from remat.step.device_usage import DeviceUsage
 
 
 def partitioner(**options: Any) -> PartitionFn:
-    """A `partition_fn` for `aot_function` and `aot_module`. The budget holds for the two graphs run op by op."""
+    """Return a `partition_fn` for `aot_function` and `aot_module`.
+
+    The budget holds if the two graphs that it returns are run op by op.
+    """
     parsed = parse_options(options, PLANNING_OPTIONS)
     budget = parsed.budget
 

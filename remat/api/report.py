@@ -1,4 +1,4 @@
-"""`remat.report()`, and why there may be nothing to report."""
+"""`remat.report()`, which returns the latest report or says why there is none."""
 
 from remat.adapter import dynamo
 from remat.errors import RematError
@@ -8,7 +8,7 @@ from remat.reporting.report import Report
 
 
 def report() -> Report:
-    """The plan of the latest training step: its peak, its cost, and what is saved and recomputed."""
+    """Return the plan of the latest training step: its peak, its cost, and what is saved and recomputed."""
     if (found := latest.describe()) is None:
         raise RematError(nothing_planned(dynamo.latest_obstacle()))
     return found

@@ -27,17 +27,19 @@ Results = dict[str, Tensor]
 
 EVERYTHING = "*"
 NOTHING_RECOMPUTED = {"budget": 2**60, "keep": EVERYTHING, "recompute": None, "tile": False, "offload": None}
-TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-9}  # the coarsest first
+TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-9}  # The coarsest comes first.
 GRADIENT = "the gradient of "
-# A gradient that is zero in theory, as that of a bias before a norm, is all rounding. It is judged beside the others.
+# A gradient that is zero in theory, as that of a bias before a norm, is all rounding error. So each gradient's
+# tolerance is based on at least this share of the largest element of any gradient.
 SMALLEST_GRADIENT_SCALE = 0.1
 
 
 def verify(model: Callable[..., Any], inputs: Any, **options: Any) -> Report:
     """Raise a `RematError` unless a step gives the same outputs, gradients and buffers with and without recomputation.
 
-    `inputs` is a tuple, a dict or one tensor, and `options` are the backend's. Without a budget, all that can be
-    recomputed is. The model and the random generators are left as they were. Returns the report of the plan checked.
+    `inputs` is a tuple, a dict or one tensor, and `options` are the backend's. Without a budget, everything that can be
+    recomputed is. The model and the random generators are left as they were. The result is the report of the plan that
+    was checked.
     """
     tested = {} if "budget" in options else {"budget": "min"}
     if not options.keys() & {"budget", "recompute", "offload"}:
@@ -88,7 +90,7 @@ class _State:
         return self.known[id(tensor)][0] if id(tensor) in self.known else None
 
     def restore(self) -> Results:
-        """Returns what had changed."""
+        """Put the first values back, and return the new values of the tensors that had changed."""
         changed: Results = {}
         for name, tensor, first in self.known.values():
             if not _agrees(current := _copy(tensor), first, 0.0).all():
@@ -103,7 +105,7 @@ class _State:
 
 class _VerifyingCoordinator(Coordinator):
     def unmet_overrides(self, graphs: list[CompiledGraph]) -> list[str]:
-        """The patterns that `verify` adds are not the user's, and are expected to be overruled."""
+        """Leave out warnings about the patterns that `verify` adds, which are expected to be overruled."""
         own = self.options.keep == (EVERYTHING,)
         return [
             m for m in super().unmet_overrides(graphs) if not own and f"pattern {EVERYTHING!r} is overruled" not in m
@@ -111,7 +113,7 @@ class _VerifyingCoordinator(Coordinator):
 
 
 class _Backend:
-    """remat with a budget of its own. It also finds the state of a model that is hidden in a function."""
+    """remat's backend with a budget of its own. It also finds the weights of a model that is hidden in a function."""
 
     def __init__(self, options: Options, state: _State) -> None:
         self.options, self.state, self.coordinator = options, state, _VerifyingCoordinator(options)
@@ -135,7 +137,7 @@ class _Backend:
 
 
 def _readable(placeholder: str) -> str:
-    """From Dynamo's `l_net_modules_0_parameters_weight_` to `net.0.weight`."""
+    """Turn Dynamo's name for an input, such as `l_net_modules_0_parameters_weight_`, into `net.0.weight`."""
     return re.sub("_(modules|parameters|buffers)_", ".", re.sub("^[lg]_|_$", "", placeholder))
 
 
@@ -179,7 +181,7 @@ def _step(compiled: Callable[..., Any], inputs: Any, state: _State) -> Results:
 
 
 def _fresh(inputs: Any) -> tuple[Any, dict[int, str]]:
-    """Copies that a step may write to, and the names of the leaves behind them."""
+    """Return copies of the inputs that a step may write to, and the names of the leaves behind those copies."""
     if not isinstance(inputs, tuple | list):
         inputs = dict(inputs) if isinstance(inputs, Mapping) else (inputs,)
     copies: dict[int, Tensor] = {}
@@ -201,7 +203,7 @@ def _tensors_in(tree: object, prefix: str) -> Results:
 
 
 def _tangent(output: Tensor) -> Tensor:
-    """Unequal numbers, since the gradient of a plain sum is zero behind a softmax or a norm."""
+    """Return a gradient for an output. Its numbers differ, since equal ones give zeros behind a softmax or a norm."""
     if output.ndim == 0:
         return torch.ones_like(output)
     return torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(output)
@@ -227,7 +229,7 @@ def _generators_restored() -> Iterator[None]:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """On the CPU, so that a model which barely fits its GPU can be verified."""
+    """Copy a tensor to the CPU, so that a model which barely fits its GPU can be verified."""
     tensor = tensor.detach().to("cpu", copy=True)
     return tensor.to_dense() if tensor.is_sparse else tensor
 

@@ -21,33 +21,33 @@ class Arguments:
 
     @cached_property
     def tensors(self) -> list[torch.Tensor]:
-        """The first that has floats comes first, and the others keep their order."""
+        """Return the tensors among the arguments in their order, except that the first one of floats comes first."""
         found = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         first = next((index for index, tensor in enumerate(found) if tensor.is_floating_point()), 0)
         return [*found[first : first + 1], *found[:first], *found[first + 1 :]]
 
     @property
     def hidden_state(self) -> torch.Tensor | None:
-        """A block takes this from the block before it."""
+        """Return the first tensor of floats, which a block is assumed to take from the block before it."""
         return next((tensor for tensor in self.tensors[:1] if tensor.is_floating_point()), None)
 
     @property
     def lengths(self) -> set[int]:
-        """These count the tokens of each tensor of floats that is shaped like a sequence, or a batch of them."""
+        """Return the number of tokens in each tensor of floats that is shaped like a sequence, or a batch of them."""
         return {t.shape[-2] for t in self.tensors if t.is_floating_point() and t.ndim in (2, 3) and not t.is_nested}
 
     @property
     def are_plain(self) -> bool:
-        """Whether they are all tensors, numbers and the like, which have no state that remat cannot see."""
+        """Return whether all the arguments are tensors, numbers and the like, which have no hidden state."""
         return all(isinstance(leaf, PLAIN) for leaf in self._leaves)
 
     @property
     def have_a_cache(self) -> bool:
-        """Whether one is transformers' cache of keys and values."""
+        """Return whether one of the arguments is transformers' cache of keys and values."""
         return any(hasattr(leaf, "get_seq_length") for leaf in self._leaves)
 
     def watched(self) -> Callable[[], bool]:
-        """Return a function that tells whether their containers and their tensors are still as they are now."""
+        """Return a function that tells whether the arguments' containers and tensors are still as they are now."""
 
         def state() -> object:
             return list(map(id, tree_leaves((self.args, self.kwargs)))), list(map(version_of, self.tensors))
@@ -59,7 +59,7 @@ class Arguments:
         return self._mapped(lambda tensor: new if tensor is self.hidden_state else tensor)
 
     def detached(self, clone_hidden_state: bool = False) -> "Arguments":
-        """Return them in new containers and without their history. Each needs a gradient if it did before."""
+        """Return the arguments in new containers and without their history. Each needs a gradient if it did before."""
         found = self._mapped(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
         return found.with_hidden_state(found.tensors[0].clone()) if clone_hidden_state else found
 

@@ -14,12 +14,13 @@ from remat.api.blocks.forwards import own_forward
 from remat.api.blocks.state import ModuleState
 from remat.errors import RematError
 
-SWITCHES = ("gradient_checkpointing", "grad_checkpointing")  # transformers and diffusers have the first, timm the other
+# These attributes turn a model's own checkpointing on. transformers and diffusers use the first, and timm the second.
+SWITCHES = ("gradient_checkpointing", "grad_checkpointing")
 INPUT_HOOK = "make_inputs_require_grad"  # This starts the hook's name in both transformers and PEFT.
 
 
 def with_own_checkpointing(model: nn.Module) -> list[nn.Module]:
-    """Return the modules that have a switch for it, whether that is on or off."""
+    """Return the modules that have a switch for their own checkpointing, whether it is on or off."""
     return [module for module in model.modules() if any(switch in vars(module) for switch in SWITCHES)]
 
 
@@ -28,7 +29,10 @@ def is_switched_on(found: Iterable[nn.Module]) -> bool:
 
 
 def turn_own_checkpointing_off(model: nn.Module) -> None:
-    """Also remove the hooks that make a frozen embedding's result need a gradient, which only checkpoints want."""
+    """Turn every switch for checkpointing off.
+
+    Also remove the hooks that make a frozen embedding's result need a gradient, since only checkpoints need those.
+    """
     for module in model.modules():
         vars(module).update({switch: False for switch in SWITCHES if vars(module).get(switch) is True})
         modules.remove_forward_hooks(module, named=INPUT_HOOK)

@@ -1,4 +1,7 @@
-"""Takes the calls of a module's `forward`. Its hooks stay outside, and its copies and pickles run as it did before."""
+"""Replaces a module's `forward`, so that remat runs its calls.
+
+The module's hooks stay outside the new `forward`, and the module's copies and pickles run as the module did before.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +17,10 @@ RUNNER, EARLIER = "_remat_runner", "_remat_earlier_forwards"
 
 
 class ForwardReplacer:
-    """Runs the forwards that it has taken. If Dynamo meets one, it traces the module's own while `inlines` is true."""
+    """Runs the calls of the forwards that it has replaced.
+
+    While `inlines` is true, Dynamo traces a module's own forward instead when it meets a replaced one.
+    """
 
     inlines = True
 
@@ -26,22 +32,23 @@ class ForwardReplacer:
 
 
 def take_forward(module: nn.Module, runner: ForwardReplacer) -> None:
+    """Have `runner` run the calls of a module's `forward` from now on."""
     attributes = vars(module)
     if not hasattr(module.forward, RUNNER):  # `functools.wraps` passes this mark on to a wrapper.
-        # Another library may have replaced a forward of ours, or wrapped it, and there is no telling which.
+        # Another library may have replaced one of remat's forwards, or wrapped it, and there is no telling which.
         attributes[EARLIER] = (*attributes.get(EARLIER, ()), attributes.get("forward"))
         attributes["forward"] = MethodType(_forward_like(module.forward, len(attributes[EARLIER]) - 1), module)
     attributes[RUNNER] = runner
 
 
 def release_forward(module: nn.Module) -> None:
-    """Other libraries may have wrapped the forward since, so it stays in place and only passes its calls on."""
+    """Have a replaced forward only pass its calls on. It stays in place, since other libraries may have wrapped it."""
     if RUNNER in vars(module):
         vars(module)[RUNNER] = None
 
 
 def own_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Run what the module's forward was before it was taken."""
+    """Run the forward that the module had before remat replaced it."""
     return _call_earlier(self, -1, args, kwargs)
 
 
@@ -55,7 +62,7 @@ def _call_earlier(module: nn.Module, index: int, args: tuple[Any, ...], kwargs: 
 
 
 def _forward_like(own: Callable[..., Any], index: int) -> Callable[..., Any]:
-    """Trainer reads the forward's signature to choose the dataset's columns."""
+    """Return a replacement for `own` with the same signature, which Trainer reads to choose the dataset's columns."""
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         runner = getattr(self, RUNNER)

@@ -1,6 +1,6 @@
-"""Keeps a model of transformers from filling its cache of keys and values in training, as its checkpointing does.
+"""Stops a transformers model from filling its cache of keys and values in training, as its own checkpointing does.
 
-Each block writes to that cache by its own index, so with it no two blocks could share a graph.
+Each block writes to that cache by its own index, so with the cache no two blocks could share a graph.
 """
 
 import inspect
@@ -17,7 +17,7 @@ FIELDS = ("cache", "past_key_values")  # A model's output has the cache under on
 
 
 class _NoCache:
-    """Takes the place of `None` in the output, which a later call would take for an empty cache in silence."""
+    """A stand-in for the cache in a model's output. A later call would silently take `None` for an empty cache."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -30,7 +30,10 @@ class _NoCache:
 
 
 def call_without_default_cache(run: Callable[[Arguments], Any], module: nn.Module, arguments: Arguments) -> Any:
-    """A call that asks for a cache, or brings one, is left as it is."""
+    """Call `run` with `use_cache=False` if gradients are enabled and the cache is on only by default.
+
+    A call that asks for a cache, or brings one, is left as it is.
+    """
     is_default = getattr(getattr(module, "config", None), "use_cache", False) is True and torch.is_grad_enabled()
     if not is_default or arguments.kwargs.get("use_cache") is not None or arguments.have_a_cache:
         return run(arguments)

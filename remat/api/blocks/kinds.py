@@ -22,13 +22,16 @@ from remat.step.model_call import ModelCall
 
 
 class BlockKind:
+    """A group of blocks that are alike enough to share one compiled graph."""
+
     def __init__(self, blocks: Sequence[nn.Module], compile_: Callable[..., Any]) -> None:
         self.graph = OneGraph(blocks[0], compile_)
         self._calls_left = {block: len(blocks) - index for index, block in enumerate(blocks)}
 
     def run(self, call: ModelCall, block: nn.Module, arguments: Arguments) -> Any:
         if not torch.is_grad_enabled() and arguments.have_a_cache:
-            # Each block reads the cache by its own index, so none could share a graph. Nor does any hold a value.
+            # Each block reads the cache by its own index, so no two could share a graph. Without gradients, no block
+            # saves anything either.
             return own_forward(block, *arguments.args, **arguments.kwargs)
         if any(tensor.is_nested and tensor.layout is torch.strided for tensor in arguments.tensors):
             # Dynamo cannot trace such a tensor, which `nn.TransformerEncoder` makes of a padded batch in evaluation.
@@ -62,7 +65,7 @@ class BlockKind:
 
 
 class _WithGradient(torch.autograd.Function):
-    """Gives the first block's input a gradient, as the others' have, so that it can run their graph.
+    """Makes the first block's input need a gradient, as the later blocks' inputs do, so that all share one graph.
 
     The input comes in a list, so that autograd does not take the result for a view, which a block could not write to.
     """
@@ -79,7 +82,10 @@ class _WithGradient(torch.autograd.Function):
 def kinds_of(
     model: nn.Module, blocks: Sequence[nn.Module], options: Options, compile_: Callable[..., Any]
 ) -> dict[nn.Module, BlockKind]:
-    """Blocks that `keep` and `recompute` tell apart are of different kinds, since they need different plans."""
+    """Return the kind of each block.
+
+    Blocks that `keep` and `recompute` tell apart are of different kinds, since they need different plans.
+    """
     paths, patterns = {module: path for path, module in model.named_modules()}, (*options.keep, *options.recompute)
 
     def matches(module: nn.Module, pattern: str) -> bool:

@@ -1,4 +1,7 @@
-"""`remat.compile`: decides at each call which parts of a model run compiled, and runs them."""
+"""`remat.compile`, which decides at each call which parts of a model run compiled, and runs them.
+
+The *top* is the module whose forward runs the head, and a *backbone* is a module between the top and the blocks.
+"""
 
 import gc
 import inspect
@@ -52,7 +55,10 @@ def compile(model: Module, **options: Any) -> Module:
 
 
 def _asks_for_the_whole(options: Options) -> bool:
-    """Return whether they ask for the last byte, or for CUDA graphs, which would be recorded for each block."""
+    """Return whether the options need the model to be compiled as one graph.
+
+    "min" and `offload` ask for the lowest peak, and CUDA graphs would otherwise be recorded for each block.
+    """
     from remat.adapter import inductor
 
     config = inductor.config_of(options.mode, options.inductor) if options.compiler == "inductor" else None
@@ -61,10 +67,11 @@ def _asks_for_the_whole(options: Options) -> bool:
 
 
 class _CallByBlocks(ModelCall):
-    """Adds what only this file needs to know of a call."""
+    """One call of a compiled model, with the state that only this file needs."""
 
     has_fused_head = False  # TRL's head is running, which Dynamo cannot trace and which makes no whole logits.
     allows_breaks = False  # Dynamo has been given the whole model, to break as it must.
+    # This is true while a backbone's forward is running.
     in_backbone = False
     # While the top's forward runs compiled, this is called with what each of its backbones returns.
     after_backbone: Callable[[Any], Any] | None = None
@@ -81,7 +88,7 @@ class CompiledModel(forwards.ForwardReplacer):
         self.with_breaks = cache(lambda module: self.compile(forwards.earlier_forward(module)))
         self.switches = checkpointing.with_own_checkpointing(model)
         self.has_run = False
-        self.most_elements = 0  # of the inputs of any call so far
+        self.most_elements = 0  # This is the most elements that the inputs of a training call have had.
 
     def take_forwards(self) -> None:
         checkpointing.turn_own_checkpointing_off(self.model)
@@ -116,7 +123,7 @@ class CompiledModel(forwards.ForwardReplacer):
             current_call.reset(token)
 
     def _run_model(self, arguments: Arguments) -> Any:
-        if checkpointing.is_switched_on(self.switches):  # A trainer turns it on as it starts.
+        if checkpointing.is_switched_on(self.switches):  # A trainer turns checkpointing on as it starts.
             checkpointing.turn_own_checkpointing_off(self.model)
         if not self.has_run:  # A trainer shards the model only as it starts.
             sharded.refuse_unsupported_sharding(self.model)
@@ -137,9 +144,10 @@ class CompiledModel(forwards.ForwardReplacer):
         return self._run_once(arguments, may_restart=None)
 
     def _state_if_blocks_may_not_fit(self, arguments: Arguments) -> ModuleState | None:
-        """Whether blocks fit shows only as they compile, in the middle of a forward with inputs larger than before.
+        """Return the model's state if this forward may have to be dropped and run again as one graph, or else None.
 
-        That forward is then dropped, unless other ranks take part in it or its arguments have state of their own.
+        Whether blocks fit shows only as they compile, in the middle of a forward with inputs larger than before. That
+        forward is then dropped, unless other ranks take part in it or its arguments have state of their own.
         """
         elements = sum(tensor.numel() for tensor in arguments.tensors)
         if self.strategy.is_whole or elements <= self.most_elements:
@@ -182,7 +190,10 @@ class CompiledModel(forwards.ForwardReplacer):
         return self._run_by_blocks(call, module, arguments)
 
     def _run_broken_model(self, call: _CallByBlocks, graph: OneGraph, arguments: Arguments) -> Any:
-        """A break inside a backbone would leave many small graphs, so the backbone is then compiled apart."""
+        """Run a model that Dynamo cannot trace as one graph.
+
+        A break inside a backbone would leave many small graphs, so the backbone is then compiled apart.
+        """
         if self.structure.backbones and not self.structure.top_has_loop and graph.breaks_in(self.structure.backbones):
             self.strategy.notes |= {not_one_graph(graph.obstacle): None} if graph.obstacle else {}
             return self._run_by_blocks(call, self.model, arguments)
@@ -193,7 +204,10 @@ class CompiledModel(forwards.ForwardReplacer):
         return self.with_breaks(module)(*arguments.args, **arguments.kwargs)
 
     def _run_by_blocks(self, call: _CallByBlocks, module: nn.Module, arguments: Arguments) -> Any:
-        """The top is compiled with a graph break at each backbone, so that its head and its loss share a graph."""
+        """Run the top compiled, with a graph break at each backbone, so that the head and the loss share a graph.
+
+        A wrapper around the top, or a top that calls the blocks itself, runs uncompiled.
+        """
         if module is not self.structure.top or self.structure.top_has_loop:
             return own_forward(module, *arguments.args, **arguments.kwargs)
         with ExitStack() as until_the_end:
@@ -245,7 +259,10 @@ class CompiledModel(forwards.ForwardReplacer):
 
 
 def _is_generating(frame: FrameType | None) -> bool:
-    """The stack tells. A wrapper around `generate` would go into copies of the model, and call the original."""
+    """Return whether a module's `generate` is on the stack.
+
+    A wrapper around `generate` would not do: it would go into copies of the model, and call the original.
+    """
     while frame and not (frame.f_code.co_name == "generate" and isinstance(frame.f_locals.get("self"), nn.Module)):
         frame = frame.f_back
     return frame is not None

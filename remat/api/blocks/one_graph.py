@@ -21,14 +21,15 @@ def _forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class OneGraph:
-    """Serves one module, or all the blocks of one kind."""
+    """The compiled forward of one module, or of all the blocks of one kind."""
 
     def __init__(self, like: nn.Module, compile_: Callable[..., Any]) -> None:
-        # Dynamo keeps its graphs, its limit and the sizes that it has seen with the code, so each has a copy of that.
+        # Dynamo keeps its graphs, its recompile limit and the sizes that it has seen with a function's code object, so
+        # each instance gets its own copy of the code.
         self.name = type(like).__name__
         code = _forward.__code__.replace(co_name=self.name, co_qualname=self.name)
         self._compiled = compile_(FunctionType(code, globals()))
-        self._breaks: dict[bool, dynamo.GraphBreak] = {}  # by whether gradients are enabled
+        self._breaks: dict[bool, dynamo.GraphBreak] = {}  # The key is whether gradients were enabled.
 
     def call(self, module: nn.Module, arguments: Arguments, otherwise: Callable[[], Any]) -> Any:
         if (has_gradients := torch.is_grad_enabled()) in self._breaks:
@@ -46,11 +47,11 @@ class OneGraph:
 
     @property
     def obstacle(self) -> tuple[str, str] | None:
-        """The name of the module, and Dynamo's reason for not training it as one graph."""
+        """Return the module's name and Dynamo's reason, if Dynamo could not trace it as one graph for training."""
         return (self.name, self._breaks[True].reason) if True in self._breaks else None
 
     def breaks_in(self, modules: Iterable[nn.Module]) -> bool:
-        """Return whether the break that stopped the latest call is under the forward of one of these."""
+        """Return whether the graph break that stopped the latest call is inside the forward of one of `modules`."""
         codes = [getattr(unwrap(type(module).forward), "__code__", None) for module in modules]
         lines = {(code.co_filename, line) for code in codes if code for *_, line in code.co_lines()}
         return any((frame.filename, frame.lineno) in lines for frame in self._breaks[torch.is_grad_enabled()].stack)

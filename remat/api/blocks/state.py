@@ -1,4 +1,4 @@
-"""What a forward may change beside its results, so that running it a second time can leave no trace of the first."""
+"""Saves what a forward may change besides its results, so that a second run can leave no trace of the first."""
 
 import random
 from typing import Any
@@ -26,7 +26,10 @@ class ModuleState:
         self._gpu_generators = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
 
     def drop_unchanged_buffers(self) -> None:
-        """Their values tell, since batch norm and `.data` write to a buffer without giving it a new version."""
+        """Drop the copies of the buffers that still have the same values.
+
+        Versions would not tell, since batch norm and `.data` write to a buffer without giving it a new version.
+        """
         self._buffers = [(buffer, copy) for buffer, copy in self._buffers if not torch.equal(buffer, copy)]
 
     def restore(self) -> None:

@@ -15,11 +15,14 @@ WIDENING = 2  # A head has at least this many times as many outputs as inputs.
 
 @dataclass(frozen=True)
 class Structure:
+    """The parts of a model that `remat.compile` treats differently."""
+
     blocks: list[nn.Module]
     head: nn.Linear | None
-    top: nn.Module  # Its forward runs the blocks and then the head. It is the model, less any wrappers such as PEFT's.
+    # The top's forward runs the blocks and then the head. It is the model without any wrappers, such as PEFT's.
+    top: nn.Module
     backbones: list[nn.Module]  # These lie between the top and the blocks, the outermost first.
-    top_has_loop: bool  # The top calls blocks itself, so no graph break can part them from its head.
+    top_has_loop: bool  # If the top calls the blocks itself, no graph break can part them from its head.
 
 
 def structure_of(model: nn.Module) -> Structure:
@@ -62,7 +65,7 @@ def kind_of(block: nn.Module) -> Hashable:
 
 
 def _uses_of_parameters(module: nn.Module) -> int:
-    """A head whose weight is the embedding's counts too."""
+    """Count a module's parameters once for each use, so that a head which shares the embedding's weight counts too."""
     return len(list(module.named_parameters(remove_duplicate=False)))
 
 
@@ -73,13 +76,13 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _could_be_a_block(module: nn.Module) -> bool:
-    """One of torch's single layers leaves nothing to recompute."""
+    """Return whether a module has parameters and is more than one torch layer, which leaves nothing to recompute."""
     is_one_layer = type(module).__module__.startswith("torch.nn") and not any(True for _ in module.children())
     return not is_one_layer and any(True for _ in module.parameters())
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost ones. They are the members of a list, or have numbered names such as `block1`."""
+    """Yield the outermost repeated blocks. They are the members of a list, or have numbered names such as `block1`."""
     numbered = (unwrapped(child) for name, child in module.named_children() if re.search(r"\d$", name))
     found = _members(module) if isinstance(module, LISTS) else (m for m in numbered if not isinstance(m, LISTS))
     siblings = list(filter(_could_be_a_block, found))
