@@ -1,5 +1,7 @@
-"""What the autograd node of a compiled call finds out before it runs: whether the weights that it recomputes from are
-as they were, and which gradients come only from outputs that the loss has left unused.
+"""The hooks that run before the backward of a compiled call.
+
+They check that the weights which the backward recomputes from are as they were, and find the gradients that come only
+from outputs which the loss has left unused.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +20,8 @@ from remat.adapter.leaf_hooks import skip_hooks_without_a_gradient
 from remat.runtime.fingerprints import Fingerprint
 from remat.runtime.gates import Backward, look_through
 
-UNUSED = "remat_unused_gradients"  # an attribute of a node, from its hook until it runs
+# A hook leaves the unused gradients' positions in this attribute of a node, until the node runs.
+UNUSED = "remat_unused_gradients"
 # CUDA prints at most 255 characters of a failed assertion.
 WEIGHT_CHANGED = (
     "A weight that remat recomputes from was modified by an inplace operation after the forward, such as a write to "
@@ -28,10 +31,12 @@ WEIGHT_CHANGED = (
 
 @dataclass
 class NodeHooks:
-    """Adds those hooks to the node of each call of one graph."""
+    """Adds the hooks to the autograd node of each call of one graph."""
 
-    outputs_behind: Mapping[int, frozenset[int]]  # for each gradient, by its position among the backward's results
-    inputs: Mapping[int, int] | None  # the node's input for each such position, if some gradients come in parts
+    # This maps each gradient's position among the backward's results to the outputs that the gradient comes from.
+    outputs_behind: Mapping[int, frozenset[int]]
+    # This maps the same positions to the node's inputs. It is None unless a subclass's gradient comes in parts.
+    inputs: Mapping[int, int] | None
     weights_have_passed: bool = False
 
     def add_to(self, node: Node, fingerprints: list[Fingerprint]) -> None:
@@ -40,7 +45,11 @@ class NodeHooks:
             node.register_prehook(partial(self._check_weights, fingerprints))
 
     def fingerprints(self, args: Sequence[Any], positions: Sequence[int]) -> list[Fingerprint]:
-        """The second is of the frozen weights, if there are hooks that could update those during the backward."""
+        """Return the fingerprints of the weights at these positions among a call's arguments.
+
+        If parameters have hooks, which could update the frozen weights during the backward, those weights get a second
+        fingerprint of their own. That one is checked again as the backward ends.
+        """
         weights = [args[position] for position in positions]
         has_hooks = any(autograd.hooks_of(arg) for arg in args if isinstance(arg, torch.Tensor))
         frozen = [Fingerprint(weight for weight in weights if not weight.requires_grad)] if has_hooks else []
@@ -56,7 +65,7 @@ class NodeHooks:
             autograd.at_end_of_backward(partial(frozen.require_unchanged, WEIGHT_CHANGED, may_wait))
         self.weights_have_passed = True
         if not autograd.graph_is_retained():
-            fingerprints.clear()  # a loss that the caller keeps must not keep the weights
+            fingerprints.clear()  # A loss that the caller keeps must not keep the weights alive.
 
     def _before_backward(self, tangents: Sequence[torch.Tensor | None]) -> None:
         self._find_unused_gradients(tangents)
@@ -64,7 +73,10 @@ class NodeHooks:
             _refuse_second_derivatives(node)
 
     def _find_unused_gradients(self, tangents: Sequence[torch.Tensor | None]) -> None:
-        """Only a hook can tell, since the node itself is given zeros in place of None."""
+        """Find the gradients that come only from unused outputs, and have the node give None for them.
+
+        Only a hook can tell which outputs are unused, since the node itself is given zeros in place of None.
+        """
         absent = {number for number, tangent in enumerate(tangents) if tangent is None}
         if not absent or torch.compiler.is_compiling() or not (node := autograd.running_node()):
             return
@@ -94,7 +106,10 @@ class _NotDifferentiable(torch.autograd.Function):
 
 
 def _refuse_second_derivatives(node: Node) -> None:
-    """A gradient has to depend on the leaves behind it, or autograd would take its derivative for zero."""
+    """Make it an error to differentiate the gradients that this node gives.
+
+    Each gradient is made to depend on the leaves behind it, or autograd would take its derivative for zero.
+    """
     leaves = autograd.leaves_under([GradientEdge(node, 0)])
 
     def tie(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
@@ -106,7 +121,7 @@ def _refuse_second_derivatives(node: Node) -> None:
 
 
 def without_unused_gradients(backward: Boxed) -> Boxed:
-    """Returns what the running node is to call: a backward that gives None for the gradients that its hook found."""
+    """Return a version of `backward` that gives None for the gradients that the running node's hook found unused."""
     node = autograd.running_node()
     unused = getattr(node, "__dict__", {}).pop(UNUSED, None)
     return partial(_dropping, backward, unused) if unused else backward

@@ -4,8 +4,9 @@ import torch
 
 aten = torch.ops.aten
 
-# It writes to `table`, and yet its schema declares only a view, so that whatever reads the sum depends on the op and
-# nothing else has to keep its order. That is sound only if nothing else reads `table`, which the pass makes sure of.
+# The op writes to `table`, and yet its schema declares only a view, so that whatever reads the sum depends on the op
+# and nothing else has to keep its order. That is sound only if nothing else reads `table`, which the pass that adds the
+# op makes sure of.
 _library = torch.library.Library("remat", "FRAGMENT")
 _library.define(
     "add_rows(Tensor(a) table, Tensor rows, Tensor indices, Tensor? mask, int padding_idx, bool scale_grad_by_freq) "
@@ -22,10 +23,10 @@ def _add_rows(
     padding_idx: int,
     scale_grad_by_freq: bool,
 ) -> torch.Tensor:
-    """Sums the rows of each index in their own dtype. Each sum is rounded once, and added once.
+    """Add `rows` to `table` at `indices`. The rows of an index are summed in their own dtype, and rounded once.
 
-    An index is renumbered to its first place in sorted order, so ATen's own kernel takes the sums, in its own order,
-    in a buffer with a row for each token. No size depends on the data.
+    An index is renumbered to its first place in sorted order, so ATen's own kernel takes the sums, in its own order, in
+    a buffer with a row for each token. No size depends on the data.
     """
     count, indices = indices.numel(), indices.reshape(-1).long()
     # As in a scatter, a negative index counts from the end. One that is masked may be anything.

@@ -13,18 +13,26 @@ from remat.errors import RematError
 
 # A tensor's words are summed in this many columns. As it is a prime, the rows of a matrix fall on different columns.
 COLUMNS = 509
-MULTIPLIER = 0x9E3779B1  # of the sums so far. It is odd, so it loses no bit, and the order of the tensors counts.
+# The sums so far are multiplied by this before each tensor, so that the order of the tensors counts. It is odd, so the
+# multiplication loses no bit.
+MULTIPLIER = 0x9E3779B1
 
 
 class Fingerprint:
-    """It keeps the tensors, and takes no memory on their device. Making it never waits for the device."""
+    """A checksum of some tensors, which can tell later whether they have changed.
+
+    It keeps the tensors alive, and takes no memory on their device. Making it never waits for the device.
+    """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self.tensors = list(tensors)
         self.sums = {device: sums.to("cpu", non_blocking=True) for device, sums in _sums(self.tensors).items()}
 
     def require_unchanged(self, message: str, may_wait: bool = True) -> None:
-        """Unless it `may_wait` for a GPU, a change fails an assertion there, before any later kernel runs."""
+        """Raise if any of the tensors has changed.
+
+        If `may_wait` is false, a change on a GPU fails an assertion there instead, before any later kernel runs.
+        """
         if (now := _sums(self.tensors)).keys() != self.sums.keys():
             raise RematError(message)
         for device, sums in now.items():
@@ -35,7 +43,7 @@ class Fingerprint:
 
 
 def _sums(tensors: Iterable[torch.Tensor]) -> dict[torch.device, torch.Tensor]:
-    """Integer sums wrap around, so they are exact in any order."""
+    """Return the checksums of the tensors on each device. Integer sums wrap around, so they are exact in any order."""
     by_device = defaultdict(list)
     for part in (part for tensor in tensors for part in plain_parts(tensor)):
         if not (is_fake(part) or part.is_meta) and part.numel():

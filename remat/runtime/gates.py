@@ -1,8 +1,9 @@
 """Lets a compiled backward hand its gradients to autograd a few at a time.
 
 To autograd a compiled backward is one node, whose gradients all leave as it returns. So the inputs that have gradients
-go through *gates* on their way into the forward, one for each segment and one for all the rest. The backward is a
-generator. Its own node only starts it, and each gate then runs it on and returns its segment's gradients.
+go through *gates* on their way into the forward. A gate is an autograd node for one *segment*, a group of gradients
+that are finished together, and one more gate takes all the rest. The backward is a generator. Its own node only starts
+it, and each gate then runs it on and returns its segment's gradients.
 """
 
 import weakref
@@ -16,7 +17,7 @@ from torch.autograd.graph import Node
 from remat.adapter import aot, autograd
 from remat.adapter.dynamo import untraced
 
-# Yields gradients by their positions among its results, and returns its results with None in their places.
+# A backward yields gradients by their positions among its results, and returns the results with None in their places.
 Backward = Generator[dict[int, torch.Tensor], None, Sequence[Any]]
 
 
@@ -29,6 +30,7 @@ class _Run:
         self.arrived: dict[int, Any] = {}
 
     def take(self, positions: Sequence[int], to_the_end: bool = False) -> list[Any]:
+        """Run the backward on until the gradients at these positions have arrived, or to its end, and return them."""
         # The graph has its casts. A caller's autocast around backward() must not add more.
         with self._on_its_device(), aot.autocast_off(), torch.no_grad():
             while self.backward and (to_the_end or not all(position in self.arrived for position in positions)):
@@ -40,18 +42,18 @@ class _Run:
                         None,
                     )
                 self.arrived |= handed
-                handed.clear()  # autograd copies a gradient that anything else refers to
+                handed.clear()  # Autograd copies a gradient that anything else refers to.
         return [self.arrived.pop(position, None) for position in positions]
 
     def finish(self) -> None:
-        """`autograd.grad` leaves out the gates that it does not need, but the backward may have effects."""
+        """Run the rest of the backward, which may have effects. `autograd.grad` skips gates that it does not need."""
         with self._on_its_device(), aot.autocast_off(), torch.no_grad():
             for handed in self.backward or ():
                 handed.clear()
         self.backward = None
 
     def _on_its_device(self) -> Any:
-        """Inductor's code sets the current device as it starts, and puts the old one back as it ends or is closed."""
+        """Return a context that makes the backward's device the current one, and then puts the old one back."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def __del__(self) -> None:
@@ -69,9 +71,15 @@ class _GatedCall:
 
 
 class Gate(torch.autograd.Function):
+    """An autograd node that returns one segment's gradients as soon as the compiled backward has finished them."""
+
     @staticmethod
     def forward(ctx: Any, call: _GatedCall, positions: Sequence[int], *tensors: Any) -> tuple[torch.Tensor, ...]:
-        """After the segment's inputs comes the next gate's last, empty output, so that autograd runs this one first."""
+        """Return aliases of a segment's inputs, and an empty tensor.
+
+        The last of `tensors` is the next gate's empty tensor, so that autograd runs this gate before that one. It is
+        None for the last gate.
+        """
         ctx.remat_call, ctx.positions, ctx.is_last = call, positions, tensors[-1] is None
         ctx.set_materialize_grads(False)
         return *(tensor.detach() for tensor in tensors[:-1]), tensors[0].new_empty(0)
@@ -84,7 +92,10 @@ class Gate(torch.autograd.Function):
 
 
 def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) -> Callable[..., Any]:
-    """Each segment maps the positions of its gradients to those of their inputs."""
+    """Wrap `forward` so that its inputs pass through a gate for each segment.
+
+    A segment maps the positions of its gradients to the positions of their inputs.
+    """
     last_first = [(tuple(segment), tuple(segment.values())) for segment in reversed(segments)]
 
     def call(*args: Any) -> Any:
@@ -101,13 +112,14 @@ def gated(forward: Callable[..., Any], segments: Sequence[Mapping[int, int]]) ->
 
 
 def through_gates(backward: Backward, call: _GatedCall | None, count: int) -> list[Any]:
-    """The `count` results of a backward's own node: None, if the gates of a `call` will deliver them.
+    """Return the `count` results of a backward's own node, which are all None if the gates of `call` deliver them.
 
-    For a second derivative, AOTAutograd has to see the gradients, to raise its error if they are differentiated.
+    For a second derivative no gates are used, since AOTAutograd has to see the gradients to raise its error if they are
+    differentiated.
     """
     if call is None or autograd.in_a_forward() or torch.is_grad_enabled():
         return _all_at_once(backward)
-    next(backward)  # up to its first op
+    next(backward)  # This runs the backward only up to its first op.
     run = call.runs[autograd.backward_id()] = _Run(backward, call.device)
     autograd.at_end_of_backward(run.finish)
     return [None] * count
@@ -128,7 +140,7 @@ def is_gate(node: Node | None) -> bool:
 
 
 def look_through(node: Node | None) -> tuple[list[Node | None], _GatedCall | None]:
-    """Where the gradients of a node's inputs go, in their order; and whose gates they pass on the way, if any."""
+    """Return the nodes that a node's gradients go to beyond any gates, and the call that has those gates, if any."""
     sources, call, beyond = [], None, {}
     for source, number in node.next_functions if node else ():
         if source and hasattr(source, "remat_call"):

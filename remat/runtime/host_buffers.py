@@ -19,7 +19,7 @@ from remat.errors import RematError
 from remat.util.host_memory import host_limits
 from remat.util.units import size_text
 
-ALIGNMENT = 512  # bytes, as in the GPU's allocator
+ALIGNMENT = 512  # Sizes are rounded up to this many bytes, as in the GPU's allocator.
 # Pinned pages cannot be swapped or moved, so the ranks on a machine together pin at most this share of its memory.
 MOST_PINNED_SHARE = 0.5
 
@@ -28,10 +28,10 @@ class _Segment:
     def __init__(self, size: int) -> None:
         self.size, self.pages, self.is_pinned = size, mmap.mmap(-1, size), False
         self.address = torch.frombuffer(self.pages, dtype=torch.uint8).data_ptr()
-        self.in_use: dict[int, int] = {}  # The end of each buffer, by its start.
+        self.in_use: dict[int, int] = {}  # This maps the start of each buffer to its end.
 
     def gaps(self) -> Iterator[tuple[int, int]]:
-        """The size and the start of each stretch that no buffer has."""
+        """Yield the size and the start of each stretch that no buffer occupies."""
         free_from = 0
         for start, end in [*sorted(self.in_use.copy().items()), (self.size, self.size)]:
             yield start - free_from, free_from
@@ -39,14 +39,14 @@ class _Segment:
 
 
 class HostBuffers:
-    """For the copies of one stream. Since those run in order, memory may be used again while some are in flight."""
+    """Allocates host memory for one stream's copies. They run in order, so memory can be reused while some run."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream, self._segments, self._lock = stream, list[_Segment](), threading.Lock()
-        self._most_pinned = math.inf  # until the system has refused
+        self._most_pinned = math.inf  # There is no limit until the system refuses to pin more.
 
     def empty_like(self, value: torch.Tensor) -> torch.Tensor:
-        """Its memory is free again once its storage is gone."""
+        """Return a tensor like `value` on the host. Its memory is free again once its storage is gone."""
         size = -(-value.nbytes // ALIGNMENT) * ALIGNMENT
         with self._lock:
             segment, start = self._best_fit(size) or (self._new_segment(size), 0)
@@ -82,7 +82,7 @@ class HostBuffers:
         return segment
 
     def _release_unused(self, size: int) -> None:
-        """Sizes have grown, so the largest unused segments, up to that size in all, make way for the new one."""
+        """Free the largest unused segments, up to about `size` bytes in all. They are too small for the new request."""
         for segment in sorted((each for each in self._segments if not each.in_use), key=lambda each: -each.size):
             if size > 0:
                 size -= segment.size

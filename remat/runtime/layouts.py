@@ -6,7 +6,7 @@ import torch
 
 
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """The stride of a dimension with one element means nothing, so no copy is made for that."""
+    """Return the tensor with these strides, copying it only if they differ for a dimension of several elements."""
     dimensions = list(zip(tensor.shape, tensor.stride(), strides))
     if not tensor.numel() or all(size == 1 or found == wanted for size, found, wanted in dimensions):
         return tensor

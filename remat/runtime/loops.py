@@ -1,4 +1,4 @@
-"""The op that runs a region's body on one tile after another."""
+"""The op that runs a tiled part of a graph, its *body*, on one tile after another."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,25 +10,30 @@ import torch
 
 
 class Cut(NamedTuple):
-    """Where the tiles lie in a tensor. The first also takes `lead` positions before them, and the last all the rest."""
+    """Where the tiles lie along one dimension of a tensor.
+
+    The first tile also takes the `lead` elements before it, and the last tile takes all that come after it.
+    """
 
     dim: int
     lead: int
-    step: int = 1  # The dimension has this many elements to a position.
+    step: int = 1  # The dimension has this many elements for each position along the tiled axis.
 
 
 class Result(NamedTuple):
+    """Describes one tensor that a loop over tiles returns."""
+
     dtype: torch.dtype
     device: torch.device
-    order: tuple[int, ...]  # of its dimensions in memory
-    cut: Cut | None  # None for a sum over the tiles, which the body takes as an input and adds to in place
-    start: float = 0  # of that sum, or of a maximum or a minimum
+    order: tuple[int, ...]  # This is the order of its dimensions in memory.
+    cut: Cut | None  # This is None for a sum over the tiles, which the body takes as an input and adds to in place.
+    start: float = 0  # Such a sum, or a maximum or a minimum over the tiles, starts from this value.
 
 
 class TilePosition(NamedTuple):
-    """All that the sizes of a tile depend on, and so which body it runs."""
+    """The facts about a tile's place that decide its sizes, and so which body it runs."""
 
-    is_long: bool  # it has one position of the remainder
+    is_long: bool  # The length does not divide evenly, and this tile is one position longer than the short ones.
     is_first: bool
     is_last: bool
 
@@ -39,9 +44,12 @@ def positions_of(length: int, count: int) -> list[TilePosition]:
 
 @dataclass(frozen=True)
 class TileLoop:
-    """A body takes the graph's symbols, the inputs and the sums, and gives its part of each result."""
+    """A loop over tiles, with a body for each kind of tile.
 
-    inputs: tuple[Cut | None, ...]  # None for one that every tile reads whole
+    A body takes the graph's symbols, the inputs and the sums, and gives its part of each result.
+    """
+
+    inputs: tuple[Cut | None, ...]  # An input that every tile reads whole has None.
     results: tuple[Result, ...]
     count: int = 0
     bodies: Mapping[TilePosition, Callable[[list[Any]], Sequence[torch.Tensor]]] = field(
@@ -49,7 +57,7 @@ class TileLoop:
     )
 
     def registered(self) -> str:
-        """Return the key by which an FX graph calls it. A schedule calls `run` itself."""
+        """Register the loop, and return the key by which an FX graph calls it. A schedule calls `run` directly."""
         key = f"{self} {id(self.bodies) if self.bodies else ''}"
         LOOPS[key] = self
         return key

@@ -1,5 +1,7 @@
-"""Tells which inputs of a call overlap in memory. A graph that writes to one is right only for the overlaps that it was
-traced with, and Dynamo has no guard on those.
+"""Tells which inputs of a call overlap in memory.
+
+A graph that writes to an input is right only for the overlaps that it was traced with, and Dynamo has no guard on
+those.
 """
 
 from collections import defaultdict
@@ -22,7 +24,7 @@ CHANGED = (
 
 
 def overlaps(inputs: Sequence[Any], written: Collection[int]) -> list[tuple[int, int, int, int]]:
-    """Returns the positions and the offsets of each two inputs that overlap, if one of them is `written` to."""
+    """Return the positions and byte offsets of each two inputs that overlap, if one of the two is `written` to."""
     found = []
     for group in _sharing_a_storage(inputs):
         pairs = combinations(group, 2) if any(position in written for position, _ in group) else ()
@@ -50,7 +52,10 @@ def _bytes_of(tensor: torch.Tensor) -> tuple[int, int]:
 def guard_overlaps(
     compiled: Callable[..., Any], module: torch.fx.GraphModule, inputs: Sequence[Any], written: set[int]
 ) -> Callable[..., Any]:
-    """Has Dynamo compile the frame again for inputs that overlap otherwise than these do."""
+    """Have Dynamo compile the frame again for inputs that do not overlap as these do, and return what to call.
+
+    Where no guard can be added, the returned function raises for such inputs instead.
+    """
     if not written:
         return compiled
     # AOTAutograd merges inputs that overlap into one, which does not tell which of them is written to.

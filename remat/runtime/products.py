@@ -10,10 +10,10 @@ from remat.adapter.autograd import graph_is_retained
 
 aten = torch.ops.aten
 
-IN_PLACE: dict[Any, Any] = {}  # by the plain op
+IN_PLACE: dict[Any, Any] = {}  # This maps each plain op to its version that works in place.
 
-# Each writes to `total`, and yet declares only a view, so that whatever reads the sum depends on the op and nothing
-# else has to keep its order. That is sound only if nothing else reads `total`.
+# Each of these ops writes to `total`, and yet declares only a view, so that whatever reads the sum depends on the op
+# and nothing else has to keep its order. That is sound only if nothing else reads `total`.
 _library = torch.library.Library("remat", "FRAGMENT")
 
 
@@ -57,7 +57,7 @@ IN_PLACE[ADDMM_IN_FP32] = _define_in_place("add_product", "Tensor left, Tensor r
 
 
 def _scale(gradient: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    """For a saved gradient that nothing else reads, unless the backward is to run again."""
+    """Scale a saved gradient that nothing else reads. This is done in place, unless the backward may run again."""
     return gradient * factor if graph_is_retained() else aten.alias(gradient.mul_(factor))
 
 

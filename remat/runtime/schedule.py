@@ -18,15 +18,18 @@ FREED = (
 
 @dataclass(eq=False)
 class Schedule:
+    """The forward and the backward of one plan, and what their caller has to know of the saved values."""
+
     forward: Callable[[list[Any]], tuple[list[Any], list[Any]]]  # It returns the outputs and the saved values.
-    # Given whether the saved values are to be left as they are and whether to yield gradients as they are finished,
-    # this returns a function of the saved values and the tangents.
+    # This returns a function of the saved values and the outputs' gradients. Its two arguments say whether that
+    # function has to leave the saved values as they are, and whether it yields gradients as they are finished.
     backward: Callable[[bool, bool], Callable[[list[Any], list[Any]], Any]]
     saved: Sequence[str]  # These are the names of the saved values.
     tensors: Sequence[int]  # Saved-tensor hooks see the values at these positions.
     shared: Sequence[int]  # The caller has the values at these positions too, so it could write to them.
     weights: Sequence[int]  # The backward recomputes from these arguments, which eager's would not read.
-    spare: Mapping[str, int]  # Another plan could recompute from copies of these small inputs.
+    # Another plan could recompute from copies of these small inputs. Each name maps to the input's position.
+    spare: Mapping[str, int]
     originals: frozenset[str]  # These saved values are the caller's own tensors, and not copies.
     found_sizes: Mapping[Any, int]  # The saved values at these positions are the sizes that depended on data.
 
@@ -48,7 +51,11 @@ def _is_strided(tensor: torch.Tensor) -> bool:
 
 
 class SavedValues:
-    """Autograd holds those that it has to. The others are held here, where they can be dropped one by one."""
+    """The values that one call has saved for its backward.
+
+    Autograd holds those at the positions `for_autograd`. The others are held here, where they can be dropped one by
+    one.
+    """
 
     __slots__ = ("_held", "_holder", "_strides", "_values", "names")
 

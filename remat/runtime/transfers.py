@@ -33,8 +33,9 @@ for _schema in (
 # Inductor gives the forward's results their traced strides. If `store` made others, it would copy its result in memory.
 _library.define("store(Tensor value, str destination) -> Tensor", tags=[torch.Tag.needs_fixed_stride_order])
 
-_waits: dict[int, Callable[[], object]] = {}  # for each copy in flight, by the address that it writes to
-_mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # by their address
+# This maps the address that each copy in flight writes to, to a function that waits for the copy.
+_waits: dict[int, Callable[[], object]] = {}
+_mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # The mapped files are found by address.
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -49,7 +50,7 @@ def check_destination(destination: str, device_type: str) -> None:
 
 
 def _write_file(data: bytes | memoryview, directory: str) -> mmap.mmap:
-    """A mapping of a file that never has a name, so that the system deletes it however the process ends."""
+    """Write to a file and return its mapping. It has no name, so the system deletes it however the process ends."""
     try:
         Path(directory).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=directory) as file:
@@ -100,12 +101,12 @@ def _finish_copy(target: torch.Tensor) -> torch.Tensor:
 
 def _wait_store(stored: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.is_cuda and has_saved_tensor_hooks():
-        _side_stream(value.device).synchronize()  # a hook may read the offloaded tensor on the CPU
+        _side_stream(value.device).synchronize()  # A hook may read the offloaded tensor on the CPU.
     return _finish_copy(stored)
 
 
 def _store(value: torch.Tensor, destination: str) -> torch.Tensor:
-    """Gives a CPU tensor, pinned or mapped from a file, which autograd then frees like any saved tensor."""
+    """Copy a value to a CPU tensor, pinned or mapped from a file, which is then freed like any saved tensor."""
     if not value.numel():
         return torch.empty_like(value, device="cpu")
     if destination == HOST:
@@ -122,20 +123,21 @@ def _store(value: torch.Tensor, destination: str) -> torch.Tensor:
 
 def _load(stored: torch.Tensor, device: torch.device) -> torch.Tensor:
     value = _start_copy(torch.empty_like(stored, device=device), stored)
-    if (mapped := _mappings.get(stored.data_ptr())) and hasattr(mapped, "madvise"):  # Windows has none
-        mapped.madvise(mmap.MADV_DONTNEED)  # or the pages that were read stay resident until the value's last load
+    if (mapped := _mappings.get(stored.data_ptr())) and hasattr(mapped, "madvise"):  # Windows has no madvise.
+        # Otherwise the pages that were read would stay resident until the value's last load.
+        mapped.madvise(mmap.MADV_DONTNEED)
         give_back_free_pages(device)
     return value
 
 
 def give_back_free_pages(device: torch.device) -> None:
-    """glibc keeps the pages of freed tensors, so offloading from a CPU would leave the process as large as before."""
+    """Return freed pages to the system. glibc keeps them, so offloading from a CPU would not shrink the process."""
     if _GLIBC and device.type == "cpu":
         _GLIBC.malloc_trim(0)
 
 
 def _snapshot(value: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, so that every view that worked on the value works on it."""
+    """Return a copy with the same strides, so that every view that works on the value works on the copy."""
     copied = value.new_empty_strided(value.shape, value.stride())
     span = copied.untyped_storage().nbytes() // value.itemsize
     copied.as_strided((span,), (1,)).copy_(value.as_strided((span,), (1,)))

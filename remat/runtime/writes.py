@@ -1,4 +1,4 @@
-"""Writes to a part of a tensor that copy only that tensor. ATen's copy the whole storage that it is a view of."""
+"""Ops that replace a part of a tensor, and copy only that tensor. ATen's copy the whole storage that it views."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,13 +9,14 @@ import torch
 from remat.adapter.ops import op_name, signature
 
 aten = torch.ops.aten
-# The ops that give a copy of a tensor with one view of it replaced, each with the op that takes that view.
+# Each of these ops gives a copy of a tensor with one view of it replaced, and maps to the op that takes that view.
 VIEW_OF: dict[Any, Any] = {
     aten.select_scatter.default: aten.select.int,
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.diagonal_scatter.default: aten.diagonal.default,
 }
-COMPACT: dict[Any, Any] = {}  # for each of those and for `copy`, an op with the same values and strides, at offset 0
+# This maps each of those ops, and `copy`, to an op whose result has the same values and strides, at offset 0.
+COMPACT: dict[Any, Any] = {}
 
 _library = torch.library.Library("remat", "FRAGMENT")
 

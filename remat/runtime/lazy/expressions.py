@@ -1,4 +1,4 @@
-"""How a lazy tensor is made from real ones, and the source of a Python function that makes it so."""
+"""Describes how a lazy tensor is made from real ones, and writes the source of a Python function that makes it."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ class RealOperand:
 
     @property
     def is_as_it_was(self) -> bool:
-        """This is false after `requires_grad_` or an assignment to `.data`, which change no version."""
+        """Return False after `requires_grad_` or an assignment to `.data`, neither of which changes the version."""
         return _state_of(self.tensor) == self.state
 
     def detached(self) -> "RealOperand":
@@ -50,9 +50,10 @@ class Watch:
 
 @dataclass(eq=False)
 class Expression:
-    """One call. Its arguments hold other expressions, operands, numbers and constants."""
+    """One recorded call. Its arguments hold other expressions, real tensors, numbers and constants."""
 
-    function: str | Callable[..., Any]  # This is the code that names one of torch's, or else a model's head.
+    # This is the code that names one of torch's functions or methods, or else the function of a model's head.
+    function: str | Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     autocast: Autocast
@@ -65,11 +66,11 @@ class Expression:
 
     @cached_property
     def size(self) -> int:
-        """This many calls compute it, if no result is used twice."""
+        """Return how many calls compute the expression, if no result is used twice."""
         return 1 + sum(leaf.size for leaf in self.leaves if isinstance(leaf, Expression))
 
     def in_order(self) -> list["Expression"]:
-        """Return it after all that it is made from."""
+        """Return the expressions that this one is made from, each after its own operands, and this one last."""
         inner = (each for leaf in self.leaves if isinstance(leaf, Expression) for each in leaf.in_order())
         return [*dict.fromkeys(inner), self]
 
@@ -98,7 +99,10 @@ def can_be_written(leaf: object) -> bool:
 
 
 class Source(NamedTuple):
-    """Numbers are arguments of the function, so a length or a temperature that changes leaves the text the same."""
+    """The text of a function that computes an expression, and the heads that it calls.
+
+    Numbers are arguments of the function, so a length or a temperature that changes leaves the text the same.
+    """
 
     text: str
     heads: tuple[Callable[..., Any], ...]

@@ -1,4 +1,4 @@
-"""The functions and methods of torch that are recorded. None of them draws numbers or writes to an operand."""
+"""Lists the functions of torch that are recorded on a lazy output. None draws numbers or writes to an operand."""
 
 from types import ModuleType
 from typing import Any
@@ -32,7 +32,7 @@ NAMESPACES: tuple[ModuleType, ...] = (torch, F, torch.special, torch.linalg)
 
 
 def _named(names: str) -> dict[Any, str]:
-    """Return each function of one of these names, with the code that calls it. That of a method starts with a dot."""
+    """Map each of torch's functions with one of these names to the code that calls it. A method's starts with a dot."""
     found: dict[Any, str] = {}
     for name in names.split():
         found |= {getattr(module, name, None): f"{module.__name__}.{name}" for module in NAMESPACES}

@@ -12,9 +12,10 @@ Results = Sequence[torch.Tensor]
 
 
 class _EitherWay(torch.autograd.Function):
-    """The gradient goes to the tiled graph, unless the caller has since asked for that of a lazy tensor.
+    """Sends a gradient to the tiled graph, unless the caller has since asked for the gradient of a lazy tensor.
 
-    It then goes through the last op as eager would run it, and from there through the lazy tensors' own nodes.
+    The gradient then goes through the last op as eager would run it, and from there through the lazy tensors' own
+    nodes.
     """
 
     @staticmethod
@@ -45,7 +46,10 @@ class _EitherWay(torch.autograd.Function):
 
 
 def connected(results: Results, op: Callable[[Results], Results], operands: Results, watches: list[Watch]) -> Results:
-    """`op` would give the same results from the operands, some of which are lazy."""
+    """Return a tiled graph's results, made to depend on `operands` too, some of which are lazy.
+
+    `op` would give the same results from those operands.
+    """
     trained = [number for number, result in enumerate(results) if result.requires_grad]
     if not trained:
         return results

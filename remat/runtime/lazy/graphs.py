@@ -18,7 +18,7 @@ class RecordedGraphs:
         self.compiled: dict[Source, Callable[..., Any] | None] = {}
 
     def run(self, source: Source, arguments: list[Any]) -> Any:
-        """Return None if the function is not compiled."""
+        """Call the compiled function of `source`. Return None if it has a graph break, or too many are compiled."""
         if source not in self.compiled and len(self.compiled) < MOST_FUNCTIONS:
             self.compiled[source] = torch.compile(source.function(len(self.compiled)), backend=self.backend)
         if not (compiled := self.compiled.get(source)):

@@ -1,4 +1,4 @@
-"""Outputs that a graph leaves out, and that are computed from its narrow values if they are read."""
+"""Outputs that a graph leaves out, and that are computed from smaller values if they are read."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,12 +18,16 @@ from remat.runtime.schedule import FREED
 
 @dataclass(frozen=True)
 class LazyOutput:
-    """Sources and sizes go by their positions among the graph's arguments followed by its results."""
+    """Describes how to compute one output that a graph leaves out.
 
-    position: int  # among the outputs that the caller expects
-    function: Callable[..., torch.Tensor]  # of the sources
+    Its sources and its changing sizes are given by their positions in a list of the graph's arguments followed by its
+    results.
+    """
+
+    position: int  # This is its place among the outputs that the caller expects.
+    function: Callable[..., torch.Tensor]  # This computes the output from its sources.
     sources: tuple[int, ...]
-    shape: tuple[int, ...]  # the position of each size that changes is given as its complement, ~position
+    shape: tuple[int, ...]  # A size that changes is given as the complement of its position, ~position.
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
@@ -57,7 +61,7 @@ class _Lazy(torch.autograd.Function):
         needed, unchanged = ctx.needs_input_grad[3:], ctx.sources
         if not autograd.graph_is_retained():
             ctx.sources = None  # A loss that is kept for a log would keep the head's input too.
-        if gradient is None:  # A tiled graph has taken it.
+        if gradient is None:  # The gradient has gone to a tiled graph instead.
             return (None,) * len(ctx.needs_input_grad)
         if unchanged is None:
             raise RuntimeError(FREED)
@@ -72,7 +76,10 @@ class _Lazy(torch.autograd.Function):
 def with_lazy_outputs(
     compiled: Callable[..., Any], lazy: Sequence[LazyOutput], count: int, run: Callable[[Source, list[Any]], Any]
 ) -> Callable[..., Any]:
-    """The caller expects `count` outputs. `run` compiles and calls the ops that it goes on to apply to a lazy one."""
+    """Wrap a compiled graph so that it returns all `count` outputs that its caller expects, some of them lazy.
+
+    `run` compiles and calls the ops that the caller goes on to apply to a lazy output.
+    """
 
     def call(*args: Any) -> list[Any]:
         results = compiled(*args)

@@ -1,4 +1,7 @@
-"""Records the ops that the caller applies to a lazy output. One with a narrow result runs them all as one graph."""
+"""Records the ops that the caller applies to a lazy output.
+
+An op with a *narrow* result, such as a loss, runs the head and all the recorded ops as one compiled graph.
+"""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,23 +22,27 @@ from remat.runtime.lazy.sources import Sources
 
 NARROWING = 8  # A narrow result has at most an eighth of the output's elements.
 COPIED_SHARE = 1 / 16  # An operand of up to this share of the output's bytes is copied, so the caller may edit it.
-MOST_CALLS = 64  # This many make one lazy tensor at most.
-MOST_GRAPHS = 8  # Each computes the head again, so after this many it is faster to read the output.
+MOST_CALLS = 64  # A lazy tensor is made by at most this many recorded calls.
+MOST_GRAPHS = 8  # Each graph computes the head again, so after this many it is faster to read the output.
 
 
 @dataclass(eq=False)
 class Origin:
-    """One output of one call, which its lazy tensors share."""
+    """The lazy output of one call, which is shared by all the lazy tensors that are made from it."""
 
     elements: int
     bytes: int
     run: Callable[[Source, list[Any]], Any]  # This returns None if the function cannot be compiled.
     on_read: Callable[[], None]
+    # This many compiled graphs have run on the output so far.
     graphs: int = 0
 
 
 class RecordingTensor(LazyTensor):
-    """Every op also runs on it as usual, with lazy results, so autograd has the graph that eager would have."""
+    """A lazy tensor that records the ops which are applied to it.
+
+    Every op also runs on it as usual, with lazy results, so autograd has the graph that eager would have.
+    """
 
     origin: Origin
     expression: Expression | None = None
@@ -48,7 +55,10 @@ class RecordingTensor(LazyTensor):
             self.origin, self.recorded_node = origin, self.grad_fn
 
     def is_followed(self) -> bool:
-        """Return whether its expression still says what it is. A custom Function or `detach_` gives it another node."""
+        """Return whether the tensor's expression still describes it.
+
+        It does not once the tensor is computed, or once a custom Function or `detach_` has given it another node.
+        """
         has_its_node = self.grad_fn is self.recorded_node and self.requires_grad == (self.grad_fn is not None)
         return self.expression is not None and has_its_node and not self.is_computed()
 
@@ -120,9 +130,10 @@ def _is_plain(leaf: Any) -> bool:
 
 
 def _results_on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """Return none if the shapes depend on data, if the op is wrong, or if it is a narrow view.
+    """Return an op's results on meta tensors, or no results if the op cannot be recorded.
 
-    The real op then runs, and raises its own error. A view has to share the memory of its base, so it is a read.
+    It cannot if its shapes depend on data, if the call is wrong, or if it is a narrow view. The real op then runs, and
+    raises any error of its own. A view has to share the memory of its base, so taking one is a read.
     """
     if function in KEEP_THE_SHAPE:
         return [args[0]]
@@ -138,7 +149,10 @@ def _results_on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> list[t
 
 
 def _expression(function: Any, args: Any, kwargs: dict[str, Any], origin: Origin, waits: bool) -> tuple[Any, ...]:
-    """Return the call with copies of its small operands, and its expression. If it `waits`, the others are watched."""
+    """Return a call's arguments, with the small tensors copied, and its expression.
+
+    If the call `waits` to be computed later, the expression can tell whether the other tensors have changed since.
+    """
     large: list[torch.Tensor] = []
 
     def kept(leaf: Any) -> Any:
