@@ -38,12 +38,13 @@ from remat.step.observe.frame import Scope, compiled_model, has_own_checkpointin
 from remat.util.garbage import collecting_seldom
 from remat.util.stack import with_stack_space
 
-_coordinators: dict[str, Coordinator] = {}  # graphs that are compiled with equal options share a budget
+_coordinators: dict[str, Coordinator] = {}  # Graphs that are compiled with equal options share a budget.
 
 
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs. `torch.compile(backend="remat")` calls this."""
     with dynamo.errors_unwrapped():
         return Compilation(coordinator_for({"mode": mode, **(options or {})}), module, inputs).run()
 
@@ -57,7 +58,7 @@ def coordinator_for(options: Mapping[str, Any]) -> Coordinator:
 
 @cache
 def _recorded_graphs(coordinator: Coordinator) -> RecordedGraphs:
-    """Return the graphs that callers have made of lazy outputs. They are part of the same steps."""
+    """Return the graphs of the ops that callers apply to lazy outputs. They share this coordinator's budget."""
 
     def compile_recorded(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         with dynamo.errors_unwrapped():
@@ -74,17 +75,17 @@ def _forget_everything() -> None:
     latest.publish(None)
 
 
-vars(compile_graph)["reset"] = _forget_everything  # torch._dynamo.reset() calls it
+vars(compile_graph)["reset"] = _forget_everything  # torch._dynamo.reset() calls a backend's `reset`.
 
 
 class Compilation:
-    """Takes one graph of Dynamo's to a function that chooses a plan at each call."""
+    """Turns one of Dynamo's graphs into a function that chooses a plan at each call."""
 
     keeps_traces = True
 
     def __init__(self, coordinator: Coordinator, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self.coordinator, self.options, self.module, self.inputs = coordinator, coordinator.options, module, inputs
-        self.config: dict[str, Any] | None = None  # This is Inductor's.
+        self.config: dict[str, Any] | None = None  # This is Inductor's config, or None under `compiler="eager"`.
         self.uses_cuda_graphs = False
         if self.options.compiler == "inductor":
             from remat.adapter import inductor
@@ -108,7 +109,8 @@ class Compilation:
         count = len(results(module.graph))
         lazy = leave_out(module, self.wide_outputs) if self.options.lazy_outputs else []
         if lazy and not all(output.is_read_inside or output.why_not_lazy for output in self.wide_outputs):
-            # Its head is still to come, so a refusal could not yet name a budget that holds.
+            # The head will run later, in the graph of the caller's own loss, so a refusal could not yet name a budget
+            # that holds.
             self.frame = replace(self.frame, scope=Scope.PART, returns_logits=False)
         self.examples = [
             node.meta.get("example_value", node.meta.get("val")) for node in module.graph.find_nodes(op="placeholder")
@@ -196,7 +198,7 @@ class Compilation:
         self.runner = Runner(graph, self.coordinator, values_of)
 
     def link(self, graph: CompiledGraph) -> None:
-        """Say how the graph's plans become code."""
+        """Have the graph's plans run as CUDA graphs if the options ask for that, or else note why they cannot."""
         if self.uses_cuda_graphs and graph.program.torch_device.type == "cuda":
             if reason := cuda_graphs.why_not_captured(graph.program):
                 graph.notes = [cuda_graphs.NOT_CAPTURED.format(reason)]
@@ -216,6 +218,8 @@ class Compilation:
 
 
 class _RecordedCompilation(Compilation):
+    """Compiles a head together with the ops that a caller has applied to its lazy output."""
+
     def find_wide_outputs(self) -> list[WideOutput]:
-        """The caller is waiting for the elements of its results."""
+        """Return no outputs to make lazy, since the caller is waiting for the elements of this graph's results."""
         return []

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _analyze(args)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except Exception as error:  # Python's own status for a crash is 1, which would read as "does not fit"
+    except Exception as error:  # Python's own status for a crash is 1, which would read as "does not fit".
         from remat.reporting.text import plain
 
         if args.traceback:
@@ -81,7 +81,7 @@ def _analyze(args: argparse.Namespace) -> int:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and a line for each stage in a log."""
+    """Yield a function that shows a stage: beside a spinner on a terminal, and as a line of its own in a log."""
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -98,7 +98,7 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 
 def _count(text: str) -> int:
-    """A k is 1,024, as in the lengths that models are known by."""
+    """Parse a count such as 1024 or 8k. A k is 1,024, as in the lengths that models are known by."""
     found = re.fullmatch(r"\s*\+?(\d+(?:[,_]\d{3})*)\s*(k?)\s*", text.lower())
     if found and (count := int(found[1].replace(",", "")) * (1024 if found[2] else 1)):
         return count

@@ -1,4 +1,4 @@
-"""The options of the backend, checked and in one form."""
+"""Checks the backend's options, and brings each into one form."""
 
 import os
 import re
@@ -24,10 +24,11 @@ from remat.plan.budget import Budget
 from remat.util.files import path_of
 
 PLANNING_OPTIONS = ("budget", "keep", "recompute", "pure", "tile")
-SMALLEST_FLOAT_OF_BYTES = 1e5  # 6e9 is plainly bytes; 40.0 may be a percentage, and 512.0 megabytes
-MOST_BYTES = 2**100  # that a graph file can record
+# A float counts as bytes only from this size. 6e9 is plainly bytes, but 40.0 may be a percentage, and 512.0 megabytes.
+SMALLEST_FLOAT_OF_BYTES = 1e5
+MOST_BYTES = 2**100  # A graph file can record no larger budget.
 BUDGET = re.compile(r"([\d_.]+(?:e[+-]?\d+)?)\s*(?:(%)|([kmgtp]i?b?|b)(\s+total)?)?")
-SWITCHES = ("none", "off", "true", "false")  # someone who types one of these means no directory
+SWITCHES = ("none", "off", "true", "false")  # Someone who types one of these does not mean a directory.
 
 
 def parse_budget(given: object) -> Budget:

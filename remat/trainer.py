@@ -25,37 +25,37 @@ class RematCallback(TrainerCallback):
     """
 
     def __init__(self, **options: Any) -> None:
-        parse_options(options)  # A mistake is then found before a model is loaded.
+        parse_options(options)  # This finds a mistake in the options before a model is loaded.
         self._given = options
-        self._options: dict[str, Any] = {}  # These are known once the trainer is.
+        self._options: dict[str, Any] = {}  # The full options depend on the trainer, so `_compile` sets them.
         self._line = ""
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        """An evaluation may come before any training."""
+        """Compile the model already, since an evaluation may come before any training."""
         self._compile(kwargs["model"], args)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """By now the trainer has its final model, has sharded it, and has turned checkpointing on."""
+        """Compile again, now that the trainer has its final model, has sharded it, and has turned checkpointing on."""
         self._compile(kwargs["model"], args)
         coordinator_for(self._options).measurer.highest_peak = 0
         self._line = ""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        """The model warns of its own calls, and this covers a trainer that goes around it."""
+        """Warn if no compiled step has run. The model warns of its own calls, but a trainer may go around it."""
         coordinator = coordinator_for(self._options)
         misses = coordinator.misses
         if coordinator.history.latest is None and not any(gist.startswith(NOTHING_REACHED) for gist in misses.warned):
             misses.warn_once([nothing_compiled(None, None)])
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        """Add the plan's line, if it is new."""
+        """Add a line that sums up the plan to the logs, if that line has changed."""
         coordinator = coordinator_for(self._options)
         if (line := coordinator.summary()) is None:
             return
         if line != self._line:
-            for logs in (kwargs["logs"], *state.log_history[-1:]):  # The history has a copy.
+            for logs in (kwargs["logs"], *state.log_history[-1:]):  # The history has its own copy of the logs.
                 logs["remat"] = line  # type: ignore[assignment]
         self._line = line
 
@@ -74,5 +74,5 @@ class RematCallback(TrainerCallback):
 
 
 def _is_quantized(model: nn.Module) -> bool:
-    """Trainer makes no replicas of such a model."""
+    """Return whether the model was loaded in 4 or 8 bits. Trainer makes no replicas of such a model."""
     return any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))

@@ -1,4 +1,4 @@
-"""`remat run`: starts a command whose Python processes add `RematCallback` to each Trainer."""
+"""`remat run`, which starts a command whose Python processes add `RematCallback` to each Trainer."""
 
 import json
 import os

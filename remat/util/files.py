@@ -1,4 +1,4 @@
-"""Paths as people type them, and writing a file whole or not at all."""
+"""Reads paths as people type them, and writes a file whole or not at all."""
 
 import os
 import uuid
@@ -8,7 +8,7 @@ from remat.errors import RematError
 
 
 def path_of(given: str | os.PathLike[str]) -> Path:
-    """With `~` expanded."""
+    """Return the path with `~` expanded, or raise a `RematError` if the text is no path."""
     text = os.fsdecode(given)
     if not text or "\0" in text:
         raise RematError(f"{text!r} is not a path.")
@@ -21,7 +21,7 @@ def path_of(given: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    real = Path(os.path.realpath(path))  # a link stays a link
+    real = Path(os.path.realpath(path))  # A symbolic link stays a link, and its target is replaced.
     draft = real.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         if path.exists() and not path.is_file():

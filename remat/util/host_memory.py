@@ -1,4 +1,4 @@
-"""How much memory the machine has, and how much of it the process's control groups allow."""
+"""Finds how much memory the machine has, and how much of it the process's control groups allow."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import NamedTuple
 import psutil
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# The folder under CGROUPS, the files of the limit and the usage, and the entry of memory.stat that can be reclaimed.
+# Each tuple names the folder under CGROUPS, the files of the limit and of the usage, and the entry of memory.stat for
+# memory that can be reclaimed.
 CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
 
@@ -27,7 +28,7 @@ def host_limits() -> list[Memory]:
 
 
 def _cgroup_limits() -> list[Memory]:
-    """Of the process's own group and of each above it. In a container, only the top one may be visible."""
+    """Return the limits of the process's group and of each above it. A container may show only the top one."""
     limits = []
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -36,7 +37,7 @@ def _cgroup_limits() -> list[Memory]:
         root, limit, usage, reclaimable = CGROUP_V1 if controllers else CGROUP_V2
         own = Path(group.lstrip("/"))
         for folder in (CGROUPS / root / path for path in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # a group with no limit has no such file, or "max" in it
+            with suppress(OSError, ValueError):  # A group with no limit has no such file, or has "max" in it.
                 statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 in_use = int((folder / usage).read_text()) - int(statistics.get(reclaimable, 0))
                 limits.append(Memory(int((folder / limit).read_text()), in_use))

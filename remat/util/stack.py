@@ -1,4 +1,4 @@
-"""Room on the interpreter's stack.
+"""Makes room on the interpreter's stack.
 
 CPython keeps frames in 16 KiB chunks, and unmaps a chunk as soon as its first frame returns. A hot loop whose calls
 cross into a new chunk pays two system calls and a page fault for each, which can double the time of planning.

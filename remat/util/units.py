@@ -1,4 +1,4 @@
-"""Sizes as people read them."""
+"""Formats sizes and times for people to read."""
 
 import math
 
@@ -6,7 +6,7 @@ UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 def size_text(size: float, round_up: bool = False) -> str:
-    """About three digits. Rounded up, the text is a budget that is no smaller than `size`."""
+    """Return a size with about three digits. If it is rounded up, the text is a budget no smaller than `size`."""
     for unit, scale in UNITS:
         if size >= scale:
             grain = 1 if size >= 100 * scale else 10 if size >= 10 * scale else 100
@@ -15,7 +15,7 @@ def size_text(size: float, round_up: bool = False) -> str:
 
 
 def peak_text(size: float) -> str:
-    """Rounded up wherever a report shows it, so that it reads the same everywhere and can be given as a budget."""
+    """Return a peak rounded up, so that it reads the same in every report and can be given as a budget."""
     return size_text(size, round_up=True)
 
 

@@ -21,7 +21,7 @@ OPTIONS, FIRST_PROCESS, RECEIPT = "REMAT_RUN_OPTIONS", "REMAT_RUN_PID", "REMAT_R
 
 
 class _TrainerFinder:
-    """Has the module that defines Trainer patched as soon as it has been imported."""
+    """An import hook that patches Trainer as soon as its module has been imported."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "transformers.trainer":
@@ -59,7 +59,10 @@ def _with_the_callback(initialize: Any) -> Any:
 
 
 def _warn_at_exit_unless_a_trainer_is_made() -> None:
-    """A launcher's trainers are in other processes, so they tell this one by making a file grow."""
+    """Warn at exit if no process has made a Trainer.
+
+    A launcher's trainers are in other processes, so each tells this one by making a file grow.
+    """
     descriptor, path = tempfile.mkstemp(prefix="remat-run-")
     os.environ[RECEIPT], process = path, os.getpid()
 
@@ -72,6 +75,7 @@ def _warn_at_exit_unless_a_trainer_is_made() -> None:
 
 
 def _run_the_hidden_sitecustomize() -> None:
+    """Run the environment's own `sitecustomize`, if it has one, since this file comes before it on the path."""
     here = os.path.dirname(__file__)
     spec = importlib.machinery.PathFinder.find_spec(__name__, [folder for folder in sys.path if folder != here])
     if spec and spec.loader:
