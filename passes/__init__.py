@@ -1,4 +1,5 @@
 """Passes over FX graphs, one to a file."""
 
-if __name__ != "remat.passes":  # a checkout has this folder under both names, and each would get its own classes
+# A checkout has this folder under two names, and each would get its own copy of every class.
+if __name__ != "remat.passes":
     raise ImportError("import this package as remat.passes")

@@ -1,4 +1,4 @@
-"""Writes the default dtype into the ops that would read it when they run, since it may differ by the backward."""
+"""An op that would read the default dtype when it runs is given it now, since it may change before the backward."""
 
 import torch
 from torch import fx
@@ -12,7 +12,7 @@ CAST = torch.ops.prims.convert_element_type.default
 
 
 def pin_default_dtype(joint: fx.GraphModule) -> None:
-    """`rand(n)` gets a `dtype`, and `ids / 2` a cast of `ids`. Bodies, such as those of `cond`, are rewritten too."""
+    """Give `rand(n)` a `dtype`, and cast the `ids` of `ids / 2`. Bodies, such as those of `cond`, are included."""
     for module in joint.modules():
         if isinstance(module, fx.GraphModule):
             for node in (pinned := list(filter(reads_default_dtype, module.graph.nodes))):
@@ -22,7 +22,7 @@ def pin_default_dtype(joint: fx.GraphModule) -> None:
 
 
 def reads_default_dtype(node: fx.Node) -> bool:
-    """Whether it computes in floats, and neither a tensor nor an argument says in which."""
+    """Return whether the op computes in floats, and neither a tensor nor an argument says of which dtype."""
     if namespace(node) != "aten" or any(_is_float(t) for other in node.all_input_nodes for t in tensors_of(other)):
         return False
     if op_name(node.target) in COMPARISONS:
@@ -36,7 +36,7 @@ def _is_float(tensor: torch.Tensor) -> bool:
 
 
 def _pin(node: fx.Node) -> None:
-    """What fits neither form stays as it is, and is then never recomputed."""
+    """Give the op a `dtype` or cast an operand. An op that allows neither is left, and is then never recomputed."""
     operands = list(filter(is_tensor, node.all_input_nodes))
     if is_tensor(node) and "dtype" in named_arguments(node):
         node.update_kwarg("dtype", val(node).dtype)

@@ -1,4 +1,4 @@
-"""Finds the values that must be saved because a recomputed float may differ from the forward's in its last bit.
+"""Some values must be saved, because a recomputed float may differ from the forward's in its last bit.
 
 Such drift is harmless in smooth functions, but can flip an index, a mask, a rounding or a test for equality.
 """
@@ -22,7 +22,7 @@ from remat.passes.fx.nodes import (
 
 COMPARISONS = op_names("eq ne lt le gt ge")
 INFINITY_TESTS = op_names("isnan isinf isneginf isposinf isfinite")
-# Their results are floats, and yet jump when their input barely moves.
+# These ops give floats, which nonetheless jump when their input barely moves.
 DISCONTINUOUS = op_names("round floor ceil trunc sign sgn floor_divide heaviside frac fmod remainder bernoulli poisson")
 # These take only a shape and a dtype from their first argument.
 FILLS = op_names(
@@ -35,7 +35,7 @@ CASTS = ("prims.convert_element_type", "aten._to_copy")
 
 
 def decisions(graph: fx.Graph) -> list[fx.Node]:
-    """The forward's discrete results, such as indices, masks and roundings, that come from computed floats."""
+    """Return the forward's discrete results, such as indices, masks and roundings, that come from computed floats."""
     floats = _floats_from_data(graph)
     return [
         node
@@ -47,7 +47,7 @@ def decisions(graph: fx.Graph) -> list[fx.Node]:
 
 
 def compared_values(graph: fx.Graph) -> set[fx.Node]:
-    """The forward's values that the backward compares with one another, as that of `amax` does."""
+    """Return the forward's values that the backward compares with one another, as the backward of `amax` does."""
     floats, gradients = _floats_from_data(graph), _gradients(graph)
     pending = []
     for node in graph.nodes:
@@ -55,7 +55,7 @@ def compared_values(graph: fx.Graph) -> set[fx.Node]:
             operands = [source for source in node.all_input_nodes if source in floats]
             pending += operands if len(operands) == 2 else []
     found = set()
-    while pending:  # the backward may cast or gather a value before it compares it
+    while pending:  # The backward may cast or gather a value before it compares it.
         node = storage_root(pending.pop())
         if node in floats and node not in gradients and node not in found:
             found.add(node)
@@ -64,13 +64,16 @@ def compared_values(graph: fx.Graph) -> set[fx.Node]:
 
 
 def read_as_numbers(graph: fx.Graph) -> set[fx.Node]:
-    """The values from which a Python number or a data-dependent size is read."""
+    """Return the values from which a Python number or a data-dependent size is read."""
     readers = (n for n in graph.nodes if is_scalar_expression(n) or (viewed(n) and n.meta.get("unbacked_bindings")))
     return {storage_root(source) for node in readers for source in node.all_input_nodes if is_tensor(source)}
 
 
 def unrounded_draws(graph: fx.Graph) -> set[fx.Node]:
-    """Inductor's random numbers. Its forward compares them unrounded, so a stored bf16 copy gives another mask."""
+    """Return Inductor's random numbers, and the casts of them.
+
+    Its forward compares them unrounded, so a stored bf16 copy would give another mask.
+    """
     draws: set[fx.Node] = set()
     for node in graph.nodes:
         name = op_name(node.target)
@@ -80,7 +83,7 @@ def unrounded_draws(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _data_of(node: fx.Node) -> list[fx.Node]:
-    """The inputs whose numbers, and not only whose sizes, make the result."""
+    """Return the inputs whose numbers, and not only whose sizes, make the result."""
     name, inputs = op_name(node.target), node.all_input_nodes
     is_dropout_mask = is_getitem(node) and op_name(inputs[0].target) == "aten.native_dropout" and node.args[1] == 1
     is_attention_seed = is_getitem(node) and op_name(inputs[0].target).startswith(FUSED_ATTENTION) and _is_integer(node)
@@ -105,7 +108,10 @@ def _is_integer(node: fx.Node) -> bool:
 
 
 def _floats_from_data(graph: fx.Graph) -> set[fx.Node]:
-    """The floats that depend on a float input, and not on seeds, sizes and constants alone; with tuples and views."""
+    """Return the floats that depend on a float input, and not on seeds, sizes and constants alone.
+
+    Their views and the tuples that are computed from them are included.
+    """
     floats: set[fx.Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -124,7 +130,7 @@ def _gradients(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _tests_for_infinity(node: fx.Node) -> bool:
-    """Such a test finds masked elements, which drift does not move."""
+    """Return whether the op tests for infinity or NaN. That finds masked elements, which drift does not move."""
     name = op_name(node.target)
     against_infinity = any(isinstance(argument, float) and math.isinf(argument) for argument in node.args)
     return name in INFINITY_TESTS or (name in COMPARISONS and against_infinity)

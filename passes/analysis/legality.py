@@ -1,4 +1,4 @@
-"""Says what the backward may compute again, and what it may read. Where that can't be proved, the value is saved."""
+"""This module says what the backward may read or compute again. A value that is not proved safe is saved."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -31,11 +31,11 @@ from remat.passes.fx.nodes import (
     viewed,
 )
 
-KNOWN_NAMESPACES = ("aten", "prims", "inductor")  # torch's own ops, which declare their effects
+KNOWN_NAMESPACES = ("aten", "prims", "inductor")  # These are torch's own ops, which declare their effects.
 # These may be recomputed if every op in their bodies may.
 TRANSPARENT_CALLS = ("higher_order.cond", "higher_order.invoke_subgraph", "higher_order.flex_attention")
 SEED_DRAWS = ("prims.inductor_seeds", "prims.inductor_rand_eager_offsets")
-# What makes a Triton kernel more than a function of its arguments, by how it shows in Triton's IR.
+# If Triton's IR has one of these strings, the kernel is more than a function of its arguments.
 TRITON_EFFECTS = {
     "tt.atomic_": "uses atomics, whose order changes from run to run",
     "tt.int_to_ptr": "makes a pointer from a number",
@@ -53,19 +53,22 @@ READ_AS_NUMBER = "a number or a size is read from it"
 
 @dataclass(frozen=True)
 class Replay:
-    """Which kinds of random op give the same numbers again."""
+    """The kinds of random op that give the same numbers when they run again."""
 
-    from_state: bool = True  # torch's, from a saved generator state
-    from_seed: bool = True  # Inductor's own
+    from_state: bool = True  # Torch's random ops can run again from a saved generator state.
+    from_seed: bool = True  # Inductor's own can run again from their seed.
 
 
 @dataclass
 class Legality:
-    bans: dict[fx.Node, str] = field(default_factory=dict)  # ops that must not be recomputed, each with the reason
-    kept: dict[fx.Node, str] = field(default_factory=dict)  # values that must be saved, each with the reason
-    stored: dict[fx.Node, bool] = field(default_factory=dict)  # True: must be in memory. False: better inlined
-    volatile: set[fx.Node] = field(default_factory=set)  # may be edited after the forward, so read from a copy
-    # These are volatile weights that tiles may read all the same, since a fingerprint of them is then checked.
+    bans: dict[fx.Node, str] = field(default_factory=dict)  # These ops must not be recomputed, for the reasons given.
+    kept: dict[fx.Node, str] = field(default_factory=dict)  # These values must be saved, for the reasons given.
+    # A value that maps to True must be in memory. One that maps to False is better inlined.
+    stored: dict[fx.Node, bool] = field(default_factory=dict)
+    # These values may be edited after the forward, so the backward reads them only from a copy.
+    volatile: set[fx.Node] = field(default_factory=set)
+    # These volatile weights are read only with gradients off, as a teacher model's are. Tiles may read them without a
+    # copy, since a fingerprint of them is then checked.
     teachers: set[fx.Node] = field(default_factory=set)
 
     def may_recompute(self, node: fx.Node) -> bool:
@@ -80,7 +83,10 @@ def find_legality(
     replay: Replay,
     shared: Collection[fx.Node] = (),
 ) -> Legality:
-    """Many calls get the `shared` inputs, so those are read where they are, as a large parameter is."""
+    """Return what the backward of this graph may recompute and read.
+
+    Many calls get the same `shared` inputs, so those are read where they are, as a large parameter is.
+    """
     legality = Legality()
     for node in joint.graph.nodes:
         if node.op == "call_function" and not in_backward(node) and (ban := _ban(node, joint, pure, replay)):
@@ -92,7 +98,7 @@ def find_legality(
 
 
 def is_unknown(node: fx.Node, pure: Collection[str]) -> bool:
-    """Whether it calls a custom op that remat does not know, and the user has not named in `pure`."""
+    """Return whether the node calls a custom op that remat does not know, and the user has not named in `pure`."""
     if not is_operator(node.target) and op_name(node.target) not in FUNCTIONALIZED:
         return False
     name = called_op(node)
@@ -158,7 +164,7 @@ def _aliases(node: fx.Node) -> Iterable[fx.Node]:
 
 
 def _autograd_keeps(node: fx.Node) -> bool:
-    """Whether eager autograd would save it, in which case the caller may not edit it before the backward."""
+    """Return whether eager autograd would save this value, so that the caller may not edit it before the backward."""
     return any(
         reader.op != "output" and (in_backward(reader) or (node.op == "placeholder" and "ac_graph_id" in reader.meta))
         for reader in readers(node)

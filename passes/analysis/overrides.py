@@ -1,4 +1,4 @@
-"""What the user asks for: checkpoint regions, selective policies, and the `keep` and `recompute` patterns."""
+"""This module applies the user's checkpoint regions, selective policies, and `keep` and `recompute` patterns."""
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -21,14 +21,14 @@ NOWHERE_TO_OFFLOAD = "A CPU_OFFLOAD policy saves in place, since the `offload` o
 @dataclass
 class Overrides:
     of: dict[fx.Node, Override] = field(default_factory=dict)
-    matched: set[str] = field(default_factory=set)  # the patterns that matched some op
-    overruled: dict[str, None] = field(default_factory=dict)  # warnings, as an ordered set
+    matched: set[str] = field(default_factory=set)  # These patterns matched some op.
+    overruled: dict[str, None] = field(default_factory=dict)  # The keys are an ordered set of warnings.
 
 
 def find_overrides(
     graph: fx.Graph, keep: tuple[str, ...], recompute: tuple[str, ...], can_offload: bool, legality: Legality
 ) -> Overrides:
-    """Bans in `legality` the ops that the user wants saved, and returns the values to recompute or offload."""
+    """Return the values to recompute or offload, and ban in `legality` the ops that the user wants saved."""
     overrides = Overrides()
     for node in graph.nodes:
         if node.op != "call_function" or in_backward(node):
@@ -82,7 +82,7 @@ def _checkpoint_request(node: fx.Node, policy: CheckpointPolicy | None) -> str |
 
 
 def _leaves_region(node: fx.Node, region: object) -> bool:
-    """Whether it is a result of the checkpoint. As in eager, those are saved if an op outside needs them."""
+    """Return whether an op outside the checkpoint reads this value, which is then saved, as it is in eager."""
     for user in node.users:
         if user.op != "output" and in_backward(user):
             continue

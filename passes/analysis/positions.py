@@ -1,4 +1,4 @@
-"""What is known of a tensor that is made from `arange` and constants, whatever its sizes are."""
+"""This module works out the elements of a tensor that is made from `arange` and constants, whatever its sizes are."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from remat.passes.fx.shapes import shape_of
 FILLS = {"aten.full": "fill_value", "aten.scalar_tensor": "s", "aten.new_ones": 1, "aten.ones": 1, "aten.zeros": 0}
 SAME_VALUES = ("aten.expand", "aten.alias", "aten.detach", "aten.clone")
 RESHAPES = ("aten.unsqueeze", "aten.squeeze", "aten.view", "aten.reshape", "aten._unsafe_view")
-# Which operand is the larger if it holds, and by how much at least.
+# For each comparison, this gives the operand that is the larger if it holds, and by how much at least.
 ORDERS = {"aten.ge": (0, 0), "aten.gt": (0, 1), "aten.le": (1, 0), "aten.lt": (1, 1)}
 EQUALITIES = {"aten.eq": operator.eq, "aten.ne": operator.ne}
 
@@ -45,7 +45,7 @@ class Positions:
         return self._known[value]
 
     def not_negative(self, comparison: fx.Node) -> Affine | None:
-        """The integers that are at least 0 exactly where the comparison holds."""
+        """Return integers that are at least 0 exactly where the comparison holds, or None if they are not known."""
         if (name := op_name(comparison.target)) not in ORDERS:
             return None
         index, margin = ORDERS[name]
@@ -92,7 +92,7 @@ def _sum(known: Positions, node: fx.Node, given: dict[str, Any]) -> Affine | Non
 
 
 def _reshape(known: Positions, node: fx.Node, _: dict[str, Any]) -> Affine | None:
-    """One that only adds or drops dimensions of 1."""
+    """Follow a reshape, if it only adds or drops dimensions of 1."""
     source = known.of(node.args[0])
     shapes = shape_of(node.all_input_nodes[0]), shape_of(node)
     before, after = ({dim: size for dim, size in enumerate(shape, -len(shape)) if size != 1} for shape in shapes)
@@ -113,7 +113,7 @@ def _slice(known: Positions, node: fx.Node, given: dict[str, Any]) -> Affine | N
 
 
 def _cat(known: Positions, node: fx.Node, given: dict[str, Any]) -> Affine | None:
-    """One element that continues the rest backwards, as `diff` prepends."""
+    """Follow a concatenation that prepends one element which continues the rest backwards, as `diff` does."""
     parts, dim = given["tensors"], _from_the_last(node, given["dim"])
     if len(parts) != 2 or shape_of(parts[0])[dim:][:1] != (1,):
         return None
@@ -129,7 +129,7 @@ def _cumsum(known: Positions, node: fx.Node, _: dict[str, Any]) -> Affine | None
 
 
 def _index(known: Positions, node: fx.Node, given: dict[str, Any]) -> Affine | None:
-    """With an index for every dimension, none of which counts from the end."""
+    """Follow an `index` of a constant, or one with an index for every dimension, none of which counts from the end."""
     source, indices = known.of(node.args[0]), list(map(known.of, given["indices"]))
     if not source or not source.steps:
         return source

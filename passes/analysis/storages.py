@@ -1,4 +1,4 @@
-"""Sizes the results of `copy` and of the scatters of views, which duplicate the whole storage of their first argument.
+"""This module sizes the results of `copy` and of scatters of views, which duplicate their first argument's storage.
 
 An input's storage can be larger in any later call, with no guard to say so. So wherever the rest of the storage is not
 read, the graph calls an op that leaves it out.
@@ -13,14 +13,15 @@ from remat.passes.fx.nodes import is_getitem, namespace, storage_root, val, view
 from remat.runtime.writes import COMPACT
 
 COPYING = {*COMPACT, torch.ops.aten.as_strided_scatter.default}
-# These reach, or tell of, what lies in a storage outside the tensor that they are given.
-ADDRESSING = ("as_strided", "storage_offset", "sym_storage_offset", "resize", "set")  # how their names start
+# An op whose name starts with one of these reaches, or tells of, the storage outside the tensor that it is given.
+ADDRESSING = ("as_strided", "storage_offset", "sym_storage_offset", "resize", "set")
 
 
 class StorageCopies:
     def __init__(self, graph: fx.Graph, inductor: bool) -> None:
-        self.compact: set[fx.Node] = set()  # to be run as their op in COMPACT
-        self.sized_like: dict[fx.Node, fx.Node] = {}  # for each of the others, the node that first made such a storage
+        self.compact: set[fx.Node] = set()  # These nodes run as their op in COMPACT, which copies only the tensor.
+        # This maps each of the other copies to the node that first made a storage of its size.
+        self.sized_like: dict[fx.Node, fx.Node] = {}
         # Inductor generates code for these ops, which allocates only their elements, unless they are complex.
         copies = [n for n in graph.nodes if _copies_storage(n) and (val(n).is_complex() or not inductor)]
         addressed = _addressed(graph) if copies else set()
@@ -37,7 +38,10 @@ class StorageCopies:
 
 
 def _copies_storage(node: fx.Node) -> bool:
-    """A tensor that is expanded is cloned instead, since its elements cannot be written one by one."""
+    """Return whether the op duplicates its first argument's whole storage.
+
+    An expanded tensor is cloned instead, since its elements cannot be written one by one.
+    """
     if node.target not in COPYING or (base := val(node.all_input_nodes[0])).layout is not torch.strided:
         return False
     dimensions = zip(base.shape, base.stride())
@@ -47,13 +51,13 @@ def _copies_storage(node: fx.Node) -> bool:
 
 
 def addresses_storage(node: fx.Node) -> bool:
-    """Whether its result depends on how a tensor lies in memory."""
+    """Return whether the op's result depends on how a tensor lies in memory."""
     library, _, name = op_name(node.target).partition(".")
     return library in ("aten", "prims") and name.lstrip("_").startswith(ADDRESSING)
 
 
 def _addressed(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose storage, or a duplicate of it, may be read outside their own elements."""
+    """Return the nodes whose storage, or a duplicate of it, may be read outside their own elements."""
     addressed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if node.op != "call_function":

@@ -1,4 +1,4 @@
-"""Avoids the zeros that autograd makes for an output that the loss does not use, such as returned logits.
+"""Autograd makes zeros for an output that the loss does not use, such as returned logits. This module avoids them.
 
 A *tangent* is the gradient of one of the forward's outputs, and so an input of the backward.
 """
@@ -15,7 +15,8 @@ from remat.adapter.tracing import faking
 from remat.passes.fx.nodes import SIZE_OPS, is_tensor, storage_root, val, viewed
 from remat.passes.fx.sizes import Sizes
 
-SMALLEST_WORTH_SPARING = 2**20  # bytes; a wrong guess costs a step's budget, which less is not worth risking
+# A wrong guess takes a step over its budget, which is not worth risking for a tangent of fewer bytes than this.
+SMALLEST_WORTH_SPARING = 2**20
 SUMS = ("aten.add", "aten.sub")
 
 
@@ -24,7 +25,7 @@ def tangents_of(graph: fx.Graph) -> list[fx.Node]:
 
 
 def tangents_behind(graph: fx.Graph) -> dict[fx.Node, frozenset[str]]:
-    """Returns for each node the names of the tangents that its result is computed from.
+    """Return for each node the names of the tangents that its result is computed from.
 
     A custom backward may make a gradient from no tangent, as for an auxiliary loss. Nothing shows which output that
     belongs to, so a sum that has it is taken to come from them all.
@@ -40,7 +41,7 @@ def tangents_behind(graph: fx.Graph) -> dict[fx.Node, frozenset[str]]:
 
 
 def likely_unused(joint: fx.GraphModule, sizes: Sizes) -> set[str]:
-    """The names of the large tangents that will be absent if the graph's scalar output is the loss."""
+    """Return the names of the large tangents that will be absent if the graph's scalar output is the loss."""
     tangents = tangents_of(joint.graph)
     if aot.has_subclasses(joint) or not all(
         aot.is_plain_tangent(t) and not any(map(depends_on_data, val(t).shape)) for t in tangents
@@ -52,7 +53,7 @@ def likely_unused(joint: fx.GraphModule, sizes: Sizes) -> set[str]:
 
 
 def _is_only_added(node: fx.Node) -> bool:
-    """Whether it is only added to other values, so that a broadcast zero can replace it and change no strides."""
+    """Return whether a value is only added to others, so that a broadcast zero can replace it and change no strides."""
     for user in node.users:
         if viewed(user) is node and user.target is not torch.ops.aten.as_strided.default:
             if not _is_only_added(user):

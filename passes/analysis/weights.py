@@ -1,4 +1,4 @@
-"""Finds the weights that may be written to before the backward, because eager's backward would not read them.
+"""A weight that eager's backward would not read may be written to before the backward. This module finds those.
 
 A write through `.data` or by a fused optimizer changes no version, so autograd's own check does not notice it. A
 recomputation therefore reads such a weight from a copy, or else its fingerprint is checked when the backward starts.
@@ -29,14 +29,17 @@ from remat.passes.fx.nodes import (
     val,
 )
 
-NO_GRAD = "remat_no_grad"  # in a node's "custom" meta, which follows it from Dynamo's graph into the joint graph
-CHECKED = "remat_checked"  # in the meta of a weight whose fingerprint is to be checked: its position among the inputs
-COPIED_SHARE = 0.004  # of the gradients and one activation, which nearly every plan holds at once
-COPIED_ANYWAY = 2**10  # bytes
+# This key goes in a node's "custom" meta, which follows the node from Dynamo's graph into the joint graph.
+NO_GRAD = "remat_no_grad"
+# A weight whose fingerprint is to be checked has its position among the inputs under this key of its meta.
+CHECKED = "remat_checked"
+# Copies of weights may take this share of the gradients and one activation, which nearly every plan holds at once.
+COPIED_SHARE = 0.004
+COPIED_ANYWAY = 2**10  # Copies may always take this many bytes.
 
 
 def stamp_no_grad(module: fx.GraphModule) -> None:
-    """Marks the ops of Dynamo's graph that run with gradients off."""
+    """Mark the ops of Dynamo's graph that run with gradients off."""
     is_enabled: object = torch.is_grad_enabled()
     for node in module.graph.nodes:
         if node.target is set_grad_enabled:
@@ -48,13 +51,14 @@ def stamp_no_grad(module: fx.GraphModule) -> None:
 def protect_weights(
     joint: fx.GraphModule, num_fwd_outputs: int, weights: Collection[fx.Node]
 ) -> tuple[set[fx.Node], set[fx.Node]]:
-    """Marks the weights whose fingerprints are to be checked. Returns two kinds that may be read only from a copy.
+    """Mark the weights whose fingerprints are to be checked, and return two sets that may be read only from a copy.
 
-    The first are the small ones. The others are a teacher's, whose results a plan can save for less than a copy.
+    The first set has the small weights. The second has those that are read only with gradients off, as a teacher
+    model's are, whose results a plan can save for less than a copy.
     """
     behind, every = tangents_behind(joint.graph), {node.name for node in tangents_of(joint.graph)}
     unread = {weight for weight in weights if _tangents_meeting(weight, behind) != every}
-    if aot.is_nested_region(joint):  # its inputs are not those of a call that could be checked
+    if aot.is_nested_region(joint):  # A nested region's inputs are not those of a call, so they cannot be checked.
         return unread, set()
     for weight in unread:
         weight.meta[CHECKED] = aot.input_position(weight)
@@ -63,7 +67,7 @@ def protect_weights(
 
 
 def _tangents_meeting(weight: fx.Node, behind: Mapping[fx.Node, frozenset[str]]) -> set[str]:
-    """Returns the tangents for which eager reads the weight again, in its backward or in a checkpoint."""
+    """Return the tangents for which eager reads the weight again, in its backward or in a checkpoint."""
     if any("ac_graph_id" in reader.meta for reader in readers(weight)):
         return set().union(*behind.values())
     found, seen, pending = set[str](), set(), [weight]
@@ -79,7 +83,10 @@ def _tangents_meeting(weight: fx.Node, behind: Mapping[fx.Node, frozenset[str]])
 
 
 def _reads_numbers(reader: fx.Node, source: fx.Node) -> bool:
-    """A norm's or a convolution's backward takes a bias only for its shape, and a weight only for the input's sake."""
+    """Return whether `reader` needs the numbers in `source`, and not only its shape.
+
+    A norm's or a convolution's backward takes a bias only for its shape, and a weight only for the input's gradient.
+    """
     given = named_arguments(reader)
     unread = [given.get("self")] if op_name(reader.target) in FILLS else []
     if "output_mask" in given:
@@ -88,7 +95,7 @@ def _reads_numbers(reader: fx.Node, source: fx.Node) -> bool:
 
 
 def _smallest(weights: set[fx.Node], joint: fx.GraphModule, num_fwd_outputs: int) -> set[fx.Node]:
-    """Returns as many as can be copied at little cost. Weights of one size go together, so equal layers stay equal."""
+    """Return the weights that can be copied at little cost. Those of one size go together, to keep layers equal."""
     made = [_bytes(node) for node in joint.graph.nodes if is_tensor(node) and in_backward(node) and computes(node)]
     returned: list[Any] = results(joint.graph)[num_fwd_outputs:]
     gradients = sum(_bytes(node) for node in returned if is_tensor(node))
@@ -105,8 +112,9 @@ def _bytes(node: fx.Node) -> int:
 
 
 def checked_weights(nodes: Iterable[fx.Node], in_memory: Container[fx.Node]) -> set[int]:
-    """Returns the positions, among the forward's inputs, of the marked weights that these ops of a backward recompute
-    from. Only those that they read `in_memory` count, and not those of which they read a copy.
+    """Return the positions, among the forward's inputs, of the marked weights that a backward recomputes from.
+
+    `nodes` are the ops that it runs. Only weights that they read `in_memory` count, and not those that were copied.
     """
     recomputing = (node for node in nodes if LOOP_NAME in node.meta or not in_backward(node))
     roots = (storage_root(source) for node in recomputing for source in node.all_input_nodes)
