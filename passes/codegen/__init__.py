@@ -1,1 +1,1 @@
-"""Writes the graphs and the code that run a plan."""
+"""Passes that write the graphs and the code that run a plan."""

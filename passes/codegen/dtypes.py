@@ -1,4 +1,4 @@
-"""The annotation of a recomputed op, and the check that the op, run without autocast, gives what that says."""
+"""Each recomputed op is annotated with its original's dtype, and checked to give that dtype without autocast."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -27,12 +27,12 @@ from remat.plan.check import InvalidPlanError
 
 @dataclass(frozen=True)
 class Recomputed:
-    """In `node.meta["remat"]` of every node that repeats work of the forward."""
+    """The annotation that every node which repeats work of the forward has in `node.meta["remat"]`."""
 
-    original: str  # the name of the node that it repeats
-    region: int  # recomputations that run together, before one op of the backward, share a number
-    autocast: Autocast  # under which the original ran
-    dtype: torch.dtype | None  # of the original's first tensor
+    original: str  # This is the name of the node that is repeated.
+    region: int  # Recomputations that run together, before one op of the backward, share a number.
+    autocast: Autocast  # The original ran under this state.
+    dtype: torch.dtype | None  # The original's first tensor has this dtype.
 
 
 def annotation(original: fx.Node, runs_in_backward: bool, region: int = 0) -> Recomputed | None:
@@ -44,7 +44,7 @@ def annotation(original: fx.Node, runs_in_backward: bool, region: int = 0) -> Re
 
 
 class DtypeChecker:
-    """Runs ops on fake tensors. Calls that differ only in their sizes, as those of repeated layers do, run once."""
+    """The checker runs ops on fake tensors. Calls that differ only in their sizes run once."""
 
     def __init__(self, joint: fx.GraphModule) -> None:
         self._joint = joint
@@ -52,7 +52,7 @@ class DtypeChecker:
         self._checked_bodies: set[fx.GraphModule] = set()
 
     def check(self, node: fx.Node, note: Recomputed) -> None:
-        """Raises unless the node gives the forward's dtypes, and its annotation agrees with them."""
+        """Raise unless the node gives the forward's dtypes, and its annotation agrees with them."""
         self._check(node, note.original, self._joint)
         dtype = next((tensor.dtype for tensor in tensors_of(node)), None)
         if dtype != note.dtype:
@@ -68,7 +68,8 @@ class DtypeChecker:
                 self._checked_bodies.add(body)
                 for inner in filter(computes, body.graph.nodes):
                     self._check(inner, f"{inner.name} in {name}", body)
-        # What else can be recomputed is a body, checked above, or a Triton kernel, whose results other ops allocate.
+        # Anything else that is recomputed is a body, checked above, or a Triton kernel, whose results other ops
+        # allocate.
         can_run = is_operator(node.target) or is_getitem(node) or op_name(node.target) in FUNCTIONALIZED
         if not can_run or not tensors_of(node):
             return
@@ -81,7 +82,7 @@ class DtypeChecker:
 
 
 def _describe(argument: fx.Node) -> Any:
-    """What type promotion looks at. It treats a tensor with no dimensions almost as a Python number."""
+    """Return what type promotion looks at. It treats a tensor with no dimensions almost as a Python number."""
     leaves = tree_leaves(val(argument))
     return [(leaf.dtype, leaf.ndim, leaf.device) if isinstance(leaf, torch.Tensor) else type(leaf) for leaf in leaves]
 

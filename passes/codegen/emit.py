@@ -1,4 +1,4 @@
-"""Writes one plan out as a forward and a backward graph, for `remat.partitioner` and for a nested region."""
+"""This module writes one plan as a forward and a backward graph, for `remat.partitioner` and for a nested region."""
 
 from collections.abc import Container
 from typing import Any
@@ -41,19 +41,20 @@ def emit(lowering: Lowering, kernels: list[Kernel], graph: Graph, plan: Plan) ->
 
 
 class _Emitter:
-    """Builds one joint graph in the plan's order, in which each recomputation is a node of its own."""
+    """The emitter builds one joint graph in the plan's order, in which each recomputation is a node of its own."""
 
     def __init__(self, lowering: Lowering) -> None:
         self.lowering = lowering
         self.dtypes = DtypeChecker(lowering.joint)
         self.graph = fx.Graph()
         self.placeholders = {n: self.graph.node_copy(n) for n in lowering.joint.graph.find_nodes(op="placeholder")}
-        # By a value's number: the node that made it last, and the one that made it first.
+        # These two map a value's number to the node that made it last, and to the node that made it first.
         self.latest = {lowering.value_of[n]: new for n, new in self.placeholders.items() if n in lowering.value_of}
         self.first = dict(self.latest)
-        self.states: dict[int, fx.Node | None] = {}  # the generator state saved for each random op that is replayed
+        # Each random op that is replayed has its saved generator state here.
+        self.states: dict[int, fx.Node | None] = {}
         self.backward = {new for node, new in self.placeholders.items() if in_backward(node)}
-        self.returned: list[Any] | None = None  # the forward's outputs; None until the backward begins
+        self.returned: list[Any] | None = None  # These are the forward's outputs, once the backward has begun.
         self.region = 0
         self.made_in_pass: dict[fx.Node, fx.Node] = {}
 
@@ -75,7 +76,7 @@ class _Emitter:
         self.region += kernel.backward
 
     def _bind(self, original: fx.Node, node: fx.Node, is_rerun: bool) -> None:
-        """Records the values that `node` makes. A tuple is unpacked at once, so that each part can be freed alone."""
+        """Record the values that `node` makes. A tuple is unpacked at once, so that each part can be freed alone."""
         if original in self.lowering.value_of:
             if not (is_rerun and original in self.lowering.facts.legality.kept):
                 value = self.lowering.value_of[original]
@@ -89,7 +90,7 @@ class _Emitter:
     def _resolve(
         self, node: fx.Node, leaves: Container[int], resolved: dict[fx.Node, fx.Node], instances: dict[int, fx.Node]
     ) -> fx.Node:
-        """The new node for an input: one of `leaves`, which are in memory, or else a view or inlined op, made here."""
+        """Return the new node for an input. Unless it is among the `leaves`, which are in memory, it is made here."""
         value = self.lowering.value_of.get(node)
         if value is not None and value in leaves:
             return instances[value]

@@ -1,4 +1,4 @@
-"""Copies the ops of one kernel into a graph of its own, which depends on nothing but what it computes."""
+"""The ops of one kernel are copied into a graph of their own, which depends on nothing but what they compute."""
 
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from remat.passes.fx.equal_calls import layout_of
 from remat.passes.fx.nodes import is_getitem, is_tensor, val, viewed
 
 LOOKUP_SEED = "prims.inductor_lookup_seed"
-MARKS = ("low_precision_pointwise_barrier", "inductor_realize_to_strides")  # These keys of a meta change the code.
+# These keys of a node's meta change the code that Inductor writes.
+MARKS = ("low_precision_pointwise_barrier", "inductor_realize_to_strides")
 
 
 class Operand(NamedTuple):
@@ -26,11 +27,12 @@ class Operand(NamedTuple):
 
 class FunctionGraph(NamedTuple):
     module: fx.GraphModule
-    operands: list[Operand]  # If it writes its last result to a tensor that it is given, that comes after these.
+    # If the function writes its last result to a tensor that it is given, that tensor comes after these.
+    operands: list[Operand]
 
     @property
     def content(self) -> Hashable:
-        """This is equal for graphs that can share their code."""
+        """Return a key that is equal for graphs that can share their code."""
         return _content_of(self.module)
 
 

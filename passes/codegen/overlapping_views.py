@@ -1,4 +1,4 @@
-"""Keeps Inductor from writing in place to a view whose elements share memory, such as a result of `expand`.
+"""Inductor must not write in place to a view whose elements share memory, such as a result of `expand`.
 
 It makes a scatter in place if nothing else reads its input, and does not look at that input's strides.
 """
@@ -21,7 +21,10 @@ SCATTERS = (
 
 
 def copy_overlapping_targets(module: fx.GraphModule) -> None:
-    """The scatter then writes to the copy, so it takes no more memory than it would out of place."""
+    """Give each scatter a copy of a target whose elements may share memory.
+
+    The scatter then writes to the copy, so it takes no more memory than it would out of place.
+    """
     graph = module.graph
     for node in [node for node in graph.nodes if op_name(node.target) in SCATTERS]:
         target = node.all_input_nodes[0]
@@ -34,7 +37,10 @@ def copy_overlapping_targets(module: fx.GraphModule) -> None:
 
 
 def _may_overlap(tensor: torch.Tensor) -> bool:
-    """A broadcast dimension has a stride of 0, and the windows of `unfold` have more elements than their storage."""
+    """Return whether some of a tensor's elements are known to share memory.
+
+    A broadcast dimension has a stride of 0, and the windows of `unfold` have more elements than their storage.
+    """
     dimensions = zip(tensor.shape, tensor.stride())
     is_broadcast = any(
         statically_known_true(step == 0) and not statically_known_true(size == 1) for size, step in dimensions

@@ -1,4 +1,4 @@
-"""Writes the nodes of a joint graph as Python expressions over the variables that hold its values."""
+"""This module writes the nodes of a joint graph as Python expressions over the variables that hold its values."""
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -15,13 +15,13 @@ from remat.passes.fx.nodes import val
 
 
 class Printer:
-    """Views and arithmetic on sizes have no variables. They are written out wherever they are read."""
+    """A printer of expressions. Views and arithmetic on sizes have no variables, and are written out at each read."""
 
     def __init__(self, target_of: Callable[[fx.Node], Any]) -> None:
         self._target_of = target_of
-        self.scope: dict[str, Any] = {"math": math, "torch": torch}  # These are the globals that its code needs.
+        self.scope: dict[str, Any] = {"math": math, "torch": torch}  # The printed code needs these globals.
         self._names: dict[int, str] = {}
-        self.symbols: set[sympy.Symbol] = set()  # These have variables from the start, which are named after them.
+        self.symbols: set[sympy.Symbol] = set()  # These symbols are variables from the start, under their own names.
 
     def constant(self, value: object) -> str:
         if id(value) not in self._names:
@@ -71,7 +71,7 @@ class Printer:
 
 
 def symbols_in(code: str, value: object, known: Container[sympy.Symbol] = ()) -> dict[sympy.Symbol, str]:
-    """Return the code that reads each symbol out of a number or a tensor, given the code and the example of that."""
+    """Return the code that reads each symbol out of a number or a tensor, whose code is `code` and example `value`."""
     places: list[tuple[Any, str]] = [(value, code)]
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         places = [(size, f"{code}.size({dim})") for dim, size in enumerate(value.shape)]

@@ -1,4 +1,4 @@
-"""Replays a random op from the generator state that it had in the forward, and leaves the generator as it was.
+"""A random op is replayed from the generator state that it had in the forward, and leaves the generator as it was.
 
 Inductor's own random ops need none of this: they are functions of a seed, which is saved.
 """
@@ -14,7 +14,7 @@ from remat.passes.fx.nodes import IN_MEMORY, device_of, val
 
 
 def saving_state(node: fx.Node) -> tuple[fx.Node, fx.Node]:
-    """Rewrites the graph's last node to give the generator's state too. Returns the state and the result."""
+    """Rewrite the graph's last node to give the generator's state too. Return the nodes of the state and the result."""
     graph, result = node.graph, val(node)
     with fake_mode_of(graph):
         state = torch.empty(state_bytes(node.target, device_of(node)), dtype=torch.uint8, device="cpu")

@@ -1,7 +1,8 @@
-"""Writes the two graphs that AOTAutograd is given, which are the same under every plan.
+"""This module writes the two graphs that AOTAutograd is given, which are the same under every plan.
 
-The forward is one call, which returns the outputs and a ticket. The backward is one call, which takes that ticket and
-the gradients of the outputs. AOTAutograd still handles mutation, aliasing and subclasses around them.
+The forward is one call, which returns the outputs and a *ticket*: a number that leads to what that call has saved. The
+backward is one call, which takes that ticket and the gradients of the outputs. AOTAutograd still handles mutation,
+aliasing and subclasses around them.
 """
 
 import operator
@@ -19,7 +20,11 @@ from remat.passes.fx.nodes import val
 def signatures(
     joint: fx.GraphModule, num_fwd_outputs: int, run_backward: Callable[..., Any]
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Only compiled autograd runs one of them, and then `run_backward` gets the ticket and the backward's inputs."""
+    """Return the forward and the backward.
+
+    Neither is run, except that compiled autograd runs the backward. `run_backward` then gets the ticket and the
+    backward's inputs.
+    """
     graph, outputs = fx.Graph(), results(joint.graph)
     inputs = [graph.node_copy(node) for node in joint.graph.find_nodes(op="placeholder")]
 
