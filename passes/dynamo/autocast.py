@@ -1,4 +1,4 @@
-"""Stamps every node of Dynamo's graph with the autocast state that it runs under.
+"""Every node of Dynamo's graph is stamped with the autocast state that it runs under.
 
 The stamp is for reports and checks. Recomputation never enters autocast: the casts are already ops in the graph.
 """
@@ -15,14 +15,19 @@ from remat.adapter.ops import is_fake, named_arguments, op_name, tree_leaves
 from remat.passes.fx.nodes import bodies_of, in_backward
 
 STAMP = "remat_autocast"
-CAST_DOWN = "remat_cast_down"  # beside the stamp: the node calls one of the functions below
+CAST_DOWN = "remat_cast_down"  # This key, beside the stamp, says whether the node calls a function in ALWAYS_CAST_DOWN.
 ALWAYS_CAST_DOWN = (operator.matmul, torch.matmul, torch.mm, torch.bmm, torch.addmm, F.linear, F.conv1d, F.conv2d)
 PRODUCTS = ("aten.mm", "aten.bmm", "aten.addmm", "aten.convolution")
-MOST_UNSTAMPED = 32  # a pass replaces an op by a few, so a longer search would find only unrelated nodes
+# The search for a stamp stops at about this many nodes. A pass replaces an op by only a few, so a longer search would
+# find unrelated ones.
+MOST_UNSTAMPED = 32
 
 
 class Autocast(NamedTuple):
-    """`enabled` and `dtype` are None where they are unknown: only Dynamo's graph shows where autocast is entered."""
+    """The state of autocast for one type of device.
+
+    `enabled` and `dtype` are None where they are unknown: only Dynamo's graph shows where autocast is entered.
+    """
 
     device_type: str
     enabled: bool | None
@@ -38,7 +43,7 @@ States = dict[str, Autocast]
 
 
 def ambient(device_type: str) -> Autocast:
-    """The state of the thread that is compiling."""
+    """Return the autocast state of the thread that is compiling."""
     if not torch.amp.is_autocast_available(device_type):
         return Autocast(device_type, False, torch.float32)
     return Autocast(device_type, torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type))
@@ -67,7 +72,10 @@ def stamp(module: fx.GraphModule, outer: States | None = None) -> None:
 
 
 def _casts_down(node: fx.Node) -> bool:
-    """A tensor subclass, such as a quantized weight, may multiply in whichever dtype it likes."""
+    """Return whether autocast is sure to cast this call's operands down to its own dtype.
+
+    A tensor subclass, such as a quantized weight, may multiply in whichever dtype it likes.
+    """
     plain = (is_fake(operand.meta.get("example_value")) for operand in node.all_input_nodes)
     return node.target in ALWAYS_CAST_DOWN and "out" not in node.kwargs and all(plain)
 
@@ -87,7 +95,10 @@ def _device_type(node: fx.Node, key: str) -> str:
 
 
 def autocast_of(node: fx.Node) -> Autocast:
-    """A node that a compiler pass made has no stamp, and takes that of the nearest reader that has one."""
+    """Return the autocast state that a node of the joint graph was traced under.
+
+    A node that a compiler pass made has no stamp. It takes that of its nearest stamped reader, or else of an input.
+    """
     pending = [node]
     for other in pending:
         if state := other.meta.get("custom", {}).get(STAMP):
@@ -99,11 +110,11 @@ def autocast_of(node: fx.Node) -> Autocast:
 
 
 def exempt_from_autocast(node: fx.Node) -> None:
-    """For a product that a pass has widened on purpose."""
+    """Mark a product that a pass has widened on purpose, so that it is not held to autocast's dtype."""
     node.meta["custom"] = node.meta.get("custom", {}) | {CAST_DOWN: False}
 
 
 def autocast_decides(node: fx.Node) -> bool:
-    """Whether it is the product inside a call, such as `F.linear`, whose operands autocast casts to its own dtype."""
+    """Return whether `node` is the product inside a call, such as `F.linear`, whose operands autocast casts down."""
     is_product = op_name(node.target) in PRODUCTS and "out_dtype" not in named_arguments(node)
     return is_product and bool(node.meta.get("custom", {}).get(CAST_DOWN))

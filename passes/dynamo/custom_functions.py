@@ -1,4 +1,4 @@
-"""Repairs the gradient of a custom `autograd.Function` as torch 2.11 traces it (pytorch#180642).
+"""This pass repairs the gradient of a custom `autograd.Function` as torch 2.11 traces it (pytorch#180642).
 
 Dynamo has the forward return its intermediate values too. After an op that returns its own input, as one in place
 does, one of those is the real result again. Autograd then sends the gradient to that copy, which the backward ignores.
@@ -13,7 +13,7 @@ from remat.passes.fx.nodes import bodies_of
 
 
 def detach_repeated_results(module: fx.GraphModule) -> None:
-    """Edits Dynamo's graph. A later torch repeats no result, and its graphs stay as they are."""
+    """Detach each result that a Function's forward repeats. A later torch repeats none, so its graphs are unchanged."""
     for owner in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
         for call in owner.graph.nodes:
             if op_name(call.target) == "higher_order.autograd_function_apply":

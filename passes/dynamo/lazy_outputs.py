@@ -1,4 +1,4 @@
-"""Has Dynamo's graph return the narrow values that a wide output, such as logits, is made from, in its place."""
+"""In place of a wide output, such as logits, Dynamo's graph can return the narrow values that it is made from."""
 
 import traceback
 from collections.abc import Callable, Sequence
@@ -20,13 +20,15 @@ from remat.passes.fx.nodes import source_line
 from remat.runtime.lazy.outputs import LazyOutput
 from remat.util.units import size_text
 
-SMALLEST = 2**20  # bytes
-WIDENING = 2  # the output has more than this many times the elements of each value that it is made from
-COPIED_SHARE = 1 / 8  # of its bytes, for an input that an output with no gradient is made from
-MOST_OPS = 32  # a head with adapters and a soft cap has about ten
-# Torch's functions, methods and operators that draw no numbers and write to nothing.
+SMALLEST = 2**20  # An output of fewer bytes is never lazy.
+WIDENING = 2  # The output has more than this many times the elements of each value that it is made from.
+# With gradients off, an input is copied if it takes at most this share of the bytes of the output that it leads to.
+COPIED_SHARE = 1 / 8
+MOST_OPS = 32  # A lazy output is made by at most this many ops. A head with adapters and a soft cap has about ten.
+# The sets that make up PURE name torch's functions, methods and operators that draw no numbers and write to nothing.
 PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "einsum"}
-SPATIAL = {"conv1d", "conv2d", "conv3d", "interpolate", "cdist"}  # These widen the last layer of other models.
+# These widen the last layer of models other than language models.
+SPATIAL = {"conv1d", "conv2d", "conv3d", "interpolate", "cdist"}
 ELEMENTWISE = {"add", "sub", "mul", "div", "truediv", "neg", "tanh", "sigmoid", "clamp", "masked_fill"}
 CASTS = {"float", "half", "bfloat16", "to", "type_as", "contiguous", "detach"}
 VIEWS = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "t", "transpose", "permute"}
@@ -40,9 +42,10 @@ _functions: WeakValueDictionary[str, Callable[..., torch.Tensor]] = WeakValueDic
 @dataclass(eq=False)
 class WideOutput:
     node: fx.Node
-    ops: tuple[fx.Node, ...]  # that make it from narrow values and inputs
+    ops: tuple[fx.Node, ...]  # These ops make the output from narrow values and inputs.
     why_not_lazy: str | None
-    is_read_inside: bool  # The graph uses it too, as for a loss. Any other is there for the caller to use.
+    # This is true if the graph reads the output too, as for a loss, and false if only the caller uses it.
+    is_read_inside: bool
 
     @property
     def bytes(self) -> int:
@@ -57,7 +60,7 @@ class WideOutput:
         return f"With the option lazy_outputs, an output of {size} would be computed only if it is read."
 
     def note_read(self) -> None:
-        """The caller is reading it now, which the report and a refusal should name from here on."""
+        """Record the line at which the caller reads the output, for the report and a refusal to name from now on."""
         if not self.why_not_lazy:
             frames = [(PurePath(frame.f_code.co_filename), line) for frame, line in traceback.walk_stack(None)]
             own = (f"{path.name}:{line}" for path, line in frames if not _is_internal(path))
@@ -82,7 +85,11 @@ def _elements(node: fx.Node) -> int:
 
 
 def wide_outputs(module: fx.GraphModule, is_followed: bool) -> list[WideOutput]:
-    """If the graph `is_followed` into its caller's code, they include those that only the caller uses."""
+    """Return the graph's wide outputs that it also reads itself, as for a loss.
+
+    `is_followed` says that remat can record what the caller does with an output. A head's outputs that only the caller
+    uses are then included.
+    """
     outputs = module.graph.output_node().all_input_nodes
     large = [node for node in outputs if is_fake(_value(node)) and local_bytes(_value(node)) >= SMALLEST]
     found = ((node, _ops_behind(node)) for node in large if node.op != "placeholder")
@@ -94,7 +101,10 @@ def wide_outputs(module: fx.GraphModule, is_followed: bool) -> list[WideOutput]:
 
 
 def _is_a_head(ops: tuple[fx.Node, ...]) -> bool:
-    """Return whether they start from narrow values and weights, and make nothing much wider than their result."""
+    """Return whether `ops` start from narrow values and weights, and make nothing larger than their result.
+
+    An op on weights alone may be larger.
+    """
     if not ops:
         return False
     activations = [source for source in _sources(ops) if not isinstance(_value(source), nn.Parameter)]
@@ -104,7 +114,10 @@ def _is_a_head(ops: tuple[fx.Node, ...]) -> bool:
 
 
 def _ops_behind(output: fx.Node) -> tuple[fx.Node, ...]:
-    """Return none unless they are few, and widen their inputs by a product, a convolution or a resize."""
+    """Return the ops that make a wide output from narrow values and inputs.
+
+    The result is empty unless they are few, and widen their inputs by a product, a convolution or a resize.
+    """
     ops, pending = set[fx.Node](), [output]
     while pending and len(ops) <= MOST_OPS:
         node = pending.pop()
@@ -120,7 +133,7 @@ def _ops_behind(output: fx.Node) -> tuple[fx.Node, ...]:
 
 
 def _is_of_weights(node: fx.Node) -> bool:
-    """Such as a weight's transpose, which is better made again than returned."""
+    """Return whether a value comes from one parameter alone, as its transpose does. That is better made again."""
     while len(node.all_input_nodes) == 1:
         node = node.all_input_nodes[0]
     return node.op == "placeholder" and isinstance(_value(node), nn.Parameter)
@@ -160,7 +173,7 @@ def _sources(ops: tuple[fx.Node, ...]) -> list[fx.Node]:
 
 
 def leave_out(module: fx.GraphModule, wide: Sequence[WideOutput]) -> list[LazyOutput]:
-    """The graph then returns its other outputs, followed by what the lazy ones need."""
+    """Edit the graph to return its other outputs, followed by what the lazy ones need. Return the lazy ones."""
     graph, by_node = module.graph, {output.node: output for output in wide if not output.why_not_lazy}
     given: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
     arguments = graph.find_nodes(op="placeholder")
@@ -180,7 +193,10 @@ def leave_out(module: fx.GraphModule, wide: Sequence[WideOutput]) -> list[LazyOu
         return ~position(query)
 
     def unchanging(source: fx.Node, output: WideOutput) -> fx.Node:
-        """An evaluation often swaps its weights back before it reads its outputs. A step has no room for a copy."""
+        """Return `source`, or with gradients off a copy of it, if it is a small input.
+
+        An evaluation often swaps its weights back before it reads its outputs. A training step has no room for a copy.
+        """
         is_copied = source.op == "placeholder" and _elements(source) and not torch.is_grad_enabled()
         if not is_copied or local_bytes(_value(source)) > COPIED_SHARE * output.bytes:
             return source
