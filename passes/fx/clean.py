@@ -1,4 +1,4 @@
-"""Prepares a joint graph: puts each node in the forward or the backward, and removes dead and repeated nodes."""
+"""This pass puts each node of a joint graph in the forward or the backward, and removes dead and repeated nodes."""
 
 from collections.abc import Hashable, Iterable
 
@@ -28,18 +28,18 @@ def has_effect(node: fx.Node) -> bool:
 
 
 def _binds_a_size(node: fx.Node) -> bool:
-    """Whether the backward may have to get a data-dependent size from this node."""
+    """Return whether the backward may have to get a data-dependent size from this node."""
     value = val(node)
     return isinstance(value, torch.SymInt) and value.node.expr.is_Symbol and value.node.hint is None
 
 
 def must_run(node: fx.Node) -> bool:
-    """Even if nothing reads it."""
+    """Return whether the node has to run even if nothing reads it."""
     return has_effect(node) or _binds_a_size(node)
 
 
 def results(graph: fx.Graph) -> list[object]:
-    """The forward's outputs, then the backward's."""
+    """Return the forward's outputs, followed by the backward's."""
     return tree_leaves(graph.output_node().args)
 
 
@@ -78,7 +78,10 @@ def with_ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _merge_repeats(graph: fx.Graph) -> None:
-    """Within one pass only: merging across them would turn the backward's own work into values to save."""
+    """Merge equal calls within the forward, and within the backward.
+
+    Merging across the two would turn the backward's own work into values to save.
+    """
     returned = {storage_root(node) for node in results(graph) if isinstance(node, fx.Node)}
     seen: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):

@@ -1,6 +1,6 @@
-"""Bounds the sizes that depend on data by the sizes that they count: a mask selects at most all of its elements.
+"""A size that depends on data is bounded by the size that it counts: a mask selects at most all of its elements.
 
-torch does that only where the mask's size has a constant bound.
+Torch finds that bound only where the mask's size has a constant bound itself.
 """
 
 import math
@@ -20,7 +20,7 @@ COUNT_ELEMENTS = ("aten.nonzero", "aten.masked_select", *UNIQUES)
 
 
 def count_limits(graphs: Iterable[fx.Graph]) -> dict[sympy.Symbol, Any]:
-    """The most that each such symbol can be, as an expression of the symbols that exist before it."""
+    """Return the most that each counting symbol can be, as an expression of the symbols that exist before it."""
     limits: dict[sympy.Symbol, Any] = {}
     for node in (node for graph in graphs for node in graph.nodes):
         if (name := op_name(node.target)) not in (*COUNT_ELEMENTS, "aten.index"):

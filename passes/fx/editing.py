@@ -1,4 +1,4 @@
-"""Adds nodes to a traced graph, each with its fake value and its origin's metadata."""
+"""Helpers that add nodes to a traced graph, each with its fake value and its origin's metadata."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -32,7 +32,7 @@ def evaluate(node: fx.Node) -> Any:
 
 
 def insert(origin: fx.Node, before: fx.Node, backward: bool, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """`origin` has to be a tensor."""
+    """Add a call of `op` before `before`, with the module and source line of `origin`, which has to give a tensor."""
     with before.graph.inserting_before(before), faking(tensors_of(origin)[0]):
         node = before.graph.call_function(op, args, kwargs)
         node.meta = meta_from(origin, backward) | {"val": evaluate(node)}
@@ -40,7 +40,7 @@ def insert(origin: fx.Node, before: fx.Node, backward: bool, op: Any, *args: Any
 
 
 def update_value(node: fx.Node) -> None:
-    """For a node whose arguments have changed."""
+    """Compute a node's fake value again, after its arguments have changed."""
     with faking(tensors_of(node)[0]):
         node.meta = without_value(node.meta) | {"val": evaluate(node)}
 
@@ -50,7 +50,7 @@ def without_value(meta: dict[str, Any]) -> dict[str, Any]:
 
 
 def size_of(before: fx.Node, tensor: fx.Node, dim: int) -> Any:
-    """A number, or for a symbolic size a new node that reads it."""
+    """Return a dimension's size: a number, or for a symbolic size a new node that reads it."""
     size = val(tensor).shape[dim]
     return (
         size if isinstance(size, int) else insert(tensor, before, in_backward(before), aten.sym_size.int, tensor, dim)
@@ -58,7 +58,7 @@ def size_of(before: fx.Node, tensor: fx.Node, dim: int) -> Any:
 
 
 def all_zero(nodes: Sequence[fx.Node], before: fx.Node) -> fx.Node:
-    """Adds a test to the backward of whether these tensors hold nothing but zeros."""
+    """Add to the backward a test of whether these tensors hold nothing but zeros."""
     tests = []
     for node in nodes:
         call = partial(insert, node, before, True)
@@ -70,7 +70,7 @@ def all_zero(nodes: Sequence[fx.Node], before: fx.Node) -> fx.Node:
 
 
 def trace_views_again(node: fx.Node) -> None:
-    """For a node whose storage or strides have changed."""
+    """Compute the fake values of a node's views again, after its storage or strides have changed."""
     for user in node.users:
         if viewed(user) is node or user.target is RESHAPE:
             with faking(tensors_of(node)[0]):
@@ -79,7 +79,7 @@ def trace_views_again(node: fx.Node) -> None:
 
 
 def copy_of(joint: fx.GraphModule) -> tuple[fx.GraphModule, dict[fx.Node, fx.Node]]:
-    """A module that can be edited, and its node for each of the original's."""
+    """Return a copy of the module that can be edited, and the copy's node for each of the original's."""
     graph, copies = empty_graph_like(joint.graph), dict[fx.Node, fx.Node]()
     for node in joint.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -1,4 +1,4 @@
-"""Finds the calls that do the same work, as those of repeated layers do, so that each is costed once."""
+"""Calls that do the same work, as those of repeated layers do, are found here so that each is costed once."""
 
 from collections.abc import Hashable
 from contextlib import suppress
@@ -12,7 +12,7 @@ from remat.passes.fx.nodes import ADDS_IN_PLACE, namespace, storage_root, val
 
 
 def first_equal_calls(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For each node, the first that calls the same op of torch's with the same constants and layouts, or itself."""
+    """Map each node to the first that calls the same op of torch with the same constants and layouts, or to itself."""
     layouts: dict[Hashable, fx.Node] = {}
     calls: dict[Hashable, fx.Node] = {}
     laid_out_like: dict[fx.Node, fx.Node] = {}
@@ -24,13 +24,13 @@ def first_equal_calls(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         if is_operator(node.target) and namespace(node) in ("aten", "prims") and "unbacked_bindings" not in node.meta:
             arguments = (node, node.args, tuple(node.kwargs.items()), tuple(node.all_input_nodes))
             call = node.target, node.meta.get(ADDS_IN_PLACE), fx.map_arg(arguments, laid_out_like.__getitem__)
-            with suppress(TypeError):  # a constant that has no hash, such as a symbolic one
+            with suppress(TypeError):  # A constant may have no hash, as a symbolic one has none.
                 found[node] = calls.setdefault(call, node)
     return found
 
 
 def layout_of(tensor: torch.Tensor) -> Hashable:
-    """Comparing two of these adds no guard."""
+    """Return a tensor's dtype, sizes and strides, in a form that can be compared without adding a guard."""
     sizes = (*tensor.shape, *tensor.stride())
     return tensor.dtype, *[size if type(size) is int else expression(size) for size in sizes]
 
@@ -42,4 +42,4 @@ def _described(value: object) -> Hashable:
         return tuple(map(_described, value))
     if isinstance(value, torch.SymInt):
         return expression(value)
-    return None if value is None else object()  # equal to nothing else
+    return None if value is None else object()  # A new object is equal to nothing else.

@@ -1,4 +1,4 @@
-"""What is known of the kernels of bitsandbytes, torchao, flash-attn and transformers, from their source.
+"""Facts about the kernels of bitsandbytes, torchao, flash-attn and transformers, taken from their source.
 
 Liger has no custom ops: its kernels are Triton's, whose IR shows whether they are safe to run again.
 """
@@ -26,15 +26,16 @@ FLASH_ATTENTION = frozenset(
     for namespace in ("flash_attn", "flash_attn_3", "flash_attn2", "flash_attn3")
     for name in ("forward", "backward", "varlen_forward", "varlen_backward")
 )
-# transformers' loop over the experts, which stands in for torch's grouped product in any dtype but bf16.
+# These are transformers' loop over the experts, which stands in for torch's grouped product in any dtype but bf16.
 GROUPED_PRODUCTS = op_names("grouped_mm_fallback grouped_mm_fallback_backward", "transformers")
-# Each takes the rows as its first argument.
+# Each of these products takes the rows as its first argument.
 QUANTIZED_PRODUCTS = (
     op_names("gemm_4bit gemv_4bit int8_linear_matmul int8_scaled_mm int8_mixed_scaled_mm", "bitsandbytes")
     | op_names("int_matmul int_scaled_matmul scaled_int8_mm", "torchao")
     | op_names("blockwise_fp8_gemm", "ao")
 )
-# Functions of their arguments alone. torchao's usual weights need no entry, since they are traced to torch's own ops.
+# These ops are functions of their arguments alone. torchao's usual weights need no entry, since they are traced to
+# torch's own ops.
 PURE_OPS = (
     DEQUANTIZATIONS
     | FLASH_ATTENTION
@@ -47,10 +48,11 @@ PURE_OPS = (
 )
 # With any of these, flash-attn draws random numbers or writes to an argument, and its schema says neither.
 UNDECLARED_EFFECTS = ("dropout_p", "k_new", "out_")
-# How Dynamo's name for an input ends, if bitsandbytes keeps it beside a weight: the scales of 4 bits, or 8 bits' own.
+# Dynamo's name for an input ends like this if bitsandbytes keeps the input beside a weight: the scales of a 4-bit
+# weight, or the values and scales of an 8-bit one.
 BESIDE_A_WEIGHT = re.compile(r"quant_state\w*_(absmax|code|offset)$|_(state|weight)_+s?cb$")
-MOST_FUSED_ROWS = 1536  # above this, bitsandbytes itself dequantizes the weight and calls torch's product
-SCALES_IN_A_BLOCK = 256  # where the scales are quantized too
+MOST_FUSED_ROWS = 1536  # Above this many rows, bitsandbytes itself dequantizes the weight and calls torch's product.
+SCALES_IN_A_BLOCK = 256  # Where the scales are quantized too, a block has this many of them.
 
 
 def called_op(node: fx.Node) -> str:
@@ -60,7 +62,7 @@ def called_op(node: fx.Node) -> str:
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """Of the op that it calls, by name."""
+    """Return by name the arguments of the op that the node calls, even through a functionalizing wrapper."""
     return dict(node.kwargs) if op_name(node.target) in FUNCTIONALIZED else named_arguments(node)
 
 
@@ -69,7 +71,10 @@ def is_known_pure(node: fx.Node) -> bool:
 
 
 def parameter_positions(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
-    """Among the inputs of Dynamo's graph. A packed weight's scales count, though they are plain tensors."""
+    """Return the positions of the parameters among the inputs of Dynamo's graph.
+
+    A packed weight's scales count, though they are plain tensors.
+    """
     named = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs))
     return {n for n, (node, value) in named if isinstance(value, nn.Parameter) or _is_beside_a_weight(node, value)}
 
@@ -79,9 +84,10 @@ def _is_beside_a_weight(node: fx.Node, value: object) -> bool:
 
 
 def split_4bit_products(module: fx.GraphModule) -> None:
-    """In Dynamo's graph. As a dequantization and torch's own product, each can be priced, measured and tiled.
+    """Split each 4-bit product in Dynamo's graph into a dequantization and torch's own product.
 
-    One of few rows in a graph with no backward, as in decoding, keeps the fused kernel that it may have.
+    Each part can then be priced, measured and tiled. A product of few rows in a graph with no backward, as in decoding,
+    keeps the fused kernel that it may have.
     """
     for owner in module.modules():
         products = [n for n in owner.graph.nodes if _is_4bit_product(n)] if isinstance(owner, fx.GraphModule) else []
@@ -112,7 +118,7 @@ def _dequantize_and_multiply(
     absmax_code: torch.Tensor | None = None,
     absmax_offset: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """It takes the arguments of `gemm_4bit`, whose result has the dtype of `rows` whatever autocast says."""
+    """Compute `gemm_4bit` from its arguments. Its result has the dtype of `rows`, whatever autocast says."""
     ops = torch.ops.bitsandbytes
     if absmax_8bit is not None:
         unpacked = ops.dequantize_blockwise.default(absmax_8bit, scales, absmax_code, SCALES_IN_A_BLOCK, torch.float32)

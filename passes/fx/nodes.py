@@ -21,28 +21,29 @@ from remat.adapter.ops import (
     tree_leaves,
 )
 
-BACKWARD = "remat_backward"  # in every node's meta: whether it belongs to the backward
-REPEATS = "remat_repeats"  # in a tile's meta: the name of the node that it computes a second time, for the backward
-ADDS_IN_PLACE = "remat_adds_in_place"  # in the meta of an op in a loop's body that adds to one of the loop's sums
-LOOP_NAME = "remat_loop_name"  # in a loop's meta: its name before it was copied
+BACKWARD = "remat_backward"  # Under this key, every node's meta says whether it belongs to the backward.
+REPEATS = "remat_repeats"  # An op in a tile that repeats a node of the forward has that node's name under this key.
+ADDS_IN_PLACE = "remat_adds_in_place"  # This marks an op in a loop's body that adds to one of the loop's sums.
+LOOP_NAME = "remat_loop_name"  # A loop keeps under this key the name that it had before it was copied.
 IN_MEMORY = "inductor_realize_to_strides"  # This has Inductor store a value inside a body, with its traced strides.
-HOISTED = "remat_hoisted"  # in the meta of an op of the backward that tiling runs in the forward, with a tangent of 1
-SCALES = "remat_scales"  # in the meta of an op that scales a gradient by a scalar, or zeroes it, and may do so in place
+HOISTED = "remat_hoisted"  # This marks an op of the backward that tiling runs in the forward, with a tangent of 1.
+SCALES = "remat_scales"  # This marks an op that scales a gradient by a scalar, or zeroes it, and may do so in place.
 CHANNELS_LAST = "remat_channels_last"  # This marks a copy that is made for a convolution to read.
-UNTILED_DTYPES = "remat_untiled_dtypes"  # in a tile's meta: the dtypes that its op gave before it was tiled
+# An op in a tile has under this key the dtypes that it gave before it was tiled.
+UNTILED_DTYPES = "remat_untiled_dtypes"
 SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_storage_offset")
 RESHAPE, UNSAFE_VIEW = torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default
-NAMES_CACHED = 4096  # meant to cover one large model's modules, while bounding what a long process keeps
+NAMES_CACHED = 4096  # This is meant to cover one large model's modules, and to bound what a long process keeps.
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
 
 
 def op_names(names: str, namespace: str = "aten") -> frozenset[str]:
-    """As `op_name` gives them. A name with a dot has its own namespace."""
+    """Return these names, which spaces separate, as `op_name` gives them. A name with a dot has its own namespace."""
     return frozenset(name if "." in name else f"{namespace}.{name}" for name in names.split())
 
 
 def val(node: fx.Node) -> Any:
-    """The node's traced result: fake tensors, symbolic numbers or None."""
+    """Return the node's traced result: fake tensors, symbolic numbers or None."""
     return node.meta.get("val")
 
 
@@ -51,13 +52,13 @@ def is_tensor(node: object) -> bool:
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    if isinstance(value := val(node), torch.Tensor):  # the usual case, for which flattening is slow
+    if isinstance(value := val(node), torch.Tensor):  # This is the usual case, and flattening is slow.
         return [value]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def tensors_involved(node: fx.Node) -> list[torch.Tensor]:
-    """Its results, then its inputs."""
+    """Return the tensors among the node's results, followed by those among its inputs."""
     return [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
 
 
@@ -66,7 +67,7 @@ def dtypes_of(result: object) -> list[torch.dtype | None]:
 
 
 def device_of(node: fx.Node) -> torch.device:
-    """The device of its first result."""
+    """Return the device of the node's first result."""
     return tensors_of(node)[0].device
 
 
@@ -83,12 +84,12 @@ def is_getitem(node: fx.Node) -> bool:
 
 
 def producer(node: fx.Node) -> fx.Node:
-    """The call that made this value: for an element of a tuple, the call that made the tuple."""
+    """Return the call that made this value. For an element of a tuple, that is the call that made the tuple."""
     return node.all_input_nodes[0] if is_getitem(node) else node
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
-    """The node whose storage this one shares, if it is a view."""
+    """Return the node whose storage this one shares, or None if it is not a view."""
     if node.op != "call_function" or not node.args or not isinstance(base := node.args[0], fx.Node):
         return None
     if is_getitem(node):
@@ -106,13 +107,16 @@ def storage_root(node: fx.Node) -> fx.Node:
 
 
 def readers(node: fx.Node) -> Iterable[fx.Node]:
-    """The ops that read a storage, through any views."""
+    """Yield the ops that read this value, directly or through any views."""
     for user in node.users:
         yield from readers(user) if viewed(user) is node else (user,)
 
 
 def is_scalar_expression(node: fx.Node) -> bool:
-    """Arithmetic on sizes, or a float read from a tensor, which cannot be handed to the backward as a number."""
+    """Return whether the node does arithmetic on sizes, or reads a float or a bool from a tensor.
+
+    Such a float or bool cannot be handed to the backward as a number.
+    """
     if node.op != "call_function" or is_getitem(node) or is_higher_order(node.target):
         return False
     if node.target is torch.ops.aten._local_scalar_dense.default:
@@ -121,18 +125,18 @@ def is_scalar_expression(node: fx.Node) -> bool:
 
 
 def computes(node: fx.Node) -> bool:
-    """Whether it is a call, and neither a view nor arithmetic on sizes."""
+    """Return whether the node is a call, and neither a view nor arithmetic on sizes."""
     return node.op == "call_function" and not viewed(node) and not is_scalar_expression(node)
 
 
 def bodies_of(node: fx.Node, owner: fx.GraphModule | None) -> list[fx.GraphModule]:
-    """The subgraphs that a higher-order op calls, such as the branches of `cond`. They are attributes of `owner`."""
+    """Return the subgraphs of a higher-order op, such as the branches of `cond`. They are attributes of `owner`."""
     attributes = [getattr(owner, str(other.target), None) for other in node.all_input_nodes if other.op == "get_attr"]
     return [attribute for attribute in attributes if isinstance(attribute, fx.GraphModule)]
 
 
 def is_random(node: fx.Node) -> bool:
-    """Whether it draws from a generator. Fused attention is tagged so even when it has no dropout."""
+    """Return whether the op draws from a generator. Fused attention is tagged so even when it has no dropout."""
     if not has_tag(node.target, torch.Tag.nondeterministic_seeded):
         return False
     return namespace(node) != "aten" or named_arguments(node).get("dropout_p") != 0

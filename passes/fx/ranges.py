@@ -1,4 +1,4 @@
-"""Puts numbers on a graph's symbols for one call, so that no tensor is larger than it is planned to be.
+"""This module puts numbers on a graph's symbols for one call, so that no tensor is larger than it is planned to be.
 
 A symbol that depends on data is planned at its bound. Some sizes shrink as it grows, such as the rows of `x[n:]`. Such
 a symbol gets a lower bound too, which is kept as an upper bound on `-n`.
@@ -13,8 +13,8 @@ import torch
 from remat.adapter.symbols import Symbol, expression
 from remat.passes.fx.sizes import Sizes, evaluated, points
 
-REACH = 128  # times a symbol's value in this call: past the end of any range
-SEARCH_POINTS = 2**12  # at which sizes are compared, to find whether they shrink
+REACH = 128  # A symbol with no bound is examined up to this many times its traced or guessed value.
+SEARCH_POINTS = 2**12  # Sizes are compared at up to this many points, to find whether they shrink.
 
 
 class Ranges:
@@ -38,7 +38,7 @@ class Ranges:
         return values
 
     def _extent(self, symbol: Symbol) -> tuple[int, int]:
-        """All the values that a range may come to include."""
+        """Return the lowest and the highest value at which a symbol is examined."""
         reach = REACH * max(abs(self._point[symbol.expr]), 1)
         lower = (0 if symbol.hint is None else -reach) if symbol.lower is None else symbol.lower
         return lower, reach if symbol.upper is None else symbol.upper
@@ -64,7 +64,11 @@ class Ranges:
         return Sizes(point | {-symbol.expr: -self._extents[symbol.expr][0] for symbol in self._shrinking})
 
     def _with_guesses(self, known: Mapping[Any, Any], seen: Mapping[Any, int]) -> dict[Any, int]:
-        """A symbol that depends on data has its bound, or else the largest dimension that is known without it."""
+        """Return `known` with a value for each symbol that depends on data.
+
+        That is its bound, if it has one. Otherwise it is the largest dimension that is known without it, or the largest
+        value that it has been `seen` to have, if that is more.
+        """
         if not (unknown := [symbol for symbol in self.symbols if symbol.hint is None]):
             return dict(known)
         least = Sizes({**known} | {symbol.expr: max(symbol.lower or 0, 1) for symbol in unknown})

@@ -1,4 +1,4 @@
-"""Sizes as plain algebra.
+"""The passes treat sizes as plain algebra.
 
 Comparing two SymInts can add a guard to the compiled code. Comparing their expressions cannot, so passes reason about
 expanded polynomials, and two sizes are equal only if they are so for every input.
@@ -15,7 +15,7 @@ from torch import fx
 from remat.adapter.symbols import Symbolic, expression
 from remat.adapter.tracing import FloorDiv
 
-Size: TypeAlias = Any  # an int, or a sympy expression that is not a number
+Size: TypeAlias = Any  # A size is an int, or a sympy expression that is not an integer.
 Shape: TypeAlias = tuple[Size, ...]
 
 
@@ -31,7 +31,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
-    """The quotient, or None unless it is a whole number for every input."""
+    """Return the quotient, or None unless it is a whole number for every input."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // divisor if divisor and dividend % divisor == 0 else None
     numerator, denominator = sympy.fraction(sympy.together(sympy.cancel(sympy.sympify(dividend) / divisor)))
@@ -39,7 +39,7 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 def tensor_of(node: fx.Node) -> torch.Tensor | None:
-    """The node's fake tensor; for an op with several results, the first that it computes."""
+    """Return the node's fake tensor. For an op with several results, return the first that it computes."""
     value = node.meta.get("val")
     if isinstance(value, (tuple, list)):
         value = next((each for each in value if each is not None), None)
@@ -52,7 +52,7 @@ def shape_of(node: fx.Node) -> Shape:
 
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:
-    """The dimensions from outermost to innermost in memory, or None if the elements have gaps or overlap."""
+    """Return the dimensions from outermost to innermost in memory, or None if the elements have gaps or overlap."""
     remaining = {dim: as_size(size) for dim, size in enumerate(tensor.shape)}
     order: list[int] = []
     stride = 1
@@ -66,7 +66,7 @@ def memory_order(tensor: torch.Tensor) -> list[int] | None:
 
 
 def _stride(tensor: torch.Tensor, dim: int) -> Size:
-    """Symbolic strides hold `Max(1, size)`, which matters only to tensors that have no elements."""
+    """Return a stride with each `Max(1, size)` as `size`. The two differ only for a tensor that has no elements."""
     stride = as_size(tensor.stride(dim))
     if isinstance(stride, int):
         return stride
@@ -90,7 +90,7 @@ class Symbols:
         self.variables = [node for size, node in self.inputs.items() if not isinstance(size, int)]
 
     def can_compute_number(self, node: fx.Node) -> bool:
-        """For a node that is no tensor, such as a size or a quotient of two."""
+        """Return whether a node that is not a tensor, such as a size or a quotient of two, follows from the inputs."""
         value = node.meta.get("val")
         if not isinstance(value, Symbolic) or (isinstance(value, torch.SymInt) and self.can_compute(as_size(value))):
             return node.op != "get_attr"
@@ -98,7 +98,7 @@ class Symbols:
         return bool(sources) and all(tensor_of(n) is None and self.can_compute_number(n) for n in sources)
 
     def can_compute(self, size: Size) -> bool:
-        """Whether `size` is arithmetic on the inputs, as opposed to a size that depends on data."""
+        """Return whether `size` is arithmetic on the inputs, as opposed to a size that depends on data."""
         if isinstance(size, int) or size.is_Integer or size in self.inputs:
             return True
         if size.is_Pow:
@@ -106,7 +106,7 @@ class Symbols:
         return isinstance(size, (sympy.Add, sympy.Mul, FloorDiv)) and all(map(self.can_compute, size.args))
 
     def planned(self, size: Size) -> int:
-        """The number that the planner assumes for a size that `can_compute` accepts."""
+        """Return the number that the planner assumes for a size that `can_compute` accepts."""
         if isinstance(size, int):
             return size
         known = {symbol: self.inputs[symbol].meta["val"] for symbol in size.free_symbols}

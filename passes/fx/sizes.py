@@ -1,4 +1,4 @@
-"""Puts numbers on symbolic sizes."""
+"""This module evaluates symbolic sizes, given numbers for their symbols."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +15,7 @@ from remat.errors import RematError
 # A size's maximum over a range is found by evaluating it at every point, up to this many. In a longer range, they are
 # both ends, which cover remainders, and even steps in between.
 MOST_POINTS = 2**16
-# By the names of the functions in torch's sizes.
+# This maps the name of each function that torch's sizes may hold to one that works on arrays.
 ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
@@ -42,7 +42,7 @@ def points(low: int, high: int, most: int = MOST_POINTS) -> np.ndarray:
 
 
 def evaluated(size: Any, values: Mapping[sympy.Symbol, Any]) -> np.ndarray:
-    """A size at many points at once: `values` are arrays that broadcast. It is 0 where it divides by zero."""
+    """Evaluate a size at many points at once, given arrays that broadcast. The result is 0 where it divides by zero."""
 
     def value_of(term: Any) -> Any:
         if not term.free_symbols:
@@ -98,7 +98,7 @@ class Sizes:
         return int(evaluated(expr, self.values | dict(zip(ranged, axes))).max())
 
     def is_one_call(self, values: Iterable[Any]) -> bool:
-        """Whether these tensors and integers are sure to have their numbers all at once, so that an op takes them."""
+        """Return whether these tensors and integers surely have their planned sizes all at once, as an op needs."""
         if not self._lowest:
             return True
         sizes = (size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value]))
@@ -115,7 +115,7 @@ class Sizes:
         return min(most, self(math.prod(map(expression, tensor.shape)))) if most and self._lowest else most
 
     def span_bytes(self, tensor: torch.Tensor) -> int:
-        """From a tensor's first element to its last."""
+        """Return the bytes from a tensor's first element to its last."""
         if not (elements := self.elements(tensor)) or tensor.layout is not torch.strided:
             return elements * tensor.itemsize
         number = expression if self._lowest else self
@@ -123,7 +123,7 @@ class Sizes:
         return (self(last) + 1) * tensor.itemsize
 
     def may_reach(self, tensor: torch.Tensor, size: int) -> bool:
-        """Return whether it has this many bytes, or a size that can grow in a later call."""
+        """Return whether a tensor has at least `size` bytes, or a symbolic length that can grow in a later call."""
         return self.span_bytes(tensor) >= size or not all(isinstance(length, int) for length in tensor.shape)
 
     def storage_bytes(self, tensor: torch.Tensor) -> int:
