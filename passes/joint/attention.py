@@ -1,4 +1,4 @@
-"""Gives fused attention no mask of queries x keys where `is_causal` and one row of padding say the same.
+"""Fused attention needs no mask of queries x keys where `is_causal` and one row of padding say the same.
 
 Under torch.compile, transformers builds such a mask from positions even for a batch with no padding, because it cannot
 look at the batch. At 65,536 tokens that takes 8 GiB.
@@ -42,8 +42,10 @@ BACKWARDS = {
         "_scaled_dot_product_cudnn_attention",
     )
 }
-CAUSAL = Affine(0, {-2: 1, -1: -1})  # the query's position less the key's, which must not be negative
-ALIGNMENT = 8  # elements: CUDA's kernels want each row of the mask to start at a multiple of 16 bytes
+# A causal mask needs this, the query's position less the key's, not to be negative.
+CAUSAL = Affine(0, {-2: 1, -1: -1})
+# CUDA's kernels want each row of the mask to start at a multiple of 16 bytes, which this many elements ensure.
+ALIGNMENT = 8
 
 
 def mask_of(call: fx.Node) -> fx.Node | None:
@@ -65,19 +67,22 @@ def _reads_statistics(backward: fx.Node, call: fx.Node) -> bool:
 
 
 class _Terms(NamedTuple):
-    """A mask as a conjunction."""
+    """A mask as the conjunction of a causal mask, if there is one, and masks of the keys."""
 
     causal: bool
-    of_keys: tuple[fx.Node, ...]  # the same for every query
+    of_keys: tuple[fx.Node, ...]  # Each of these masks is the same for every query.
 
 
 def simplify_masks(graph: fx.Graph, device: Device | None = None, inductor: bool = False) -> None:
-    """`device` is the one planned for, if the tensors are not on it. The old masks' nodes are left, with no reader."""
+    """Replace each mask that is causal, a row of padding, or both, by `is_causal` and that row.
+
+    `device` is the one planned for, if the tensors are not on it. The old masks' nodes are left, with no reader.
+    """
     positions, biases = Positions(), {}
     backwards = [node for op in BACKWARDS.values() for node in graph.find_nodes(op="call_function", target=op)]
     paired = {node: backward_of(node) for node in graph.nodes if node.target in BACKWARDS}
     if not set(paired.values()).issuperset(backwards):
-        return  # a forward and its backward have to change together
+        return  # A forward and its backward have to change together.
     for call, backward in paired.items():
         mask, given = mask_of(call), named_arguments(call)
         allowed = _allowed(call, positions) if mask and not given["is_causal"] else None
@@ -105,12 +110,12 @@ def simplify_masks(graph: fx.Graph, device: Device | None = None, inductor: bool
 
 
 class _KernelChoice(NamedTuple):
-    kernel: SDPBackend | None = None  # to move to
+    kernel: SDPBackend | None = None  # The call moves to this kernel, or stays on its own if this is None.
     repeats_heads: bool = False
 
 
 def _choose(call: fx.Node, terms: _Terms, may_move: bool, device: Device | None) -> _KernelChoice | None:
-    """The kernel for the call once its mask is simplified, or None if none is known to take it.
+    """Return the kernel for the call once its mask is simplified, or None if none is known to take it.
 
     Only the CPU's and the efficient kernel are known to take both a bias and `is_causal`. The efficient one is the
     slowest, so a call that has no bias left goes from it to flash.
@@ -150,7 +155,7 @@ def _has_gradient(backward: fx.Node) -> bool:
 
 
 def _allowed(call: fx.Node, positions: Positions) -> fx.Node | None:
-    """The booleans that its mask was made from, if that is one of zeros and minus infinity."""
+    """Return the booleans that the call's mask was made from, if it is a mask of zeros and minus infinity."""
     mask: Any = mask_of(call)
     while op_name(mask.target) in SAME_VALUES or _is_aligned_copy(mask):
         mask = storage_root(mask).args[0] if _is_aligned_copy(mask) else mask.args[0]
@@ -166,13 +171,13 @@ def _minus_infinity(op: Any) -> float:
 
 
 def _is_filled_with(node: fx.Node, number: float) -> bool:
-    """Inductor's constant folding may have rounded the number, and bf16 has 8 bits of it."""
+    """Return whether `node` is filled with about `number`. Inductor's constant folding may have rounded it to bf16."""
     fill = named_arguments(node).get(str(FILLS.get(op_name(node.target))))
     return isinstance(fill, int | float) and math.isclose(fill, number, rel_tol=2**-8)
 
 
 def _is_aligned_copy(node: fx.Node) -> bool:
-    """Torch pads the rows of a mask for CUDA's kernels, and slices the padding off again."""
+    """Return whether `node` is the copy that torch makes for CUDA's kernels, by padding a mask's rows and slicing."""
     padded = node.all_input_nodes[0] if node.target is aten.slice.Tensor else node
     if padded is node or padded.target is not aten.constant_pad_nd.default:
         return False
@@ -201,7 +206,7 @@ def _terms(node: fx.Node, positions: Positions) -> _Terms | None:
 
 
 def _bias(call: fx.Node, op: Any, of_keys: tuple[fx.Node, ...]) -> fx.Node:
-    """One row for all queries, laid out as the kernel `op` wants it."""
+    """Return a bias with one row for all queries, laid out as the kernel `op` wants it."""
     mask: Any = mask_of(call)
     like, add, size = val(mask), partial(insert, mask, call, in_backward(mask)), partial(size_of, call)
     given, allowed = named_arguments(call), of_keys[0]
@@ -214,7 +219,8 @@ def _bias(call: fx.Node, op: Any, of_keys: tuple[fx.Node, ...]) -> fx.Node:
     row = add(aten.where.self, add(aten.expand.default, allowed, [-1, -1, -1, keys]), zero, minus_infinity)
     if "for_cpu" in op_name(op):
         return row
-    # A symbolic length is multiplied. Inductor could not prove a rounded one aligned, and would guard its remainder.
+    # A symbolic length is padded to ALIGNMENT times itself. Inductor could not prove a rounded length aligned, and
+    # would guard its remainder.
     if room := -keys % ALIGNMENT if isinstance(keys, int) else add(operator.mul, keys, ALIGNMENT - 1):
         row = add(aten.slice.Tensor, add(aten.constant_pad_nd.default, row, [0, room], 0.0), -1, 0, keys)
     heads = -1 if op is FORWARDS[CUDNN] else size(given["query"], 1)

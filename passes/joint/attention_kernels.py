@@ -1,4 +1,4 @@
-"""Moves a call of fused attention, with its backward, from one of CUDA's kernels to another."""
+"""This module moves a call of fused attention, with its backward, from one of CUDA's kernels to another."""
 
 import operator
 from collections.abc import Callable
@@ -24,7 +24,8 @@ FORWARDS = {
     CUDNN: aten._scaled_dot_product_cudnn_attention.default,
 }
 KERNELS: dict[object, SDPBackend] = {op: kernel for kernel, op in FORWARDS.items()}
-# Of the kernels that a call may move to: the backward, and which of the forward's results it takes, by its own names.
+# Each kernel that a call may move to has its backward here, and the index of each of the forward's results that the
+# backward takes, by the name of that argument.
 BACKWARDS = {
     FLASH: (
         aten._scaled_dot_product_flash_attention_backward.default,
@@ -38,14 +39,20 @@ BACKWARDS = {
 
 
 def can_move(call: fx.Node, backward: fx.Node | None) -> bool:
-    """Only its output and the gradients are the same from every kernel, so nothing else may have another reader."""
+    """Return whether the call can change its kernel.
+
+    Only the output and the gradients are the same from every kernel, so only the backward may read the other results.
+    """
     results = [*call.users, *(backward.users if backward else ())]
     own = (user for user in call.users if is_getitem(user) and user.args[1] != 0)
     return all(map(is_getitem, results)) and all(set(user.users) <= {backward} for user in own)
 
 
 def move(call: fx.Node, backward: fx.Node | None, kernel: SDPBackend, repeats_heads: bool, **changes: Any) -> None:
-    """`changes` are to its arguments. `repeats_heads` gives each head of queries its own keys and values."""
+    """Replace the call and its backward by those of `kernel`, with these `changes` to the arguments.
+
+    `repeats_heads` gives each head of queries its own keys and values.
+    """
     given: dict[str, Any] = named_arguments(call) | {"return_debug_mask": False} | changes
     if repeats_heads:
         given |= {name: _with_repeated_heads(call, given[name], given["query"]) for name in ("key", "value")}
@@ -87,13 +94,16 @@ def _result(call: fx.Node, index: Any, old: fx.Node) -> fx.Node:
 
 
 def _with_marks(old: fx.Node, new: fx.Node) -> fx.Node:
-    """Those of a checkpoint's policy are among them."""
+    """Return `new` with the metadata of `old`, which includes a checkpoint's policy."""
     new.meta = without_value(old.meta) | new.meta
     return new
 
 
 def _laid_out_like(old: fx.Node, new: fx.Node) -> fx.Node:
-    """Kernels lay out their results differently, and the views that follow were traced for the old layout."""
+    """Return `new`, or a copy of it, with the layout of `old`.
+
+    Kernels lay out their results differently, and the views that follow were traced for the old layout.
+    """
     orders = [memory_order(val(node)) or [] for node in (old, new)]
     if len({tuple(dim for dim in order if shape_of(old)[dim] != 1) for order in orders}) == 1:
         return new
@@ -103,7 +113,7 @@ def _laid_out_like(old: fx.Node, new: fx.Node) -> fx.Node:
 
 
 def _in_groups(at: fx.Node, shared: fx.Node, whole: fx.Node) -> list[Any]:
-    """The shape of `shared`, with a dimension after the heads for those of `whole` that share each."""
+    """Return the shape of `shared`, with a dimension after its heads for the heads of `whole` that share each."""
     batch, heads, *rest = (size_of(at, shared, dim) for dim in range(4))
     sizes = size_of(at, whole, 1), heads
     groups = sizes[0] // heads if set(map(type, sizes)) == {int} else _adding_before(at)(operator.floordiv, *sizes)

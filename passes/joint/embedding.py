@@ -1,4 +1,4 @@
-"""Makes an embedding's gradient without a second table.
+"""This pass makes an embedding's gradient without a second table.
 
 Tracing sums the tokens' gradients in a table of zeros, which under Inductor is fp32, and then casts that, or adds it to
 the gradient of a tied head. Here they are summed in a row for each token, and added in place to the one table.
@@ -21,9 +21,9 @@ from remat.runtime.embedding import ADD_ROWS
 
 aten = torch.ops.aten
 
-SMALLEST_TABLE = 2**20  # bytes; a smaller one saves too little to pay for a sort
+SMALLEST_TABLE = 2**20  # A table of fewer bytes saves too little to pay for a sort.
 CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
-# What Inductor's decomposition of `embedding_dense_backward` ends in, which depends on the version of torch.
+# Inductor's decomposition of `embedding_dense_backward` ends in one of these, depending on the version of torch.
 PUTS = ("aten._unsafe_masked_index_put_accumulate", "aten._unsafe_index_put")
 # These always give new memory. Inductor removes `clone` and its like, which would leave their input to be written to.
 ALLOCATING = {*work.MATMULS, *PUTS, op_name(ADD_ROWS), *op_names("embedding_dense_backward add mul where masked_fill")}
@@ -32,16 +32,16 @@ ALLOCATING = {*work.MATMULS, *PUTS, op_name(ADD_ROWS), *op_names("embedding_dens
 class Lookup(NamedTuple):
     """The backward of one lookup in a table."""
 
-    sums: fx.Node  # the table that tracing made
-    rows: fx.Node  # the gradient of each token
+    sums: fx.Node  # Tracing sums the gradients in this table.
+    rows: fx.Node  # This has the gradient of each token.
     indices: fx.Node
-    mask: fx.Node | None = None  # of the tokens that count; a decomposition has the padding in it
+    mask: fx.Node | None = None  # This picks the tokens that count. A decomposition leaves out the padding this way.
     padding_idx: int = -1
     scale_grad_by_freq: bool = False
 
 
 def add_rows_in_place(joint: fx.GraphModule, sizes: Sizes) -> bool:
-    """Returns whether it changed the graph. `sizes` decide only whether a rewrite pays; it is right at any."""
+    """Return whether the graph was changed. `sizes` decide only whether a rewrite pays; it is right at any size."""
     changed = False
     for node in list(joint.graph.nodes):
         if (lookup := _lookup(node)) and _pays(lookup, sizes) and _rewrite(lookup):
@@ -64,7 +64,7 @@ def _lookup(node: fx.Node) -> Lookup | None:
 
 
 def _decomposed(put: fx.Node, given: dict[str, Any]) -> Lookup | None:
-    """If it adds whole rows to zeros."""
+    """Return the lookup that a decomposed backward stands for, or None unless it adds whole rows to zeros."""
     zeros, rows, mask = given["self"], given["values"], given.get("mask")
     indices, *others = given["indices"]
     if zeros.target is not aten.full.default or zeros.args[1] != 0 or not given.get("accumulate", True):
@@ -83,14 +83,14 @@ def _has_shape(node: fx.Node, shape: tuple[Any, ...]) -> bool:
 
 
 def _pays(lookup: Lookup, sizes: Sizes) -> bool:
-    """The rows count too, since Inductor would have computed them inside its scatter."""
+    """Return whether the rewrite saves memory. The rows count against it, since Inductor would have inlined them."""
     rows, saved = val(lookup.rows), sizes.span_bytes(val(lookup.sums))
     added = sizes.elements(rows) * rows.itemsize + add_rows_bytes(val(_rounded(lookup.sums)), rows, sizes)
     return saved >= SMALLEST_TABLE and sizes.elements(rows) > 0 and added < saved
 
 
 def _rounded(sums: fx.Node) -> fx.Node:
-    """The table in its weight's dtype."""
+    """Return the table in its weight's dtype."""
     user = _only_user(sums)
     return user if user and user.target is CASTS[0] and val(user).dtype in (torch.bfloat16, torch.float16) else sums
 
@@ -117,7 +117,7 @@ def _rewrite(lookup: Lookup) -> bool:
 
 
 def _added_to(gradient: fx.Node) -> fx.Node | None:
-    """The table that it is only added to, if that may be written over."""
+    """Return the table that this gradient is only added to, if that table may be written over."""
     add = _only_user(gradient)
     if not add or add.target is not aten.add.Tensor or add.kwargs or len(add.all_input_nodes) != 2:
         return None
@@ -129,7 +129,7 @@ def _added_to(gradient: fx.Node) -> fx.Node | None:
 
 
 def _is_private(node: fx.Node) -> bool:
-    """Whether the backward allocates it for its one reader. So it is no tangent, saved value or other gradient."""
+    """Return whether the backward allocates a value for one reader, so it is no tangent, saved value or gradient."""
     if node.op != "call_function" or not in_backward(node) or not _only_user(node):
         return False
     if base := viewed(node):
@@ -140,7 +140,7 @@ def _is_private(node: fx.Node) -> bool:
 
 
 def _call_before(node: fx.Node, lookup: Lookup, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """The new node is in the same pass and module as the lookup."""
+    """Add a call before `node`, in the same pass and module as the lookup."""
     with node.graph.inserting_before(node), faking(val(node)):
         call = node.graph.call_function(op, args, kwargs)
         call.meta = lookup.sums.meta | {"val": op(*fx.map_arg(args, val), **kwargs)}

@@ -1,4 +1,4 @@
-"""Which of a joint graph's gradients can be handed to autograd before the backward has ended."""
+"""This module finds which of a joint graph's gradients can be handed to autograd before the backward has ended."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,14 +18,17 @@ aten = torch.ops.aten
 
 
 def gradients_of(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[int, tuple[fx.Node, fx.Node]]:
-    """By its position among the backward's results: each gradient's primal, and the gradient."""
+    """Return each gradient's input and the gradient itself, by its position among the backward's results."""
     primals = [node for node in joint.graph.find_nodes(op="placeholder") if not in_backward(node)]
     pairs = enumerate(zip(primals, results(joint.graph)[num_fwd_outputs:]))
     return {position: (primal, gradient) for position, (primal, gradient) in pairs if isinstance(gradient, fx.Node)}
 
 
 def why_handed_over_at_the_end(joint: fx.GraphModule, num_fwd_outputs: int) -> str | None:
-    """To hand gradients over early, the forward is given an alias of each input that has one. See runtime/gates.py."""
+    """Return why no gradient can be handed to autograd early, or None if some may be.
+
+    To hand them over early, the forward is given an alias of each input that has one. See runtime/gates.py.
+    """
     primals = {primal for primal, _ in gradients_of(joint, num_fwd_outputs).values()}
     if not aot.has_plain_inputs(joint) or any(val(primal).layout is not torch.strided for primal in primals):
         return "it has effects, or inputs that are not plain tensors"
@@ -48,7 +51,10 @@ def why_handed_over_at_the_end(joint: fx.GraphModule, num_fwd_outputs: int) -> s
 def lay_out_like_parameters(
     joint: fx.GraphModule, num_fwd_outputs: int, is_parameter: Callable[[fx.Node], bool]
 ) -> None:
-    """Autograd copies a gradient whose strides are not its parameter's. In the graph, the plan can place that copy."""
+    """Give each parameter's gradient the parameter's strides.
+
+    Autograd would otherwise copy the gradient itself. In the graph, the plan can place that copy.
+    """
     graph = joint.graph
     outputs: list[Any] = list(results(graph))
 
@@ -76,8 +82,9 @@ def _same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
 def early_gradients(
     joint: fx.GraphModule, num_fwd_outputs: int, is_parameter: Callable[[fx.Node], bool]
 ) -> dict[fx.Node, list[fx.Node]]:
-    """The storages that hold only parameters' gradients, which autograd takes as they are. For each, the inputs that
-    a hook may then update: those parameters, and any input that shares their memory.
+    """Return the storages that hold only parameters' gradients, which autograd takes without a copy.
+
+    Each maps to the inputs that a hook may then update: those parameters, and any input that shares their memory.
     """
     pairs = list(gradients_of(joint, num_fwd_outputs).values())
     aliases, owners = defaultdict(list), defaultdict(list)

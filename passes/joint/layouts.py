@@ -1,4 +1,4 @@
-"""Runs convolutions channels last where Inductor would, and writes the copies that this takes into the graph.
+"""This pass runs convolutions channels last where Inductor would, and writes the copies for that into the graph.
 
 Each function is compiled apart, so the graph's fake values have to say how every value lies in memory.
 """
@@ -32,7 +32,8 @@ from remat.plan.graph import Fusion
 
 aten = torch.ops.aten
 
-IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3}  # These many arguments come first.
+# This gives how many of each op's first arguments are laid out channels last.
+IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 RESHAPES = (aten.view.default, UNSAFE_VIEW, RESHAPE)
 
 
@@ -41,7 +42,7 @@ def copy_to_channels_last(joint: fx.GraphModule) -> None:
     if not any(map(_convolves, graph.nodes)) or not convolutions_run_channels_last(joint):
         return
     _write_reshapes_as_views(graph)
-    if not any(map(addresses_storage, graph.nodes)):  # It would read other elements in another layout.
+    if not any(map(addresses_storage, graph.nodes)):  # Such an op would read other elements in another layout.
         layouts = _Layouts()
         for node in list(graph.nodes):
             layouts.visit(node)
@@ -129,7 +130,7 @@ class _Layouts:
 
 
 def _takes_any_layout(node: fx.Node) -> bool:
-    """Return whether it gives the same elements however its inputs lie in memory, and copies none of them for that."""
+    """Return whether the op gives the same elements however its inputs lie in memory, without copying them."""
     if is_getitem(node):
         return bool(tensors_of(node))
     if node.op == "output" or has_effect(node) or node.meta.get("unbacked_bindings") or not tensors_of(node):
@@ -146,7 +147,10 @@ def _takes_any_layout(node: fx.Node) -> bool:
 
 
 def _write_reshapes_as_views(graph: fx.Graph) -> None:
-    """A group norm's decomposition reshapes with `as_strided`. A view means the same in any layout."""
+    """Replace each `as_strided` that only reshapes by a view, which means the same in any layout.
+
+    A group norm's decomposition reshapes that way.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         source, has_offset = node.all_input_nodes[0], named_arguments(node)["storage_offset"] is not None
         is_as_large = product(shape_of(source)) == product(shape_of(node))
@@ -159,7 +163,7 @@ def _write_reshapes_as_views(graph: fx.Graph) -> None:
 
 
 def _is_contiguous(node: fx.Node) -> bool:
-    """This adds no guard on its sizes."""
+    """Return whether the value is contiguous, without adding a guard on its sizes."""
     order = memory_order(val(node))
     dims = [dim for dim in order or () if shape_of(node)[dim] != 1]
     return order is not None and dims == sorted(dims)

@@ -1,4 +1,4 @@
-"""Pads the operands of a GPU's matrix products, since tensor cores want each row to be a multiple of 16 bytes.
+"""This pass pads the operands of a GPU's products, since tensor cores want each row to be a multiple of 16 bytes.
 
 A head of 50,257 words is the usual case. Inductor has a pass for this, but it decides by timing each product whole, on
 real tensors, which takes the memory that tiling is there to save. This one decides from the device's nominal rates.
@@ -23,13 +23,16 @@ from remat.plan.graph import Unit
 aten = torch.ops.aten
 
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
-ALIGNMENT = 16  # bytes
+ALIGNMENT = 16  # A row should be a multiple of this many bytes.
 
-Padding = tuple[int, int]  # How many rows and how many columns of zeros a matrix gets.
+Padding = tuple[int, int]  # A matrix gets this many rows and this many columns of zeros.
 
 
 def pad_products(joint: fx.GraphModule, sizes: Sizes, device: Device, device_type: str) -> None:
-    """`device_type` is that of the tensors that are on `device`: offline, a GPU's are fake ones on the CPU."""
+    """Pad each matrix product for which that saves time.
+
+    `device_type` is that of the tensors that are on `device`: offline, a GPU's are fake ones on the CPU.
+    """
     copies: dict[tuple[fx.Node, Padding], fx.Node] = {}
     for node in [node for node in joint.graph.nodes if node.target in PRODUCTS]:
         if val(node).device.type == device_type and _runs_on_tensor_cores(val(node).dtype, device):
@@ -50,7 +53,7 @@ def _factors(product: fx.Node) -> Any:
 
 
 def _untransposed(matrix: Any) -> tuple[fx.Node, bool]:
-    """The matrix that it is a view of, and whether it is that one's transpose."""
+    """Return the matrix under any transposes of this one, and whether this one is its transpose."""
     is_transposed = False
     while matrix.target is aten.permute.default and list(matrix.args[1]) == _transposition(matrix):
         matrix, is_transposed = matrix.args[0], not is_transposed
@@ -63,7 +66,10 @@ def _transposition(matrix: fx.Node) -> list[int]:
 
 
 def _paddings(product: fx.Node) -> tuple[int, int, int]:
-    """Of its rows, its inner dimension and its columns. Only one that is innermost in some tensor needs any."""
+    """Return the padding of a product's rows, of its inner dimension and of its columns.
+
+    Only a dimension that is innermost in some tensor needs any.
+    """
     left, right = _factors(product)
     left_is_transposed, right_is_transposed = _untransposed(left)[1], _untransposed(right)[1]
     multiple = ALIGNMENT // val(product).itemsize
@@ -77,7 +83,10 @@ def _paddings(product: fx.Node) -> tuple[int, int, int]:
 
 
 def _pays(product: fx.Node, paddings: tuple[int, int, int], sizes: Sizes, device: Device) -> bool:
-    """A product that is not aligned is taken to need twice its time, so the copies may take as long as it does."""
+    """Return whether padding saves time.
+
+    A product that is not aligned is taken to need twice its time, so the copies may take as long as it does.
+    """
     (left, right), (rows, inner, columns) = _factors(product), paddings
     copied = [node for node, pad in ((left, rows + inner), (right, inner + columns), (product, columns)) if pad]
     moved = sum(sizes.elements(val(node)) * val(node).itemsize for node in copied)
@@ -89,7 +98,10 @@ def _pad(product: fx.Node, rows: int, inner: int, columns: int, copies: dict[tup
     add = partial(insert, product, product, in_backward(product))
 
     def padded(matrix: fx.Node, padding: Padding) -> fx.Node:
-        """A weight's one copy serves the forward and the backward, and a gradient's both of its products."""
+        """Return `matrix` with this padding.
+
+        Copies are shared: a weight's serves the forward and the backward, and a gradient's serves both of its products.
+        """
         if not any(padding):
             return matrix
         base, is_transposed = _untransposed(matrix)

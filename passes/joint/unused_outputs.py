@@ -1,4 +1,4 @@
-"""Keeps an output that the loss does not use out of the gradients, as eager does by never running its backward.
+"""An output that the loss does not use must not affect the gradients. Eager never runs that output's backward.
 
 Autograd gives a compiled backward zeros for such an output. Alone, that would turn a gradient of None into zeros, and
 an infinite derivative of that output into NaN in gradients that it shares with the loss.
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 def outputs_behind_gradients(joint: fx.GraphModule, num_fwd_outputs: int) -> dict[int, frozenset[int]]:
-    """Returns for each gradient, by its position among the backward's results, the outputs that it comes from.
+    """Return for each gradient, by its position among the backward's results, the outputs that it comes from.
 
     One that is made from no tangent, as that of a rounding may be, is taken to come from them all.
     """
@@ -35,13 +35,13 @@ def outputs_behind_gradients(joint: fx.GraphModule, num_fwd_outputs: int) -> dic
 
 
 def mask_unused_outputs(joint: fx.GraphModule, inductor: bool) -> None:
-    """Where the gradients from several outputs meet, it replaces by zeros any whose tangents are all zeros."""
+    """Where the gradients from several outputs meet, replace by zeros any whose tangents are all zeros."""
     tangents, behind = {node.name: node for node in tangents_of(joint.graph)}, tangents_behind(joint.graph)
     if len(tangents) < 2:
         return
     calls = [node for node in joint.graph.nodes if node.op == "call_function" and behind[node]]
     is_zero = cache(lambda name: all_zero([tangents[name]], calls[0]))
-    may_be_nan: set[fx.Node] = set()  # even if its tangents are zeros
+    may_be_nan: set[fx.Node] = set()  # These gradients may hold NaN even if their tangents are zeros.
     meeting: dict[fx.Node, None] = {}
     for node in calls:
         for source in node.all_input_nodes:

@@ -1,4 +1,4 @@
-"""Removes the copies that tracing makes of a write to a part of a tensor, such as `cache[i] = x`.
+"""This pass removes the copies that tracing makes for a write to a part of a tensor, such as `cache[i] = x`.
 
 Tracing turns that into `copy_(cache, select_scatter(cache, copy(select(cache, 0, i), x), 0, i))`, in which both the
 `copy` and the scatter duplicate all of `cache`.
@@ -21,12 +21,13 @@ aten = torch.ops.aten
 
 
 class Write(NamedTuple):
-    scatters: tuple[fx.Node, ...]  # from the outermost; the view of each is taken from that of the one before
+    # The outermost scatter comes first, and the view of each is taken from the view of the one before.
+    scatters: tuple[fx.Node, ...]
     source: fx.Node
 
 
 def written_inputs(module: fx.GraphModule) -> set[int]:
-    """Returns the positions, among the inputs of Dynamo's graph, of those that a traced graph writes to."""
+    """Return the positions, among the inputs of Dynamo's graph, of those that a traced graph writes to."""
     written = [storage_root(target) for node in module.graph.nodes for target in written_arguments(node)]
     positions = map(aot.input_position, [*written, *aot.mutated_after_the_graph(module)])
     return {position for position in positions if position is not None}
@@ -47,7 +48,10 @@ def remove_copies_for_writes(joint: fx.GraphModule, inductor: bool) -> None:
 
 
 def _copy_one_by_one(foreach: fx.Node) -> None:
-    """Its kernel does no more than that, and each `copy` can then be removed or sized like any other."""
+    """Replace a `_foreach_copy` by a `copy` for each tensor, which can then be removed or sized like any other.
+
+    Its kernel does no more than those copies.
+    """
     targets: Any = foreach.args[0]
     sources: Any = foreach.args[1]
     for item in list(filter(is_getitem, foreach.users)):
@@ -56,7 +60,7 @@ def _copy_one_by_one(foreach: fx.Node) -> None:
 
 
 def _scatter_its_source(copy: fx.Node, written: set[fx.Node]) -> None:
-    """A scatter reads only the values of its source, so a `copy` before it need only cast and broadcast."""
+    """Replace a `copy` that only scatters read by a cast and a broadcast, since they need only its values."""
     source: Any = copy.args[1]
     if not is_tensor(source) or val(source).device != val(copy).device or storage_root(source) in written:
         return
@@ -73,7 +77,7 @@ def _scatter_its_source(copy: fx.Node, written: set[fx.Node]) -> None:
 
 
 def _write_in_place(write_back: fx.Node, written: set[fx.Node], inductor: bool) -> None:
-    """Writes only the parts of an input that change, if nothing else reads its new value."""
+    """Write only the parts of an input that change, if nothing else reads its new value."""
     target: Any = write_back.args[0]
     replaced: set[fx.Node] = set()
     writes = _writes(write_back.args[1], lambda node: node is target, replaced)
@@ -100,7 +104,7 @@ def _write_in_place(write_back: fx.Node, written: set[fx.Node], inductor: bool) 
 
 
 def _writes(value: Any, is_start: Callable[[fx.Node], bool], replaced: set[fx.Node]) -> list[Write] | None:
-    """The writes that make `value` from a node that `is_start`, if there are such. Adds their nodes to `replaced`."""
+    """Return the writes that make `value` from a node that `is_start`, or None. Add their nodes to `replaced`."""
     scatters = []
     while not is_start(value):
         if value.target not in VIEW_OF:
@@ -119,7 +123,7 @@ def _writes(value: Any, is_start: Callable[[fx.Node], bool], replaced: set[fx.No
 
 
 def _is_view_of(node: fx.Node, scatter: fx.Node) -> bool:
-    """Whether it is the part of the scatter's base that the scatter replaces."""
+    """Return whether `node` is the part of the scatter's base that the scatter replaces."""
     return (
         node.target is VIEW_OF[scatter.target] and node.args[0] is scatter.args[0] and _place(node) == _place(scatter)
     )
@@ -130,7 +134,7 @@ def _place(node: fx.Node) -> list[Any]:
 
 
 def _call_before(node: fx.Node, op: Any, *args: Any) -> fx.Node:
-    """The new node is in the same pass, module and checkpoint as `node`."""
+    """Add a call before `node`, in the same pass, module and checkpoint."""
     with node.graph.inserting_before(node), fake_mode_of(node.graph):
         call = node.graph.call_function(op, args)
         call.meta = node.meta | {"val": op(*fx.map_arg(args, val))}
