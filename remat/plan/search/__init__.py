@@ -1,1 +1,1 @@
-"""Searches the schedules of one graph for its frontier of plans."""
+"""The search finds one graph's *frontier*: its plans from the fastest down to the lowest peak."""

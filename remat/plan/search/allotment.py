@@ -1,4 +1,4 @@
-"""Shares one limit among the calls of a step, at one price of memory."""
+"""This module shares one limit among the calls of a step, at one price of memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class CallGroup(NamedTuple):
     """Calls that run one plan."""
 
     calls: Sequence[int]  # These are the indices of their stages.
-    costs: np.ndarray  # Each plan on offer has a row with the fields of a `Cost`.
+    costs: np.ndarray  # Each plan on offer has a row with the fields of a `CallCost`.
 
 
 def allot(moments: Moments, groups: Sequence[CallGroup], limit: float | None, holds_least: bool = False) -> list[int]:

@@ -1,4 +1,4 @@
-"""What no plan of a graph can do better than: a least peak, and the least seconds within a budget.
+"""Two bounds hold for every plan of a graph: a least peak, and the least seconds within a budget.
 
 While any one op runs, each value of the forward that later ops need is either in memory or made again afterwards, and
 what is in memory has to fit. Put a price on memory, and the minimum cut finds the cheapest such choice. Its cost, less
@@ -17,14 +17,18 @@ from remat.plan.search.cut import Network
 from remat.plan.search.tasks import Tasks
 from remat.plan.search.timeline import Timeline
 
-STRETCHES = 8  # of the schedule. The op with the most memory in each is tried, and each takes several cuts
-MOST_PRICES = 12  # for one op and one budget
-HIGHEST_PRICE = 1e3  # times the mean seconds per byte. A higher one would drown the seconds in the flow's rounding
-CLOSE_ENOUGH = 1e-4  # of the graph's seconds
+# The schedule is divided into this many stretches. The op with the most memory in each is tried, and each takes several
+# cuts.
+STRETCHES = 8
+MOST_PRICES = 12  # At most this many prices are tried for one op and one budget.
+# The highest price is this many times the mean seconds per byte. A higher one would drown the seconds in the flow's
+# rounding.
+HIGHEST_PRICE = 1e3
+CLOSE_ENOUGH = 1e-4  # The search for a price ends within this share of the graph's seconds.
 
 
 def least_peak(graph: Graph) -> int:
-    """The most that one op has to have in memory by itself. It spares the search for a budget that is far too low."""
+    """Return the most memory that any one op needs by itself. A budget below that needs no search to be refused."""
     return max((_own_bytes(graph, graph.ops[index]) for index in _required(graph)), default=0)
 
 
@@ -51,7 +55,7 @@ def _has_a_result(graph: Graph, op: Op) -> bool:
 
 
 def _required(graph: Graph) -> set[int]:
-    """The ops that every plan runs."""
+    """Return the ops that every plan runs."""
     return _with_ancestors(graph, (n for n, op in enumerate(graph.ops) if op.backward or _has_a_result(graph, op)))
 
 
@@ -77,7 +81,7 @@ class Bound:
         return [_OpMoment(graph, index, forward) for index in highest]
 
     def seconds(self, budget: int) -> float:
-        """That any plan within the budget takes at least. Infinite if there is surely none."""
+        """Return the least seconds that any plan within the budget takes, or infinity if there is surely none."""
         if budget >= self._baseline.peak:
             return self._baseline.seconds
         if budget < self._least_peak:
@@ -86,7 +90,7 @@ class Bound:
         return self._baseline.seconds + max(added, default=0)
 
     def hardest_cut(self, budget: int) -> tuple[int, set[int]] | None:
-        """The op that sets the bound for a budget, and the values to keep in memory while it runs, if any fit."""
+        """Return the op that sets a budget's bound and the values to keep in memory while it runs, if any fit."""
         moment = max(self._moments, key=lambda moment: moment.added_seconds(budget, self._tolerance), default=None)
         if moment is None or (saved := moment.fastest_within(budget)) is None:
             return None
@@ -94,11 +98,11 @@ class Bound:
 
 
 class _CutCost(NamedTuple):
-    """What a cut leaves in memory, and the seconds of what it makes again."""
+    """The bytes that a cut leaves in memory, and the seconds of what it makes again."""
 
     bytes: float
     seconds: float
-    saved: np.ndarray | None = None  # for each value
+    saved: np.ndarray | None = None  # This says for each value whether it stays in memory.
 
 
 class _OpMoment:
@@ -139,12 +143,15 @@ class _OpMoment:
         return self._cuts[price]
 
     def fastest_within(self, budget: int) -> np.ndarray | None:
-        """What the best of the cuts so far saves."""
+        """Return what the fastest of the cuts so far that fit saves, or None if none fits."""
         fitting = [choice for _, choice in self._cuts.values() if self._fixed_bytes + choice.bytes <= budget]
         return min(fitting, key=lambda choice: choice.seconds).saved if fitting else None
 
     def added_seconds(self, budget: int, tolerance: float) -> float:
-        """The bound is concave in the price, so each new price is where the lines of the two nearest cuts meet."""
+        """Return the least seconds that a plan must add to fit the budget while this op runs.
+
+        The bound is concave in the price, so each new price is where the lines of the two nearest cuts meet.
+        """
         room, total = budget - self._fixed_bytes, self._sizes.sum()
         if room >= total or not total:
             return 0.0

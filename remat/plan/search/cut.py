@@ -10,7 +10,8 @@ from remat.plan.graph import Graph
 
 # SciPy's capacities are 32-bit. All finite ones are scaled to add up to well under the infinite one.
 INFINITE = 2**30
-SOURCE, SINK, FIRST_VALUE = 0, 1, 2  # node numbers; the ops follow the values
+# The network's nodes are numbered: the source, the sink, the values, and then the ops.
+SOURCE, SINK, FIRST_VALUE = 0, 1, 2
 
 
 class Network:
@@ -37,11 +38,11 @@ class Network:
         self.heads = np.concatenate([FIRST_VALUE + np.arange(len(graph.values)), self.first_op + self.ops, heads])
 
     def saved(self, save_cost: np.ndarray, rerun_cost: np.ndarray) -> set[int]:
-        """The values to save for the least total cost. Costs are per value and per op of the graph, and may be inf."""
+        """Return the values to save for the least total cost. Each value and each op has a cost, which may be inf."""
         return set(np.flatnonzero(self.cut(save_cost, rerun_cost)[1]).tolist())
 
     def cut(self, save_cost: np.ndarray, rerun_cost: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """That cost, rounded down; whether each value is saved; and whether each op runs again."""
+        """Return the least total cost, rounded down; whether each value is saved; and whether each op runs again."""
         costs = np.concatenate([save_cost, rerun_cost[self.ops]])
         finite = np.isfinite(costs)
         capacities = np.full(len(self.tails), INFINITE, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""Lowers a peak by *evicting* values: freeing one while nothing reads it, and restoring it just before its next read.
+"""*Evicting* a value lowers a peak, by freeing it while nothing reads it and restoring it just before its next read.
 
 Times are positions in the schedule, and each has a weight that grows with its memory. An eviction's *relief* is the
 bytes that it frees, summed over the weights of the times at which they are free. Its *price* is the seconds that it
@@ -16,31 +16,36 @@ import numpy as np
 
 from remat.plan.search.timeline import Timeline
 
-MOST_VALUES_VISITED = 40  # for one recomputation, to bound its search; several evictions add up to longer chains
-MOST_REJECTIONS = 60  # in a row; the candidates after them are dearer and no more likely to help
-LEAST_WEIGHT = 1e-3  # of a time far below the limit: not 0, so that a longer eviction wins a tie
+# One recomputation looks at about this many values, to bound its search. Several evictions add up to longer chains.
+MOST_VALUES_VISITED = 40
+# A round ends after this many candidates in a row are rejected. The later ones are dearer and no more likely to help.
+MOST_REJECTIONS = 60
+LEAST_WEIGHT = 1e-3  # A time far below the limit has this weight. It is not 0, so that a longer eviction wins a tie.
 # Choosing a recomputation takes a price of memory, and yields a better one. More passes would refine it further, but
 # this is the search's inner loop.
 PRICE_PASSES = 2
-FIRST_PRICE_FACTOR = 100  # times the price of the op alone: high, so that the first pass finds some relief if it can
-NO_RELIEF_FACTOR = 1e4  # if it does not, the next all but forbids keeping inputs live for longer
-LEAST_SECONDS = 1e-9  # so that an op that takes no time still puts a price on memory
-PROHIBITIVE_PRICE = 1e12  # in effect infinite, but 0 when multiplied by 0
+# The first price of memory is this many times that of the op alone, so that the first pass finds some relief if it can.
+FIRST_PRICE_FACTOR = 100
+# If a pass finds no relief, the price rises this much, which all but forbids keeping inputs live for longer.
+NO_RELIEF_FACTOR = 1e4
+LEAST_SECONDS = 1e-9  # With this floor, an op that takes no time still puts a price on memory.
+PROHIBITIVE_PRICE = 1e12  # This is in effect infinite, but gives 0 when multiplied by 0.
 
 
 @dataclass
 class Recomputation:
-    """How to restore a value at some time: the tasks to insert there, and what that does to other live ranges."""
+    """A way to restore a value at some time: the tasks to insert there, and what that does to other live ranges."""
 
     tasks: set[int] = field(default_factory=set)
-    removed: set[int] = field(default_factory=set)  # the old times of tasks that move here
-    ranges: list[tuple[int, int, int]] = field(default_factory=list)  # (bytes, start, end): live ranges that it adds
-    sources: list[int] = field(default_factory=list)  # instances that it reads
+    removed: set[int] = field(default_factory=set)  # The tasks at these times move here.
+    # It adds these live ranges, each as (bytes, start, end).
+    ranges: list[tuple[int, int, int]] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)  # It reads these instances.
     seconds: float = 0.0
 
 
 def evict(timeline: Timeline, limit: int, margin: float, protected: Container[int] = ()) -> Timeline | None:
-    """One round of evictions towards `limit`, or None if there is none that helps.
+    """Return the timeline after one round of evictions towards `limit`, or None if no eviction helps.
 
     Times whose memory is less than `margin` x `limit` under the limit have weight too, since a lower limit would have
     to relieve them next. Values in `protected` are not evicted.
@@ -49,7 +54,7 @@ def evict(timeline: Timeline, limit: int, margin: float, protected: Container[in
 
 
 def forced_evictions(timeline: Timeline) -> Iterator[Timeline]:
-    """Single evictions across the peak, even if they raise memory elsewhere. Later rounds may repair that."""
+    """Yield single evictions across the peak, even if they raise memory elsewhere. Later rounds may repair that."""
     return _Round(timeline, timeline.peak - 1, 0).forced_evictions()
 
 
@@ -61,7 +66,7 @@ class _Round:
         floor = limit * (1 - margin)
         weights = np.clip((timeline.memory - floor) / (timeline.peak - floor), LEAST_WEIGHT, None)
         self.weight_before = np.concatenate([[0], np.cumsum(weights)])
-        self.weight_before_list = self.weight_before.tolist()  # lists are faster than arrays to index one by one
+        self.weight_before_list = self.weight_before.tolist()  # A list is faster than an array to index one by one.
         self.most_useful_bytes = timeline.peak - floor
         self.memory = timeline.memory.copy()
         self.values, self.births = timeline.value.tolist(), timeline.birth.tolist()
@@ -69,8 +74,10 @@ class _Round:
         self.first_instance = np.searchsorted(timeline.value, np.arange(len(self.tasks.bytes) + 1)).tolist()
         self.inserted: dict[int, set[int]] = defaultdict(set)
         self.removed: set[int] = set()
-        self.evicted: dict[int, list[tuple[int, int]]] = defaultdict(list)  # instance -> when it is not in memory
-        self.new_reads: dict[int, list[int]] = defaultdict(list)  # instance -> when inserted tasks read it
+        # This maps each instance to the ranges of time in which it is not in memory.
+        self.evicted: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        # This maps each instance to the times at which inserted tasks read it.
+        self.new_reads: dict[int, list[int]] = defaultdict(list)
 
     def run(self, protected: Container[int]) -> Timeline | None:
         # A candidate enters with a lower bound on its price, and again with its true price once that is known.
@@ -102,7 +109,10 @@ class _Round:
                     yield self.timeline.edited({end: recomputation.tasks}, recomputation.removed)
 
     def _candidates(self) -> list[tuple[float, int, int, int]]:
-        """Instances that are idle while memory is over the limit: (least price, instance, start, end), in order."""
+        """Return the instances that are idle while memory is over the limit.
+
+        Each comes as (least price, instance, start, end), and the list is sorted.
+        """
         timeline = self.timeline
         instances, starts, ends = timeline.idle_ranges
         over_before = np.concatenate([[0], np.cumsum(timeline.memory > self.limit)])
@@ -115,11 +125,11 @@ class _Round:
         return sorted(zip(bounds.tolist(), instances.tolist(), starts.tolist(), ends.tolist()))
 
     def _weight(self, start: int, end: int) -> float:
-        """The total for the times strictly between these two."""
+        """Return the total weight of the times strictly between these two."""
         return self.weight_before_list[end] - self.weight_before_list[start + 1] if end > start else 0.0
 
     def _cheapest_recomputation(self, instance: int, start: int, end: int) -> tuple[float, Recomputation] | None:
-        """The lowest price for evicting an instance from `start` to `end`, and the recomputation that has it."""
+        """Return the lowest price for evicting an instance from `start` to `end`, and the recomputation that has it."""
         value, producer = self.values[instance], int(self.timeline.schedule[self.births[instance]])
         # If nothing has read the instance yet, the task that makes it can be delayed instead of repeated.
         can_delay = (
@@ -131,7 +141,7 @@ class _Round:
         size, weight = self.sizes[instance], self._weight(start, end)
         best = None
         for task in options:
-            # Dinkelbach's iteration: the price that one pass reaches is the price of memory for the next.
+            # As in Dinkelbach's iteration, the price that one pass reaches is the price of memory for the next.
             price = FIRST_PRICE_FACTOR * max(self.tasks.all[task].seconds, LEAST_SECONDS) / (size * weight)
             for _ in range(PRICE_PASSES):
                 recomputation = _RecomputationBuilder(self, end, price).build(task)
@@ -150,7 +160,7 @@ class _Round:
         return best
 
     def _apply(self, recomputation: Recomputation, instance: int, start: int, end: int) -> bool:
-        """Makes the eviction if it lowers the sum of the bytes over the limit."""
+        """Make the eviction if it lowers the sum of the bytes over the limit, and return whether it was made."""
         if self._conflicts(recomputation, instance, start, end):
             return False
         ranges = [(-self.sizes[instance], start, end), *recomputation.ranges]
@@ -171,7 +181,7 @@ class _Round:
         return True
 
     def _conflicts(self, recomputation: Recomputation, instance: int, start: int, end: int) -> bool:
-        """Whether an eviction of this round has changed what the recomputation took for granted."""
+        """Return whether an eviction of this round has changed what the recomputation took for granted."""
         return (
             any(start < time < end for time in self.new_reads.get(instance, ()))
             or any(a < end < b for source in recomputation.sources for a, b in self.evicted.get(source, ()))
@@ -182,7 +192,7 @@ class _Round:
         )
 
     def _peak_during(self, recomputation: Recomputation, instance: int, end: int) -> float:
-        """The most memory while the recomputation's own tasks run."""
+        """Return the most memory in use while the recomputation's own tasks run."""
         timeline, tasks, sizes = self.timeline, self.tasks.all, self.tasks.bytes
         order = sorted(recomputation.tasks)
         last_reader = {value: task for task in order for value in tasks[task].inputs}
@@ -200,13 +210,14 @@ class _Round:
         return most
 
 
-# How a recomputation gets one of the values that it reads: the cost; the task that restores it, or None to keep it
-# live until then; its latest instance; and whether that task is scheduled for later, and moves up instead of repeating.
+# A choice says how a recomputation gets one of the values that it reads. It holds the cost; the task that restores the
+# value, or None to keep it live until then; its latest instance; and whether that task is scheduled for later, and
+# moves up instead of repeating.
 _Choice = tuple[float, int | None, int, bool]
 
 
 class _RecomputationBuilder:
-    """Chooses, for each input that is dead by `time`, between keeping it live for longer and restoring it too.
+    """For each input that is dead by `time`, this chooses between keeping it live for longer and restoring it too.
 
     `price` is the seconds that one byte costs for one unit of weight.
     """
@@ -229,7 +240,7 @@ class _RecomputationBuilder:
         return recomputation
 
     def _include(self, recomputation: Recomputation, value: int) -> tuple[int, ...]:
-        """Adds the choice for a value, and returns the inputs of any task that this adds."""
+        """Add the choice for a value, and return the inputs of any task that this adds."""
         round_, (_, task, instance, advance) = self.round, self.choices[value]
         if task is None:
             recomputation.sources.append(instance)
@@ -247,7 +258,10 @@ class _RecomputationBuilder:
         return round_.tasks.all[task].inputs
 
     def _cost(self, value: int) -> float:
-        """This is the search's innermost function, so it calls as few others as it can."""
+        """Return the least cost of having a value at `time`, and record the choice that has it.
+
+        This is the search's innermost function, so it calls as few others as it can.
+        """
         choices, round_, time = self.choices, self.round, self.time
         if value in choices:
             return choices[value][0]

@@ -1,4 +1,4 @@
-"""The search: a frontier of plans, from the fastest down to the lowest peak.
+"""The search finds a *frontier* of plans, from the fastest down to the lowest peak.
 
 A *descent* starts from the fastest schedule and lowers a limit on the peak a little at a time, editing the schedule
 to fit each limit. Minimum cuts give it *seeds*: other schedules, to go on from where they are faster than its own.
@@ -26,30 +26,35 @@ from remat.plan.search.stored import stored
 from remat.plan.search.tasks import Tasks
 from remat.plan.search.timeline import Timeline
 
-# Times the forward's seconds; offloading does not count. Without a cap, the lowest peak of a chain takes time that is
-# quadratic in its depth.
+# A plan recomputes for at most this many times the forward's seconds; offloading does not count. Without a cap, the
+# lowest peak of a chain takes time that is quadratic in its depth.
 MOST_RECOMPUTATION = 2.0
-MOST_ROUNDS = 12  # of evictions for one limit; rounds can undo each other, so they need not end by themselves
+# One limit gets at most this many rounds of evictions. Rounds can undo each other, so they need not end by themselves.
+MOST_ROUNDS = 12
 # After it misses a limit, a descent tries one this many times closer, and it ends if it misses that too.
 RETRY_DIVISOR = 8
 SEARCHES_CACHED = 16  # A graph that is costed again after its workspaces were measured is often unchanged.
-FEWEST_OPS_STORED = 200  # a smaller graph is searched too fast to be worth a file
-NEAR_THE_BOUND = 1.1  # times the seconds that it says a plan must add
-MARGIN_FROM_THE_BOUND = 0.4  # a cut relieves one op alone, so the descent from it looks at many others
-LEAST_GAIN = 1e-9  # a smaller share of a schedule's seconds is rounding, on which exchanges could go round for ever
+FEWEST_OPS_STORED = 200  # A smaller graph is searched too fast to be worth a file.
+NEAR_THE_BOUND = 1.1  # A plan is near the bound if it adds at most this many times the seconds that it must.
+MARGIN_FROM_THE_BOUND = 0.4  # A cut relieves one op alone, so the descent from it looks at many others.
+LEAST_GAIN = 1e-9  # A smaller share of a schedule's seconds is rounding, on which exchanges could go round for ever.
 
 
 @dataclass(frozen=True)
 class Effort:
-    """How hard the search tries. Each field trades planning time for faster or lower plans."""
+    """The settings for how hard the search tries. Each field trades planning time for faster or lower plans."""
 
-    stride: float  # the share of the peak by which each limit is lower
-    # One descent for each; see `evict`. At 0 evictions serve only this limit, and a wide one favours later limits.
+    stride: float  # Each limit is lower than the peak by this share of it.
+    # There is one descent for each margin; see `evict`. At 0 evictions serve only this limit, and a wide margin favours
+    # later limits.
     margins: tuple[float, ...] = (0.15,)
-    forced_evictions: int = 3  # tried when a descent is stuck, each with a whole fit of its own
-    exchanges: bool = False  # these take a fit for every recomputed value, at every limit
+    # A descent that is stuck tries this many forced evictions, each with a whole fit of its own.
+    forced_evictions: int = 3
+    # Exchanging one saved value for others takes a fit for every recomputed value, at every limit.
+    exchanges: bool = False
     seeds: bool = True
-    bounds: int = 0  # limits at which its plans are compared with the lower bound; that about doubles its time
+    # The plans are compared with the lower bound at this many limits, which about doubles the search's time.
+    bounds: int = 0
 
 
 LARGE_GRAPH_EFFORT = Effort(stride=0.03)
@@ -66,7 +71,9 @@ def default_effort(graph: Graph) -> Effort:
 
 
 class Frontier:
-    """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward.
+    """The plans of one graph, from the fastest down to the lowest peak.
+
+    `gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward.
 
     The schedules are those of `like`, if that is given. Its graph differs only in its sizes, times and workspaces.
     """
@@ -87,7 +94,7 @@ class Frontier:
 
     @cached_property
     def baseline(self) -> Plan:
-        """Nothing recomputed or offloaded, not even what the user asked for."""
+        """Return the plan that recomputes and offloads nothing, not even what the user asked for."""
         tasks = self._tasks
         return Timeline(tasks, tasks.schedule_without_repeats()).plan()
 
@@ -104,7 +111,7 @@ class Frontier:
         return overlapped(self._timelines[-1]).plan()
 
     def within(self, budget: int) -> Plan | None:
-        """The fastest plan that fits, if any does."""
+        """Return the fastest plan that fits, if any does."""
         if self._fastest.peak <= budget:
             return self.fastest
         if budget < self.least_peak:
@@ -112,7 +119,7 @@ class Frontier:
         return next((overlapped(timeline).plan() for timeline in self._timelines if timeline.peak <= budget), None)
 
     def plans(self) -> list[Plan]:
-        """Each lower and no faster than the one before."""
+        """Return the plans in order. Each has a lower peak than the one before, and is no faster."""
         return self._plans
 
     @cached_property
@@ -121,7 +128,7 @@ class Frontier:
 
     @cached_property
     def bound(self) -> Bound:
-        """It knows of no gap."""
+        """Return the lower bound on this graph's plans, which takes no account of `gap_bytes`."""
         return Bound(Tasks(self.graph) if self._gap_bytes else self._tasks)
 
     @cached_property
@@ -153,7 +160,7 @@ def _saving_everything(tasks: Tasks) -> Timeline:
 
 @lru_cache(maxsize=SEARCHES_CACHED)
 def search(graph: Graph, gap_bytes: int, effort: Effort) -> list[np.ndarray]:
-    """The schedules that a frontier is picked from."""
+    """Return the schedules that a frontier is picked from."""
 
     def run() -> list[np.ndarray]:
         found = _FrontierSearch(graph, gap_bytes, effort).run()
@@ -174,13 +181,14 @@ class _FrontierSearch:
         found = list(seeds)
         for margin in self._effort.margins:
             found += self._descend(self._start, seeds, margin)
-        if not self._gap_bytes and (cuts := list(self._seeds_from_the_bound(found))):  # the bound knows of no gap
+        # The bound takes no account of `gap_bytes`.
+        if not self._gap_bytes and (cuts := list(self._seeds_from_the_bound(found))):
             found += [*cuts, *self._descend(max(cuts, key=lambda seed: seed.peak), cuts, MARGIN_FROM_THE_BOUND)]
         self._start.tasks.simulated.clear()
         return found
 
     def _seeds_from_the_bound(self, found: list[Timeline]) -> Iterator[Timeline]:
-        """The bound's own cuts, at the limits where all that has been found is far from it."""
+        """Yield schedules from the bound's own cuts, at the limits where all that has been found is far from it."""
         start, lowest = self._start, min((timeline.peak for timeline in found), default=0)
         if not self._effort.bounds or not 0 < lowest < start.peak:
             return
@@ -196,7 +204,7 @@ class _FrontierSearch:
                     yield seed
 
     def _descend(self, current: Timeline, seeds: list[Timeline], margin: float) -> Iterator[Timeline]:
-        """Ever lower schedules. Each is an edit of the one before, or of a seed if that does better."""
+        """Yield ever lower schedules. Each is an edit of the one before, or of a seed if that does better."""
         missed = False
         while True:
             drop = (current.peak - self._gap_bytes) * self._effort.stride / (RETRY_DIVISOR if missed else 1)
@@ -215,14 +223,14 @@ class _FrontierSearch:
             missed = best.peak > limit
 
     def _fit_by_force(self, stuck: Timeline, limit: int, margin: float) -> Iterator[Timeline]:
-        """Where no single eviction helps, one that does harm may still open a way down."""
+        """Yield schedules that begin with a harmful eviction, which may open a way down where no single one helps."""
         for forced in islice(forced_evictions(stuck), self._effort.forced_evictions):
             repaired = self._fit(forced, limit, margin)
             if repaired.rerun_seconds <= self._most_rerun_seconds:
                 yield repaired
 
     def _fit(self, timeline: Timeline, limit: int, margin: float, protected: Container[int] = ()) -> Timeline:
-        """A timeline within the limit, or else the lowest that was met on the way."""
+        """Return a timeline within the limit, or else the lowest that was met on the way."""
         best = timeline
         for _ in range(MOST_ROUNDS):
             if timeline.peak <= limit:
@@ -240,7 +248,7 @@ class _FrontierSearch:
         return spend(best, max(limit, best.peak))
 
     def _exchange(self, timeline: Timeline, limit: int, margin: float) -> Timeline:
-        """Tries to save each recomputed value after all, and to evict others in exchange."""
+        """Try to save each recomputed value after all, and to evict others in exchange."""
         limit = max(limit, timeline.peak)
         for time, instances in needless_repeats(timeline).items():
             protected = timeline.value[instances].tolist()

@@ -1,4 +1,4 @@
-"""Runs backward ops that free more than they allocate as early as they can, where that relieves a peak.
+"""A backward op that frees more than it allocates runs as early as it can, where that relieves a peak.
 
 The opposite move, delaying an op until its result is read, is in evict.py.
 """

@@ -1,4 +1,4 @@
-"""Gives offload transfers time to run beside compute, as far as the memory under the peak allows."""
+"""Offload transfers get time to run beside compute, as far as the memory under the peak allows."""
 
 from collections import defaultdict
 
@@ -7,13 +7,13 @@ import numpy as np
 from remat.plan.graph import Action
 from remat.plan.search.timeline import Timeline
 
-# The seconds of compute that a transfer gets to run beside, as a multiple of its cost. That cost counts only what is
-# not hidden, so the transfer itself takes longer; but more lead keeps its value in memory for longer.
+# A transfer gets to run beside compute for this many times its cost. That cost counts only what is not hidden, so the
+# transfer itself takes longer; but more lead keeps its value in memory for longer.
 LEAD = 3
 
 
 def overlapped(timeline: Timeline) -> Timeline:
-    """Waits for each store later, and starts each load earlier."""
+    """Return the timeline with each store waited for later, and each load started earlier."""
     tasks = timeline.tasks
     memory = (timeline.memory + timeline.overwritten_bytes).tolist()
     clock = np.cumsum(tasks.seconds[timeline.schedule] * timeline.active).tolist()

@@ -1,4 +1,4 @@
-"""Seeds for the search: minimum cuts at several prices of memory, with the forward split into segments.
+"""The search starts from *seeds*: minimum cuts at several prices of memory, with the forward split into segments.
 
 A cut minimises what is saved, not the peak: where it saves little, the backward recomputes nearly everything at once.
 So values that cross from one segment to the next cost nothing to save, and the backward then recomputes one segment
@@ -16,15 +16,15 @@ from remat.plan.search.tasks import Tasks
 from remat.plan.search.timeline import Timeline
 
 # There is one cut for each price and each number of segments, so more of either costs planning time.
-PRICE_QUANTILES = (0.3, 0.6, 0.85)  # the shares of the forward's bytes that a price makes worth recomputing
+PRICE_QUANTILES = (0.3, 0.6, 0.85)  # Each price makes one of these shares of the forward's bytes worth recomputing.
 SEGMENT_COUNTS = 6
-ABOVE_QUANTILE = 1.1  # at a quantile itself, saving and recomputing would tie
-HIGHEST_PRICE = 30  # times the mean seconds per byte: so high that the cut saves about as little as it can
-FEWEST_SEGMENT_OPS = 6  # shorter segments save so much that they are close to recomputing nothing
+ABOVE_QUANTILE = 1.1  # At a quantile itself, saving and recomputing would tie.
+HIGHEST_PRICE = 30  # At this many times the mean seconds per byte, the cut saves about as little as it can.
+FEWEST_SEGMENT_OPS = 6  # Shorter segments save so much that they are close to recomputing nothing.
 # An early value is saved for longer, so a byte's price falls along the graph from the first of these factors to the
 # second. That also breaks the ties between identical layers.
 FIRST_OP_WEIGHT, LAST_OP_WEIGHT = 1.25, 0.75
-UNEVENNESS_PENALTY = 0.1  # small, so that even segments only decide between boundaries that are about as narrow
+UNEVENNESS_PENALTY = 0.1  # This is small, so that evenness only decides between boundaries that are about as narrow.
 
 
 def seeds_from_cuts(tasks: Tasks) -> Iterator[Timeline]:
@@ -52,7 +52,7 @@ def seeds_from_cuts(tasks: Tasks) -> Iterator[Timeline]:
 
 
 def _prices(seconds: np.ndarray, made: np.ndarray) -> list[float]:
-    """Prices of memory in seconds per byte, given each op's seconds and the bytes that it makes."""
+    """Return prices of memory in seconds per byte, given each op's seconds and the bytes that it makes."""
     known = np.isfinite(seconds) & (made > 0)
     if not known.any():
         return []
@@ -64,7 +64,7 @@ def _prices(seconds: np.ndarray, made: np.ndarray) -> list[float]:
 
 
 def _forward_live_ranges(tasks: Tasks) -> tuple[np.ndarray, np.ndarray]:
-    """For each value, the op that makes it and the last op of the forward that reads it."""
+    """Return for each value the op that makes it, and the last op of the forward that reads it."""
     graph = tasks.graph
     last = graph.boundary - 1
     births = [min(graph.producer.get(value, last), last) for value in range(len(graph.values))]
@@ -77,7 +77,7 @@ def _segment_counts(ops: int) -> list[int]:
 
 
 def _segment_ends(live: np.ndarray, made: np.ndarray, segments: int) -> np.ndarray:
-    """The ops after which least is live, one near each of the points that split the activations evenly."""
+    """Return the ops after which least is live, one near each of the points that split the activations evenly."""
     progress = np.cumsum(made) * segments / max(made.sum(), 1)
     ends = set()
     for segment in range(1, segments):

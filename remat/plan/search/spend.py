@@ -1,4 +1,4 @@
-"""Spends the memory that is left under a limit: saves values after all, where that takes the most seconds off.
+"""The memory that is left under a limit is spent on saving values after all, where that takes the most seconds off.
 
 A *repeat* is a task that recomputes a value or loads it back. Removing one keeps the value's earlier instance live.
 """
@@ -24,7 +24,7 @@ def spend(timeline: Timeline, limit: int) -> Timeline:
 
 
 def needless_repeats(timeline: Timeline, limit: float = np.inf) -> dict[int, list[int]]:
-    """The repeats that could be removed: the time of each, and the earlier instances that would be read instead.
+    """Return the time of each repeat that could be removed, with the earlier instances that would be read instead.
 
     It leaves out those that the user asked for, and those where keeping even one instance live would pass the limit.
     """
@@ -44,17 +44,17 @@ def needless_repeats(timeline: Timeline, limit: float = np.inf) -> dict[int, lis
 
 
 def _range_maxima(values: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The largest of `values[start:end]` for each pair, or minus infinity if that is empty."""
+    """Return the largest of `values[start:end]` for each pair, or minus infinity if that is empty."""
     maxima, width = np.full(len(starts), -np.inf), 1
     while (wide := ends - starts >= width).any():
         maxima[wide] = np.maximum(values[starts[wide]], values[ends[wide] - width])
-        values = np.maximum(values[:-width], values[width:])  # each now stands for twice as many
+        values = np.maximum(values[:-width], values[width:])  # Each entry now stands for twice as many.
         width *= 2
     return maxima
 
 
 def _affordable(timeline: Timeline, limit: int) -> list[int]:
-    """The times of repeats that can all be removed within the limit, best first."""
+    """Return the times of repeats that can all be removed within the limit, best first."""
     if not (earlier := needless_repeats(timeline, limit)):
         return []
     gained = _seconds_gained(timeline)
@@ -65,7 +65,7 @@ def _affordable(timeline: Timeline, limit: int) -> list[int]:
         return gained[time] / (1 + sum(sizes[i] * max(time - deaths[i], 0) ** RANGE_EXPONENT for i in earlier[time]))
 
     memory, removed = timeline.memory.copy(), []
-    full = 0  # the time that last had too little room. Most repeats are refused for the same one
+    full = 0  # This time last had too little room. Most repeats are refused for the same one.
     for time in sorted(earlier, key=worth, reverse=True):
         ranges = [(sizes[instance], deaths[instance]) for instance in earlier[time] if deaths[instance] < time]
         size, start = 0, time
@@ -86,7 +86,7 @@ def _affordable(timeline: Timeline, limit: int) -> list[int]:
 
 
 def _seconds_gained(timeline: Timeline) -> list[float]:
-    """For each repeat, the seconds that go with it: its own, and those of the repeats that only it reads from."""
+    """Return the seconds that removing each repeat gains: its own, and those of the repeats that only it reads."""
     repeats = timeline.tasks.is_repeat[timeline.schedule]
     gained = (timeline.tasks.seconds[timeline.schedule] * repeats).tolist()
     producers = timeline.birth[timeline.read_instance]

@@ -1,4 +1,4 @@
-"""Keeps the searches of large graphs on disk, so that a restart, another rank or a second question need not search."""
+"""The searches of large graphs are kept on disk, so that a restart, another rank or a second question skips them."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ find_store: Callable[[], Store | None] = lambda: None  # noqa: E731
 
 
 def stored(question: object, search: Callable[[], Schedules]) -> Schedules:
-    """The `repr` of `question` has all that the search depends on."""
+    """Return the result of `search`, from disk if it is there. The `repr` of `question` has all that it depends on."""
     if not (store := find_store()):
         return search()
     return store.result("search", repr((question, np.__version__, scipy.__version__)), search, _dump, _load)
@@ -25,7 +25,7 @@ def _dump(schedules: Schedules) -> bytes:
 
 
 def _load(content: bytes) -> Schedules:
-    """Task 0 starts every schedule, and is nowhere else in one."""
+    """Split the bytes into schedules. Task 0 starts every schedule, and is nowhere else in one."""
     tasks = np.frombuffer(content, "<u4").astype(np.int64)
     before, *schedules = np.split(tasks, np.flatnonzero(tasks == 0))
     if len(before):

@@ -22,8 +22,8 @@ class Task:
     seconds: float = 0.0
     workspace: int = 0
     overwrites: tuple[int, ...] = ()
-    optional: bool = True  # left out if nothing reads its outputs
-    movable: bool = False  # a backward op that the search may reorder
+    optional: bool = True  # An optional task is left out if nothing reads its outputs.
+    movable: bool = False  # A movable task is a backward op that the search may reorder.
 
 
 class Ragged:
@@ -35,24 +35,29 @@ class Ragged:
         self.values = np.fromiter(chain.from_iterable(rows), dtype=np.int64)
 
     def gather(self, schedule: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each entry of each scheduled task: the task's position in the schedule, and the index into `values`."""
+        """Return two arrays over the entries of the scheduled tasks: the task's time, and the index into `values`."""
         counts = self.counts[schedule]
         times = np.repeat(np.arange(len(schedule)), counts)
         return times, np.arange(len(times)) + (self.starts[schedule] - np.cumsum(counts) + counts)[times]
 
 
 class Tasks:
-    """`gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward."""
+    """All the tasks of one graph.
+
+    `gap_bytes` is what the rest of the training step allocates between this graph's forward and its backward.
+    """
 
     def __init__(self, graph: Graph, gap_bytes: int = 0) -> None:
         self.graph = graph
         self.all: list[Task] = []
-        self.bytes = [value.bytes for value in graph.values]  # grows by generator states and offload handles
-        self.rerun: dict[int, int] = {}  # value -> the task that computes it again
-        self.load: dict[int, int] = {}  # value -> the task that brings it back
-        self.simulated: dict[bytes, Any] = {}  # timelines by their schedules: the search often comes back to one
+        # Generator states and the empty values that chain an offload's tasks are appended to this.
+        self.bytes = [value.bytes for value in graph.values]
+        self.rerun: dict[int, int] = {}  # This maps a value to the task that computes it again.
+        self.load: dict[int, int] = {}  # This maps a value to the task that loads it back.
+        # Timelines are kept by their schedules, since the search often comes back to one.
+        self.simulated: dict[bytes, Any] = {}
         inputs = tuple(index for index, value in enumerate(graph.values) if value.kind is Kind.INPUT)
-        # Not a real instruction: it makes the inputs, so that every read has an instance to find.
+        # This task is not a real instruction. It makes the inputs, so that every read has an instance to find.
         self.start = self._add(Task(Instruction(Action.RUN, -1), (), inputs, optional=False))
         self.forward = [self.start, *self._forward_tasks()]
         self.backward_start = self._add(
@@ -127,7 +132,10 @@ class Tasks:
         self._add_load(value, (finished,))
 
     def _prepare_backward_loads(self) -> set[int]:
-        """The backward's own values that can be offloaded. Their ops move, so `instructions` adds the stores later."""
+        """Add a load for each of the backward's own values that can be offloaded, and return those values.
+
+        Their ops may move, so `instructions` adds the stores later.
+        """
         made = (value for task in self.backward if self.all[task].movable for value in self.all[task].outputs)
         offloadable = {value for value in made if self.graph.values[value].offloadable}
         for value in sorted(offloadable):
@@ -139,7 +147,10 @@ class Tasks:
         self.load[value] = self._add(Task(Instruction(Action.LOAD, value), inputs, (value,), seconds))
 
     def instructions(self, schedule: list[int]) -> Iterable[Instruction]:
-        """A value that the backward offloads is stored straight after the op that makes it, which adds to no peak."""
+        """Yield the instructions of a schedule.
+
+        A value that the backward offloads is stored straight after the op that makes it, which adds to no peak.
+        """
         running = set(schedule)
         offloaded = {value for value in self.backward_offloads if self.load[value] in running}
         for task in map(self.all.__getitem__, schedule):
@@ -149,7 +160,7 @@ class Tasks:
                     yield from (Instruction(Action.STORE, value), Instruction(Action.WAIT_STORE, value))
 
     def repeats_for(self, value: int) -> list[int]:
-        """The tasks that can give the backward a value that was not saved."""
+        """Return the tasks that can give the backward a value that was not saved."""
         return self._repeats_for.get(value, [])
 
     def _find_repeats(self, value: int) -> list[int]:
@@ -170,7 +181,8 @@ class Tasks:
             [t.instruction.action is Action.RUN and values[v].held for t in tasks for v in t.outputs], dtype=bool
         )
         pairs = [(index, other) for index, value in enumerate(values) if value.released for other in value.parameters]
-        self.released = np.array(pairs, dtype=np.int64).reshape(-1, 2).T  # gradients, and their parameters
+        # The first row has the released gradients, and the second their parameters.
+        self.released = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
         self.seconds = np.array([task.seconds for task in tasks])
         self.workspace = np.array([task.workspace for task in tasks], dtype=np.int64)
         self.optional = np.array([task.optional for task in tasks])
@@ -178,14 +190,14 @@ class Tasks:
         self.is_rerun = np.array([task.instruction.action is Action.RERUN for task in tasks])
         self.is_repeat = np.array([task.instruction.action in (Action.RERUN, Action.LOAD) for task in tasks])
         self.is_transfer = np.array([task.instruction.action in (Action.WAIT_STORE, Action.LOAD) for task in tasks])
-        # A lower bound on the seconds that evicting each value adds. Delaying a backward op adds none.
+        # Evicting each value adds at least these seconds. Delaying a backward op adds none.
         self.least_seconds = np.full(len(self.bytes), np.inf)
         for value in self.rerun.keys() | self.load.keys():
             self.least_seconds[value] = min(tasks[task].seconds for task in self.repeats_for(value))
         self.least_seconds[[t.outputs[0] for t in tasks if t.movable and len(t.outputs) == 1]] = 0
 
     def just_in_time(self, saved: set[int], from_op: int = 0) -> np.ndarray:
-        """The schedule that saves `saved`, and restores all else once, just before the backward first reads it.
+        """Return the schedule that saves `saved`, and restores all else once, just before the backward first reads it.
 
         If `from_op` is in the backward, what is read until then is saved until then too.
         """

@@ -9,15 +9,15 @@ import numpy as np
 from remat.plan.graph import Action, Graph, Instruction, Plan
 from remat.plan.search.tasks import Tasks
 
-MOST_TASKS_REMEMBERED = 2**16  # in all the schedules that have been simulated, which bounds their memory
+MOST_TASKS_REMEMBERED = 2**16  # The remembered timelines have about this many tasks in all, which bounds their memory.
 
 
 class Timeline:
     """A schedule of task numbers, with the live range of every instance and the memory at every time.
 
-    A *time* is a position in the schedule. An instance is one making of a value, live from its `birth` to its `death`.
-    Instances are numbered by value, then by birth, so those of one value are neighbours. A task is *active* unless it
-    is optional and no active task reads its results; an inactive one takes no memory and no seconds.
+    A *time* is a position in the schedule. An *instance* is a value as one task made it, and is live from its `birth`
+    to its `death`. Instances are numbered by value, then by birth, so those of one value are neighbours. A task is
+    *active* unless it is optional and no active task reads its results; an inactive one takes no memory and no seconds.
     """
 
     def __init__(self, tasks: Tasks, schedule: np.ndarray) -> None:
@@ -30,7 +30,8 @@ class Timeline:
         keys, entries, self.birth = keys[order], entries[order], times[order]
         self.value = tasks.outputs.values[entries]
         self.held = tasks.output_held[entries]
-        self.full_bytes = tasks.output_bytes[entries]  # active or not
+        # This has each instance's size, whether or not its task is active.
+        self.full_bytes = tasks.output_bytes[entries]
 
         times, entries = tasks.inputs.gather(schedule)
         # Each read finds the latest instance of its value that was born before it.
@@ -48,7 +49,8 @@ class Timeline:
         self.bytes = self.full_bytes * self.active[self.birth]
 
         born = np.bincount(self.birth, self.bytes, length)
-        self.after = np.cumsum(born - np.bincount(self.death, self.bytes, length))  # live once each task has ended
+        # These bytes are live once each task has ended.
+        self.after = np.cumsum(born - np.bincount(self.death, self.bytes, length))
         self.overwritten_bytes = self._overwritten(tasks.input_overwritten[entries][live])
         self._values_bytes = born - self.overwritten_bytes
         self._values_bytes[1:] += self.after[:-1]
@@ -64,7 +66,7 @@ class Timeline:
         self.rerun_seconds = float(task_seconds[tasks.is_rerun[schedule]].sum())
 
     def with_costs_of(self, tasks: Tasks) -> "Timeline":
-        """For a graph that differs only in its ops' times and workspaces."""
+        """Return this schedule's timeline on a graph that differs only in its ops' times and workspaces."""
         other = copy.copy(self)
         other.tasks = tasks
         other._add_costs()
@@ -82,7 +84,7 @@ class Timeline:
             active = wanted
 
     def _overwritten(self, may_overwrite: np.ndarray) -> np.ndarray:
-        """At each time, the bytes of the largest dying input that the task can write its result over."""
+        """Return for each time the bytes of the largest dying input that the task can write its result over."""
         times, instances = self.read_time[may_overwrite], self.read_instance[may_overwrite]
         dying = (self.death[instances] == times) & ~self.held[instances]
         overwritten = np.zeros(self.length)
@@ -91,7 +93,7 @@ class Timeline:
 
     @cached_property
     def idle_ranges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For every read: the instance, the time of its previous read or its birth, and the time of this read."""
+        """Return for every read the instance, the time of its previous read or its birth, and the time of this read."""
         order = np.argsort(self.read_instance, kind="stable")
         instances, ends = self.read_instance[order], self.read_time[order]
         starts = self.birth[instances]
@@ -101,14 +103,17 @@ class Timeline:
 
     @property
     def breaks_an_override(self) -> bool:
-        """Whether a value is saved that the user wants recomputed or offloaded. Removing a repeat can cause that."""
+        """Return whether a value is saved that the user wants recomputed or offloaded.
+
+        Removing a repeat can cause that.
+        """
         saved = self.read_instance[
             (self.read_time > self.backward_start) & (self.birth[self.read_instance] < self.backward_start)
         ]
         return not self.tasks.overridden.isdisjoint(self.value[saved].tolist())
 
     def edited(self, before: Mapping[int, Collection[int]], removed: Collection[int] = ()) -> "Timeline":
-        """With tasks inserted before the given times, and without the tasks at `removed` or the inactive repeats."""
+        """Return a timeline with tasks inserted `before` these times, and without `removed` or the inactive repeats."""
         keep = self.active | ~self.tasks.is_repeat[self.schedule]
         keep[list(removed)] = False
         # Task numbers follow the graph's order, so sorting them puts producers first.
@@ -139,7 +144,7 @@ class Timeline:
 
 
 def replanned_for(graph: Graph, plan: Plan) -> Plan:
-    """The same schedule, with the figures that it has on the same graph at other sizes."""
+    """Return the same schedule, with the figures that it has on `graph`, which may be its own at other sizes."""
     tasks = Tasks(graph)
     number = {task.instruction: index for index, task in enumerate(tasks.all)}
     stores = {
