@@ -1,1 +1,1 @@
-"""The planner: a plain graph in, a schedule out. Nothing here imports torch."""
+"""The planner takes a plain graph and returns a schedule. Nothing here imports torch."""

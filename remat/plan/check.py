@@ -1,4 +1,4 @@
-"""Validates a plan by playing its schedule. It shares nothing with the search but the graph."""
+"""The checker validates a plan by playing its schedule. It shares nothing with the search but the graph."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,22 +12,22 @@ class InvalidPlanError(AssertionError):
 
 @dataclass
 class Instance:
-    """One making of a value. Its live range is from `birth` to `death`, which are positions in the schedule."""
+    """A value as one instruction made it. It is live from `birth` to `death`, which are positions in the schedule."""
 
-    value: int | None  # None for a generator state
+    value: int | None  # This is None for a generator's state.
     bytes: int
-    action: Action  # that made it
+    action: Action  # The instruction that made the instance has this action.
     birth: int
     death: int
-    held: bool = False  # live to the end, as an output is
+    held: bool = False  # A held instance is live to the end, as an output is.
 
 
 @dataclass(frozen=True)
 class Playback:
-    """What playing a plan shows. A time is a position in its schedule."""
+    """The instances and the memory that playing a plan shows. A time is a position in its schedule."""
 
     instances: list[Instance]
-    memory: list[int]  # at each instruction
+    memory: list[int]  # This has the bytes that are in use at each instruction.
     workspace: list[int]
     backward_start: int
 
@@ -40,7 +40,7 @@ class Playback:
 
 
 def check(graph: Graph, plan: Plan) -> Playback:
-    """Raises unless the plan computes the graph safely, with the peak that it states."""
+    """Play a plan, and raise unless it computes the graph safely, with the peak that it states."""
     player = _Player(graph)
     for time, (action, subject) in enumerate(plan.schedule):
         player.play(time, action, subject)
@@ -50,7 +50,7 @@ def check(graph: Graph, plan: Plan) -> Playback:
 
 
 def check_inlined(ops: Graph, inlined: Iterable[int]) -> None:
-    """Raises unless the backward's kernels may compute these of the unfused `ops` inside themselves."""
+    """Raise unless the backward's kernels may compute these of the unfused `ops` inside themselves."""
     for op in (ops.ops[index] for index in inlined if not ops.ops[index].backward):
         for reason in map(ops.why_kept, op.outputs):
             _require(not reason, f"{op.name} is recomputed inside a kernel, but {reason}")
@@ -71,7 +71,7 @@ class _Player:
         self.inputs = dict(self.latest)
         self.states: dict[int, Instance] = {}
         self.transfers: dict[int, Action] = {}
-        self.ran: dict[int, None] = {}  # an ordered set
+        self.ran: dict[int, None] = {}  # The keys are the ops that have run, in their order.
         self.mutated: set[int] = set()
         self.backward_start: int | None = None
         self.workspace: list[int] = []
@@ -117,7 +117,7 @@ class _Player:
 
     def _transfer(self, time: int, action: Action, index: int) -> None:
         value = self.graph.values[index]
-        # Not by its kind: a mask that only the backward reads may be made in the forward.
+        # The value's kind does not tell its pass: a mask that only the backward reads may be made in the forward.
         backward = action is Action.LOAD or self.graph.producer.get(index, -1) >= self.graph.boundary
         _require((self.backward_start is not None) == backward, f"{value.name} moves in the wrong pass")
         if action is Action.COPY:

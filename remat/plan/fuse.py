@@ -1,4 +1,4 @@
-"""From ops to kernels: which values a fusing compiler keeps in memory, and which it computes inside their users.
+"""This module groups ops into kernels, by choosing which values stay in memory and which their users compute inline.
 
 Each kernel is compiled as a function of its own, so the planner reasons about the buffers that will exist.
 """
@@ -18,12 +18,13 @@ from remat.plan.search.cut import Network
 # Inlining a value past a library call keeps its inputs live instead of it. That pays while they are about as small.
 SMALL_ENOUGH = 1.25
 SMALL_RESULT = 1 / 16  # Beside a kernel's own result, a value that is no larger than this hardly adds to a peak.
-MOST_SHARED_READS = 4  # Inductor stores a shared value that reads more than this
-MOST_INLINED_OPS = 48  # Inductor stores a value whose expression is much longer than this
-# What saving a value for the backward costs, in passes over its bytes.
-SAVE_PASSES = 4  # more than the real write and read, since memory is what remat is short of
-COPY_PASSES = 2  # a volatile value is read and written once more
-FORBIDDEN_PASSES = 100  # for a value that must be inlined: prohibitive, but finite, since the cut may have no other way
+MOST_SHARED_READS = 4  # Inductor stores a shared value that reads more than this many others.
+MOST_INLINED_OPS = 48  # Inductor stores a value whose expression is much longer than this.
+# The next three are what saving a value for the backward costs, in passes over its bytes.
+SAVE_PASSES = 4  # This is more than the real write and read, since memory is what remat is short of.
+COPY_PASSES = 2  # A volatile value is copied, so it is read and written once more.
+# Saving a value that must be inlined is prohibitive, but finite, since the cut may have no other way.
+FORBIDDEN_PASSES = 100
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
 
 
 def unfused(graph: Graph) -> list[Kernel]:
-    """Each op is a kernel, but for one whose value is not to be stored. That goes with its one reader."""
+    """Return a kernel for each op, except that an op whose value is not to be stored joins its one reader."""
     kernels, inlined = [], dict[int, tuple[int, ...]]()
     for index, op in enumerate(graph.ops):
         members = (*(member for value in op.inputs for member in inlined.get(value, ())), index)
@@ -67,7 +68,10 @@ def unfused(graph: Graph) -> list[Kernel]:
 
 
 def fuse(graph: Graph, kernels: list[Kernel]) -> Graph:
-    """The graph with one op for each kernel. Values keep their numbers; inlined ones have no producer or user."""
+    """Return the graph with one op for each kernel.
+
+    Values keep their numbers, and inlined ones have no producer or user.
+    """
     return Graph(graph.values, tuple(_fused_op(graph, kernel) for kernel in kernels))
 
 
@@ -82,7 +86,8 @@ def _fused_op(graph: Graph, kernel: Kernel) -> Op:
     inlined = sorted(value for index in kernel.inlined for value in graph.ops[index].outputs)
     reduced = [value for value in inlined if graph.ops[graph.producer[value]].fusion is Fusion.ROOT]
     reads: dict[int, int] = {}
-    misaligned: set[int] = set()  # read at other indices than the result is written, so not safe to overwrite
+    # These are read at other indices than the result is written at, so they are not safe to overwrite.
+    misaligned: set[int] = set()
     needed: set[int] = set()  # The result's own expression reads these.
     for op in reversed(members):
         for value, size in zip(op.inputs, bytes_read(graph, op)):
@@ -168,13 +173,14 @@ class _KernelChooser:
         return op.fusion is not Fusion.INLINE or any(graph.ops[u].fusion is Fusion.OPAQUE for u in graph.users[index])
 
     def store_what_pays(self, order: range | list[int], also_inlined: set[int]) -> None:
-        """Stores those values of the forward or backward that would cost more time or memory if inlined.
+        """Store those values of the forward or backward that would cost more time or memory if inlined.
 
         `also_inlined` are the forward's values that the backward computes inside its own kernels.
         """
         graph = self.graph
         calls_before = dict(zip(order, accumulate(graph.ops[i].fusion is Fusion.OPAQUE for i in order)))
-        # For each inlined value's whole expression: the stored values that it reads, its ops, and its arithmetic.
+        # These give, for each inlined value's whole expression, the stored values that it reads, its number of ops, and
+        # its arithmetic.
         leaves: dict[int, set[int]] = {}
         length: dict[int, int] = {}
         work: dict[int, int] = {}
@@ -198,7 +204,7 @@ class _KernelChooser:
         self._store_shared(order, leaves, work)
 
     def _store_shared(self, order: range | list[int], leaves: dict[int, set[int]], work: dict[int, int]) -> None:
-        """Stores a value that several kernels use, if computing it in each takes longer than a write and a read."""
+        """Store each value that several kernels use, if computing it in each takes longer than a write and a read."""
         graph = self.graph
         kernels_of: dict[int, set[int]] = {}
         for index in reversed(order):
@@ -216,7 +222,7 @@ class _KernelChooser:
                 kernels_of[index] = kernels
 
     def cheapest_to_save(self) -> set[int]:
-        """What the backward reads from memory. The rest of what it needs it computes inside its own kernels."""
+        """Return the values that the backward reads from memory. It computes the rest inside its own kernels."""
         graph = self.graph
         early = list(range(graph.boundary))
         known = {index for index, value in enumerate(graph.values) if value.kind is Kind.INPUT}
@@ -230,7 +236,7 @@ class _KernelChooser:
                 known.update(op.outputs)
             elif op.backward:
                 needed.update(known.intersection(op.inputs))
-            if inlinable:  # the 1 keeps an op with no arithmetic from being free
+            if inlinable:  # The 1 keeps an op with no arithmetic from being free.
                 rerun_cost[index] = arithmetic_seconds(op.arithmetic + 1, self.device)
         in_memory = {v for v in needed if any(self._is_backward_call(user) for user in graph.users[v])}
         rerun_cost[[graph.producer[value] for value in in_memory if value in graph.producer]] = math.inf
@@ -265,7 +271,7 @@ class _KernelChooser:
         return passes * value.bytes / self.device.bytes_per_second
 
     def forward_order(self, saved: set[int]) -> list[int]:
-        """The forward's ops, with each backward op that it runs right after the last op that it reads from."""
+        """Return the forward's ops in order. A backward op that joins them comes right after the last that it reads."""
         graph = self.graph
         moved = self._ancestors([graph.producer[v] for v in saved if v in graph.producer], range(graph.boundary))
         position = {index: index for index in range(graph.boundary)}

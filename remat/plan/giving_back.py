@@ -1,4 +1,4 @@
-"""Finds the plans that a call can move to after its forward has run, by dropping values that it has saved."""
+"""This module finds the plans that a call can move to after its forward has run, by dropping values that it saved."""
 
 from collections.abc import Container
 from dataclasses import replace

@@ -21,20 +21,21 @@ class Kind(StrEnum):
     INPUT = "input"
     ACTIVATION = "activation"
     OUTPUT = "output"
-    TEMPORARY = "temporary"  # used up in the backward, and made there unless fuse.py moves its op into the forward
+    # A temporary is used up in the backward. It is made there too, unless fuse.py moves its op into the forward.
+    TEMPORARY = "temporary"
     GRADIENT = "gradient"
 
 
 class Fusion(StrEnum):
-    """How a fusing compiler treats an op."""
+    """The ways that a fusing compiler treats an op."""
 
-    OPAQUE = "opaque"  # a library call: its inputs and outputs are in memory
-    ROOT = "root"  # computes its inlined inputs itself, and writes its result to memory
-    INLINE = "inline"  # can be computed inside its users
+    OPAQUE = "opaque"  # The op is a library call, so its inputs and outputs are in memory.
+    ROOT = "root"  # The op computes its inlined inputs itself, and writes its result to memory.
+    INLINE = "inline"  # The op can be computed inside its users.
 
 
 class Unit(StrEnum):
-    """Which of a device's rates an op's matrix FLOPs run at."""
+    """The kinds of matrix FLOPs, which a device runs at different rates."""
 
     MATMUL = "matmul"
     CONVOLUTION = "convolution"
@@ -43,7 +44,7 @@ class Unit(StrEnum):
 
 
 class Override(StrEnum):
-    """What the user asked for a value, whatever the budget."""
+    """The user's request for a value, which holds whatever the budget."""
 
     RECOMPUTE = "recompute"
     OFFLOAD = "offload"
@@ -56,30 +57,32 @@ class Value:
     kind: Kind = Kind.ACTIVATION
     dtype: str = ""
     shape: tuple[int, ...] = ()
-    volatile: bool = False  # may change after the forward, so the backward reads only a copy
-    keep: str | None = None  # why it must be saved, even if its op runs again
+    volatile: bool = False  # A volatile value may change after the forward, so the backward reads only a copy.
+    keep: str | None = None  # This is the reason that the value must be saved, even if its op runs again.
     override: Override | None = None
     offloadable: bool = False
-    stored: bool | None = None  # True puts it in memory, False inlines it if it can, and None lets fuse.py choose
-    parameters: tuple[int, ...] = ()  # of a gradient that can be handed over early: the inputs that a hook may update
-    released: bool = False  # such a gradient is freed once it has been handed over
+    # True puts the value in memory, False inlines it if possible, and None lets fuse.py choose.
+    stored: bool | None = None
+    # A gradient that can be handed to autograd early lists here the inputs that a hook may then update.
+    parameters: tuple[int, ...] = ()
+    released: bool = False  # If true, such a gradient is freed once it has been handed over.
 
     @property
     def held(self) -> bool:
-        """Whether its first instance is live to the end."""
+        """Return whether the value's first instance is live to the end."""
         return self.kind is Kind.OUTPUT or (self.kind is Kind.GRADIENT and not (self.offloadable or self.released))
 
 
 class Work(NamedTuple):
-    """What a kernel's time depends on, and how often it runs."""
+    """The quantities that a kernel's time depends on, and how often it runs."""
 
     flops: int = 0
     unit: Unit = Unit.MATMUL
     arithmetic: int = 0
-    bytes: int = 0  # read and written
-    dtype: str = ""  # that it computes in
+    bytes: int = 0  # The kernel reads and writes this many bytes in all.
+    dtype: str = ""  # The kernel computes in this dtype.
     runs: int = 1
-    padding: int = 0  # A product computes these FLOPs more if its result is padded to whole thread blocks.
+    padding: int = 0  # A product computes this many more FLOPs if its result is padded to whole thread blocks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,35 +93,36 @@ class Op:
     backward: bool = False
     seconds: float = 0.0
     workspace: int = 0
-    ban: str | None = None  # why it must not run twice
-    ordered: bool = False  # has an effect: runs even if unread, and in order with other such ops
-    mutates: tuple[int, ...] = ()  # the graph's inputs that it writes to
-    state_bytes: int = 0  # of the random generator's state, which is saved to run it again
+    ban: str | None = None  # This is the reason that the op must not run twice.
+    ordered: bool = False  # An ordered op has an effect, so it runs even if unread, and in order with other such ops.
+    mutates: tuple[int, ...] = ()  # The op writes to these inputs of the graph.
+    state_bytes: int = 0  # To run a random op again, this many bytes of its generator's state are saved.
     fusion: Fusion = Fusion.OPAQUE
-    overwrites: tuple[int, ...] = ()  # inputs whose memory its result may take
-    flops: int = 0  # of matrix products, convolutions and attention
+    overwrites: tuple[int, ...] = ()  # The op's result may take the memory of one of these inputs.
+    flops: int = 0  # Only matrix products, convolutions and attention count here.
     unit: Unit = Unit.MATMUL
-    arithmetic: int = 0  # other work, in elementwise additions
-    reads: tuple[int, ...] = ()  # bytes read of each input; all of it if empty
+    arithmetic: int = 0  # All other work counts here, in elementwise additions.
+    reads: tuple[int, ...] = ()  # The op reads this many bytes of each input. If this is empty, it reads them whole.
     target: str = ""
     module: str = ""
     source: str = ""
     autocast: str = ""
-    body: tuple[Work, ...] = ()  # of a loop over tiles: its kernels, which take all its time
+    body: tuple[Work, ...] = ()  # A loop over tiles lists its kernels here, and they take all its time.
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Ops are in a runnable order, the forward's first. Ops and values refer to each other by index."""
+    """A graph's ops are in a runnable order, the forward's first. Ops and values refer to each other by index."""
 
     values: tuple[Value, ...]
     ops: tuple[Op, ...]
-    offload_seconds_per_byte: float = 0.0  # out and back again, less what compute hides
-    retained: bool = False  # as by `retain_graph=True`, so the backward frees no saved value
+    # Offloading a byte and loading it again takes this long, less what compute hides.
+    offload_seconds_per_byte: float = 0.0
+    retained: bool = False  # If true, the backward frees no saved value, as with `retain_graph=True`.
 
     @cached_property
     def boundary(self) -> int:
-        """The number of forward ops."""
+        """Return the number of forward ops, which is the index of the backward's first."""
         return sum(not op.backward for op in self.ops)
 
     @cached_property
@@ -134,38 +138,38 @@ class Graph:
         return users
 
     def why_kept(self, value: int) -> str | None:
-        """The reason that a forward value cannot be recomputed, if there is one."""
+        """Return the reason that a forward value cannot be recomputed, if there is one."""
         if value not in self.producer:
             return "it is an input"
         return self.values[value].keep or self.ops[self.producer[value]].ban
 
 
 class Action(StrEnum):
-    """What an instruction does. Graph files store the strings."""
+    """The things that an instruction can do. Graph files store the strings."""
 
-    RUN = "run"  # an op, for the first time
-    RERUN = "rerun"  # a forward op again, in the backward
-    SAVE_STATE = "save state"  # the generator state before a random op
-    BEGIN_BACKWARD = "turn"  # the forward ends and the backward begins
-    COPY = "copy"  # a volatile value, for the backward to read
-    STORE = "store"  # start to offload a value
-    WAIT_STORE = "settle"  # wait for that, so that its memory can be freed
-    LOAD = "load"  # start to bring it back
+    RUN = "run"  # Run an op for the first time.
+    RERUN = "rerun"  # Run a forward op again, in the backward.
+    SAVE_STATE = "save state"  # Save the generator's state before a random op.
+    BEGIN_BACKWARD = "turn"  # End the forward and begin the backward.
+    COPY = "copy"  # Copy a volatile value, for the backward to read.
+    STORE = "store"  # Start to offload a value.
+    WAIT_STORE = "settle"  # Wait until a value is offloaded, so that its memory can be freed.
+    LOAD = "load"  # Start to bring an offloaded value back.
 
 
 class Instruction(NamedTuple):
     action: Action
-    subject: int  # an op for RUN, RERUN and SAVE_STATE; a value for COPY, STORE, WAIT_STORE and LOAD
+    subject: int  # This is an op for RUN, RERUN and SAVE_STATE, and a value for COPY, STORE, WAIT_STORE and LOAD.
 
 
 @dataclass(frozen=True)
 class Plan:
     schedule: tuple[Instruction, ...]
     forward_peak_bytes: int
-    held_bytes: int  # live between the forward and the backward
+    held_bytes: int  # These bytes are live between the forward and the backward.
     backward_peak_bytes: int
     seconds: float
-    extra_seconds: float  # the part of `seconds` that is recomputing and offloading
+    extra_seconds: float  # This part of `seconds` goes to recomputing and offloading.
     extra_flops: int
 
     @property

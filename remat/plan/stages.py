@@ -31,24 +31,24 @@ class Stage:
     """A call of a graph, or the uncompiled code between two calls."""
 
     graph: int | None  # A step's graphs are numbered in the order of their first calls.
-    fixed: CallCost = NOTHING  # It was measured to take this beyond its graph's plan.
-    output_bytes: float = 0  # The caller may hold these until `backward()` returns.
-    gradient_bytes: float = 0  # The parameters keep these from the end of its backward on.
-    retained: bool = False  # What it holds stays live after its backward.
-    shares_plan: bool = False  # It has to run the same plan as the graph's other calls that say so.
+    fixed: CallCost = NOTHING  # The stage was measured to take this beyond its graph's plan.
+    output_bytes: float = 0  # The caller may hold the stage's outputs until `backward()` returns.
+    gradient_bytes: float = 0  # The parameters keep these bytes from the end of the stage's backward on.
+    retained: bool = False  # If true, what the stage holds stays live after its backward.
+    shares_plan: bool = False  # If true, the call runs the same plan as the graph's other calls that set this.
 
     def grown(self, factor: float) -> "Stage":
-        """Return it for inputs that are larger by `factor`. Uncompiled code is not trusted to shrink with them."""
+        """Return the stage for inputs that are larger by `factor`. Uncompiled code is not trusted to shrink."""
         fixed = CallCost(*(size * max(factor, 1) for size in self.fixed[:3]))
         return replace(self, fixed=fixed, output_bytes=self.output_bytes * factor)
 
 
 class Phase(StrEnum):
-    """What a stage does at a moment. Step files store the strings."""
+    """The things that a stage can do at a moment. Step files store the strings."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
-    FREED = "freed"  # What it holds is dropped, and no backward comes.
+    FREED = "freed"  # What the stage holds is dropped, and no backward comes.
 
 
 class Moment(NamedTuple):
@@ -65,7 +65,7 @@ def completed(order: Sequence[Moment], stages: int) -> list[Moment]:
 
 
 class Moments:
-    """Gives the memory at each moment of a step, from the one numbered `start` on."""
+    """The memory at each moment of a step, from the one numbered `start` on."""
 
     def __init__(self, stages: Sequence[Stage], order: Sequence[Moment] = (), start: int = 0) -> None:
         order = completed(order, len(stages))
@@ -93,12 +93,12 @@ class Moments:
         self.fixed = (fixed + self._between(backward, never, gradients))[start:]
 
     def _between(self, after: np.ndarray, before: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-        """Add each amount to the moments that lie strictly between its two."""
+        """Return the total at each moment, where each amount counts strictly between its `after` and its `before`."""
         first, length = np.minimum(after + 1, before), self._count + 1
         return np.cumsum(np.bincount(first, amounts, length) - np.bincount(before, amounts, length))[:-1]
 
     def _holding(self, amounts: np.ndarray) -> np.ndarray:
-        """A stage's own peaks include what it holds, so that counts only at the moments of other stages."""
+        """Return what the other stages hold at each moment. A stage's own peaks already include what it holds."""
         times = np.arange(self._count)
         is_own = (self._first[self._stage] < times) & (times < self._last[self._stage])
         return self._between(self._first, self._last, amounts) - amounts[self._stage] * is_own

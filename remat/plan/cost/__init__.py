@@ -1,1 +1,1 @@
-"""Predicts how long an op takes on a device."""
+"""The cost model predicts how long an op takes on a device."""

@@ -1,4 +1,4 @@
-"""What the cost model knows of each device. A plan depends on these figures, and times nothing itself."""
+"""The cost model's figures for each device. A plan depends on these figures, and times nothing itself."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,29 +7,30 @@ from remat.plan.cost.prices import Prices, prices_of
 from remat.plan.graph import Unit
 from remat.plan.memory.allocator import Allocator
 
-Capability = tuple[int, int]  # CUDA's number for a generation of cards, by which torch chooses its kernels
+Capability = tuple[int, int]  # CUDA numbers each generation of cards, and torch chooses its kernels by that.
 
 GIB = 2**30
 
 
 @dataclass(frozen=True)
 class Device:
-    """Rates are of dense matrix products, in FLOP/s."""
+    """A device's memory and nominal rates. Those in FLOP/s are of dense matrix products."""
 
     name: str
     type: str
     memory_bytes: int | None
-    half_flops: float  # fp16 and bf16; the 8-bit types run at twice this
+    half_flops: float  # This is the rate of fp16 and bf16. The 8-bit types run at twice this.
     tf32_flops: float
     single_flops: float
     double_flops: float
     bytes_per_second: float
-    link_bytes_per_second: float  # to pinned host memory, one way
-    names: str = ""  # a pattern for what CUDA calls the card
+    link_bytes_per_second: float  # Transfers to pinned host memory run at this rate, one way.
+    names: str = ""  # This pattern matches the end of the name that CUDA gives the card.
     capability: Capability = (0, 0)
-    tf32_units: frozenset[Unit] = frozenset({Unit.CONVOLUTION})  # as torch sets it by default
+    # These kinds of op run fp32 in TF32. The default is torch's.
+    tf32_units: frozenset[Unit] = frozenset({Unit.CONVOLUTION})
     allocator: Allocator = field(default_factory=Allocator)
-    family: str = ""  # The cards of this family stand in for any timings that it lacks.
+    family: str = ""  # The cards of this family stand in for any timings that this card lacks.
     prices: Prices = field(default_factory=Prices)
 
     @property
@@ -37,7 +38,7 @@ class Device:
         return self.prices.launch_seconds
 
     def allocation(self, size: int) -> int:
-        """The most memory that a tensor of `size` bytes can take, after the allocator's rounding."""
+        """Return the most memory that a tensor of `size` bytes can take, after the allocator's rounding."""
         return self.allocator.largest_block(size) if self.type == "cuda" else size
 
     def flops(self, unit: Unit, dtype: str) -> float:
@@ -93,10 +94,13 @@ DEVICES = {
         _gpu("b200", r"B200", "hopper", 100, 178.3, (2250, 1100, 75, 37, 7700, 64)),
     )
 }
-GENERIC_GPU = DEVICES["a100"]  # the rates for a card that has no profile
-DISK_BYTES_PER_SECOND = 2e9  # an NVMe drive, or a copy through the page cache
+GENERIC_GPU = DEVICES["a100"]  # A card that has no profile gets these rates.
+DISK_BYTES_PER_SECOND = 2e9  # This is about the rate of an NVMe drive, or of a copy through the page cache.
 
 
 def profile_named(card: str) -> Device | None:
-    """The name must end with the pattern: an "RTX 4090 Laptop GPU" or an "H200 NVL" is another card."""
+    """Return the profile of the card that CUDA gives this name, if there is one.
+
+    The name must end with the pattern: an "RTX 4090 Laptop GPU" or an "H200 NVL" is another card.
+    """
     return next((gpu for gpu in DEVICES.values() if gpu.names and re.search(rf"\b{gpu.names}$", card, re.I)), None)

@@ -14,5 +14,5 @@ def launches_of(graph: Graph, plan: Plan) -> int:
 
 
 def host_seconds(graph: Graph, plan: Plan, device: Device) -> float:
-    """A CPU is its own host, so the time of each of its ops has this in it already."""
+    """Return the host's time for one call of a plan. It is 0 on a CPU, where each op's own time includes it."""
     return CALL_SECONDS + LAUNCH_SECONDS * launches_of(graph, plan) if device.type == "cuda" else 0.0

@@ -1,7 +1,7 @@
-"""How much of its nominal rates a card's kernels reach. `python -m bench.suites.prices` fits these constants.
+"""The shares of its nominal rates that each card's kernels reach. `python -m bench.suites.prices` fits them.
 
 They are fitted to timings that others have published: NVIDIA's aiconfigurator (Apache-2.0) and cudnn-frontend (MIT),
-and NeuSight (MIT). docs/cost-model.md has the sources, and the errors on rows that were kept back.
+and NeuSight (MIT). docs/analyze.md has the sources, and the errors on rows that were kept back.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Prices(NamedTuple):
-    """The defaults are a CPU's."""
+    """The constants that turn a device's nominal rates into a kernel's time. The defaults are a CPU's."""
 
     tensor_cores: float = 0.75  # Products in TF32 and narrower types reach this share of their nominal rate.
     single: float = 0.75  # Products in fp32 and fp64 reach this share.

@@ -1,4 +1,4 @@
-"""Seconds for each op: a roofline over its FLOPs and the bytes that it moves."""
+"""An op's seconds are predicted by a roofline over its FLOPs and the bytes that it moves."""
 
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ def arithmetic_seconds(arithmetic: int, device: Device) -> float:
 
 
 def _dtype(graph: Graph, op: Op) -> str:
-    """The dtype that an op computes in: its result's, unless it is a product of narrower operands."""
+    """Return the dtype that an op computes in: its result's, unless it is a product of narrower operands."""
     operands = [graph.values[value].dtype for value in op.inputs if op.flops]
     narrow = [dtype for dtype in operands if dtype == "int8" or dtype.startswith("float8")]
     narrow += [dtype for dtype in operands if dtype in ("float16", "bfloat16")]
@@ -66,23 +66,23 @@ def kernel_seconds(work: Work, device: Device) -> float:
 
 
 def _norm(first: float, second: float, power: float) -> float:
-    """Dividing by the larger keeps a high power from underflowing."""
+    """Return the p-norm of two numbers. Dividing by the larger keeps a high power from underflowing."""
     larger = max(first, second)
     return float(larger * (1 + (min(first, second) / larger) ** power) ** (1 / power))
 
 
 def timed(graph: Graph, device: Device) -> Graph:
-    """The graph with every op's seconds set for a device."""
+    """Return the graph with every op's seconds set for a device."""
     return replace(graph, ops=tuple(replace(op, seconds=op_seconds(graph, op, device)) for op in graph.ops))
 
 
 def priced(graph: Graph, device: Device, offload_to_host: bool = False) -> Graph:
-    """The same, with the price of offloading too."""
+    """Return the graph with every op's seconds, and the price of offloading, set for a device."""
     return with_offload_priced(timed(graph, device), device, offload_to_host)
 
 
 def with_offload_priced(graph: Graph, device: Device, offload_to_host: bool) -> Graph:
-    """For a graph whose ops have their seconds."""
+    """Return the graph with the price of offloading set. Its ops must have their seconds already."""
     ops = graph.ops
     # Each offloaded byte moves twice: out, and back.
     if not offload_to_host or not device.link_bytes_per_second:

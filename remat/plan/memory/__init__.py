@@ -1,1 +1,1 @@
-"""Works out what compiled code, gradients and the allocator take."""
+"""These modules work out the memory that uncompiled code, gradients and the allocator take."""

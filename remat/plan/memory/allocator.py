@@ -1,4 +1,4 @@
-"""CUDA's caching allocator (c10/cuda/CUDACachingAllocator.cpp): what a request counts for, and what it reserves.
+"""A model of CUDA's caching allocator (c10/cuda/CUDACachingAllocator.cpp), of its rounding and what it reserves.
 
 It takes *segments* from the driver and cuts *blocks* from them. A segment goes back only when all of it is free.
 """
@@ -9,12 +9,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 MIB = 2**20
-# The allocator's own constants.
-GRAIN = 512  # every request is rounded up to a multiple of this
-SMALL = MIB  # the largest request of the small pool; the large pool splits a block only if more than this is left
-SMALL_SEGMENT, LARGE_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expandable segments
-OWN_SEGMENT = 10 * MIB  # a request of this size gets a segment of its own
-ENDLESS_SEGMENT = 2**50  # an expandable segment is only addresses, so it can be larger than any card
+# These are the allocator's own constants.
+GRAIN = 512  # Every request is rounded up to a multiple of this.
+# The small pool serves requests up to this size. The large pool splits a block only if more than this is left.
+SMALL = MIB
+SMALL_SEGMENT, LARGE_SEGMENT = 2 * MIB, 20 * MIB  # These are also the sizes of an expandable segment's pages.
+OWN_SEGMENT = 10 * MIB  # A request of at least this size gets a segment of its own.
+ENDLESS_SEGMENT = 2**50  # An expandable segment is only addresses, so it can be larger than any card.
 
 
 def _round_up(size: int, grain: int) -> int:
@@ -25,9 +26,9 @@ def _round_up(size: int, grain: int) -> int:
 class Allocator:
     """The settings of PYTORCH_ALLOC_CONF that change sizes."""
 
-    expandable: bool = False  # expandable_segments
-    max_split: float = math.inf  # max_split_size_mb, in bytes
-    divisions: int = 1  # roundup_power2_divisions
+    expandable: bool = False  # This is `expandable_segments`.
+    max_split: float = math.inf  # This is `max_split_size_mb`, in bytes.
+    divisions: int = 1  # This is `roundup_power2_divisions`.
 
     def rounded(self, size: int) -> int:
         if self.divisions > 1 and size > GRAIN * self.divisions:
@@ -35,14 +36,14 @@ class Allocator:
         return _round_up(size, GRAIN)
 
     def unsplit(self, size: int) -> int:
-        """The most bytes beyond a rounded request that the allocator leaves in its block, rather than split off."""
+        """Return the most bytes beyond a rounded request that the allocator leaves unsplit in its block."""
         return LARGE_SEGMENT if size >= self.max_split else 0 if self.expandable or size <= SMALL else SMALL
 
     def largest_block(self, size: int) -> int:
         return self.rounded(size) + self.unsplit(self.rounded(size))
 
     def request(self, largest_block: int) -> int:
-        """The inverse of `largest_block`."""
+        """Return the rounded request whose `largest_block` has this size."""
         sizes = (largest_block - rest for rest in (LARGE_SEGMENT, SMALL))
         return next((size for size in sizes if size + self.unsplit(size) == largest_block), largest_block)
 
@@ -53,15 +54,17 @@ class Cache:
     def __init__(self, allocator: Allocator, capacity: float = math.inf) -> None:
         self.allocator, self.capacity = allocator, capacity
         self.reserved = self.peak = self.top = 0
-        self.pools: dict[bool, list[tuple[int, int]]] = {True: [], False: []}  # the free blocks: size and address
-        self.starts: dict[int, int] = {}  # a free block's address -> its size
-        self.ends: dict[int, int] = {}  # a free block's end -> its address
+        # The small pool (True) and the large pool each list the size and the address of their free blocks, in order.
+        self.pools: dict[bool, list[tuple[int, int]]] = {True: [], False: []}
+        self.starts: dict[int, int] = {}  # This maps a free block's address to its size.
+        self.ends: dict[int, int] = {}  # This maps a free block's end to its address.
         self.segments: dict[int, int] = {}
         self.used: dict[int, int] = {}
-        self.pages: Counter[int] = Counter()  # the blocks that start or end in each page of an expandable segment
+        # This counts the blocks that start or end in each page of an expandable segment.
+        self.pages: Counter[int] = Counter()
 
     def allocate(self, size: int) -> int:
-        """Raises MemoryError as torch would."""
+        """Return the address of a new block, or raise MemoryError where torch would run out of memory."""
         size = self.allocator.rounded(size)
         small = size <= SMALL
         address = self._best_fit(size, small) or self._new_segment(size, small)
@@ -105,7 +108,7 @@ class Cache:
             if self.reserved + size > self.capacity:
                 self._release_free_segments()
             self._reserve(size)
-        address = _round_up(self.top + 1, LARGE_SEGMENT)  # with a gap, so that blocks of two segments never merge
+        address = _round_up(self.top + 1, LARGE_SEGMENT)  # The gap keeps blocks of two segments from merging.
         self.top, self.segments[address] = address + size, size
         self._put(address, size, small)
         return address
@@ -121,7 +124,7 @@ class Cache:
             raise MemoryError
 
     def _count_pages(self, address: int, size: int, change: int) -> None:
-        """Reserves only the pages that hold a block, since any other can be unmapped when memory runs short."""
+        """Reserve only the pages that hold a block, since any other can be unmapped when memory runs short."""
         page = SMALL_SEGMENT if size <= SMALL else LARGE_SEGMENT
         first, last = address // page * page, (address + size - 1) // page * page
         changed = max(last - first - page, 0)

@@ -1,4 +1,4 @@
-"""Gradients that leave the backward early: which of them are then freed, and in which segments they leave.
+"""Some gradients leave the backward early. This module says which are then freed, and which leave together.
 
 A gradient is *handed over* to autograd after the last read of it and of its parameter, which a hook may update. It is
 *released* if its memory is free from then on.
@@ -12,31 +12,34 @@ from remat.plan.check import Playback, check
 from remat.plan.graph import Action, Graph, Plan
 from remat.plan.search.timeline import replanned_for
 
-# Each segment costs an autograd node in every step, so small gradients wait for each other where the peak allows.
+# A *segment* is a group of gradients that leave together. Each costs an autograd node in every step, so small gradients
+# wait for each other where the peak allows.
 MOST_SEGMENTS = 32
-SMALLEST_SEGMENT = 2**20  # bytes
+SMALLEST_SEGMENT = 2**20  # A segment of fewer bytes waits for more gradients, if the peak allows.
 
 
 class GradientUse(Enum):
-    """What autograd did with a parameter's gradient."""
+    """The things that autograd can do with a parameter's gradient."""
 
-    KEPT = auto()  # as its new `.grad`
-    ADDED = auto()  # to its `.grad`
-    CONSUMED = auto()  # a hook took `.grad` away again
-    BUFFERED = auto()  # until another part of the step had given its share, or for `autograd.grad` to return
+    KEPT = auto()  # The gradient became the parameter's new `.grad`.
+    ADDED = auto()  # The gradient was added to the parameter's `.grad`.
+    CONSUMED = auto()  # A hook took `.grad` away again.
+    # Autograd held the gradient until another part of the step had given its share, or for `autograd.grad` to return.
+    BUFFERED = auto()
 
 
 def is_released(fates: Set[GradientUse], accumulated_are_set_aside: bool) -> bool:
-    """By all the fates that it has been seen to have.
+    """Return whether a gradient is freed once it is handed over, given every use that has been seen of it.
 
-    One that is added is kept after each `zero_grad`, so it is released only if there is room set aside for that.
+    A gradient that is added to `.grad` is kept instead after each `zero_grad`, so it is released only if there is room
+    set aside for that.
     """
     is_added = accumulated_are_set_aside and GradientUse.ADDED in fates and GradientUse.BUFFERED not in fates
     return is_added or fates == {GradientUse.CONSUMED}
 
 
 def releasing(graph: Graph, parameters: Container[int], plan: Plan | None = None) -> Graph:
-    """With the gradients of these parameters released, but for any that `plan` offloads until the end."""
+    """Return the graph with these parameters' gradients released, except any that `plan` offloads until the end."""
     offloaded = {value for action, value in plan.schedule if action is Action.LOAD} if plan else ()
     released = {
         index
@@ -50,16 +53,17 @@ def releasing(graph: Graph, parameters: Container[int], plan: Plan | None = None
         values[index] = replace(values[index], released=True, offloadable=False)
         for user in graph.users[index]:
             ops[user] = replace(ops[user], overwrites=tuple(value for value in ops[user].overwrites if value != index))
-    inputs = tuple(value for value in ops[-1].inputs if value not in released)  # the last op takes over the gradients
+    # The last op reads the gradients that leave at the end, so it no longer reads those that are released.
+    inputs = tuple(value for value in ops[-1].inputs if value not in released)
     ops[-1] = replace(ops[-1], inputs=inputs, reads=(0,) * len(inputs))
     return replace(graph, values=tuple(values), ops=tuple(ops))
 
 
 def segments_of(graph: Graph, plan: Plan, playback: Playback, within_peak: bool) -> list[list[int]]:
-    """The gradients that are handed over together, in order. Any others leave at the end.
+    """Return the groups of gradients that are handed over together, in order. Any others leave at the end.
 
     With `within_peak`, waiting raises neither the plan's peak nor the one that it would have with every gradient
-    released, so the same code serves whatever their fates are. `playback` is updated for the waiting.
+    released, so the same code serves whatever autograd does with them. `playback` is updated for the waiting.
     """
     freest = releasing(graph, range(len(graph.values)), plan)
     earliest = check(freest, replanned_for(freest, plan))

@@ -1,4 +1,4 @@
-"""Reads the allocations of a real step: its peak, and what each stage took beyond the plan of its graph."""
+"""This module reads a real step's allocations, to find its peak and what each stage took beyond its graph's plan."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,38 +10,40 @@ from remat.plan.stages import CallCost, Stage
 
 
 class RecordedSpan(Enum):
-    FORWARD = auto()  # of a compiled graph
-    BACKWARD = auto()  # of a compiled graph
+    FORWARD = auto()  # A compiled graph runs its forward.
+    BACKWARD = auto()  # A compiled graph runs its backward.
     FREED = auto()  # A call is dropped with no backward. This span has only a start.
     COMPILATION = auto()
-    ENGINE = auto()  # one call of `backward()` or `grad()`, which frees saved values
-    RETAINING_ENGINE = auto()  # one that keeps them
+    ENGINE = auto()  # This is one call of `backward()` or `grad()` that frees saved values.
+    RETAINING_ENGINE = auto()  # This is one such call that keeps them.
 
 
 class Mark(NamedTuple):
-    """Where a span starts or ends among the allocations."""
+    """The start or the end of a span among the allocations."""
 
     span: RecordedSpan
     starts: bool
-    call: int | None = None  # its index in the step; None for a call that is no part of the step
-    new_gradient_share: float = 1  # for an engine, of the gradients' bytes; the rest are added to gradients that exist
+    call: int | None = None  # This is the call's index in the step, or None for a call that is no part of the step.
+    # In an engine's span, this share of the gradients' bytes is new. The rest are added to gradients that exist.
+    new_gradient_share: float = 1
 
 
-Event = int | Mark  # a number is the bytes of an allocation, negative for a free
+Event = int | Mark  # A number is the bytes of an allocation, and is negative for a free.
 
 
 @dataclass(frozen=True)
 class RecordedCall:
-    cost: CallCost | None  # This is None if what it allocates inside itself tells nothing, as while kernels are tuned.
-    tangent_bytes: int  # of the gradients that its backward takes, which its plan counts
+    # This is None if what the call allocates inside itself tells nothing, as while kernels are tuned.
+    cost: CallCost | None
+    tangent_bytes: int  # The call's backward takes gradients of this many bytes, which its plan counts.
 
 
 @dataclass(frozen=True)
 class Recording:
     events: Sequence[Event]
     calls: Sequence[RecordedCall]
-    earlier_bytes: int  # that the step allocated before the first event, and holds
-    is_real: bool = True  # or else of fake tensors
+    earlier_bytes: int  # The step allocated these bytes before the first event, and holds them.
+    is_real: bool = True  # This is false for a recording of fake tensors.
 
     @property
     def adds_to_gradients(self) -> bool:
@@ -66,9 +68,10 @@ def measured(recording: Recording, stages: Sequence[Stage]) -> tuple[int, list[S
 
 
 def _without_compilations(events: Sequence[Event]) -> Iterator[tuple[Event, bool]]:
-    """Also says which allocations are never freed. A free has no address, so it goes to the latest block of its size.
+    """Return the events outside compilations, each with whether it is an allocation that is never freed.
 
-    One that finds no block is of memory from before the step, and is left out.
+    A free has no address, so it goes to the latest block of its size. One that finds no block is of memory from before
+    the step, and is left out.
     """
     live: defaultdict[int, list[int | None]] = defaultdict(list)
     kept: list[Event] = []
@@ -89,16 +92,16 @@ def _without_compilations(events: Sequence[Event]) -> Iterator[tuple[Event, bool
 
 
 class _LiveBytes:
-    """Follows the live bytes from stage to stage, and takes off what the plans and the stages count already."""
+    """A replay of the live bytes, stage by stage, which takes off what the plans and the stages count already."""
 
     def __init__(self, recording: Recording, stages: Sequence[Stage]) -> None:
         self.calls, self.stages = recording.calls, stages
         self.forward = [0.0] * len(stages)
         self.backward = [0.0 if stage.graph is not None else stage.gradient_bytes for stage in stages]
         self.live = self.peak = self.live_at_entry = float(recording.earlier_bytes)
-        self.held: dict[int, float] = {}  # by the calls that are in flight
+        self.held: dict[int, float] = {}  # Each call that is in flight holds this many bytes.
         self.all_held, self.stage, self.calls_made = 0.0, 0, 0
-        self.engine: Mark | None = None  # of the backward that is running
+        self.engine: Mark | None = None  # This is the mark of the `backward()` that is running.
         self.is_backward = False  # A checkpoint can run a forward inside a backward.
         self.ended: set[int] = set()  # These stages have run their backward, and have left gradients and outputs.
         self.gradients = self.outputs = self.gradients_to_come = 0.0
