@@ -52,7 +52,7 @@ def train(args: argparse.Namespace, output: str, callbacks: list[RematCallback])
         per_device_train_batch_size=args.batch,
         learning_rate=1e-3,
         logging_steps=1,
-        pad_to_multiple_of=32,  # The plan is then made for exactly the rows' length.
+        pad_to_multiple_of=32,  # Every batch then has the same length, so the steps can be compared.
         bf16=torch.cuda.is_available(),
         dataloader_pin_memory=torch.cuda.is_available(),
         report_to="none",

@@ -1,8 +1,10 @@
 """The layers of the code, the docs' snippets, and the packages that users install."""
 
 import ast
+import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -16,10 +18,13 @@ import pytest
 import torch
 
 import remat
+from remat.cli import main
+from remat.options import Options
+from remat.plan.cost.devices import DEVICES
 from tests.support import WithLoss, mlp
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def imports(path):
@@ -85,6 +90,27 @@ def test_the_links_of_a_page_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_the_graph_files_schema_is_current():
+    writer = runpy.run_path(str(ROOT / "docs/write_schema.py"))
+    assert json.loads(writer["PATH"].read_text()) == writer["schema"](), "run `python docs/write_schema.py`"
+
+
+def test_the_reference_has_every_public_name_option_and_flag(capsys):
+    for command in ("analyze", "run"):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+    usages = re.findall(r"usage: .*?\n\n", capsys.readouterr().out, re.DOTALL)
+    flags = set(re.findall(r"--[a-z][a-z-]*", "".join(usages)))
+    assert {"--max-batch", "--no-progress"} <= flags
+    named = set(re.findall(r"`([\w-]+)", (ROOT / "docs/reference.md").read_text()))
+    assert {*remat.__all__, *Options.model_fields, *flags} - named == set()
+
+
+def test_the_cost_model_lists_every_card():
+    page = (ROOT / "docs/analyze.md").read_text()
+    assert [name for name in DEVICES if name != "cpu" and f"`{name}`" not in page] == []
 
 
 JOB = """
