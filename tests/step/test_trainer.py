@@ -25,6 +25,23 @@ from tests.support import recomputed_ops
 
 pytestmark = pytest.mark.filterwarnings("error:Most of this step's memory", "error:.*own gradient checkpointing")
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
+# Clipping would hide an error in the scale of all gradients, and Adam would magnify the rounding of a tiny one.
+PLAIN_SGD = {"optim": "sgd", "max_grad_norm": 0.0}
+# A gradient may differ from that of the run without remat by these shares of its norm. The eager compiler runs the same
+# kernels as that run. Inductor rounds to bf16 in other places, which moves a gradient by about 0.4%.
+EAGER_ERROR, INDUCTOR_ERROR = 1e-6, 0.015
+
+
+class GradientLog(transformers.TrainerCallback):
+    """Copies the gradient of each trained parameter before each step of the optimizer."""
+
+    def __init__(self):
+        self.gradients = {}
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                self.gradients[state.global_step, name] = parameter.grad.clone()
 
 
 def callback(budget="min", **options):
@@ -45,7 +62,9 @@ def plain_trainer(output, callbacks=(), model=None, lengths=(32,), metrics=None,
 
 
 def trained(trainer, **arguments):
+    trainer.add_callback(log := GradientLog())
     trainer.train(**arguments)
+    trainer.gradients = log.gradients
     return trainer
 
 
@@ -53,8 +72,14 @@ def plan_lines(trainer):
     return [entry["remat"] for entry in trainer.state.log_history if "remat" in entry]
 
 
-def assert_same_weights(first, second):
-    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=1e-3, atol=1e-4)
+def assert_same_training(ours, plain, gradient_error=EAGER_ERROR, loss_error=1e-6, first_step=0):
+    """Compare the losses and gradients. Each gradient is judged by its own norm, since those of adapters are tiny."""
+    expected = {(step, name): gradient for (step, name), gradient in plain.gradients.items() if step >= first_step}
+    assert ours.gradients.keys() == expected.keys()
+    assert {name for (_, name), gradient in expected.items() if gradient.any()} == {name for _, name in expected}
+    for key, gradient in expected.items():
+        assert (ours.gradients[key] - gradient).norm() <= gradient_error * gradient.norm(), key
+    assert losses_of(ours) == pytest.approx(losses_of(plain), abs=loss_error)
 
 
 def test_importing_remat_and_its_backend_leaves_transformers_alone():
@@ -65,14 +90,16 @@ def test_importing_remat_and_its_backend_leaves_transformers_alone():
 @pytest.mark.parametrize("job", ["sft", *(pytest.param(j, marks=pytest.mark.slow) for j in ("dpo", "grpo", "qlora"))])
 def test_a_trl_job_trains_and_evaluates_as_it_does_uncompiled_and_below_checkpointing(job, tmp_path):
     trainers, figures = [], [{}, {}]
+    # At this rate the adapters move far enough for the reference model of DPO and GRPO to differ from the trained one.
+    settings = {"max_steps": 3, "learning_rate": 1.0, **EVALUATING, **PLAIN_SGD}
     for callbacks, found in zip([[], [callback()]], figures):
-        trainers.append(trainer_for(job, SMALL, tmp_path, callbacks, max_steps=3, **EVALUATING))
+        trainers.append(trainer_for(job, SMALL, tmp_path, callbacks, **settings))
         measure_last_step(trainers[-1], found)
-        trainers[-1].train()
+        trained(trainers[-1])
     checkpointed, ours = trainers
     assert checkpointed.model.is_activation_checkpointing and not ours.model.is_activation_checkpointing
-    assert len(losses_of(ours)) == 5 and losses_of(ours) == pytest.approx(losses_of(checkpointed), abs=1e-5)
-    assert_same_weights(ours, checkpointed)
+    assert len(losses_of(ours)) == 5
+    assert_same_training(ours, checkpointed)
     assert figures[1]["peak_bytes"] < figures[0]["peak_bytes"]
     report = remat.report()
     assert report.measured_peak_bytes == pytest.approx(figures[1]["peak_bytes"], rel=0.01)  # nearly all is TRL's head
@@ -118,17 +145,19 @@ def test_with_changing_lengths_a_block_compiles_once_and_the_line_has_the_highes
 
 def test_a_run_resumes_from_its_checkpoint_which_loads_without_remat(tmp_path, capsys):
     saving = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "gradient_accumulation_steps": 2}
+    saving |= PLAIN_SGD
     plain = trained(plain_trainer(tmp_path / "plain", lengths=[32, 32], **saving))
     ours = trained(plain_trainer(tmp_path, [callback()], lengths=[32, 32], **saving))
-    assert losses_of(ours) == pytest.approx(losses_of(plain), rel=1e-5) and recomputed_ops()
+    assert_same_training(ours, plain)
+    assert recomputed_ops()
     assert plan_lines(ours)[-1] in capsys.readouterr().out and len(set(plan_lines(ours))) == len(plan_lines(ours))
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
     torch.testing.assert_close(saved.state_dict(), ours.model.state_dict(), rtol=0, atol=0)
     resumed = plain_trainer(tmp_path, lengths=[32, 32], **saving)
     resumed.add_callback(callback())
-    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
-    assert losses_of(resumed) == pytest.approx(losses_of(plain), rel=1e-5)
-    assert_same_weights(resumed, plain)
+    assert_same_training(trained(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-2")), plain, first_step=2)
+    assert recomputed_ops()
+    torch.testing.assert_close(resumed.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-6)
 
 
 def test_logits_are_lazy_in_training_and_right_in_evaluation(tmp_path):
@@ -194,11 +223,11 @@ def test_a_models_own_checkpointing_is_warned_of_once_however_often_it_compiles(
 @pytest.mark.slow
 @pytest.mark.parametrize("job", ["sft", "grpo"])
 def test_a_full_fine_tune_under_inductor_and_autocast(job, tmp_path):
-    def losses(*callbacks):
+    def run(*callbacks):
         changes = {"max_steps": 3, "bf16": True, "lora": False} | ({"beta": 0.0} if job == "grpo" else {})
-        return losses_of(trained(trainer_for(job, SMALL, tmp_path, callbacks, **changes)))
+        return trained(trainer_for(job, SMALL, tmp_path, callbacks, **changes, **PLAIN_SGD))
 
-    assert losses(RematCallback(budget="min")) == pytest.approx(losses(), abs=1e-2)
+    assert_same_training(run(RematCallback(budget="min")), run(), INDUCTOR_ERROR, loss_error=1e-3)
     assert recomputed_ops()
 
 
@@ -210,12 +239,12 @@ def test_a_quantized_model_trains_under_autocast(bits, tmp_path):
     settings = transformers.BitsAndBytesConfig(**(four if bits == 4 else {"load_in_8bit": True}))
     llama(replace(SMALL, width=64)).save_pretrained(tmp_path)
 
-    def losses(*callbacks):
+    def run(*callbacks):
         model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=settings, device_map="cpu")
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
-        return losses_of(trained(plain_trainer(tmp_path, callbacks, model, bf16=True)))
+        return trained(plain_trainer(tmp_path, callbacks, model, bf16=True, **PLAIN_SGD))
 
-    assert losses(callback()) == pytest.approx(losses(), abs=1e-2)
+    assert_same_training(run(callback()), run())
     (graph,) = remat.report().graphs
     assert any("base_layer" in graph.graph.ops[index].module for _, index in instructions_of(Action.RERUN))
