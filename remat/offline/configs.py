@@ -9,7 +9,8 @@ from remat.errors import RematError
 from remat.serialize.graph_file import files_in
 
 CONFIG_FILE = "config.json"
-HEAD_BYTES = 2**22  # A graph file may be a hundred times as large, and a config is smaller.
+# Only this much of a file is read. That covers any config, while a graph file may be a hundred times as large.
+HEAD_BYTES = 2**22
 
 
 def config_file(path: Path) -> Path:

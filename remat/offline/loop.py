@@ -58,7 +58,8 @@ class Optimizer(StrEnum):
             return 0
         if device.type == "cuda":  # On a GPU, `foreach` takes every square root at once.
             return sum(sizes)
-        # The loop makes a square root and its quotient while the last parameter's denominator is still alive.
+        # On a CPU, torch's loop makes a square root and its quotient while the previous parameter's denominator is
+        # alive.
         return max((before + 2 * size for before, size in pairwise([0, *sizes])), default=0)
 
 

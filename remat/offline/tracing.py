@@ -50,7 +50,7 @@ class FreshTrace(Trace):
         return [self._variants(number).left_whole(2**bits // 2) for bits in range(PEAK_BITS)]
 
     def link(self, choices: Choices) -> None:
-        """Raise what the backend would as it wrote the code for these plans, such as for a recomputation's dtype."""
+        """Build the code for these plans, to raise any error that the backend would, as for a recomputation's dtype."""
         for number, (variant, plan) in {(self.outline.stages[index].graph, c) for index, c in choices.items()}:
             assert number is not None
             conditions = self.calls[number].conditions

@@ -16,7 +16,7 @@ LARGEST_REAL = 4096
 
 
 class Weightless(TorchFunctionMode):
-    """Large tensors are made on the meta device and small ones on the CPU, and neither kind ever moves."""
+    """A mode that makes large tensors on the meta device and small ones on the CPU, and never moves either kind."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

@@ -31,7 +31,8 @@ class ObservedBackwards:
     A leaf's gradient counts for the first stage of the backward that gives the leaf one.
     """
 
-    reads_saved: bool = False  # Reading what nodes have saved is slow, and a recording tells more.
+    # If this is true, the tensors that nodes have saved are read. That is slow, and a recording of the step tells more.
+    reads_saved: bool = False
     gradient_bytes: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     parameters: defaultdict[int, list[ParameterHistory]] = field(default_factory=lambda: defaultdict(list))
     # For each stage of uncompiled code, this has the sizes of the storages that it saved, by their ids.
@@ -68,7 +69,8 @@ class ObservedBackwards:
         self.buffered += filter(None, map(gradients.of, shared))
         for leaf, stage in stages.items():
             is_parameter = isinstance(leaf, nn.Parameter)
-            # A pipeline's later backwards add to the parameters' gradients, and it frees those of its inputs.
+            # After a step's first backward, only new parameters count. A pipeline's later backwards add to the
+            # parameters' gradients, and the pipeline frees the gradients of its inputs.
             if not self._counted or (is_parameter and id(leaf) not in self._counted):
                 self.gradient_bytes[stage] += autograd.local_bytes(leaf) / shards
                 self.parameters[stage] += filter(None, [gradients.of(leaf)])

@@ -30,7 +30,7 @@ class Scope(Enum):
 class Frame:
     """The piece of a model that Dynamo has handed over. It becomes a new graph each time that it is traced."""
 
-    key: Hashable  # This is the same for all those graphs.
+    key: Hashable  # The key is the same for every graph that is traced from this frame.
     name: str
     scope: Scope
     # This is the size of the frame's arguments, or of the whole model's parameters and buffers if that is more.
@@ -41,7 +41,7 @@ class Frame:
     trained_sizes: tuple[tuple[int, int], ...] = ()
     trained: tuple[int, ...] = ()  # These are the positions of the trained parameters among its arguments.
     shared_inputs: frozenset[int] = frozenset()  # Every block of a stack gets the arguments at these positions.
-    returns_logits: bool = False  # It runs a model's head, and leaves the loss to uncompiled code.
+    returns_logits: bool = False  # The frame runs a model's head, and leaves the loss to uncompiled code.
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ def rest_of_step(frame: Frame, args: Sequence[Any], call: ModelCall) -> RestOfSt
 def _saved_bytes(tensors: list[torch.Tensor], call: ModelCall) -> int:
     """Return the bytes that uncompiled code holds for the backward of all that led to these tensors."""
     activations = [tensor for tensor in tensors if tensor.grad_fn]
-    made = [tensor for tensor in activations if not saved_sizes(tensor.grad_fn)]  # A compiled call counts its outputs.
+    # The outputs of a compiled call are left out, since its plan counts them.
+    made = [tensor for tensor in activations if not saved_sizes(tensor.grad_fn)]
     saved = storages_of([*made, *(t for node in nodes_under(activations) for t in saved_tensors(node))])
     weights = storages_of([*call.model.parameters(), *call.model.buffers()])
     return sum(storage.nbytes() for storage in (saved - weights) | call.hidden_storages())
