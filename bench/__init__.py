@@ -1,1 +1,1 @@
-"""Benchmarks of remat against its peers. Run `python -m bench --help`."""
+"""These benchmarks measure remat beside its peers. `python -m bench --help` lists them."""

@@ -1,1 +1,1 @@
-"""Runs a workload in each way, and saves and plots the results."""
+"""The harness runs a workload in each way, saves the results, and writes them into the docs."""

@@ -1,11 +1,11 @@
-"""The ways to run a workload. Each changes the workload that it is given, and returns the forward to call."""
+"""A method is a way to run a workload. It changes the workload that it is given, and returns the forward to call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from bench.workloads.models import Workload
@@ -15,13 +15,9 @@ Forward = Callable[..., object]
 
 LOSS_CHUNKS = 16
 IGNORED_LABEL = -100
-MATMULS = [
+ATTENTION_OPS = [
     getattr(torch.ops.aten, name).default
     for name in (
-        "mm",
-        "addmm",
-        "bmm",
-        "convolution",
         "_scaled_dot_product_flash_attention_for_cpu",
         "_scaled_dot_product_flash_attention",
         "_scaled_dot_product_efficient_attention",
@@ -35,31 +31,38 @@ def eager(workload: Workload) -> Forward:
 
 
 def inductor(workload: Workload, activation_memory_budget: float = 1.0) -> Forward:
-    # As one graph, so that no peer is slow because a part of it quietly ran eagerly.
+    # The model has to be one graph, so that no peer is slow because a part of it quietly ran uncompiled.
     workload.model.compile(backend=stock_inductor(activation_memory_budget), fullgraph=True)
     return workload.model
 
 
 def eager_blocks(workload: Workload, **checkpoint_options: object) -> Forward:
-    """`torch.utils.checkpoint` around each block."""
+    """Put `torch.utils.checkpoint` around each block."""
     for block in workload.blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, **checkpoint_options)
     return workload.model
 
 
-def compiled_blocks(workload: Workload, **checkpoint_options: object) -> Forward:
-    eager_blocks(workload, **checkpoint_options)
+def compiled_blocks(workload: Workload) -> Forward:
+    eager_blocks(workload)
     return tracing_through_checkpoints(inductor(workload).__call__)
 
 
-def selective(workload: Workload) -> Forward:
-    """Compiled checkpoints that save the results of matrix products, convolutions and attention."""
-    return compiled_blocks(workload, context_fn=partial(create_selective_checkpoint_contexts, MATMULS))
+def transformers_checkpoints(workload: Workload, **options: object) -> Forward:
+    """Turn on the checkpointing of transformers, which takes `every_n_layers` and `offload`."""
+    workload.model.activation_checkpointing_enable(**options)
+    return workload.model
+
+
+def saving_attention(workload: Workload) -> Forward:
+    """Checkpoint each block but keep the output of its attention, as Axolotl does."""
+    return eager_blocks(workload, context_fn=partial(create_selective_checkpoint_contexts, ATTENTION_OPS))
 
 
 def chunked_loss(workload: Workload) -> Forward:
-    """A language model with checkpointed blocks and a loss chunked by hand, which never holds all the logits."""
-    model = eager_blocks(workload)
+    """Checkpoint the blocks of a language model and compute its loss in chunks, so that its logits are never whole."""
+    eager_blocks(workload)
+    model = workload.model
 
     def summed_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(model.lm_head(hidden).float(), targets, ignore_index=IGNORED_LABEL, reduction="sum")
@@ -74,19 +77,13 @@ def chunked_loss(workload: Workload) -> Forward:
     return forward
 
 
-def returning_loss(method: Callable[..., Forward]) -> Callable[..., Forward]:
-    """The method on a model that returns only its loss, so that neither the caller nor a graph holds the logits."""
-
-    def apply(workload: Workload, **options: object) -> Forward:
-        forward = workload.model.forward
-        workload.model.forward = lambda **batch: forward(**batch).loss
-        return method(workload, **options)
-
-    return apply
+def eager_loss(workload: Workload) -> Forward:
+    """Return only the loss, so that the caller does not hold the logits."""
+    return lambda **batch: workload.model(**batch).loss
 
 
 def remat_backend() -> Callable[..., object]:
-    """The callable rather than the name, which a checkout that is not installed lacks."""
+    """Return the backend itself, since its name is not registered in a checkout that is not installed."""
     from remat.backend import compile_graph
 
     return compile_graph
@@ -98,50 +95,8 @@ def remat_model(workload: Workload, **options: object) -> Forward:
 
 
 def remat_loss(workload: Workload, **options: object) -> Forward:
-    """remat on a function that returns only the loss."""
-
-    def loss(**batch: Tensor) -> Tensor:
-        return workload.model(**batch).loss
-
-    return torch.compile(loss, backend=remat_backend(), options=options)
+    """Compile a function that returns only the loss."""
+    return torch.compile(eager_loss(workload), backend=remat_backend(), options=options)
 
 
-def remat_blocks(workload: Workload, **options: object) -> Forward:
-    """remat on each block by itself."""
-    for block in workload.blocks:
-        block.compile(backend=remat_backend(), options=dict(options))
-    return workload.model
-
-
-def remat_with_three_breaks(workload: Workload, **options: object) -> Forward:
-    """remat on a Llama whose forward breaks into four graphs."""
-    compiled = torch.compile(_forward_in_four_graphs, backend=remat_backend(), options=options)
-    return partial(compiled, workload.model, torch.compiler.disable(lambda: None))
-
-
-def _forward_in_four_graphs(
-    model: nn.Module, break_graph: Callable[[], None], input_ids: Tensor, labels: Tensor
-) -> dict[str, Tensor]:
-    # Written out, since Dynamo gives up on the whole frame if a break is inside a loop.
-    decoder = model.model
-    quarter = len(decoder.layers) // 4
-    hidden = decoder.embed_tokens(input_ids)
-    rotation = decoder.rotary_emb(hidden, torch.arange(input_ids.size(1), device=hidden.device)[None])
-    hidden = _through(decoder.layers[:quarter], hidden, rotation)
-    break_graph()
-    hidden = _through(decoder.layers[quarter : 2 * quarter], hidden, rotation)
-    break_graph()
-    hidden = _through(decoder.layers[2 * quarter : 3 * quarter], hidden, rotation)
-    break_graph()
-    hidden = _through(decoder.layers[3 * quarter :], hidden, rotation)
-    logits = model.lm_head(decoder.norm(hidden))
-    return {"loss": model.loss_function(logits, labels, model.config.vocab_size), "logits": logits}
-
-
-def _through(layers: Iterable[nn.Module], hidden: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-    for layer in layers:
-        hidden = layer(hidden, position_embeddings=rotation)
-    return hidden
-
-
-REMAT_METHODS = (remat_model, remat_loss, remat_blocks, remat_with_three_breaks)
+REMAT_METHODS = (remat_model, remat_loss)

@@ -1,101 +1,117 @@
-"""Rows of results, as a table on the terminal and as JSON that says where they were measured."""
+"""A suite's rows are saved as JSON, with the code, the machine and the versions that measured them."""
 
+import hashlib
 import json
 import platform
 import re
+import subprocess
+import sys
+import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from importlib.metadata import version
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 Row = dict[str, Any]
 
-MIB = 2**20
-RESULTS = Path(__file__).parents[1] / "results"
-TABLE_WIDTH = 200  # Wide enough that a log file gets whole cells.
+MIB, GIB = 2**20, 2**30
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "bench" / "results"
+PRODUCT = ("remat", "passes")
+# Two results belong in one page only if they agree on these. A commit that changes only docs or tests parts nothing.
+CONDITIONS = ("source_hash", "machine", "versions", "small", "compiler")
 
 
-def _mebibytes(nbytes: int) -> str:
-    return f"{nbytes / MIB:,.1f}"
+@dataclass(frozen=True)
+class Settings:
+    """These are the command's flags, as a suite needs them."""
+
+    folder: Path  # A suite may leave a picture here, beside its results.
+    device: str = "cpu"
+    small: bool = False
+    compiler: str = "inductor"
+    measurements: Path | None = None
 
 
-def _ratio(ratio: dict[str, float]) -> str:
-    return "{median:.2f} ({low:.2f}-{high:.2f})".format(**ratio)
+@dataclass(frozen=True)
+class Suite:
+    """A suite measures some rows, and makes a Markdown table of them."""
 
-
-COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "name": ("", str),
-    "budget_bytes": ("budget\nMiB", _mebibytes),
-    "peak_bytes": ("peak\nMiB", _mebibytes),
-    "predicted_bytes": ("predicted\nMiB", _mebibytes),
-    "offline_bytes": ("offline\nMiB", _mebibytes),
-    "same_plan": ("captured graph\ngives its plan", str),
-    "resident_bytes": ("resident memory\ngrows, MiB", _mebibytes),
-    "extra_flops": ("extra\nFLOPs", "{:.1%}".format),
-    "short_extra_flops": ("extra FLOPs\nof a short row", "{:.1%}".format),
-    "gradient_error": ("gradient\nerror", "{:.1e}".format),
-    "loss_error": ("loss\nerror", "{:.1e}".format),
-    "compilations": ("compilations", str),
-    "first_step_seconds": ("first\nstep, s", "{:.1f}".format),
-    "first_waits_seconds": ("first two\nwaits, s", "{:.1f}".format),
-    "later_waits_seconds": ("later\nwaits, s", "{:.1f}".format),
-    "step_seconds": ("step, s", "{:.3f}".format),
-    "cpu_seconds": ("CPU time, s", "{:.1f}".format),
-    "cpu_time_vs_peer": ("CPU time /\npeer's", "{:.2f}".format),
-    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
-    "time_vs_inductor": ("time /\ninductor's", _ratio),
-    "time_vs_peer": ("time /\npeer's", _ratio),
-    "peer": ("peer", str),
-    "error": ("error", str),
-}
+    about: str
+    measure: Callable[[Settings], list[Row]]
+    table: Callable[[Sequence[Row]], str]
+    device: str = "cpu"  # `all` runs the suite on this device.
+    needs_measurements: bool = False
 
 
 @contextmanager
 def recording(name: str, rows: list[Row]) -> Iterator[Row]:
     """Add a row to fill in. A failure goes into the row, so that it does not cost the rest of a long run."""
-    progress = Console(stderr=True, log_path=False)
-    progress.log(Text(name))
+    print(time.strftime("%X"), name, file=sys.stderr, flush=True)
     row: Row = {"name": name}
     rows.append(row)
     try:
         yield row
     except Exception as error:
-        progress.print_exception(max_frames=6)
+        traceback.print_exc()
         row["error"] = f"{type(error).__name__}: {error}".splitlines()[0]
     else:
         if "budget_bytes" in row and row["peak_bytes"] > row["budget_bytes"]:
             row["error"] = "over the budget"
 
 
-def show(title: str, rows: Sequence[Row]) -> None:
-    columns = {key: column for key, column in COLUMNS.items() if any(key in row for row in rows)}
-    table = Table(title=title, box=box.SIMPLE_HEAD)
-    for key, (heading, _) in columns.items():
-        table.add_column(heading, justify="left" if key in ("name", "peer", "error") else "right")
-    for row in rows:
-        table.add_row(*(Text(render(row[key]) if key in row else "") for key, (_, render) in columns.items()))
-    Console(width=TABLE_WIDTH).print(table)
+def has_errors(result: Row) -> bool:
+    return any("error" in row for row in result["rows"])
 
 
-def save(path: Path, rows: Sequence[Row], device: str) -> None:
-    """Merge rows by name into the file's, unless those come from another machine or other versions."""
-    here = setting(device)
-    earlier = json.loads(path.read_text()) if path.exists() else {}
-    kept = earlier["rows"] if here.items() <= earlier.items() else []
-    merged = {row["name"]: row for row in (*kept, *rows)}
+def conditions(result: Row) -> list[Any]:
+    return [result[key] for key in CONDITIONS]
+
+
+def save(path: Path, result: Row) -> None:
+    """Replace the file whole, so that it never holds rows of two runs or half of one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({**here, "rows": list(merged.values())}, indent=1) + "\n")
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(result, indent=1) + "\n")
+    partial.replace(path)
 
 
-def setting(device: str) -> Row:
-    return {"machine": _machine(device), "versions": _versions()}
+def load(folder: Path) -> dict[str, Row]:
+    """Return each suite's saved result, by the suite's name."""
+    return {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+
+
+def origin(settings: Settings) -> Row:
+    """Return what a result records about where it comes from."""
+    return {
+        "commit": _commit(),
+        "source_hash": _source_hash(),
+        "machine": _machine(settings.device),
+        "versions": _versions(),
+        "small": settings.small,
+        "compiler": settings.compiler,
+    }
+
+
+def _commit() -> str:
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        changed = git("status", "--porcelain", "--", *PRODUCT, "bench", ":!bench/results")
+        return git("rev-parse", "--short", "HEAD") + ("-dirty" if changed else "")
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def _source_hash() -> str:
+    paths = sorted(path for folder in PRODUCT for path in (ROOT / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
 def _machine(device: str) -> str:
@@ -103,8 +119,12 @@ def _machine(device: str) -> str:
         return torch.cuda.get_device_name()
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return f"{model[1] if model else platform.machine()}, one thread"
+    return f"one thread of an {model[1] if model else platform.machine()}"
 
 
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version(), **{name: version(name) for name in ("torch", "transformers")}}
+    versions = {"Python": platform.python_version()}
+    for name in ("torch", "transformers", "trl"):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions

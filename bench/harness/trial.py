@@ -1,4 +1,4 @@
-"""Warming up, measuring and timing one way of running a workload."""
+"""A trial warms up, measures and times one way of running a workload."""
 
 import gc
 import statistics
@@ -8,17 +8,19 @@ from dataclasses import dataclass, field
 
 import torch
 
-import remat
 from bench.harness.methods import REMAT_METHODS, Forward
 from bench.harness.results import Row
 from bench.workloads.models import Workload
 from remat.adapter.profiling import graphs_compiled
 from remat.api.measure import measure
 
+SEED = 1
+SETTLING_STEPS = 3
+
 
 @dataclass
 class Trial:
-    """A workload with the forward that a method made of it. A step is `micro_batches` forwards and backwards."""
+    """A trial has a workload and the forward that a method made of it. Its step runs each micro-batch."""
 
     workload: Workload
     forward: Forward
@@ -32,27 +34,21 @@ class Trial:
         clone = workload.clone()
         return cls(clone, method(clone, **options), uses_remat=method in REMAT_METHODS)
 
-    def warm_up(self) -> float:
-        """Take steps until one compiles nothing and remat records no more of them. Returns the time of the first."""
-        seconds, compiled = list[float](), None
-        while compiled != graphs_compiled() or (self.uses_remat and len(seconds) < 3):
-            compiled = graphs_compiled()
-            seconds.append(self.time_step())
-        return seconds[0]
+    def warm_up(self) -> None:
+        """Take steps until one compiles nothing, and until remat has settled on its plans."""
+        steps, compiled = 0, None
+        while compiled != graphs_compiled() or (self.uses_remat and steps < SETTLING_STEPS):
+            steps, compiled = steps + 1, graphs_compiled()
+            self.time_step()
 
-    def figures(self, reference_flops: int | None = None) -> Row:
-        """Measure a step: its peak and FLOPs, and the peak that remat predicts."""
+    def figures(self) -> Row:
+        """Measure the peak and the FLOPs of a step, whose random numbers are the same in every trial."""
         self.workload.model.zero_grad()
-        measurement = measure(self._step)
-        figures = {"peak_bytes": measurement.peak_bytes, "flops": measurement.flops}
-        if reference_flops:
-            figures["extra_flops"] = measurement.flops / reference_flops - 1
-        if self.uses_remat:
-            report = remat.report()
-            figures["predicted_bytes"] = report.peak_bytes
-            figures["planned_bytes"] = max(graph.plan.peak_bytes for graph in report.graphs)
-            figures["predicted_seconds"] = sum(graph.plan.seconds * graph.calls for graph in report.graphs)
-        return figures
+        torch.manual_seed(SEED)
+        compiled, measurement = graphs_compiled(), measure(self._step)
+        if graphs_compiled() != compiled:
+            raise RuntimeError("the measured step compiled a graph")
+        return {"peak_bytes": measurement.peak_bytes, "flops": measurement.flops}
 
     def time_step(self) -> float:
         self.workload.model.zero_grad()
@@ -65,8 +61,9 @@ class Trial:
             self.workload.accumulate(self.forward)
 
     def _clock(self) -> float:
-        if self.workload.device.type == "cuda":
-            torch.cuda.synchronize()
+        if self.workload.device.type == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize()
         return time.perf_counter()
 
 
@@ -78,9 +75,9 @@ def time_in_turn(trials: Sequence[Trial], rounds: int) -> None:
             trial.step_seconds.append(trial.time_step())
 
 
-def time_ratio(trial: Trial, peer: Trial) -> dict[str, float]:
-    """The median and range of the ratios of steps from the same round."""
-    ratios = [ours / theirs for ours, theirs in zip(trial.step_seconds, peer.step_seconds)]
+def time_ratio(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
+    """Return the median and the range of the ratios of times from the same round."""
+    ratios = [first / second for first, second in zip(ours, theirs)]
     return {"median": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
 
 

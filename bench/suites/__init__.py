@@ -1,1 +1,1 @@
-"""The benchmarks, one to a file."""
+"""Each suite measures the figures of one table in docs/benchmarks.md."""

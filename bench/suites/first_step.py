@@ -1,63 +1,52 @@
-"""Two first steps beside stock Inductor's, on a cold and a warm cache: `python -m bench.suites.first_step`."""
+"""This suite times the first two steps of a deep Llama beside stock Inductor's, from a cold and a warm cache."""
 
-import argparse
-import multiprocessing
-import os
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
 
-import torch
+from bench.harness import methods, tables
+from bench.harness.processes import cpu_seconds, with_cache
+from bench.harness.results import Row, Settings, Suite, recording
+from bench.harness.trial import Trial, time_ratio
+from bench.workloads.models import causal_lm
 
-from bench.harness import methods
-from bench.harness.trial import Trial
-from bench.workloads.models import Workload, causal_lm
-
-Result = TypeVar("Result")
-WARM_ROUNDS = 5
-CONTENDERS = {"stock Inductor": (methods.inductor, {}), "remat": (methods.remat_model, {"budget": "50%"})}
-
-
-def _llama(layers: int) -> Workload:
-    return causal_lm(layers, hidden=256, vocabulary=512, rows=2, length=256)
+LAYERS, WARM_ROUNDS, BUDGET = 32, 2, "50%"
+COLUMNS: tables.Columns = {
+    "stock_seconds": ("Inductor, s", tables.seconds),
+    "remat_seconds": ("remat, s", tables.seconds),
+    "time_vs_peer": ("time ratio", lambda ratios: tables.ratio(ratios["median"])),
+}
 
 
-def _two_steps_seconds(name: str, layers: int) -> float:
-    torch.set_num_threads(1)
-    method, options = CONTENDERS[name]
-    workload, start = _llama(layers), time.perf_counter()  # from here, since one imports Inductor before its first step
-    trial = Trial(workload, method(workload, **options))
+def _two_steps_seconds(settings: Settings, with_remat: bool) -> float:
+    layers, hidden = (2, 32) if settings.small else (LAYERS, 256)
+    workload = causal_lm(layers, hidden, vocabulary=512, rows=2, length=256)
+    start = cpu_seconds()  # The clock starts here, since stock imports Inductor before its first step.
+    if with_remat:
+        trial = Trial(workload, methods.remat_model(workload, budget=BUDGET, compiler=settings.compiler))
+    else:
+        trial = Trial(workload, (methods.inductor if settings.compiler == "inductor" else methods.eager)(workload))
     trial.time_step()
     trial.time_step()
-    return time.perf_counter() - start
+    return cpu_seconds() - start
 
 
-def in_a_fresh_process(function: Callable[..., Result], *args: object, cache: str | None = None) -> Result:
-    """With Inductor's cache in that directory, or else in an empty one."""
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache or empty, TMPDIR=cache or empty)  # for precompiled headers too
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
-            return fresh.apply(function, args)
+def measure(settings: Settings) -> list[Row]:
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
+        for name, rounds in (("cold", 1), ("warm", 1 if settings.small else WARM_ROUNDS)):
+            with recording(name, rows) as row:
+                stock, remat = [], []
+                for _ in range(rounds):
+                    stock.append(with_cache(theirs, _two_steps_seconds, settings, False))
+                    remat.append(with_cache(ours, _two_steps_seconds, settings, True))
+                row.update(stock_seconds=statistics.median(stock), remat_seconds=statistics.median(remat))
+                row["time_vs_peer"] = time_ratio(remat, stock)
+    return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=32)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as caches:
-
-        def seconds(name: str, state: str) -> float:
-            os.makedirs(cache := os.path.join(caches, name.split()[0]), exist_ok=True)
-            found = in_a_fresh_process(_two_steps_seconds, name, arguments.layers, cache=cache)
-            print(f"{name}, {state}: {found:.1f} s", flush=True)
-            return found
-
-        for state, rounds in (("cold", 1), ("warm", WARM_ROUNDS)):
-            pairs = [[seconds(name, state) for name in CONTENDERS] for _ in range(rounds)]
-            print(f"ratio, {state}: {statistics.median(ours / stock for stock, ours in pairs):.2f}", flush=True)
+def table(rows: Sequence[Row]) -> str:
+    return tables.table_of(rows, "cache", COLUMNS)
 
 
-if __name__ == "__main__":
-    main()
+SUITE = Suite("the first two steps beside stock Inductor's, cold and warm", measure, table)

@@ -1,52 +1,55 @@
-"""A six-layer Llama whose lengths change at every micro-batch, under a tight total: its waits, FLOPs and time.
+"""This suite trains a six-layer Llama whose lengths change at every micro-batch, under a tight total.
 
 Each contender has a new process and an empty cache. It goes through the same 40 micro-batches three times: for its
 waits, for its time, and for its FLOPs. A wait is the CPU time by which a micro-batch's first run exceeds its second.
 """
 
-import argparse
-import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 
 import remat
-from bench.harness import methods
-from bench.harness.results import Row, recording
-from bench.suites.first_step import in_a_fresh_process
-from bench.suites.smollm import cpu_seconds
+from bench.harness import methods, tables
+from bench.harness.lineups import CHECKPOINTS
+from bench.harness.processes import cpu_seconds, with_cache
+from bench.harness.results import Row, Settings, Suite, recording
 from bench.workloads.models import Workload, causal_lm
 from remat.adapter.profiling import graphs_compiled
 
 MICRO_BATCHES, ACCUMULATED, ROWS, LONGEST, SHORT = 40, 2, 4, 512, 64
 SHARE = 0.35  # The total is four times the parameters, and this share of eager's peak at the longest length.
-PEER = "checkpointing"
+COLUMNS: tables.Columns = {
+    "traces": ("traces", str),
+    "first_waits_seconds": ("first two waits, s", tables.seconds),
+    "later_waits_seconds": ("later waits, s", tables.seconds),
+    "extra_flops": ("extra FLOPs", tables.percent),
+    "short_extra_flops": (f"at {SHORT} tokens", tables.percent),
+    "time_vs_peer": ("time ratio", tables.ratio),
+}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--compiler", choices=["inductor", "eager"], default="inductor", help="remat's")
-
-
-def run(args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
+def measure(settings: Settings) -> list[Row]:
     rows: list[Row] = []
-    workload = _llama(args.small)
+    workload = _llama(settings.small)
     eager = [remat.measure(partial(_micro_batch, workload, workload.model, batch)) for batch in _batches(workload)]
     parameters = sum(parameter.nbytes for parameter in workload.model.parameters())
     total = int(4 * parameters + SHARE * max(found.peak_bytes for found in eager))
-    with mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"):
-        for name in (PEER, "remat"):
-            with recording(name, rows) as row:
-                options = None if name == PEER else {"budget": f"{total}B total", "compiler": args.compiler}
-                row.update(in_a_fresh_process(_job, args.small, options))
-                flops = row.pop("flops")
-                row["extra_flops"] = sum(flops) / sum(found.flops for found in eager) - 1
-                row["short_extra_flops"] = flops[-1] / eager[-1].flops - 1
-                row["cpu_time_vs_peer"] = row["cpu_seconds"] / rows[0]["cpu_seconds"]
-    yield f"lengths-{args.compiler}", rows
+    ours = {"budget": f"{total}B total", "compiler": settings.compiler}
+    for name, options in ((CHECKPOINTS.name, None), ("remat", ours)):
+        with recording(name, rows) as row:
+            row.update(with_cache(None, _job, settings.small, options))
+            flops = row.pop("flops")
+            row["extra_flops"] = sum(flops) / sum(found.flops for found in eager) - 1
+            row["short_extra_flops"] = flops[-1] / eager[-1].flops - 1
+            row["time_vs_peer"] = row["cpu_seconds"] / rows[0]["cpu_seconds"]
+    return rows
+
+
+def table(rows: Sequence[Row]) -> str:
+    return tables.table_of(rows, "", COLUMNS)
 
 
 def _llama(small: bool) -> Workload:
@@ -73,7 +76,6 @@ def _micro_batch(workload: Workload, forward: Callable[..., Any], batch: dict[st
 
 
 def _job(small: bool, options: dict[str, Any] | None) -> Row:
-    torch.set_num_threads(1)
     workload = _llama(small)
     batches, optimizer = _batches(workload), torch.optim.AdamW(workload.model.parameters(), fused=True)
     forward = methods.remat_model(workload, **options) if options else methods.eager_blocks(workload)
@@ -94,12 +96,12 @@ def _job(small: bool, options: dict[str, Any] | None) -> Row:
 
     first, again, measured = each(timed), each(timed), each(remat.measure)
     waits = [cold - warm for cold, warm in zip(first, again)]
-    return {
-        "compilations": graphs_compiled(),
+    compiling = {
+        "traces": graphs_compiled(),
         "first_waits_seconds": sum(waits[:2]),
         "later_waits_seconds": sum(waits[2:]),
-        "waits": [round(wait, 2) for wait in waits],
-        "cpu_seconds": sum(again),
-        "peak_bytes": max(found.peak_bytes for found in measured),
-        "flops": [found.flops for found in measured],
     }
+    return {"cpu_seconds": sum(again), "flops": [found.flops for found in measured], **(compiling if options else {})}
+
+
+SUITE = Suite("a job whose lengths change at every micro-batch", measure, table)

@@ -1,4 +1,4 @@
-"""How far the planner is from the exact optimum on small random graphs: `python -m bench.suites.optimum`.
+"""This suite measures how far the planner is from the exact optimum on small random graphs.
 
 The optimum comes from an integer program in the manner of Checkmate (Jain et al., 2020). Each op of the backward has a
 stage, in which any forward op may run again before it. The planner may also reorder the backward, and so may win.
@@ -7,16 +7,17 @@ The program is only solvable on graphs far smaller than a model's, and the plann
 each graph is planned with every effort, including those that a model's graph gets.
 """
 
-import argparse
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
+from bench.harness import tables
+from bench.harness.results import Row, Settings, Suite
 from remat.plan.graph import Graph, Kind, Op, Value
 from remat.plan.search.frontier import (
     LARGE_GRAPH_EFFORT,
@@ -26,12 +27,13 @@ from remat.plan.search.frontier import (
     Frontier,
 )
 
+GRAPHS = 50
 Terms = dict[Hashable, float]
 EFFORTS = {"large": LARGE_GRAPH_EFFORT, "medium": MEDIUM_GRAPH_EFFORT, "small": SMALL_GRAPH_EFFORT}
 
 
 def random_graph(rng: random.Random, depth: int) -> Graph:
-    """A chain with skips and its backward, with random sizes and times. Value `i + 1` is the result of op `i`."""
+    """Return a random chain with skips, and its backward. Value `i + 1` is the result of op `i`."""
     values, ops = [Value("input", 0, Kind.INPUT)], []
 
     def add(name: str, inputs: list[int], size: int, seconds: float, kind: Kind) -> int:
@@ -52,7 +54,7 @@ def random_graph(rng: random.Random, depth: int) -> Graph:
 
 
 class _Schedules:
-    """Variables: ("run", stage, op); ("live", stage, op, value), if it is live after that op's slot in that stage."""
+    """The variable ("run", stage, op) says that an op runs, and ("live", stage, op, value) what is live after it."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -107,14 +109,14 @@ def optimal_seconds(graph: Graph, budget: int) -> float:
 
 
 def optimal_floor(graph: Graph) -> int:
-    """The lowest peak within the recomputation that the planner allows itself."""
+    """Return the lowest peak within the recomputation that the planner allows itself."""
     schedules = _Schedules(graph)
     allowed = sum(op.seconds * (1 if op.backward else 1 + MOST_RECOMPUTATION) for op in graph.ops)
     return round(schedules.minimise({"peak": 1}, (schedules.time, allowed)))
 
 
 def compare(seed: int) -> dict[str, float | None]:
-    """For each effort, the plan's time over the optimum's, or None if the planner refuses the budget.
+    """For each effort, return the plan's time over the optimum's, or None if the planner refuses the budget.
 
     The budget is in the tightest third of what is feasible.
     """
@@ -131,7 +133,7 @@ def compare(seed: int) -> dict[str, float | None]:
 
 
 def bound_over_optimum(seed: int) -> tuple[float, float]:
-    """The lower bound on the added seconds, and the optimum's, at a budget that calls for some."""
+    """Return the lower bound on the added seconds, and the optimum's, at a budget that calls for some."""
     rng = random.Random(seed)
     while True:
         graph = random_graph(rng, rng.randint(4, 7))
@@ -142,31 +144,23 @@ def bound_over_optimum(seed: int) -> tuple[float, float]:
     return Frontier(graph).bound.seconds(budget) - once, optimal_seconds(graph, budget) - once
 
 
-def _report_bounds(seeds: range) -> None:
-    bounds, optima = np.array(list(map(bound_over_optimum, seeds))).T
-    print(
-        f"{len(seeds)} graphs: the bound is above the optimum on {(bounds > optima + 1e-6).sum()}, "
-        f"and is {bounds.sum() / optima.sum():.0%} of its added time in all"
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--graphs", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--bound", action="store_true", help="compare the lower bound with the optimum instead")
-    args = parser.parse_args()
-    if args.bound:
-        return _report_bounds(range(args.seed, args.seed + args.graphs))
-    results = [compare(args.seed + number) for number in range(args.graphs)]
+def measure(settings: Settings) -> list[Row]:
+    results, rows = [compare(seed) for seed in range(2 if settings.small else GRAPHS)], []
     for name in EFFORTS:
-        ratios = [ratio for result in results if (ratio := result[name]) is not None]
-        print(
-            f"{len(results)} graphs, searched as {name} ones: "
-            f"{statistics.mean(ratios) - 1:.2%} over the optimum on average, {max(ratios) - 1:.2%} at worst, "
-            f"optimal on {sum(ratio < 1 + 1e-6 for ratio in ratios)}, refused on {len(results) - len(ratios)}"
-        )
+        excess = [max(ratio - 1, 0) for result in results if (ratio := result[name]) is not None]
+        figures = {"mean": statistics.mean(excess), "worst": max(excess), "refused": len(results) - len(excess)}
+        rows.append({"name": name, "graphs": len(results), **figures})
+    return rows
 
 
-if __name__ == "__main__":
-    main()
+def table(rows: Sequence[Row]) -> str:
+    columns: tables.Columns = {
+        "graphs": ("graphs", str),
+        "mean": ("mean time over the optimum", "{:.2%}".format),
+        "worst": ("worst", tables.percent),
+        "refused": ("budgets refused", str),
+    }
+    return tables.table_of(rows, "searched as if", columns)
+
+
+SUITE = Suite("the planner beside an exact optimum", measure, table)

@@ -1,20 +1,18 @@
-"""The time of a step too small to do any work, beside aot_eager's: `python -m bench.suites.overhead`."""
+"""This suite times a step that is too small to do any work, beside the same step under aot_eager."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-STEPS, ROUNDS = 64, 60  # short rounds, so that a change in the machine's speed meets all contenders alike
-CONTENDERS: dict[str, dict[str, Any]] = {
-    "aot_eager": {"backend": "aot_eager"},
-    "remat": {"backend": "remat", "options": {"compiler": "eager"}},
-    "remat@100%": {"backend": "remat", "options": {"compiler": "eager", "budget": "100%"}},
-    "remat@6GiB": {"backend": "remat", "options": {"compiler": "eager", "budget": "6GiB"}},
-}
+from bench.harness import methods, tables
+from bench.harness.results import Row, Settings, Suite
+
+STEPS, ROUNDS = 64, 60  # Rounds are short, so that a change in the machine's speed meets all contenders alike.
+BUDGETS = ("auto", "100%", "6GiB")
 
 
 def _timer(arguments: dict[str, Any]) -> Callable[[], float]:
@@ -32,15 +30,19 @@ def _timer(arguments: dict[str, Any]) -> Callable[[], float]:
     return seconds
 
 
-def main() -> None:
-    torch.set_num_threads(1)
-    timers = list(map(_timer, CONTENDERS.values()))
-    rounds = [[seconds() for seconds in timers] for _ in range(ROUNDS)]
-    for number, name in enumerate(CONTENDERS):
-        low, median, high = statistics.quantiles(each[number] / each[0] for each in rounds)
-        micros = 1e6 * statistics.median(each[number] for each in rounds)
-        print(f"{name}: {micros:.0f} us, {median:.2f} (quartiles {low:.2f}-{high:.2f})")
+def measure(settings: Settings) -> list[Row]:
+    ours = [{"backend": methods.remat_backend(), "options": {"compiler": "eager", "budget": each}} for each in BUDGETS]
+    timers = [_timer(arguments) for arguments in ({"backend": "aot_eager"}, *ours)]
+    rounds = [[seconds() for seconds in timers] for _ in range(4 if settings.small else ROUNDS)]
+    rows = []
+    for number, budget in enumerate(BUDGETS, 1):
+        quartiles = statistics.quantiles(each[number] / each[0] for each in rounds)
+        rows.append({"name": f'`"{budget}"`', "time_vs_peer": dict(zip(("low", "median", "high"), quartiles))})
+    return rows
 
 
-if __name__ == "__main__":
-    main()
+def table(rows: Sequence[Row]) -> str:
+    return tables.table_of(rows, "budget", {"time_vs_peer": ("time ratio, with quartiles", tables.ratio_with_range)})
+
+
+SUITE = Suite("a tiny step beside aot_eager's", measure, table)

@@ -1,11 +1,13 @@
-"""Fits each card's prices to real timings, and scores them on rows that were kept back.
+"""This suite fits each card's prices to published timings of kernels, and scores them on rows that were kept back.
 
-    python -m bench.suites.prices FOLDER
+It also prints `FITTED` for remat/plan/cost/prices.py. The folder of `--measurements` holds any of these CSV files, in
+which `card` is one of remat's names for a card, `us` is microseconds, and `way` is `fwd` or `bwd`.
 
-docs/cost-model.md describes the folder's tables. This prints the errors, and then `FITTED` for prices.py.
+    gemm_bf16.csv, gemm_fp32.csv    card, m, n, k, us
+    attention.csv                   card, way, causal, batch, seq, heads, kv_heads, dim, us
+    elementwise.csv                 card, bytes, us
 """
 
-import argparse
 import csv
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
+from bench.harness.results import Row, Settings, Suite
+from bench.harness.tables import Columns, percent, table_of
 from remat.plan.cost import flops
 from remat.plan.cost.devices import DEVICES, Device
 from remat.plan.cost.prices import Fitted, prices_of
@@ -112,42 +116,38 @@ def fit(tables: dict[str, list[Timing]]) -> Fitted:
     return fitted
 
 
-def print_errors(title: str, timings: Sequence[Timing], fitted: Fitted) -> None:
-    kept_back = [timing for timing in timings if timing.is_kept_back]
-    cards = {card: [t for t in kept_back if t.card == card] for card in sorted({t.card for t in kept_back})}
-    for card, rows in {"all": kept_back, **cards}.items() if kept_back else ():
-        middle, high = np.percentile(abs((found := ratios(rows, fitted)) - 1), [50, 90])
-        figures = f"median error {middle:.1%}, 90th percentile {high:.1%}, predicted over real {np.median(found):.2f}"
-        print(f"{title}, {card}: {len(rows)} rows, {figures}")
-
-
-def print_heads(fitted: Fitted, width: int = 4096, vocabulary: int = 128256, whole: int = 32768) -> None:
-    """A frozen head makes its logits and the gradient of its input, in two products."""
-    for card in ("a100", "h100"):
-        device, both = _device(card, fitted), ((vocabulary, width), (width, vocabulary))
-        each = {
-            rows: sum(kernel_seconds(product(rows, *sides), device) for sides in both) / rows
-            for rows in (64, 128, 256, 512, whole)
-        }
-        untiled = each.pop(whole)
-        print(f"a frozen head on {card}:", ", ".join(f"{n} rows {time / untiled:.2f}" for n, time in each.items()))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args(argv).folder
+def measure(settings: Settings) -> list[Row]:
+    folder = settings.measurements
+    assert folder
     if not (tables := {name: list(read(folder, name)) for name in TABLES if (folder / f"{name}.csv").exists()}):
-        parser.error(f"{folder} has none of {', '.join(f'{name}.csv' for name in TABLES)}")
+        raise FileNotFoundError(f"{folder} has none of {', '.join(f'{name}.csv' for name in TABLES)}")
     fitted = fit(tables)
-    for name, timings in tables.items():
-        print_errors(f"{name}, long", [timing for timing in timings if timing.is_long], fitted)
-        print_errors(f"{name}, any length", timings, fitted)
-    causal = [t for t in tables.get("attention", ()) if t.is_long and t.work.unit is Unit.CAUSAL_ATTENTION]
-    print_errors("causal attention, long", causal, fitted)
-    print_heads(fitted)
     print("FITTED: Fitted = {", *(f"    {card!r}: {own}," for card, own in sorted(fitted.items())), "}", sep="\n")
+    products, attention = tables.get("gemm_bf16", []), tables.get("attention", [])
+    groups = {
+        "bf16 products of over 100 us": [timing for timing in products if timing.is_long],
+        "all bf16 products": products,
+        "fp32 products": tables.get("gemm_fp32", []),
+        "causal attention, from 2,048 tokens": [
+            timing for timing in attention if timing.is_long and timing.work.unit is Unit.CAUSAL_ATTENTION
+        ],
+        "kernels bound by memory": tables.get("elementwise", []),
+    }
+    rows = []
+    for name, timings in groups.items():
+        if kept_back := [timing for timing in timings if timing.is_kept_back]:
+            median, high = np.percentile(abs(ratios(kept_back, fitted) - 1), [50, 90])
+            rows.append({"name": name, "timings": len(kept_back), "median": float(median), "high": float(high)})
+    return rows
 
 
-if __name__ == "__main__":
-    main()
+def table(rows: Sequence[Row]) -> str:
+    columns: Columns = {
+        "timings": ("timings", "{:,}".format),
+        "median": ("median error", percent),
+        "high": ("90th percentile", percent),
+    }
+    return table_of(rows, "kernels", columns)
+
+
+SUITE = Suite("the cost model beside published timings of kernels", measure, table, needs_measurements=True)

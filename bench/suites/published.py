@@ -1,18 +1,23 @@
-"""Predicts training jobs that others have measured on an A100: `python -m bench.suites.published FOLDER`.
+"""This suite predicts training jobs that others have measured on an A100.
 
 Each job is predicted as it ran, with nothing recomputed or with a checkpoint around each block, and not as remat would
-run it. docs/cost-model.md describes the folder's tables.
+run it. The folder of `--measurements` holds these CSV files.
+
+    jobs_torchtune.csv    rung, technique, peak_gib, tokens_per_s
+    jobs_fms.csv          model, kernels, peft, rank, gpus, batch, peak_bytes, tokens_per_s
 """
 
-import argparse
 import csv
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from bench.harness import tables
+from bench.harness.results import Row, Settings, Suite
 from remat.offline.analysis import Analyzer
 from remat.offline.checkpointing import checkpointed
 from remat.offline.hf import load_hf
@@ -42,22 +47,21 @@ def _request(compiler: str, optimizer: Optimizer, batch: int) -> Request:
     return Request(options, DEVICES["a100"], optimizer, TrainingLoop.PLAIN, batch=batch, seq=TOKENS, by_blocks=True)
 
 
-def _line(name: str, analyzer: Analyzer, request: Request, has_checkpoints: bool, real: tuple[float, float]) -> str:
+def _errors(analyzer: Analyzer, request: Request, has_checkpoints: bool, real: tuple[float, float]) -> Row:
     planning = analyzer.plan(request)
     fastest = {index: part.candidates.fastest() for index, part in planning.model.calls.items()}
     choices = checkpointed(planning.model) if has_checkpoints else fastest
     assert choices and request.batch
     peak = planning.occupancy.memory(planning.peak(choices), list(choices.values()), None).job_bytes / GIB
     speed = request.batch * TOKENS / sum(choice.plan.seconds for choice in choices.values())
-    peaks = f"{real[0]:.1f} | {peak:.1f} ({peak / real[0] - 1:+.0%})"
-    return f"| {name} | {peaks} | {real[1]:,.0f} | {speed:,.0f} ({speed / real[1] - 1:+.0%}) |"
+    return {"peak_gib": peak, "peak_error": peak / real[0] - 1, "speed": speed, "speed_error": speed / real[1] - 1}
 
 
 def _rows(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
 
 
-def torchtune(folder: Path) -> Iterator[str]:
+def torchtune(folder: Path) -> Iterator[Row]:
     analyzer = _analyzer(LLAMA_3B)
     for row in _rows(folder / "jobs_torchtune.csv"):
         rung = int(row["rung"])
@@ -69,10 +73,11 @@ def torchtune(folder: Path) -> Iterator[str]:
             nf4=rung == QLORA,
         )
         real = float(row["peak_gib"]), float(row["tokens_per_s"])
-        yield _line(row["technique"], analyzer, request, rung >= FIRST_CHECKPOINTED, real)
+        group = f"torchtune, Llama 3.2 3B, {'LoRA and QLoRA' if rung >= LORA else 'all weights'}"
+        yield {"name": row["technique"], "group": group, **_errors(analyzer, request, rung >= FIRST_CHECKPOINTED, real)}
 
 
-def fms(folder: Path) -> Iterator[str]:
+def fms(folder: Path) -> Iterator[Row]:
     """These are the rows of Mistral 7B with no fused kernels, and with 4-bit weights on one card only."""
     analyzer = _analyzer(MISTRAL_7B)
     for row in sorted(_rows(folder / "jobs_fms.csv"), key=lambda r: (r["peft"], r["kernels"] != "none", r["gpus"])):
@@ -81,18 +86,22 @@ def fms(folder: Path) -> Iterator[str]:
             rank = int(row["rank"]) if row["rank"] else None
             request = replace(_request("eager", Optimizer.ADAMW, batch), lora=rank, nf4=nf4, gpus=gpus)
             name = f"{'QLoRA' if nf4 else 'LoRA' if rank else 'all weights'}, {gpus} x {batch} rows"
-            yield _line(name, analyzer, request, True, (int(row["peak_bytes"]) / GIB, float(row["tokens_per_s"])))
+            real = int(row["peak_bytes"]) / GIB, float(row["tokens_per_s"])
+            yield {"name": name, "group": "fms-acceleration, Mistral 7B", **_errors(analyzer, request, True, real)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    for jobs in (torchtune, fms):
-        print(f"\n| {jobs.__name__} | peak, GiB | predicted | tokens a second | predicted |\n" + "| --- " * 5 + "|")
-        for line in jobs(folder):
-            print(line, flush=True)
+def measure(settings: Settings) -> list[Row]:
+    assert settings.measurements
+    most = 1 if settings.small else None
+    return [row for jobs in (torchtune, fms) for row in islice(jobs(settings.measurements), most)]
 
 
-if __name__ == "__main__":
-    main()
+def table(rows: Sequence[Row]) -> str:
+    lines = []
+    for group in dict.fromkeys(row["group"] for row in rows):
+        peaks, speeds = ([row[key] for row in rows if row["group"] == group] for key in ("peak_error", "speed_error"))
+        lines.append([group, str(len(peaks)), *(f"{min(each):+.0%} to {max(each):+.0%}" for each in (peaks, speeds))])
+    return tables.markdown(["source", "jobs", "error of the peak", "error of tokens a second"], lines)
+
+
+SUITE = Suite("the cost model beside published training jobs", measure, table, needs_measurements=True)

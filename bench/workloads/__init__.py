@@ -1,1 +1,1 @@
-"""The models, batches and jobs that are measured."""
+"""These are the models, batches and jobs that the suites measure and the tests train."""

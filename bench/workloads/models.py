@@ -1,4 +1,4 @@
-"""The models and batches that are measured: `WORKLOADS["llama"]()`, or `WORKLOADS["llama"](small=True)` in tests."""
+"""`WORKLOADS["llama"]()` builds a model and its batch, and `WORKLOADS["llama"](small=True)` builds them for a test."""
 
 import copy
 from collections.abc import Callable
@@ -9,7 +9,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from bench.workloads.graph_attention import GraphAttention
 from bench.workloads.unet import Stage, UNet
 from bench.workloads.vae import LATENT_CHANNELS, Decoder
 
@@ -19,7 +18,7 @@ PROBLEM_TYPE = "single_label_classification"
 
 @dataclass
 class Workload:
-    """A model in train mode with random weights, a batch with labels, and the blocks that a user would checkpoint."""
+    """A workload has a model with random weights, a batch with labels, and the blocks that a user would checkpoint."""
 
     model: nn.Module
     batch: dict[str, Tensor]
@@ -30,12 +29,8 @@ class Workload:
     def device(self) -> torch.device:
         return self.batch["labels"].device
 
-    @property
-    def tokens(self) -> int | None:
-        return self.batch["input_ids"].numel() if "input_ids" in self.batch else None
-
     def clone(self) -> "Workload":
-        """A copy to compile or checkpoint. It shares the parameters, so that many copies fit one device."""
+        """Return a copy to compile or checkpoint. It shares the parameters, so that many copies fit one device."""
         return copy.deepcopy(self, memo={id(parameter): parameter for parameter in self.model.parameters()})
 
     def step(self, forward: Callable[..., object] | None = None) -> Tensor:
@@ -44,7 +39,7 @@ class Workload:
         return self.accumulate(forward)
 
     def accumulate(self, forward: Callable[..., object] | None = None) -> Tensor:
-        """Run the model (or `forward`) and its backward, holding the outputs until that ends. Returns the loss."""
+        """Run the model (or `forward`) and its backward, holding the outputs until that ends. Return the loss."""
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
             outputs = (self.model if forward is None else forward)(**self.batch)
         loss = outputs if isinstance(outputs, Tensor) else outputs["loss"]
@@ -71,7 +66,7 @@ def _workload(build: Callable[[bool], Workload]) -> Callable[..., Workload]:
 
 
 def token_batch(vocabulary: int, rows: int, length: int) -> dict[str, Tensor]:
-    """Random tokens that are their own labels."""
+    """Return random tokens that are their own labels."""
     tokens = torch.randint(vocabulary, (rows, length))
     return {"input_ids": tokens, "labels": tokens.clone()}
 
@@ -97,7 +92,7 @@ def _instances(model: nn.Module, kind: type[nn.Module]) -> list[nn.Module]:
 
 @_workload
 def llama(small: bool) -> Workload:
-    """A decoder whose memory is in its layers."""
+    """This decoder's memory is in its layers."""
     if small:
         return causal_lm(layers=4, hidden=64, vocabulary=128, rows=4, length=128)
     return causal_lm(layers=8, hidden=256, vocabulary=512, rows=8, length=512)
@@ -105,7 +100,7 @@ def llama(small: bool) -> Workload:
 
 @_workload
 def lm(small: bool) -> Workload:
-    """A decoder whose memory is in its logits."""
+    """This decoder's memory is in its logits."""
     if small:
         return causal_lm(layers=2, hidden=64, vocabulary=4096, rows=2, length=128)
     return causal_lm(layers=4, hidden=256, vocabulary=32_000, rows=4, length=512)
@@ -113,7 +108,7 @@ def lm(small: bool) -> Workload:
 
 @_workload
 def bert(small: bool) -> Workload:
-    """An encoder with dropout."""
+    """This encoder has dropout."""
     layers, hidden, rows, length = (2, 64, 8, 64) if small else (6, 256, 16, 256)
     config = transformers.BertConfig(
         num_hidden_layers=layers,
@@ -130,7 +125,7 @@ def bert(small: bool) -> Workload:
 
 @_workload
 def resnet(small: bool) -> Workload:
-    """Convolutions with batch normalisation."""
+    """This network has convolutions and batch normalisation."""
     stem, widths, rows, side = (8, [32, 64], 8, 64) if small else (32, [128, 256, 512, 1024], 32, 128)
     config = transformers.ResNetConfig(
         embedding_size=stem, hidden_sizes=widths, depths=[2] * len(widths), problem_type=PROBLEM_TYPE
@@ -142,7 +137,7 @@ def resnet(small: bool) -> Workload:
 
 @_workload
 def t5(small: bool) -> Workload:
-    """An encoder-decoder: every decoder block reads the encoder's output."""
+    """In this encoder-decoder, every decoder block reads the encoder's output."""
     layers, hidden, rows, length = (1, 64, 4, 64) if small else (3, 192, 16, 128)
     config = transformers.T5Config(
         num_layers=layers,
@@ -160,7 +155,7 @@ def t5(small: bool) -> Workload:
 
 @_workload
 def unet(small: bool) -> Workload:
-    """A U-Net with long skips."""
+    """This U-Net has long skips."""
     widths, rows, side = ([8, 16], 4, 32) if small else ([16, 32, 64, 128, 256], 8, 128)
     model = UNet(widths)
     batch = {"pixel_values": torch.randn(rows, 3, side, side), "labels": torch.randn(rows, 3, side, side)}
@@ -169,7 +164,7 @@ def unet(small: bool) -> Workload:
 
 @_workload
 def unet_3d(small: bool) -> Workload:
-    """A U-Net on one volume, so that there is no batch to divide."""
+    """This U-Net takes one volume, so that there is no batch to divide."""
     widths, size = ([8, 16], (64, 32, 32)) if small else ([16, 32, 64], (128, 64, 64))
     model = UNet(widths, dims=3)
     batch = {"pixel_values": torch.randn(1, 3, *size), "labels": torch.randn(1, 3, *size)}
@@ -178,7 +173,7 @@ def unet_3d(small: bool) -> Workload:
 
 @_workload
 def vae_decoder(small: bool) -> Workload:
-    """A VAE's decoder on one image, with a loss on its pixels."""
+    """This decoder of a VAE makes one image, and has a loss on its pixels."""
     widths, side = ([32, 16], 96) if small else ([128, 64, 32], 128)
     model, pixels = Decoder(widths), side * 2 ** (len(widths) - 1)
     batch = {"latents": torch.randn(1, LATENT_CHANNELS, side, side), "labels": torch.randn(1, 3, pixels, pixels)}
@@ -187,18 +182,18 @@ def vae_decoder(small: bool) -> Workload:
 
 @_workload
 def lora(small: bool) -> Workload:
-    """A frozen decoder with PEFT's adapters on its attention."""
-    import peft  # Slow to import, and no other workload needs it.
+    """This frozen decoder has PEFT's adapters on its attention."""
+    import peft  # It is slow to import, and no other workload needs it.
 
     base = llama(small=True) if small else causal_lm(layers=6, hidden=256, vocabulary=512, rows=8, length=256)
-    # Random adapters, since the usual zeros would make half of the gradients zero.
+    # The adapters are random, since the usual zeros would make half of the gradients zero.
     adapters = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     return Workload(peft.get_peft_model(base.model, adapters), base.batch, base.blocks)
 
 
 @_workload
 def moe(small: bool) -> Workload:
-    """A mixture of experts with its router's loss."""
+    """This mixture of experts includes its router's loss."""
     layers, hidden, rows, length = (2, 32, 2, 64) if small else (4, 128, 4, 256)
     config = transformers.Qwen3MoeConfig(
         num_hidden_layers=layers,
@@ -217,18 +212,8 @@ def moe(small: bool) -> Workload:
 
 
 @_workload
-def gat(small: bool) -> Workload:
-    """A graph attention network, whose memory is in its edges."""
-    layers, nodes = (2, 128) if small else (4, 2048)
-    model = GraphAttention(layers, width=64)
-    edges = torch.randint(nodes, (2, 16 * nodes))
-    batch = {"nodes": torch.randn(nodes, 64), "edges": edges, "labels": torch.randint(8, (nodes,))}
-    return Workload(model, batch, list(model.layers))
-
-
-@_workload
 def llama_1b(small: bool) -> Workload:
-    """About a billion parameters at 4,096 tokens a row, under bf16 autocast: for a GPU."""
+    """This decoder is for a GPU. It has about a billion parameters, and runs under bf16 autocast."""
     if small:
         workload = causal_lm(layers=2, hidden=64, vocabulary=512, rows=2, length=128)
     else:
@@ -238,16 +223,8 @@ def llama_1b(small: bool) -> Workload:
 
 
 @_workload
-def wide(small: bool) -> Workload:
-    """A decoder with many parameters and a short batch, whose memory is in its gradients."""
-    if small:
-        return causal_lm(layers=2, hidden=128, vocabulary=128, rows=1, length=32)
-    return causal_lm(layers=6, hidden=512, vocabulary=512, rows=2, length=256)
-
-
-@_workload
 def tune(small: bool) -> Workload:
-    """A decoder with a tied head and a fine-tune's proportions: parameters and their state outweigh activations."""
+    """This decoder has a fine-tune's proportions: its parameters and their state outweigh its activations."""
     shared = {"num_key_value_heads": 2, "tie_word_embeddings": True}
     if small:
         return causal_lm(layers=2, hidden=64, vocabulary=4096, rows=2, length=64, **shared)

@@ -1,4 +1,4 @@
-"""Jobs for TRL's trainers, on a small Llama with adapters and random text."""
+"""These jobs for TRL's trainers train a small Llama with adapters and random text."""
 
 import tempfile
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ class Size:
     layers: int = 4
     width: int = 128
     vocabulary: int = 128
-    rows: int = 256  # that the model takes at once
-    tokens: int = 256  # in a row
+    rows: int = 256  # The model takes this many at once.
+    tokens: int = 256  # Each row has this many.
 
 
 SMALL = Size(layers=1, width=32, rows=2, tokens=32)
@@ -43,7 +43,7 @@ def llama(size: Size, quantized: bool = False, device: str = "cpu") -> transform
     if not quantized:
         return model
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    with tempfile.TemporaryDirectory() as folder:  # transformers quantizes only as it loads
+    with tempfile.TemporaryDirectory() as folder:  # transformers quantizes a model only as it loads it.
         model.save_pretrained(folder)
         return transformers.LlamaForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map=device)
 

@@ -1,4 +1,4 @@
-"""A U-Net, whose skips keep early activations in use until the end of the forward."""
+"""A U-Net's skips keep early activations in use until the end of the forward."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,7 +13,7 @@ POOLS = {2: F.avg_pool2d, 3: F.avg_pool3d}
 
 
 class Stage(nn.Module):
-    """Two normalised convolutions."""
+    """A stage has two normalised convolutions."""
 
     def __init__(self, channels_in: int, channels_out: int, dims: int) -> None:
         super().__init__()
@@ -28,14 +28,14 @@ class Stage(nn.Module):
 
 
 class UpStage(Stage):
-    """Doubles the resolution and joins a skip first."""
+    """This stage doubles the resolution and joins a skip first."""
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return super().forward(torch.cat([F.interpolate(x, scale_factor=2), skip], dim=1))
 
 
 class UNet(nn.Module):
-    """Predicts an image from an image, or a volume from a volume, with a level for each width."""
+    """The network predicts an image from an image, or a volume from a volume, with a level for each width."""
 
     def __init__(self, widths: Sequence[int], dims: int = 2) -> None:
         super().__init__()

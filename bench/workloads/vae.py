@@ -1,4 +1,4 @@
-"""The decoder of a VAE for images, whose memory is in its last and largest level."""
+"""The decoder of a VAE for images has most of its memory in its last and largest level."""
 
 from collections.abc import Sequence
 from itertools import pairwise
