@@ -23,8 +23,7 @@ class Ranges:
         self.symbols = symbols
         unbounded = {symbol.expr for symbol in symbols if symbol.hint is None and symbol.upper is None}
         self.limits = {symbol: limit for symbol, limit in limits.items() if symbol in unbounded}
-        is_known = all(symbol.hint is not None for symbol in symbols)
-        self._sizes = {expression(size) for tensor in (() if is_known else tensors) for size in tensor.shape}
+        self._sizes = {expression(size) for tensor in tensors for size in tensor.shape}
         known = {symbol.expr: symbol.hint for symbol in symbols if symbol.hint is not None}
         self._point = self._at_limits(self._with_guesses(known, {}))
         self._extents = {symbol.expr: self._extent(symbol) for symbol in symbols}
@@ -62,6 +61,10 @@ class Ranges:
         }
         point = self._at_limits(self._with_guesses(known, seen or {}))
         return Sizes(point | {-symbol.expr: -self._extents[symbol.expr][0] for symbol in self._shrinking})
+
+    def is_within(self, sizes: Sizes, larger: Sizes) -> bool:
+        """Return whether no dimension of any tensor is longer at `sizes` than at `larger`."""
+        return all(sizes(size) <= larger(size) for size in self._sizes)
 
     def _with_guesses(self, known: Mapping[Any, Any], seen: Mapping[Any, int]) -> dict[Any, int]:
         """Return `known` with a value for each symbol that depends on data.

@@ -1,5 +1,7 @@
-"""One budget for a training step, however many graphs it calls. docs/architecture.md walks through three steps.
+"""One budget for a training step, however many graphs it calls. docs/design.md walks through a step.
 
-`observe` turns what torch did into frozen `records`, `policy` decides from those alone, and `coordinator` remembers
-and acts. `shapes` has the ranges of sizes to plan for, and `reports` what the user is told.
+`calls` runs a call, and asks `coordinator` for its plan. `running` has the step that is under way, and `history` those
+that have run. `prediction`, `models` and `limits` prepare what `planning` gives to `plan_step`, and `nearby_sizes`
+spares that where a larger step's plans will do. `measuring`, `job`, `device_usage` and `observe` find what no plan
+knows. `misses` decides on a refusal or a warning, and `reports` words it.
 """

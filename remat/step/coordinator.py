@@ -1,4 +1,4 @@
-"""Follows the steps that share a budget, and gives each call its plan. docs/architecture.md walks through one."""
+"""Follows the steps that share a budget, and gives each call its plan. docs/design.md walks through one."""
 
 import logging
 import threading
@@ -213,10 +213,10 @@ class Coordinator:
         for parameter in known.observed.buffered if known.observed else ():
             self.job.gradients.note_buffered(parameter)
         latest.publish(partial(self._settled_report, known))
-        if have_fates_changed := self.job.have_fates_changed():
+        if have_uses_changed := self.job.have_uses_changed():
             self.history.forget_plans()
         self.measurer.step_ends(step, known)
-        if have_fates_changed or step.observed or not step.forecast.graphs_fit:
+        if have_uses_changed or step.observed or not step.forecast.graphs_fit:
             with planning():
                 self._review(step, known)
         if self.on_plans:
@@ -239,11 +239,11 @@ class Coordinator:
             return None
         with self.lock, planning():
             accumulated = self.job.gradients.accumulated_bytes(known.parameters)
-            return reports.step_line(self.planner.settled(known), accumulated, self.measurer.highest_peak)
+            return reports.step_line(self.planner.reported(known), accumulated, self.measurer.highest_peak)
 
     def _settled_report(self, known: KnownStep) -> Report:
         with self.lock:
-            return self.report(self.planner.settled(known), known)
+            return self.report(self.planner.reported(known), known)
 
     def report(self, forecast: Forecast, known: KnownStep | None) -> Report:
         graphs = list(dict.fromkeys(call.graph for call in forecast.planned))

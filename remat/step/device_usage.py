@@ -15,7 +15,9 @@ from remat.runtime.transfers import give_back_free_pages
 from remat.util.host_memory import Memory, host_limits
 
 TOLERANCE = 0.01  # of a step's peak: the slack covers a smaller change
-WAIT = 8  # More room is used once it has been there for this many steps in a row.
+# More room is used once it has been there for some steps in a row. The wait doubles each time that such room is lost
+# again, because a step that loses room while it runs can no longer move to a plan with tiles.
+FIRST_WAIT, LONGEST_WAIT = 8, 128
 SECONDS_BETWEEN_READINGS = 1  # of a machine with room to spare, since a reading takes as long as a small step
 # A reading takes longer than a tiny step. One that has long had this many times its peak is read for only seldom.
 AMPLE_ROOM, STEPS_BETWEEN_READINGS = 128, 32
@@ -40,6 +42,7 @@ class DeviceUsage:
             self.holes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         self.capacity = self._read(gradient_bytes, collect=True)
         self.steps_with_more_room, self.next_reading = 0, 0.0
+        self._wait, self._has_grown = FIRST_WAIT, False
         self._gradient_bytes, self.planned_peak, self._is_read = gradient_bytes, 0, True
         self._spare = 0  # The latest reading found this much more room than the capacity has.
         self.left, self.steps_with_ample_room = self.capacity.left, 0
@@ -60,7 +63,11 @@ class DeviceUsage:
             now = replace(self._read(gradient_bytes, collect=True), has_run=True)
         gain = now.left - self.left
         self.steps_with_more_room = self.steps_with_more_room + 1 if gain > TOLERANCE * peak else 0
-        if self.steps_with_more_room > WAIT or gain < -TOLERANCE * peak or not self.capacity.has_run:
+        has_shrunk, has_grown = gain < -TOLERANCE * peak, self.steps_with_more_room > self._wait
+        if has_shrunk and self._has_grown:
+            self._wait = min(2 * self._wait, LONGEST_WAIT)
+        if has_shrunk or has_grown or not self.capacity.has_run:
+            self._has_grown = has_grown
             self.capacity, self.left, self.steps_with_more_room = now, now.left, 0
         self._spare = max(now.left - self.left, 0)
         return self.capacity is now

@@ -84,7 +84,7 @@ def apply(lower: Lower, step: Step) -> None:
     for index, call in lower.calls.items():
         assert call.saved
         before = call.planned
-        call.planned = replace(before, plan=lower.found.choices[index].plan)
+        call.planned = replace(before, chosen=lower.found.choices[index].plan, larger=None)
         call.saved.keep_only({*call.planned.schedule.saved, *call.planned.schedule.spare})
         if call.step is step:
             step.calls[call.number] = call.planned

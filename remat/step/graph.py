@@ -79,17 +79,39 @@ class CompiledGraph:
 
 @dataclass(eq=False)
 class PlannedCall:
-    """It refers to no plain graph, since those are large and many of these are remembered."""
+    """A call with its plan. It refers to no plain graph, since those are large and many calls are remembered."""
 
     graph: CompiledGraph
     values: Values
     shares_plan: bool
     conditions: Conditions
     lowered: LoweredGraph
-    plan: Plan
-    size: int  # This is its forward's peak with nothing recomputed, by which calls are compared.
-    baseline_peak: int
+    chosen: Plan
     spare_bytes: int = 0  # It copies small weights that its plan does not read, so that it can move to another plan.
+    larger: "PlannedCall | None" = None  # The plan was chosen for that call, and `chosen` has that call's figures.
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Return the plan with the figures that it has at this call's own sizes."""
+        return (
+            replanned_for(self.lowered.at(self.conditions, self.chosen).graph, self.chosen)
+            if self.larger
+            else self.chosen
+        )
+
+    @cached_property
+    def _baseline_peaks(self) -> tuple[int, int]:
+        baseline = self.graph.program.candidates(self.conditions).baseline
+        return baseline.forward_peak_bytes, baseline.peak_bytes
+
+    @property
+    def size(self) -> int:
+        """Return its forward's peak with nothing recomputed, by which calls are compared."""
+        return self._baseline_peaks[0]
+
+    @property
+    def baseline_peak(self) -> int:
+        return self._baseline_peaks[1]
 
     @property
     def choice(self) -> Choice:
@@ -103,7 +125,7 @@ class PlannedCall:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return self.graph.link(self.lowered, self.plan, self.conditions)
+        return self.graph.link(self.lowered, self.chosen, self.conditions)
 
     @cached_property
     def segments(self) -> Segments:
@@ -115,11 +137,13 @@ class PlannedCall:
             found = segments_of(graph, plan, check(graph, plan), within_peak=True)
             return tuple(tuple(self.lowered.positions_of(gradients)) for gradients in found)
 
+        if self.larger:
+            return self.larger.segments
         return find() if self.conditions.released else self.lowered.segments.get(self.plan.schedule, find)
 
     def under(self, conditions: Conditions) -> "PlannedCall":
         """Return the same schedule, with the figures that it has under other conditions."""
         if conditions == self.conditions:
             return self
-        plan = replanned_for(self.lowered.at(conditions, self.plan).graph, self.plan)
-        return replace(self, conditions=conditions, plan=plan)
+        plan = replanned_for(self.lowered.at(conditions, self.chosen).graph, self.chosen)
+        return replace(self, conditions=conditions, chosen=plan, larger=None)

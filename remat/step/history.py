@@ -40,7 +40,7 @@ class KnownStep:
     times_in_a_row: int = 0
     was_refused: bool = False
     # The rest is worked out from the fields above, and is dropped when they or the job change.
-    forecasts: dict[object, Forecast] = field(default_factory=dict)
+    forecasts: dict[tuple[object, ...], Forecast] = field(default_factory=dict)
     limit_at_largest: Limit | None = None
     slack: tuple[Capacity, int] | None = None  # It was found for a step of this size.
     slack_is_current: bool = False
@@ -58,6 +58,11 @@ class KnownStep:
     @property
     def parameters(self) -> Sequence[ParameterHistory]:
         return self.observed.all_parameters if self.observed else ()
+
+    @property
+    def whole_forecasts(self) -> list[Forecast]:
+        """Return those of its forecasts that were made before its first call, with nothing held from earlier steps."""
+        return [forecast for key, forecast in self.forecasts.items() if key[2:] == (0,)]
 
     def begins_with(self, events: Sequence[Event]) -> bool:
         return self.events[: len(events)] == tuple(events)
@@ -129,7 +134,7 @@ class History:
             )
         elif calls != step.latest:
             step.latest = calls
-            if size_of(calls) > size_of(step.largest):
+            if not calls[0].larger and size_of(calls) > size_of(step.largest):
                 step.largest, step.limit_at_largest = calls, None
                 step.forecasts.clear()
         self.steps[events] = self.steps.pop(events)  # The least recent step is the first to be forgotten.

@@ -55,7 +55,7 @@ class Job:
             self.close()
         gradient_bytes = self.gradients.step_starts(parameters)
         usage = self.usages and self._usage(graph)
-        return bool(usage and usage.step_starts(gradient_bytes, peak)) | self.have_fates_changed()
+        return bool(usage and usage.step_starts(gradient_bytes, peak)) | self.have_uses_changed()
 
     def left_by_micro_batches(self, device: torch.device) -> int:
         """Return the bytes that a pipeline's schedule has left on the device so far.
@@ -69,7 +69,7 @@ class Job:
             self._before_the_schedule = in_use
         return max(in_use - self._before_the_schedule, 0)
 
-    def have_fates_changed(self) -> bool:
+    def have_uses_changed(self) -> bool:
         """Return whether they have since this was last asked."""
         if has_changed := bool(self.gradients.changed):
             self.gradients.changed.clear()
@@ -89,7 +89,8 @@ class Job:
 
     def prepare_device(self, graph: CompiledGraph, forecast: Forecast) -> None:
         if self.usages and graph.program.sizes_change and (usage := self._usage(graph)):
-            usage.prepare_for(forecast, forecast.peak_bytes)
+            first = forecast.planned[0]
+            usage.prepare_for(first.larger or first, forecast.peak_bytes)
 
     def taken_since_the_start(self, graph: CompiledGraph) -> int:
         """Return how much less room the step has than it was given, because of other processes."""

@@ -15,13 +15,13 @@ from remat.plan.budget import Limit
 from remat.plan.candidates import Choice
 from remat.plan.stages import Phase
 from remat.plan.step import StepModel, StepPlan, plan_step
-from remat.step import giving_back
+from remat.step import giving_back, nearby_sizes
 from remat.step.graph import CompiledGraph, PlannedCall, Values
 from remat.step.history import History, KnownStep, inherited
 from remat.step.job import Job
 from remat.step.limits import Limits, lowered, plan_with_slack, with_less_slack
 from remat.step.model_call import current_call
-from remat.step.models import AnyCall, Expected, Guess, model_of, part_of
+from remat.step.models import AnyCall, Expected, Guess, model_of
 from remat.step.observe.frame import rest_of_step
 from remat.step.prediction import Predictor
 from remat.step.running import Event, Forecast, Step
@@ -71,8 +71,9 @@ class Planner:
         number, known, before = len(step.calls), step.known, list(step.calls)
         if known and known.begins_with([*step.events, event]):
             call = self.predictor.expected(graph, values, event[3], known, number)
-            calls: list[AnyCall] = [*step.calls, call, *self.predictor.following(known, number, call)]
-            forecast = self.forecast(calls, known.events, known, step)
+            rest = [call, *self.predictor.following(known, number, call)]
+            larger = self._from_a_larger_step(rest, known, step)
+            forecast = larger or self.forecast([*step.calls, *rest], known.events, known, step)
         else:
             forecast = self._guess(step, self.predictor.expected(graph, values, event[3], None, number), event, args)
         if not number and self.job.read_again(graph, forecast.peak_bytes):
@@ -84,6 +85,14 @@ class Planner:
         if step.calls == before and not (number and forecast.taken_bytes):  # No call has given memory back.
             forecasts[key] = forecast
         return forecast
+
+    def _from_a_larger_step(self, calls: Sequence[Expected], known: KnownStep, step: Step) -> Forecast | None:
+        """Return the plans of the same step at larger sizes, if those are about as fast as its own would be."""
+        if step.calls or step.held_from_before():
+            return None
+        if not known.forecasts and not any(call.chosen.extra_seconds or call.lowered.tiles for call in known.largest):
+            self.settled(known, at_largest=True)  # Its plans are quick to find, and may serve every smaller size.
+        return nearby_sizes.forecast_for(calls, known, self.job.gradients)
 
     def _guess(self, step: Step, call: Expected, event: Event, args: Sequence[Any]) -> Forecast:
         graph, model_call = call.graph, current_call.get()
@@ -130,6 +139,11 @@ class Planner:
             with planning():
                 found = known.forecasts[key] = self.forecast(self.predictor.as_in(known, calls), known.events, known)
         return found
+
+    def reported(self, known: KnownStep) -> Forecast:
+        """Return the settled plans of a step, with the figures that they have at its latest sizes."""
+        with planning():
+            return nearby_sizes.priced(self.settled(known), known, self.job.gradients)
 
     def as_it_ran(self, step: Step, known: KnownStep) -> tuple[StepModel, bool]:
         """Return the model of a step that has ended, and whether it kept gradients that its plans had as freed."""
@@ -188,8 +202,9 @@ class Planner:
             if _prepare(exact, found):
                 continue
             graphs_fit = found.fits or not is_binding or _graphs_fit(model, found)
+            goes_on = graphs_fit or past or (budget.kind == "auto" and with_less_slack(found))
             # A refusal has to name what a new run at these sizes would reach.
-            if graphs_fit or has_searched or past or not sum(p.search_at(c) for p, c in distinct):
+            if goes_on or has_searched or not sum(p.search_at(c) for p, c in distinct):
                 break
             has_searched = True
         if step and is_binding and not found.fits and (lower := giving_back.plan(model, found, step)):
@@ -240,9 +255,8 @@ def _with_plans(calls: Sequence[AnyCall], found: StepPlan) -> list[PlannedCall |
     @cache
     def with_plan(call: Expected, choice: Choice) -> PlannedCall:
         graph, values, shares_plan, conditions, _ = call
-        variant, baseline = graph.program.lowered(conditions, choice.variant.number), part_of(call).candidates.baseline
-        peaks = baseline.forward_peak_bytes, baseline.peak_bytes
-        return PlannedCall(graph, values, shares_plan, conditions, variant, choice.plan, *peaks)
+        variant = graph.program.lowered(conditions, choice.variant.number)
+        return PlannedCall(graph, values, shares_plan, conditions, variant, choice.plan)
 
     planned: list[PlannedCall | None] = []
     for number, call in enumerate(calls):

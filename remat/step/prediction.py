@@ -37,12 +37,14 @@ class Predictor:
         if (call.graph, call.values) == (before.graph, before.values):
             return self.as_in(known, known.latest, number + 1)
         changes = dict(zip(before.values, call.values)) if call.graph is before.graph else {}
-        growth, found = size_at(call.graph, call.conditions) / max(before.size, 1), []
+        found = []
         for later, old in enumerate(known.latest[number + 1 :], number + 1):
             if (old.graph, old.values) == (before.graph, before.values):
                 found.append(self.expected(call.graph, call.values, old.shares_plan, known, later))
             else:
                 values = tuple(changes.get(value, value) for value in old.values)
                 each = self.expected(old.graph, values, old.shares_plan, known, later)
-                found.append(each._replace(growth=growth) if values == old.values else each)
+                if values == old.values:
+                    each = each._replace(growth=size_at(call.graph, call.conditions) / max(before.size, 1))
+                found.append(each)
         return found

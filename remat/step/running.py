@@ -51,10 +51,11 @@ class Forecast:
     is_binding: bool = True  # A step that is over the limit has missed its budget. Under "min" a limit is only an aim.
     taken_bytes: int = 0  # The limit allows for other processes having taken these since the step began.
     repeats: int = 0  # In a guess, this many more calls like the last have room for the same plan.
+    is_priced: bool = True  # If this is false, the figures are those of a larger step that has the same plans.
 
     @property
     def is_fastest(self) -> bool:
-        return not any(call.plan.extra_seconds or call.lowered.tiles for call in self.planned)
+        return not any(call.chosen.extra_seconds or call.lowered.tiles for call in self.planned)
 
     def expects(self, step: "Step", event: Event) -> bool:
         return len(step.events) < len(self.events) and self.events[len(step.events)] == event

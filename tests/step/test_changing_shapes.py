@@ -6,6 +6,8 @@ from torch import nn
 
 import remat
 from remat.adapter.profiling import graphs_compiled
+from remat.passes.lowering import Lowering
+from remat.step import limits
 from tests.step.models import UNIT, Block, Stack, batch, by_block, notes, peak, train, whole
 from tests.support import recomputed_ops
 
@@ -44,6 +46,42 @@ def test_two_hundred_random_lengths_never_exceed_the_budget(name):
     model, before = make(budget=budget), graphs_compiled()
     assert max(peaks_over(model, random.Random(0).choices(range(96, 513), k=200))) <= budget
     assert graphs_compiled() - before == 2 * graphs
+
+
+@pytest.fixture
+def calls_of(monkeypatch):
+    def count(owner, name):
+        calls, real = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or real(*args, **kwargs))
+        return calls
+
+    return count
+
+
+@pytest.mark.parametrize("name", ["one graph", "each block"])
+def test_with_ample_room_a_shorter_batch_is_not_priced_until_it_is_reported(name, calls_of):
+    model = SETUPS[name][0](budget="1GiB")
+    for rows in (500, 512, 512, 512):
+        train(model, batch(rows))
+    longest, priced = remat.report().peak_bytes, calls_of(Lowering, "at")
+    for rows in (300, 100, 200):
+        train(model, batch(rows))
+    assert not priced
+    predicted = remat.report().peak_bytes
+    assert priced and peak(model, batch(200)) <= predicted < 0.6 * longest
+
+
+@pytest.mark.parametrize("name", ["one graph", "each block"])
+def test_a_batch_a_little_shorter_keeps_a_plan_that_recomputes_and_a_much_shorter_one_does_not(name, calls_of):
+    make, budget, _ = SETUPS[name]
+    model = make(budget=budget)
+    for rows in (500, 512, 512, 512):
+        train(model, batch(rows))
+    chosen = calls_of(limits, "plan_step")
+    assert peak(model, batch(490)) <= remat.report().peak_bytes <= budget
+    assert recomputed_ops() and not chosen
+    train(model, batch(100))
+    assert chosen and not recomputed_ops()
 
 
 def test_one_trace_serves_a_declared_range():

@@ -1,6 +1,9 @@
 """Follows what autograd does with the gradients of the parameters that compiled graphs take.
 
 This runs for each parameter in each step, so its loops call no Python function unless something has changed.
+
+Uncompiled code that starts to use the parameters later, such as a penalty on the weights, makes their gradients wait.
+That is noticed only when the step is next measured.
 """
 
 import weakref
