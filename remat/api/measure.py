@@ -56,25 +56,25 @@ def _cpu_peak(allocations: Iterable[Allocation]) -> int:
     return peak
 
 
-def _cuda_devices() -> range:
+def cuda_devices() -> range:
     return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
 def _wait_for_cuda() -> None:
-    for device in _cuda_devices():
+    for device in cuda_devices():
         if torch.cuda.memory_reserved(device):  # Waiting for an unused device would make a context on it.
             torch.cuda.synchronize(device)
 
 
 def _restart_cuda_peaks() -> dict[int, int]:
     _wait_for_cuda()
-    for device in _cuda_devices():
+    for device in cuda_devices():
         torch.cuda.reset_peak_memory_stats(device)
-    return {device: torch.cuda.memory_allocated(device) for device in _cuda_devices()}
+    return {device: torch.cuda.memory_allocated(device) for device in cuda_devices()}
 
 
 def _cuda_peak(bytes_before: dict[int, int]) -> int:
-    rises = (torch.cuda.max_memory_allocated(device) - bytes_before.get(device, 0) for device in _cuda_devices())
+    rises = (torch.cuda.max_memory_allocated(device) - bytes_before.get(device, 0) for device in cuda_devices())
     return max(rises, default=0)
 
 

@@ -1,4 +1,8 @@
-"""Offers remat as a `partition_fn` for `functorch.compile`."""
+"""Offers remat as a `partition_fn` for `functorch.compile`.
+
+Autocast in the backward is left to AOTAutograd. A recomputed node's autocast state is unknown, since only Dynamo sees
+where autocast is entered.
+"""
 
 import warnings
 from collections.abc import Sequence

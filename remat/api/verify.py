@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from remat.adapter.autograd import leaves_under
 from remat.adapter.isolation import compiling_aside, named_leaves, tree_map_only
 from remat.adapter.ops import tree_leaves
 from remat.api import report as latest_report
+from remat.api.blocks.forwards import replacers_in
+from remat.api.measure import cuda_devices
 from remat.backend import Compilation
 from remat.errors import RematError
 from remat.options import Options, parse_options
@@ -72,6 +74,7 @@ class _State:
     def __init__(self, model: Callable[..., Any]) -> None:
         owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
         modules = list(owner.named_modules()) if isinstance(owner, nn.Module) else []
+        self.replacers = replacers_in(module for _, module in modules)
         self.known: dict[int, tuple[str, Tensor, Tensor]] = {}
         self.slots: list[tuple[str, nn.Module, str, Tensor]] = []
         for prefix, module in modules:
@@ -147,7 +150,9 @@ def _unique(name: str, results: Results) -> str:
 
 def _two_steps(model: Callable[..., Any], inputs: Any, backend: _Backend) -> list[Results]:
     steps = []
-    with compiling_aside(backend), torch.enable_grad():
+    with compiling_aside(backend), torch.enable_grad(), ExitStack() as stack:
+        for replacer in backend.state.replacers:  # This budget must not make `remat.compile` give up the blocks.
+            stack.enter_context(replacer.undisturbed())
         compiled = torch.compile(model, backend=backend)
         for _ in range(2):
             try:
@@ -171,7 +176,8 @@ def _step(compiled: Callable[..., Any], inputs: Any, state: _State) -> Results:
         raise RematError(
             "there is no backward to verify: the model returned no loss, and no tensor that requires grad."
         )
-    leaves = leaves_under(roots)
+    # Empty leaves are left out, since remat makes some of its own to tie a block to the backward.
+    leaves = [leaf for leaf in leaves_under(roots) if leaf.numel()]
     gradients = torch.autograd.grad(roots, leaves, [_tangent(root) for root in roots], allow_unused=True)
     for index, (leaf, gradient) in enumerate(zip(leaves, gradients)):
         name = input_names.get(id(leaf)) or state.name_of(leaf) or f"leaf {index}, of shape {list(leaf.shape)}"
@@ -209,19 +215,15 @@ def _tangent(output: Tensor) -> Tensor:
     return torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(output)
 
 
-def _cuda_devices() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-
-
 def _generator_states() -> list[Tensor]:
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cuda_devices())]
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cuda_devices())]
 
 
 @contextmanager
 def _generators_restored() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(_cuda_devices()):
+        with torch.random.fork_rng(cuda_devices()):
             yield
     finally:
         random.setstate(python)

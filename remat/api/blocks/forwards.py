@@ -4,7 +4,8 @@ The module's hooks stay outside the new `forward`, and the module's copies and p
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any
 
@@ -27,6 +28,10 @@ class ForwardReplacer:
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def undisturbed(self) -> AbstractContextManager[None]:
+        """Return a context whose calls leave no mark on how later calls are compiled."""
+        raise NotImplementedError
+
     def __reduce__(self) -> tuple[Callable[..., None], tuple[()]]:
         return type(None), ()
 
@@ -45,6 +50,10 @@ def release_forward(module: nn.Module) -> None:
     """Have a replaced forward only pass its calls on. It stays in place, since other libraries may have wrapped it."""
     if RUNNER in vars(module):
         vars(module)[RUNNER] = None
+
+
+def replacers_in(modules: Iterable[nn.Module]) -> set[ForwardReplacer]:
+    return {replacer for module in modules if (replacer := vars(module).get(RUNNER))}
 
 
 def own_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,16 @@
 """`remat.compile`, which decides at each call which parts of a model run compiled, and runs them.
 
 The *top* is the module whose forward runs the head, and a *backbone* is a module between the top and the blocks.
+
+Dynamo traces into a child even if that was compiled. So when a model runs by blocks, the `forward` of a backbone calls
+a function that Dynamo may not trace.
 """
 
 import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from types import FrameType
 from typing import Any, TypeVar
@@ -99,6 +103,15 @@ class CompiledModel(forwards.ForwardReplacer):
                 forwards.take_forward(module, self)
             else:
                 forwards.release_forward(module)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        before = self.strategy, self.has_run, self.most_elements
+        self.strategy = replace(self.strategy, notes=dict(self.strategy.notes))
+        try:
+            yield
+        finally:
+            self.strategy, self.has_run, self.most_elements = before
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, arguments = current_call.get(), Arguments(args, kwargs)

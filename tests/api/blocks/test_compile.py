@@ -266,6 +266,21 @@ def test_verify_and_analyze_take_a_compiled_model():
     assert calls()["Block"] == 6
 
 
+def test_verify_at_a_budget_that_blocks_cannot_meet_leaves_the_model_compiled_by_blocks():
+    model, x = remat.compile(WithLoss(mlp()), budget=ROOMY, compiler="eager"), torch.randn(256, 32)
+
+    def graphs():
+        model.zero_grad()
+        model(x).backward()
+        return [(graph.name, graph.calls) for graph in remat.report().graphs]
+
+    graphs()
+    before = graphs()
+    with pytest.warns(UserWarning, match="compiled whole"):
+        assert remat.verify(model, (x,), budget="70%", compiler="eager").peak_bytes <= 224 * 2**10
+    assert graphs() == before and max(calls for _, calls in before) > 1
+
+
 def test_mistakes_are_refused_before_the_model_is_changed():
     with pytest.raises(remat.RematError, match="unknown option 'budgte'"):
         remat.compile(model := LanguageModel(), budgte="1GiB")
