@@ -11,6 +11,7 @@ from remat.adapter.ops import is_higher_order, is_operator, named_arguments, op_
 from remat.adapter.triton import is_triton_kernel, triton_ir
 from remat.passes.analysis import drift
 from remat.passes.analysis.default_dtype import reads_default_dtype
+from remat.passes.analysis.storages import addresses_storage
 from remat.passes.analysis.weights import protect_weights
 from remat.passes.fx.clean import has_effect, results
 from remat.passes.fx.libraries import FUNCTIONALIZED, called_op, is_known_pure
@@ -202,17 +203,16 @@ def _protect_inputs(
         is_readable = node in parameters or node in changed_later or _autograd_keeps(node)
         if node in overwritten or node in copied or not is_readable:
             legality.volatile.add(node)
-            for view in filter(_addresses_storage, _aliases(node)):
-                _ban_readers(view, "it reads an input's storage by offset, which a copy would not preserve", legality)
+            by_offset = "it reads an input's storage by offset, which a copy would not preserve"
+            for view in filter(addresses_storage, _aliases(node)):
+                _ban_readers(view, by_offset, legality)
             for reader in readers(node):
+                if addresses_storage(reader):
+                    legality.bans.setdefault(reader, by_offset)
                 if op_name(reader.target) == "aten.native_dropout" and device_of(reader).type == "cuda":
                     legality.bans.setdefault(reader, "its mask depends on its input's alignment, which a copy loses")
         elif node in changed_later:
             _ban_readers(node, "it reads an input that may change before the backward ends", legality)
-
-
-def _addresses_storage(node: fx.Node) -> bool:
-    return op_name(node.target) == "aten.as_strided"
 
 
 def _ban_readers(node: fx.Node, reason: str, legality: Legality) -> None:

@@ -1,4 +1,8 @@
-"""Fused attention can be tiled: it treats each query by itself, so a tile needs only a strip of the mask."""
+"""Fused attention can be tiled: it treats each query by itself, so a tile needs only a strip of the mask.
+
+Attention with dropout is not tiled, since its strips would draw other numbers. Under Inductor, a mask that is made in
+strips cannot have a declared range of lengths, because Inductor guards their remainders.
+"""
 
 from typing import Any
 

@@ -2,6 +2,9 @@
 
 This module follows the tiled axis through those ops. Their values differ in length, so each has its own number of
 elements for one position of the axis, and may end within a position.
+
+A norm over space, such as `GroupNorm`, ends a loop in each pass, and each later loop computes the layers before it
+again. The lowest peak can then take several times as long.
 """
 
 from collections.abc import Callable

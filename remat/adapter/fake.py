@@ -118,9 +118,10 @@ class Fakes(fake_tensor.FakeTensorMode):
         return not is_traceable_wrapper_subclass(tensor)
 
     def bytes_of(self, tensors: Iterable[torch.Tensor]) -> int:
-        """Return the bytes of these tensors. Tensors that share a storage count once."""
+        """Return the bytes of these tensors. Of those that share a storage, only the largest counts."""
         parts = (part for t in tensors for part in get_plain_tensors(t, out=[]) if isinstance(part, torch.Tensor))
-        return sum({part.untyped_storage(): part.nbytes for part in parts}.values())
+        largest_last = sorted(parts, key=lambda part: part.nbytes)
+        return sum({part.untyped_storage(): part.nbytes for part in largest_last}.values())
 
     def copy_of(self, model: Callable[..., Any], inputs: Any) -> tuple[Callable[..., Any], Any]:
         """Return fake copies of a model and its inputs, which share no state with the originals.

@@ -18,6 +18,6 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """
     if device.type == "cpu":
         return _guards._empty_strided_cpu  # type: ignore[no-any-return]
-    if torch.version.cuda and torch.cuda.device_count() == 1:
+    if device.type == "cuda" and torch.version.cuda and torch.cuda.device_count() == 1:
         return _guards._empty_strided_cuda  # type: ignore[no-any-return]
     return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)

@@ -24,7 +24,10 @@ def live_optimizers() -> list[Optimizer]:
 
 
 def live_cpu_bytes() -> int:
-    """Return the bytes of all the CPU tensors that Python refers to, and of their gradients."""
+    """Return the bytes of all the CPU tensors that Python refers to, and of their gradients.
+
+    This misses the tensors that only C++ holds, such as DDP's buckets.
+    """
     tensors = _instances(torch.Tensor)
     sizes: dict[int, int] = {}
     with torch._C.DisableTorchFunction():

@@ -31,11 +31,10 @@ RELIED_ON = {
     "torch._functorch.config": ("backward_pass_autocast", "force_non_lazy_backward_lowering"),
     "torch._functorch.partitioners": ("_extract_fwd_bwd_modules", "_must_be_in_backward", "_must_be_in_forward"),
     "torch._inductor.compile_fx": ("compile_fx", "compile_fx_inner"),
-    "torch._inductor.config": ("custom_partitioner_fn", "_pre_fusion_custom_pass"),
+    "torch._inductor.config": ("custom_partitioner_fn", "_pre_fusion_custom_pass", "_post_fusion_custom_pass"),
     "torch._inductor.codegen.wrapper": ("AllocateLine", "FreeIfNotReusedLine", "FreeLine", "ReuseLine"),
     "torch._ops": ("_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", "_higher_order_ops"),
     "torch.autograd": ("_enable_profiler_legacy",),
-    "torch.fx.graph": ("_BoxedCodeGen",),
 }
 
 

@@ -2,6 +2,9 @@
 
 `store` and `load` start a transfer, and `wait_store` and `wait_load` wait for it, so that compute can run in between.
 The destination is HOST or a directory.
+
+The backward waits for each copy of its own gradients and temporaries, so those transfers hide less than their price
+assumes.
 """
 
 import ctypes

@@ -94,6 +94,7 @@ def test_a_language_model_in_tiles_has_the_gradients_of_the_whole(dynamic):
         torch._dynamo.mark_dynamic(tensor, 1)
     workload.model(**workload.batch).loss.backward()
     expected = [weight.grad for weight in workload.model.parameters()]
+    workload.model.zero_grad()  # Otherwise the next backward would add to the expected gradients.
     assert_close(second_step(workload.model, lambda run: run(**workload.batch).loss, budget="60%")[1], expected)
     assert remat.report().graphs[0].tiles
 

@@ -1,4 +1,7 @@
-"""A GPU whose kernels do nothing, for a CUDA build of torch. docs/gpu.md says what is real on it and what is absent."""
+"""A GPU whose kernels do nothing, for a CUDA build of torch. docs/gpu.md says what is real on it and what is absent.
+
+It keeps no values, except for copies of up to 256 KiB and Inductor's folded constants.
+"""
 
 import ctypes
 import gc

@@ -63,6 +63,6 @@ def test_an_old_torch_is_refused_and_a_new_one_is_warned_of(monkeypatch):
         require_supported_torch((2, 9))
     with pytest.warns(UserWarning, match=r"this is torch 2\.15"):
         require_supported_torch((2, 15))
-    monkeypatch.delattr(torch.fx.graph, "_BoxedCodeGen")
-    with pytest.raises(remat.RematError, match=r"no longer has torch\.fx\.graph\._BoxedCodeGen"):
+    monkeypatch.delattr(torch.autograd, "_enable_profiler_legacy")
+    with pytest.raises(remat.RematError, match=r"no longer has torch\.autograd\._enable_profiler_legacy"):
         require_supported_torch((2, 15))

@@ -58,7 +58,7 @@ def _gpu(name: str, names: str, family: str, sm: int, gib: float, rates: tuple[f
     return Device(name, "cuda", int(gib * GIB), *scaled, names, divmod(sm, 10), family=family, prices=prices)
 
 
-# The CPU is one AMD EPYC (Zen 4) core, from `python -m bench.suites.costs`. The GPUs have NVIDIA's nominal rates:
+# The CPU is one AMD EPYC (Zen 4) core, fitted to the times of whole steps. The GPUs have NVIDIA's nominal rates:
 # TFLOP/s in half precision with sums in fp32, in TF32, fp32 and fp64, and then GB/s of memory and to the host.
 DEVICES = {
     device.name: device

@@ -3,7 +3,7 @@
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Action, Graph, Plan
 
-# `bench.suites.launches` measures these on one core of an AMD EPYC (Zen 4), with a driver that does nothing.
+# These were measured on one core of an AMD EPYC (Zen 4), with a driver that does nothing.
 LAUNCH_SECONDS = 43e-6
 CALL_SECONDS = 1.4e-3  # A call of a graph also checks its guards, and goes through autograd.
 

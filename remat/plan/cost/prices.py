@@ -1,7 +1,7 @@
-"""The shares of its nominal rates that each card's kernels reach. `python -m bench.suites.prices` fits them.
+"""The shares of its nominal rates that each card's kernels reach. `python -m bench prices` fits them.
 
 They are fitted to timings that others have published: NVIDIA's aiconfigurator (Apache-2.0) and cudnn-frontend (MIT),
-and NeuSight (MIT). docs/analyze.md has the sources, and the errors on rows that were kept back.
+and NeuSight (MIT). docs/benchmarks.md has the sources, and the errors on rows that were kept back.
 """
 
 from collections.abc import Mapping

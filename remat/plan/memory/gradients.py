@@ -28,14 +28,14 @@ class GradientUse(Enum):
     BUFFERED = auto()
 
 
-def is_released(fates: Set[GradientUse], accumulated_are_set_aside: bool) -> bool:
+def is_released(uses: Set[GradientUse], accumulated_are_set_aside: bool) -> bool:
     """Return whether a gradient is freed once it is handed over, given every use that has been seen of it.
 
     A gradient that is added to `.grad` is kept instead after each `zero_grad`, so it is released only if there is room
     set aside for that.
     """
-    is_added = accumulated_are_set_aside and GradientUse.ADDED in fates and GradientUse.BUFFERED not in fates
-    return is_added or fates == {GradientUse.CONSUMED}
+    is_added = accumulated_are_set_aside and GradientUse.ADDED in uses and GradientUse.BUFFERED not in uses
+    return is_added or uses == {GradientUse.CONSUMED}
 
 
 def releasing(graph: Graph, parameters: Container[int], plan: Plan | None = None) -> Graph:

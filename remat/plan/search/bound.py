@@ -3,6 +3,9 @@
 While any one op runs, each value of the forward that later ops need is either in memory or made again afterwards, and
 what is in memory has to fit. Put a price on memory, and the minimum cut finds the cheapest such choice. Its cost, less
 the price of the room that there is, is a lower bound on the added seconds, whatever the price.
+
+The bound allows any order of the backward, and charges each op at most once. So it is close where a plan recomputes
+each value once, and loose at the lowest peaks.
 """
 
 import math
