@@ -61,8 +61,8 @@ SHORT_ROWS = FineTune(
     "10 steps of short rows", 10, 2, 2, None, [DEFAULT, COLD, Run("remat, warm cache", True, is_warm=True)]
 )
 LONG_ROWS = FineTune(
-    "16 steps of 512 tokens",
-    16,
+    "12 steps of 512 tokens",
+    12,
     1,
     1,
     512,
