@@ -23,6 +23,8 @@ DATABASE = "torch.testing._internal.common_methods_invocations"
 SAMPLES = int(os.environ.get("REMAT_SAMPLES", 2))
 CONSIDERED = 200  # of an op's samples; some have thousands
 OPTIONS = {"compiler": "eager", "recompute": "*"}
+LOWEST = {"compiler": "eager", "budget": "min"}
+ABOVE_EAGER = 64 * 2**10  # The lowest plan may take this many bytes more than the uncompiled step.
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True}
 
 
@@ -88,9 +90,13 @@ class Step:
             tensor.grad = None
         return found
 
-    def compiled(self, backend, fullgraph=True):
+    def peak(self, run):
+        self.gradients(run)
+        return remat.measure(lambda: run(*self.arguments).backward()).peak_bytes
+
+    def compiled(self, backend, fullgraph=True, options=OPTIONS):
         torch.compiler.reset()
-        options = OPTIONS if backend == "remat" else None
+        options = options if backend == "remat" else None
         return torch.compile(self.loss, backend=backend, fullgraph=fullgraph, dynamic=False, options=options)
 
     def fails_without_remat(self):
@@ -128,7 +134,10 @@ def check(step):
     (graph,) = remat.report().graphs
     measured = remat.measure(lambda: run(*step.arguments).backward()).peak_bytes
     assert measured <= graph.plan.peak_bytes, step.sample.summary()
-    return recomputed_ops()
+    recomputed = recomputed_ops()
+    if measured > ABOVE_EAGER and measured > (most := step.peak(step.loss) + ABOVE_EAGER):
+        assert step.peak(step.compiled("remat", options=LOWEST)) <= most, step.sample.summary()
+    return recomputed
 
 
 def test_recomputing_gives_the_gradients_within_the_planned_peak(name, record_property):
