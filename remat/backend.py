@@ -99,7 +99,8 @@ class Compilation:
         module, misses = self.module, self.coordinator.misses
         callers, self.model_call = dynamo.calling_modules(), current_call.get()
         owners = [*callers, *filter(None, [dynamo.frame_module()])]
-        run_passes(DYNAMO_PASSES, module, DynamoContext(compiled_model(callers, self.model_call), owners))
+        context = DynamoContext(compiled_model(callers, self.model_call), owners, self.options.tile)
+        run_passes(DYNAMO_PASSES, module, context)
         if has_own_checkpointing(callers):
             misses.warn_once([own_checkpointing()])
         self.frame = observe_frame(module, self.inputs, callers, self.model_call)

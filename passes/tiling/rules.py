@@ -41,6 +41,9 @@ MAX_POOL_BACKWARDS = op_names("max_pool2d_with_indices_backward max_pool3d_with_
 POOLS = op_names(
     "avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward prims._low_memory_max_pool_with_offsets"
 ).union(MAX_POOLS, MAX_POOL_BACKWARDS)
+_RESIZED = ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
+RESIZES = tuple(getattr(aten, f"upsample_{kind}").default for kind in _RESIZED)
+RESIZE_BACKWARDS = tuple(getattr(aten, f"upsample_{kind}_backward").default for kind in _RESIZED)
 # These take their indices as a list, with an entry for each dimension. The others take a dimension and one index.
 BY_LISTS = (aten.index.Tensor, aten._unsafe_index.Tensor, aten.index_put.default, aten._unsafe_index_put.default)
 GATHERS = (*BY_LISTS[:2], aten.gather.default, aten.index_select.default)
@@ -231,6 +234,11 @@ def _pool(node: fx.Node) -> Rule:
     return Rule((labels,) * len(operands_of(node)), labels)
 
 
+def _resize(node: fx.Node) -> Rule:
+    labels = _labels(_rank(node), whole=range(2, _rank(node)))
+    return Rule((labels,), labels)
+
+
 def is_indexed(node: fx.Node, dim: int) -> bool:
     """Return whether the op gathers from, or scatters into, this dimension of its first operand."""
     if node.target not in BY_LISTS:
@@ -416,6 +424,7 @@ _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(NLL_LOSSES, _nll_loss),
     **dict.fromkeys(TRANSPOSES, _transpose),
     **dict.fromkeys(WINDOWS, _window),
+    **dict.fromkeys((*RESIZES, *RESIZE_BACKWARDS), _resize),
     aten.constant_pad_nd.default: _pad,
     GROUPED: _grouped_matmul,
     aten.flip.default: _flip,

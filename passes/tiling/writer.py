@@ -16,7 +16,17 @@ from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.indexing import arguments_on_tile
 from remat.passes.tiling.joins import Join, join_for, unflattened
 from remat.passes.tiling.rows import Rows, TiledOp
-from remat.passes.tiling.rules import FROM_NOTHING, RESHAPES, SCATTERS, SPLITS, WINDOWS, argument, aten, operands_of
+from remat.passes.tiling.rules import (
+    FROM_NOTHING,
+    RESHAPES,
+    RESIZE_BACKWARDS,
+    SCATTERS,
+    SPLITS,
+    WINDOWS,
+    argument,
+    aten,
+    operands_of,
+)
 
 # Under this key, a node's meta has what `Legality.stored` says of the op that the node is a piece of.
 STORED = "remat_stored_in_tile"
@@ -128,7 +138,7 @@ class Writer:
 
     def _emit(self, node: fx.Node, op: TiledOp, args: Any, kwargs: Any) -> fx.Node:
         assert op.result is not None
-        takes_a_shape = node.target in (*RESHAPES, *WINDOWS, *FROM_NOTHING, *SPLITS)
+        takes_a_shape = node.target in (*RESHAPES, *WINDOWS, *FROM_NOTHING, *SPLITS, *RESIZE_BACKWARDS)
         shape = list(self._shape(node, op.result)) if takes_a_shape else []
         if node.target in RESHAPES:
             piece = self._builder.reshape(args[0], shape)
@@ -140,6 +150,8 @@ class Writer:
             elif node.target in FROM_NOTHING:
                 position = 1 if operands_of(node) else 0
                 args = (*args[:position], shape, *args[position + 1 :])
+            elif node.target in RESIZE_BACKWARDS:
+                args = (*args[:2], shape, *args[3:])
             elif node.target in SPLITS and argument(node, 2, "dim", 0) % len(shape) == op.result.dim:
                 size = shape[op.result.dim]
                 args = (args[0], size if node.target is aten.split.Tensor else [size] * len(args[1]), *args[2:])

@@ -40,6 +40,7 @@ TORCHS_OWN = {"aten", "prims", "inductor", "profiler", "_c10d_functional", "_c10
 CACHEABLE = (
     "torch.amp.autocast_mode._enter_autocast",
     "torch.amp.autocast_mode._exit_autocast",
+    "remat.adapter.tracing.interpolate_undecomposed",
     "remat.passes.fx.libraries._dequantize_and_multiply",
 )
 

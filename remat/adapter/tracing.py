@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._logging import trace_structured
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -16,6 +16,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 
 __all__ = ["FloorDiv", "empty_graph_like", "faking"]
+
+
+def interpolate_undecomposed(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Call `interpolate` so that tracing records its kernel. torch has no public way to turn one decomposition off."""
+    with no_python_dispatcher():
+        return torch.nn.functional.interpolate(*args, **kwargs)
 
 
 def empty_graph_like(graph: fx.Graph) -> fx.Graph:

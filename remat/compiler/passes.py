@@ -16,6 +16,7 @@ from remat.passes.cost.scatters import mark_scatters_left_to_aten
 from remat.passes.dynamo.autocast import stamp
 from remat.passes.dynamo.custom_functions import detach_repeated_results
 from remat.passes.dynamo.module_paths import name_modules
+from remat.passes.dynamo.resizes import keep_resize_kernels
 from remat.passes.fx.clean import clean, remove_dead_nodes
 from remat.passes.fx.libraries import split_4bit_products
 from remat.passes.fx.nodes import BACKWARD
@@ -39,6 +40,7 @@ class DynamoContext(NamedTuple):
 
     model: nn.Module | None
     callers: list[nn.Module]
+    may_tile: bool
 
 
 class JointContext(NamedTuple):
@@ -79,6 +81,7 @@ DYNAMO_PASSES: tuple[Pass[DynamoContext], ...] = (
     Pass("autocast", lambda graph, _: stamp(graph)),
     Pass("no_grad", lambda graph, _: stamp_no_grad(graph)),
     Pass("4bit_products", lambda graph, _: split_4bit_products(graph)),
+    Pass("resizes", lambda graph, c: keep_resize_kernels(graph, c.may_tile)),
     Pass("module_paths", _name_modules),
 )
 JOINT_PASSES: tuple[Pass[JointContext], ...] = (
