@@ -114,11 +114,19 @@ def as_cuda_graph(
 
     `phase` is "forward", "backward" or "inference".
     """
+    # torch wants a stack trace, or None, for each output. It reads this list only after the first run has filled it.
+    traces: list[str | None] = []
+
+    def run(inputs: list[Any]) -> Any:
+        outputs = function(inputs)
+        traces[:] = [None] * len(outputs)
+        return outputs
+
     kind: dict[str, Any] = {
         "is_backward": phase == "backward",
         "is_inference": phase == "inference",
-        "stack_traces": None,
+        "stack_traces": traces,
     }
     return compile_fx_module.cudagraphify(
-        function, static, device_index=device.index, mutated_input_idxs=tuple(mutated), **kind
+        run, static, device_index=device.index, mutated_input_idxs=tuple(mutated), **kind
     )
