@@ -13,11 +13,11 @@ from bench.catalog import SUITES
 from bench.harness import methods, results
 from bench.harness.lineups import ATTENTION_SAVED, CHECKPOINTS, EVERY_SECOND, UNCOMPILED, Contender, remat_contenders
 from bench.harness.results import RESULTS, ROOT, Settings
+from bench.harness.stock import graphs_compiled, stock_inductor
 from bench.harness.trial import time_ratio
 from bench.suites.compare import compare
 from bench.suites.job import LOOPS, PEERS, Job, compare_jobs
 from bench.workloads.models import WORKLOADS
-from remat.adapter.profiling import graphs_compiled, stock_inductor
 from remat.options import parse_options
 from remat.plan.budget import Budget
 

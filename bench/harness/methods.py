@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from bench.harness.stock import stock_inductor, tracing_through_checkpoints
 from bench.workloads.models import Workload
-from remat.adapter.profiling import stock_inductor, tracing_through_checkpoints
 
 Forward = Callable[..., object]
 

@@ -10,8 +10,8 @@ import torch
 
 from bench.harness.methods import REMAT_METHODS, Forward
 from bench.harness.results import Row
+from bench.harness.stock import graphs_compiled
 from bench.workloads.models import Workload
-from remat.adapter.profiling import graphs_compiled
 from remat.api.measure import measure
 
 SEED = 1

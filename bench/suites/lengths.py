@@ -16,8 +16,8 @@ from bench.harness import methods, tables
 from bench.harness.lineups import CHECKPOINTS
 from bench.harness.processes import cpu_seconds, with_cache
 from bench.harness.results import Row, Settings, Suite, recording
+from bench.harness.stock import graphs_compiled
 from bench.workloads.models import Workload, causal_lm
-from remat.adapter.profiling import graphs_compiled
 
 MICRO_BATCHES, ACCUMULATED, ROWS, LONGEST, SHORT = 40, 2, 4, 512, 64
 SHARE = 0.35  # The total is four times the parameters, and this share of eager's peak at the longest length.

@@ -20,7 +20,7 @@ import remat
 from bench.harness import tables
 from bench.harness.processes import cpu_seconds, with_cache
 from bench.harness.results import Row, Settings, Suite, recording
-from remat.adapter.profiling import graphs_compiled
+from bench.harness.stock import graphs_compiled
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COLUMNS: tables.Columns = {

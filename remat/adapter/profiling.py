@@ -1,14 +1,13 @@
-"""Reads the profiler's record as plain values, and sets up stock `torch.compile` for comparisons.
+"""Reads the profiler's record as plain values.
 
 The profiler's public events lack the addresses of allocations, so this module reads its private results.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import torch
 from torch._C._profiler import _EventType
 from torch.autograd.profiler import profile
 
@@ -57,32 +56,6 @@ def outermost_calls(profiler: profile, names: Container[str]) -> Iterator[OpCall
             elif event.name() in names and event.start_ns() >= busy_until_ns and not _intercepts(following, event):
                 busy_until_ns = event.end_ns()
                 yield OpCall(event.name(), _shapes_and_values(event))
-
-
-def graphs_compiled() -> int:
-    """Return a count that goes up with each graph that Dynamo compiles."""
-    from torch._dynamo.utils import counters
-
-    return counters["stats"]["unique_graphs"]
-
-
-def stock_inductor(activation_memory_budget: float = 1.0) -> Callable[..., Any]:
-    """Return Inductor with PyTorch's own partitioner. Each call makes a new backend, so no two share compiled code."""
-    from torch._functorch import config
-    from torch._inductor.compile_fx import compile_fx
-
-    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        with config.patch(activation_memory_budget=activation_memory_budget):
-            return compile_fx(graph, inputs)
-
-    return backend
-
-
-def tracing_through_checkpoints(forward: Callable[..., object]) -> Callable[..., object]:
-    """Let Dynamo compile checkpoints that have side effects in Python. It would run Hugging Face's blocks eagerly."""
-    from torch._dynamo import config
-
-    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(forward)
 
 
 def _results(profiler: profile) -> Any:

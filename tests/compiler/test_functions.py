@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import remat
+from bench.harness.stock import graphs_compiled
 from bench.workloads.models import WORKLOADS, causal_lm
 from remat.adapter import allocations, caches, functions
-from remat.adapter.profiling import graphs_compiled
 from remat.compiler import passes
 from remat.passes.fx.nodes import BACKWARD
 from tests.exact.checks import assert_close, assert_identical

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import remat
+from bench.harness.stock import graphs_compiled
 from bench.workloads.models import causal_lm
 from remat.adapter import caches, inductor
-from remat.adapter.profiling import graphs_compiled
 from remat.passes.cost import workspace
 from tests.exact import custom_ops
 from tests.exact.checks import assert_close, assert_identical

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import remat
-from remat.adapter.profiling import graphs_compiled
+from bench.harness.stock import graphs_compiled
 from remat.backend import compile_graph
 from tests.exact.cases import ROWS, WIDTH, backpropagate, batch, tower
 from tests.exact.checks import assert_close, both_compilers, ignore_overruled, recomputing_all

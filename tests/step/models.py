@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import remat
-from remat.adapter.profiling import graphs_compiled
+from bench.harness.stock import graphs_compiled
 from tests.support import measured_peak
 
 WIDTH, ROWS = 32, 512

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import remat
-from remat.adapter.profiling import graphs_compiled
+from bench.harness.stock import graphs_compiled
 from remat.passes.lowering import Lowering
 from remat.step import limits
 from tests.step.models import UNIT, Block, Stack, batch, by_block, notes, peak, train, whole

@@ -9,8 +9,8 @@ from accelerate.utils import find_executable_batch_size
 from torch import nn
 
 import remat
+from bench.harness.stock import graphs_compiled
 from remat import backend
-from remat.adapter.profiling import graphs_compiled
 from remat.step.coordinator import MOST_EVALUATIONS
 from remat.step.measuring import MOST_STEPS_UNMEASURED
 from tests.exact.checks import assert_identical

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import remat
+from bench.harness.stock import graphs_compiled
 from bench.suites.trainers import losses_of
-from remat.adapter.profiling import graphs_compiled
 from tests.support import measured_peak, recomputed_ops
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

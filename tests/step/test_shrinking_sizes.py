@@ -5,7 +5,7 @@ import sympy
 import torch
 
 import remat
-from remat.adapter.profiling import graphs_compiled
+from bench.harness.stock import graphs_compiled
 from remat.passes.fx.sizes import Sizes
 from tests.step.models import UNIT, Stack, batch
 from tests.support import compiled, measured_peak, recomputed_ops

@@ -15,9 +15,9 @@ import transformers
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 
 import remat
+from bench.harness.stock import graphs_compiled
 from bench.suites.trainers import losses_of, measure_last_step
 from bench.workloads.trl_jobs import SMALL, llama, trainer_for
-from remat.adapter.profiling import graphs_compiled
 from remat.plan.graph import Action
 from remat.trainer import RematCallback
 from tests.exact.checks import instructions_of

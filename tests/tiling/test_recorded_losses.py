@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.trainer_pt_utils import LabelSmoother
 
 import remat
+from bench.harness.stock import graphs_compiled
 from bench.workloads.trl_jobs import SMALL, llama
-from remat.adapter.profiling import graphs_compiled
 from remat.trainer import RematCallback
 from tests.exact.checks import assert_close, both_compilers
 from tests.support import compiled

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import remat
-from remat.adapter.profiling import graphs_compiled
+from bench.harness.stock import graphs_compiled
 from tests.step.models import WIDTH, Block
 from tests.support import measured_peak
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import remat
-from remat.adapter.profiling import graphs_compiled
+from bench.harness.stock import graphs_compiled
 from remat.api.blocks.structure import structure_of
 from tests.api.blocks.models import (
     Gpt,
