@@ -27,8 +27,9 @@ def keep_resize_kernels(module: fx.GraphModule, may_tile: bool) -> None:
 
 def _is_better_whole(node: fx.Node, may_tile: bool) -> bool:
     arguments = inspect.signature(F.interpolate).bind(*node.args, **node.kwargs).arguments
-    source, result = (each.meta.get("example_value") for each in (arguments["input"], node))
-    if arguments.get("mode") not in MODES or arguments.get("antialias") or not all(map(_is_static, (source, result))):
+    values: list[Any] = [each.meta.get("example_value") for each in (arguments["input"], node)]
+    source, result = values
+    if arguments.get("mode") not in MODES or arguments.get("antialias") or not all(map(_is_static, values)):
         return False
     return not (may_tile and result.nbytes >= max(MIN_INNER_BYTES, MIN_WIDENING * source.nbytes))
 

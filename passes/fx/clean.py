@@ -7,6 +7,7 @@ from torch import fx
 
 from remat.adapter import aot
 from remat.adapter.ops import op_name, tree_leaves, written_arguments
+from remat.errors import RematError
 from remat.passes.fx.nodes import BACKWARD, SIZE_OPS, in_backward, is_getitem, is_random, namespace, storage_root, val
 
 
@@ -53,6 +54,11 @@ def _assign_passes(graph: fx.Graph, num_fwd_outputs: int) -> None:
         ):
             backward_only.add(node)
     roots = [node for node in results(graph)[:num_fwd_outputs] if isinstance(node, fx.Node)]
+    if any(map(aot.is_backward_input, with_ancestors(roots))):
+        raise RematError(
+            "a custom backward writes to a tensor that the compiled code returns, which AOTAutograd cannot trace. "
+            "Have that backward write to a copy."
+        )
     for node in graph.nodes:
         unread_effect = not node.users and has_effect(node) and not aot.traced_in_backward(node)
         if node not in backward_only and (aot.traced_in_forward(node) or aot.must_be_in_forward(node) or unread_effect):

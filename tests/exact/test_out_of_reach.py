@@ -1,4 +1,4 @@
-"""Two programs that Dynamo or AOTAutograd refuses before any partitioner sees them.
+"""Two programs that Dynamo or AOTAutograd cannot trace, whatever the partitioner.
 
 Each is expected to fail, here as under PyTorch's own backends. One that starts to pass fails the suite, and can then
 leave docs/guarantees.md.
@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
+from remat import RematError
 from tests.exact.cases import backpropagate, batch, tower, weighted_sum
 from tests.exact.checks import assert_close
 from tests.support import compiled
@@ -51,7 +52,7 @@ def failing(program, raises):
 @pytest.mark.parametrize(
     "program",
     [
-        failing(backward_that_writes_to_a_saved_output, BackendCompilerFailed),
+        failing(backward_that_writes_to_a_saved_output, (BackendCompilerFailed, RematError)),
         failing(gradient_of_one_output_with_respect_to_another, RuntimeError),
     ],
 )
