@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -19,6 +20,7 @@ from remat.step.observe.gradients import GradientHistory, ParameterHistory
 from remat.step.running import Forecast
 
 MOST_OPTIMIZER_BYTES = 3  # times the parameters: their gradients, and two temporaries of their size
+MOMENTS = 2  # Adam keeps this many tensors for each parameter.
 WORTH_A_WARNING = 2**20  # bytes; below this, uncompiled code is no cause of running out of memory
 
 
@@ -30,6 +32,7 @@ class Job:
         self.usages: dict[tuple[torch.device, bool], DeviceUsage] = {}
         self.gradient_bytes = 0  # The latest step that was not known found these gradients as it began.
         self._before_the_schedule = 0  # The device held these bytes as a pipeline's first micro-batch began.
+        self._stateless: WeakSet[torch.optim.Optimizer] = WeakSet()  # These are like Adam, and have yet to step.
         self.optimizers: list[OptimizerRecording] | None = None  # None until they have been looked for
 
     def _usage(self, graph: CompiledGraph) -> DeviceUsage | None:
@@ -48,6 +51,18 @@ class Job:
         usage = self.usages[device, graph.has_backward] = DeviceUsage(self.budget, device, gradient_bytes)
         if usage.capacity.in_use < graph.frame.parameter_bytes and device.type == "cpu":
             self.warn([tensors_not_found()])
+        if device.type == "cuda" and graph.has_backward:
+            self._stateless = WeakSet(each for each in live_optimizers() if "betas" in each.defaults and not each.state)
+
+    def state_to_come(self, graph: CompiledGraph) -> int:
+        """Return the bytes that optimizers are expected to take on a GPU at their first step.
+
+        Their state is cut from the segments that the steps before it have left, and pins those for good. So those steps
+        should have the plans that later ones will have, whose blocks fit such segments.
+        """
+        parameters = (parameter for each in self._stateless if not each.state for parameter in _parameters(each))
+        own = (p for p in parameters if p.requires_grad and p.device == graph.program.torch_device)
+        return MOMENTS * sum(map(local_bytes, own)) if graph.has_backward else 0
 
     def step_starts(self, graph: CompiledGraph, parameters: Sequence[ParameterHistory], peak: int) -> bool:
         """Return whether anything has changed that plans depend on. That is not so in nearly every step."""
@@ -55,7 +70,9 @@ class Job:
             self.close()
         gradient_bytes = self.gradients.step_starts(parameters)
         usage = self.usages and self._usage(graph)
-        return bool(usage and usage.step_starts(gradient_bytes, peak)) | self.have_uses_changed()
+        if stepped := [optimizer for optimizer in self._stateless if optimizer.state] if self._stateless else []:
+            self._stateless.difference_update(stepped)
+        return bool(usage and usage.step_starts(gradient_bytes, peak)) | self.have_uses_changed() | bool(stepped)
 
     def left_by_micro_batches(self, device: torch.device) -> int:
         """Return the bytes that a pipeline's schedule has left on the device so far.

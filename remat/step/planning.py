@@ -185,7 +185,7 @@ class Planner:
         with built_together():
             for program, conditions in distinct:
                 program.compile(program.lowered(conditions, 0), conditions)
-        has_searched = False
+        has_searched, state = False, self.job.state_to_come(calls[0].graph)
         while True:
             model, growth = model_of(calls, events, past, basis, self.job.gradients)
             limit, is_binding = self.limits.of(model, calls, basis, step if past else None)
@@ -198,7 +198,8 @@ class Planner:
             room = (limit.bytes or 0) - held - sum(plan.held_bytes for plan in model.chosen.values())
             if not budget.is_relative and sum(p.measure_within(room, c.sizes) for p, c in distinct):
                 continue
-            found = plan_with_slack(model, limit, basis, finds_slack=not past)
+            found = plan_with_slack(model, lowered(limit, state), basis, finds_slack=not past)
+            found = found._replace(limit=lowered(found.limit, -state))
             if _prepare(exact, found):
                 continue
             graphs_fit = found.fits or not is_binding or _graphs_fit(model, found)
