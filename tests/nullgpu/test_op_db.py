@@ -11,7 +11,7 @@ import remat
 from tests import nullgpu
 from tests.exact.checks import ignore_overruled
 from tests.nullgpu.support import backward_of
-from tests.passes.test_op_db import chosen_steps, differentiable_ops, unseeded_ops  # noqa: F401
+from tests.passes.test_op_db import chosen_steps, differentiable_ops, tensors_in, unseeded_ops  # noqa: F401
 
 pytestmark = [pytest.mark.gpu, pytest.mark.null_gpu, pytest.mark.slow, ignore_overruled]
 
@@ -33,6 +33,8 @@ LEFT_OUT_EXACTLY = (
     ),
     "triangular_solve",
 )
+# With a mask, these read its count of true elements from a kernel, which here leaves any number in its result.
+INDEXING = ("__getitem__", "index_put")
 
 
 def pytest_generate_tests(metafunc):
@@ -50,6 +52,8 @@ def on_the_card(tensor):
 def test_the_peak_is_within_the_plan(name):
     planned = 0
     for sample in chosen_steps(differentiable_ops()[name]):
+        if name in INDEXING and any(tensor.dtype is torch.bool for tensor in tensors_in(sample.arguments)):
+            continue
         arguments = tree_map_only(torch.Tensor, on_the_card, sample.arguments)
         trained = [t for t in torch.utils._pytree.tree_leaves(arguments) if torch.is_tensor(t) and t.requires_grad]
 
