@@ -99,7 +99,8 @@ class Compilation:
         module, misses = self.module, self.coordinator.misses
         callers, self.model_call = dynamo.calling_modules(), current_call.get()
         owners = [*callers, *filter(None, [dynamo.frame_module()])]
-        context = DynamoContext(compiled_model(callers, self.model_call), owners, self.options.tile)
+        may_tile = self.options.tile or self.options.lazy_outputs
+        context = DynamoContext(compiled_model(callers, self.model_call), owners, may_tile)
         run_passes(DYNAMO_PASSES, module, context)
         if has_own_checkpointing(callers):
             misses.warn_once([own_checkpointing()])

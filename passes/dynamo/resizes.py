@@ -18,11 +18,12 @@ MODES = ("linear", "bilinear", "trilinear", "bicubic")
 
 
 def keep_resize_kernels(module: fx.GraphModule, may_tile: bool) -> None:
-    resizes = module.graph.find_nodes(op="call_function", target=F.interpolate)
-    if found := [node for node in resizes if _is_better_whole(node, may_tile)]:
-        for node in found:
+    for owner in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+        resizes = owner.graph.find_nodes(op="call_function", target=F.interpolate)
+        for node in (found := [node for node in resizes if _is_better_whole(node, may_tile)]):
             node.target = interpolate_undecomposed
-        module.recompile()
+        if found:
+            owner.recompile()
 
 
 def _is_better_whole(node: fx.Node, may_tile: bool) -> bool:
@@ -31,6 +32,8 @@ def _is_better_whole(node: fx.Node, may_tile: bool) -> bool:
     source, result = values
     if arguments.get("mode") not in MODES or arguments.get("antialias") or not all(map(_is_static, values)):
         return False
+    if torch.are_deterministic_algorithms_enabled() and not source.is_cpu:
+        return False  # Some of a GPU's kernels would raise, where the gathers have a deterministic backward.
     return not (may_tile and result.nbytes >= max(MIN_INNER_BYTES, MIN_WIDENING * source.nbytes))
 
 

@@ -28,7 +28,7 @@ from remat.step.graph import CompiledGraph
 Results = dict[str, Tensor]
 
 EVERYTHING = "*"
-NOTHING_RECOMPUTED = {"budget": 2**60, "keep": EVERYTHING, "recompute": None, "tile": False, "offload": None}
+NOTHING_RECOMPUTED = {"budget": 2**60, "keep": EVERYTHING, "recompute": None, "offload": None}
 TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-9}  # The coarsest comes first.
 GRADIENT = "the gradient of "
 # A gradient that is zero in theory, as that of a bias before a norm, is all rounding error. So each gradient's

@@ -13,7 +13,7 @@ from remat.passes.fx.sizes import Sizes
 from remat.plan.candidates import Choice
 from remat.plan.check import check
 from remat.plan.graph import Plan
-from remat.plan.memory.gradients import segments_of
+from remat.plan.memory.gradients import most_waiting, segments_of
 from remat.plan.search.timeline import replanned_for
 from remat.plan.stages import CallCost
 from remat.runtime.schedule import Schedule
@@ -93,11 +93,14 @@ class PlannedCall:
     @cached_property
     def plan(self) -> Plan:
         """Return the plan with the figures that it has at this call's own sizes."""
-        return (
-            replanned_for(self.lowered.at(self.conditions, self.chosen).graph, self.chosen)
-            if self.larger
-            else self.chosen
-        )
+        if not self.larger:
+            return self.chosen
+        graph = self.lowered.at(self.conditions, self.chosen).graph
+        plan = replanned_for(graph, self.chosen)
+        # Its gradients leave in the larger call's segments, which let them wait as long as that call's peak allows.
+        waiting = most_waiting(graph) if self.conditions.released else 0
+        peak = min(plan.backward_peak_bytes + waiting, self.chosen.backward_peak_bytes)
+        return replace(plan, backward_peak_bytes=max(plan.backward_peak_bytes, peak))
 
     @cached_property
     def _baseline_peaks(self) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from remat.step.running import Event, Forecast, Step
 WAIT = 8  # A step is no longer planned for once this many others have begun with its first call.
 MOST_STEPS = 64  # This many are remembered, which is enough for a few models with a few kinds of step each.
 SAME_SIZE = 1.02
+WORTH_MEASURING = 1.25  # A step that has grown by this factor may have uncompiled code that has grown by more.
 NOISE_BYTES = 4096
 
 
@@ -134,7 +135,7 @@ class History:
             )
         elif calls != step.latest:
             step.latest = calls
-            if not calls[0].larger and size_of(calls) > size_of(step.largest):
+            if not all(call.larger for call in calls) and size_of(calls) > size_of(step.largest):
                 step.largest, step.limit_at_largest = calls, None
                 step.forecasts.clear()
         self.steps[events] = self.steps.pop(events)  # The least recent step is the first to be forgotten.

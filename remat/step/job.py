@@ -106,8 +106,7 @@ class Job:
 
     def prepare_device(self, graph: CompiledGraph, forecast: Forecast) -> None:
         if self.usages and graph.program.sizes_change and (usage := self._usage(graph)):
-            first = forecast.planned[0]
-            usage.prepare_for(first.larger or first, forecast.peak_bytes)
+            usage.prepare_for(forecast, forecast.peak_bytes)
 
     def taken_since_the_start(self, graph: CompiledGraph) -> int:
         """Return how much less room the step has than it was given, because of other processes."""

@@ -37,6 +37,12 @@ class Limits:
         size = size_of_parts(model.calls.values())
         return self._at_largest(basis) if size < size_of(basis.largest) else limit, budget.kind == "share"
 
+    def is_ample_for(self, known: KnownStep) -> bool:
+        """Return whether the calls of a step at its largest would fit with nothing recomputed, even all at once."""
+        peak = sum(call.baseline_peak for call in known.largest)
+        limit = limit_of(self.job.budget, peak, self.job.capacity(known.largest[0].graph, known.parameters))
+        return limit.bytes is not None and peak <= limit.bytes
+
     def _at_largest(self, known: KnownStep) -> Limit:
         if known.limit_at_largest is None:
             model, _ = model_of(self.predictor.as_in(known, known.largest), known.events, 0, known, self.job.gradients)

@@ -12,7 +12,7 @@ from remat.plan.memory.measured import RecordedCall, measured
 from remat.plan.stages import CallCost, Phase, Stage
 from remat.reporting.messages import not_measurable
 from remat.step.graph import PlannedCall
-from remat.step.history import NOISE_BYTES, SAME_SIZE, KnownStep
+from remat.step.history import NOISE_BYTES, SAME_SIZE, WORTH_MEASURING, KnownStep
 from remat.step.job import Job
 from remat.step.misses import Misses
 from remat.step.model_call import current_call
@@ -21,7 +21,6 @@ from remat.step.observe.frame import Scope
 from remat.step.running import Step
 
 MOST_STEPS_UNMEASURED = 30  # Uncompiled code can appear or grow at any time, and on a CPU nothing else shows that.
-WORTH_MEASURING = 1.25  # A step that has grown by this factor may have uncompiled code that has grown by more.
 COUNTERS_TOLERANCE = 1.02
 BACKWARD_COPIES = 2  # The backward of an op holds the gradients of its result and of its operand.
 

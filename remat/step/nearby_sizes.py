@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from remat.step.graph import PlannedCall
-from remat.step.history import KnownStep
+from remat.step.history import WORTH_MEASURING, KnownStep
 from remat.step.models import Expected, model_of
 from remat.step.observe.gradients import GradientHistory
 from remat.step.running import Forecast
@@ -32,7 +32,7 @@ def forecast_for(calls: Sequence[Expected], known: KnownStep, gradients: Gradien
         return None
     forecast = replace(larger, calls=[planned[pair] for pair in pairs], is_priced=False)
     room = larger.limit.bytes or larger.peak_bytes
-    if larger.is_fastest and larger.peak_bytes <= AMPLE * room:
+    if larger.is_fastest and larger.peak_bytes <= AMPLE * room and larger.growth <= WORTH_MEASURING:
         return forecast
     forecast = priced(forecast, known, gradients)
     return forecast if forecast.peak_bytes <= room else None

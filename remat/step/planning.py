@@ -90,8 +90,8 @@ class Planner:
         """Return the plans of the same step at larger sizes, if those are about as fast as its own would be."""
         if step.calls or step.held_from_before():
             return None
-        if not known.forecasts and not any(call.chosen.extra_seconds or call.lowered.tiles for call in known.largest):
-            self.settled(known, at_largest=True)  # Its plans are quick to find, and may serve every smaller size.
+        if not known.forecasts and self.limits.is_ample_for(known):
+            self.settled(known, at_largest=True)  # Its plans need no search, and may serve every smaller size.
         return nearby_sizes.forecast_for(calls, known, self.job.gradients)
 
     def _guess(self, step: Step, call: Expected, event: Event, args: Sequence[Any]) -> Forecast:

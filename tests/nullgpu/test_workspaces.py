@@ -30,8 +30,8 @@ CASES = {
         lambda x, i: x[i[:, None], :, i].tanh(),
         lambda: (empty(512, 8, 512), indices(1024, dtype=torch.int32)),
     ),
-    "columns summed": (lambda x, i: x.mT[:, i].sum(1).tanh(), lambda: (empty(4096, 256), indices(65536))),
-    "scatter": (lambda x, i: x.gather(0, i).tanh(), lambda: (empty(4096, 256), indices(16384, 256))),
+    "columns summed": (lambda x, i: x.mT[:, i].sum(1).tanh(), lambda: (empty(16384, 256), indices(65536))),
+    "scatter": (lambda x, i: x.gather(0, i).tanh(), lambda: (empty(16384, 256), indices(65536, 256))),
     "mean of rows": (
         lambda x, i: torch.zeros_like(x).index_reduce(0, i, x, "mean").tanh(),
         lambda: (empty(65536, 256), indices(65536)),
@@ -81,6 +81,14 @@ def deterministic():
 @pytest.mark.parametrize("name", SCATTERING)
 def test_deterministic_algorithms_sort_within_the_plan(name, compiler, deterministic):
     check(name, compiler, budget="8GiB")
+
+
+def test_a_small_bicubic_resize_runs_under_deterministic_algorithms(deterministic):
+    step = backward_of(
+        compiled(lambda x: F.interpolate(x, (40, 40), mode="bicubic").sum(), "eager"), empty(2, 3, 16, 16)
+    )
+    step()
+    assert peak_of(step) <= remat.report().peak_bytes
 
 
 def test_an_analysis_knows_on_which_cards_a_backward_sorts():

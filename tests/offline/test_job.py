@@ -44,11 +44,12 @@ def test_the_plan_and_the_jobs_peak_are_those_of_a_real_job(loop, optimizer, bud
     assert schedules(offline) == schedules(remat.report())
 
 
-@pytest.mark.parametrize(("loop", "most"), [("accumulate", 1.01), ("hooks", 1.03)])
+@pytest.mark.parametrize(("loop", "unfreed"), [("accumulate", 0), ("hooks", 2 * MIB)])
 @pytest.mark.slow
-def test_the_jobs_peak_bounds_that_of_a_real_job_with_a_graph_break(loop, most):
+def test_the_jobs_peak_bounds_that_of_a_real_job_with_a_graph_break(loop, unfreed):
+    """A hook frees both calls' gradients of the shared weight, which an analysis counts until the backward ends."""
     offline, measured = offline_and_measured(jobs.shared, loop, "adamw" if loop == "hooks" else "adamw-fused", "min")
-    assert 0.999 * measured <= job_peak(offline) <= most * measured
+    assert 0.999 * measured <= job_peak(offline) <= 1.01 * measured + unfreed
 
 
 @pytest.mark.filterwarnings("error:This step took")

@@ -49,3 +49,19 @@ def test_a_resize_that_shrinks_a_wide_value_runs_inside_its_tiles(compiler):
     peak, found = peak_and_gradients(compiled(loss, compiler, budget="min"), *inputs)
     assert remat.report().graphs[0].tiles and recomputed_ops() and peak < most / 3
     assert_close(found, expected)
+
+
+def test_verify_traces_a_wide_resize_alike_with_and_without_recomputation():
+    def loss(x):
+        return F.interpolate(x.tanh(), (200, 200), mode="bilinear").sin().sum()
+
+    report = remat.verify(loss, torch.randn(1, 8, 48, 48, requires_grad=True), compiler="eager", budget="1GiB")
+    assert not report.graphs[0].tiles
+
+
+def test_a_wide_resize_is_a_lazy_output_even_without_tiles():
+    def run(x):
+        return (wide := F.interpolate(x, (300, 300), mode="bilinear")).sin().sum(), wide
+
+    _, wide = compiled(run, lazy_outputs=True, tile=False)(torch.randn(1, 8, 48, 48, requires_grad=True))
+    assert "only if it is read" in " ".join(remat.report().graphs[0].notes) and wide.shape[-1] == 300

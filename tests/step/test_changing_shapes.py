@@ -9,7 +9,7 @@ from bench.harness.stock import graphs_compiled
 from remat.passes.lowering import Lowering
 from remat.step import limits
 from tests.step.models import UNIT, Block, Stack, batch, by_block, notes, peak, train, whole
-from tests.support import recomputed_ops
+from tests.support import WithLoss, mlp, recomputed_ops
 
 SETUPS = {
     "one graph": (lambda **options: whole(Stack(3), **options), 14 * UNIT, 1),
@@ -82,6 +82,16 @@ def test_a_batch_a_little_shorter_keeps_a_plan_that_recomputes_and_a_much_shorte
     assert recomputed_ops() and not chosen
     train(model, batch(100))
     assert chosen and not recomputed_ops()
+
+
+def test_a_short_batch_whose_gradients_are_freed_is_within_its_report_and_costs_a_long_one_nothing():
+    model = whole(WithLoss(mlp(8, 256)), budget="30MiB")
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    for rows in (2000, *[2048] * 3, *[32] * 35):
+        train(model, torch.randn(rows, 256))
+    assert peak(model, torch.randn(32, 256)) <= remat.report().peak_bytes
+    assert peak(model, torch.randn(2048, 256)) > 16 * 2**20  # All eight activations are saved.
 
 
 def test_one_trace_serves_a_declared_range():

@@ -59,6 +59,12 @@ def releasing(graph: Graph, parameters: Container[int], plan: Plan | None = None
     return replace(graph, values=tuple(values), ops=tuple(ops))
 
 
+def most_waiting(graph: Graph) -> int:
+    """Return a bound on the bytes of the gradients that wait for the rest of their segment at any one time."""
+    total = sum(value.bytes for value in graph.values if value.parameters)
+    return min(total, max(total // MOST_SEGMENTS + 1, SMALLEST_SEGMENT))
+
+
 def segments_of(graph: Graph, plan: Plan, playback: Playback, within_peak: bool) -> list[list[int]]:
     """Return the groups of gradients that are handed over together, in order. Any others leave at the end.
 
