@@ -1,4 +1,4 @@
-"""Runs the calls of one compiled graph: it asks for each call's plan, and runs that plan's two passes."""
+"""Runs the calls of one compiled graph: it asks for each call's plan, and runs that plan's forward and backward."""
 
 import itertools
 import threading
@@ -31,18 +31,20 @@ from remat.step.model_call import current_call
 from remat.step.running import Call, Ticket
 
 _numbers = itertools.count(2)  # Compiled autograd takes 0 and 1 for constants.
-# Compiled autograd passes a ticket as a plain number, by which this finds its call.
+# Compiled autograd passes a `Ticket` as a plain integer, so the ticket's call is looked up here by that number.
 _calls: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
 
 class _CallState(threading.local):
-    call: Call | None = None  # It is on its way through AOTAutograd's own code to the forward.
+    """Carries a call, on its own thread, from `Runner.call` through AOTAutograd's code to `Runner.forward`."""
+
+    call: Call | None = None
 
 
 _this_thread = _CallState()
 
 
-@fx.node.has_side_effect  # It has to stay in its graph even if no input gets a gradient.
+@fx.node.has_side_effect  # The call has to stay in compiled autograd's graph even if no input gets a gradient.
 @dynamo.untraced
 def backward_for_compiled_autograd(ticket: int, *tangents: Any) -> list[Any]:
     call = _calls[int(ticket)]
@@ -51,7 +53,10 @@ def backward_for_compiled_autograd(ticket: int, *tangents: Any) -> list[Any]:
 
 
 class Runner:
-    """AOTAutograd runs between `call` and `forward`, and calls `backward` from the graph's autograd node."""
+    """Runs each call of one compiled graph on the plan that the coordinator gives it.
+
+    AOTAutograd's code runs between `call` and `forward`, and calls `backward` from the graph's autograd node.
+    """
 
     def __init__(
         self, graph: CompiledGraph, coordinator: Coordinator, values_of: Callable[[Sequence[Any]], Any]
@@ -64,11 +69,10 @@ class Runner:
         self.tangents = {self.backward_inputs.index(node): node for node in tangents_of(joint.graph)}
         self.unused = [position for position, node in self.tangents.items() if node.name in graph.program.likely_unused]
         self.count = len(results(joint.graph)) - count
-        self.forward_order: list[int] | None = (
-            None  # These are set if AOTAutograd's graphs order their inputs otherwise.
-        )
+        # The two orders are set only if AOTAutograd's graphs order their inputs differently from the joint graph.
+        self.forward_order: list[int] | None = None
         self.backward_order: list[int] | None = None
-        self.traced: Callable[..., Any]  # This is what AOTAutograd has made.
+        self.traced: Callable[..., Any]  # This is the function that AOTAutograd has compiled.
         self.gated: dict[Segments, Callable[..., Any]] = {}
         if graph.has_backward:
             parts = aot.inputs_of_gradients(joint, count) if aot.has_subclasses(joint) else None
@@ -126,7 +130,11 @@ class Runner:
             self.coordinator.sizes_found(call, larger)
 
     def _through_gates(self, call: Call, args: Sequence[Any]) -> Callable[..., Any]:
-        """Gates take longer than a small backward, and save nothing unless its gradients are or may be freed."""
+        """Return the function to call, with gates if they are worth having.
+
+        Gates are autograd nodes through which gradients leave before the backward ends. They take longer than a small
+        backward, and save nothing unless its gradients are freed or may be.
+        """
         planned = call.planned
         is_needed = self.has_large_gradients or planned.conditions.released
         if not (is_needed or any(map(autograd.hooks_of, map(args.__getitem__, self.graph.frame.trained)))):
@@ -171,7 +179,7 @@ class Runner:
         def run() -> gates.Backward:
             with measurement.recorder.span(RecordedSpan.BACKWARD, call.number) if measurement else nullcontext():
                 backward = without_unused_gradients(self._ready(call, inputs, conditions.retained, through is not None))
-                yield {}  # The call has begun.
+                yield {}  # The first yield only tells the caller that the backward has begun.
                 result = backward(inputs)
                 result = (yield from result) if isinstance(result, GeneratorType) else result
             coordinator.job.gradients.call_ends(handed)
@@ -214,7 +222,7 @@ class Runner:
 
 
 def _order(nodes: Sequence[fx.Node], module: fx.GraphModule, skipped: int = 0) -> list[int] | None:
-    """Return where each of these inputs is among a graph's, unless each is in its own place."""
+    """Return the position of each of these inputs among a graph's inputs, or None if the order is the same."""
     names = [node.name for node in module.graph.find_nodes(op="placeholder")[skipped:]]
     order = [names.index(node.name) for node in nodes]
     return None if order == list(range(len(names))) else order

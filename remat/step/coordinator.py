@@ -28,14 +28,15 @@ from remat.step.running import Call, Event, Forecast, Step
 
 log = logging.getLogger("remat")
 
-MOST_CALLS = 4096  # A step with more is cut in two, as is one of forwards that go on with no backward at all.
-# Each new call has its step planned again. So after this many with no backward, as in sampling, each is planned alone.
+MOST_CALLS = 4096  # A step with more calls than this is cut in two, so that one ends even if no backward ever comes.
+# Each new call has its step planned again. So after this many calls with no backward, as in sampling, each further one
+# is planned alone.
 MOST_EVALUATIONS = 128
 FORWARD, BACKWARD = Phase.FORWARD, Phase.BACKWARD
 
 
 class Coordinator:
-    """There is one for each set of options."""
+    """Follows the steps of every graph that is compiled with one set of options, and gives each call its plan."""
 
     def __init__(self, options: Options) -> None:
         self.options, self.history, self.misses = options, History(), Misses()
@@ -45,9 +46,9 @@ class Coordinator:
         self.frames: defaultdict[Hashable, FrameHistory] = defaultdict(FrameHistory)
         self.on_plans: Callable[[Forecast, KnownStep | None], None] | None = None
         self.step: Step | None = None
-        self.carried: list[weakref.ref[Call]] = []  # These are in flight, and a backward has passed them by.
-        self._is_job_read = False  # for the step that is about to begin
-        self._backward_id = -1  # of the latest backward
+        self.carried: list[weakref.ref[Call]] = []  # These calls of earlier steps are still in flight.
+        self._is_job_read = False  # This is true if the job has already been read for the step that is about to begin.
+        self._backward_id = -1  # Autograd gave this id to the latest backward.
 
     def call_starts(self, graph: CompiledGraph, values: Values, args: Sequence[Any]) -> Call:
         """Return a call with its plan. If the step is going as it did before, that plan is ready."""
@@ -156,7 +157,7 @@ class Coordinator:
                         strategy.give_up_blocks()
 
     def sizes_found(self, call: Call, sizes: dict[Any, int]) -> None:
-        """A forward has found sizes that depend on data to be larger than it was planned for."""
+        """Revise a call's plan after its forward has found data-dependent sizes to be larger than was assumed."""
         graph = call.planned.graph
         with self.lock:
             graph.largest_found |= {key: max(size, graph.largest_found.get(key, 0)) for key, size in sizes.items()}
@@ -164,7 +165,7 @@ class Coordinator:
             self._revise(call, call.planned.conditions._replace(sizes=graph.sizes(call.planned.values)), None)
 
     def backward_starts(self, call: Call, conditions: Conditions) -> None:
-        """Autograd has reached a call, whose real `conditions` are known by now."""
+        """Note that autograd has reached a call, and revise the plans if its real `conditions` were not foreseen."""
         with self.lock:
             if self._backward_id != (running := autograd.backward_id()):
                 self._backward_id = running
@@ -196,12 +197,15 @@ class Coordinator:
             call.planned = self.planner.under(call.planned, conditions)
             if (step := call.step) is not None and step is self.step:
                 before, step.calls[call.number] = step.forecast, call.planned
-                forward_peak = call.planned.plan.forward_peak_bytes  # It may move to another plan.
+                forward_peak = call.planned.plan.forward_peak_bytes  # The revision may change the call's plan.
                 step.forecast = self.planner.revised(step, event)
                 self.misses.after_revision(step, forward_peak, before)
 
     def _backward_ends(self, step: Step) -> None:
-        """By now every rank has done its part in the step's collectives, so a refusal leaves none of them waiting."""
+        """End the step if it is over.
+
+        By now every rank has done its part in the step's collectives, so a refusal leaves none of them waiting.
+        """
         with self.lock:
             step.backward_ends()
             if step is self.step and step.is_over:

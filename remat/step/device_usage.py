@@ -1,4 +1,4 @@
-"""How much memory the process may have on a device, and how much of that is in use as each step starts."""
+"""Tracks how much memory the process may have on a device, and how much of that is in use as each step starts."""
 
 import gc
 import time
@@ -14,17 +14,22 @@ from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
 from remat.runtime.transfers import give_back_free_pages
 from remat.util.host_memory import Memory, host_limits
 
-TOLERANCE = 0.01  # of a step's peak: the slack covers a smaller change
+TOLERANCE = 0.01  # A change in room below this share of a step's peak is ignored, since the slack covers it.
 # More room is used once it has been there for some steps in a row. The wait doubles each time that such room is lost
 # again, because a step that loses room while it runs can no longer move to a plan with tiles.
 FIRST_WAIT, LONGEST_WAIT = 8, 128
-SECONDS_BETWEEN_READINGS = 1  # of a machine with room to spare, since a reading takes as long as a small step
-# A reading takes longer than a tiny step. One that has long had this many times its peak is read for only seldom.
+# A machine with room to spare is read no more often than this, since a reading takes as long as a small step.
+SECONDS_BETWEEN_READINGS = 1
+# A reading takes longer than a tiny step. So once the room has long been `AMPLE_ROOM` times the step's peak, the device
+# is read only once in `STEPS_BETWEEN_READINGS` steps.
 AMPLE_ROOM, STEPS_BETWEEN_READINGS = 128, 32
 
 
 class DeviceUsage:
-    """For "auto" and "total". A step's own gradients come and go, so its caller says how much of them there is."""
+    """The room that one device has for a step, under an "auto" or a "total" budget.
+
+    A step's own gradients come and go, so the caller gives their bytes, and they are not counted as in use.
+    """
 
     def __init__(self, budget: Budget, device: torch.device, gradient_bytes: int) -> None:
         if device.type not in ("cuda", "cpu"):
@@ -37,7 +42,8 @@ class DeviceUsage:
         # The step keeps its room while the GPU has this many bytes that are free or are this process's own.
         self._needed: int | None = None
         if device.type == "cuda":
-            # What stays reserved now may fit nothing. Later holes are the step's own, and its slack counts them.
+            # Memory that stays reserved but unallocated now may fit no tensor, so it counts as in use. Later holes in
+            # the allocator's segments are the step's own, and its slack counts them.
             torch.cuda.empty_cache()
             self.holes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         self.capacity = self._read(gradient_bytes, collect=True)
@@ -59,7 +65,7 @@ class DeviceUsage:
             self._is_read = False
             return False
         now = replace(self._read(gradient_bytes), has_run=True)
-        if now.left < min(self.left, peak):  # Garbage is no reason for a lower plan.
+        if now.left < min(self.left, peak):  # Garbage that could be collected is no reason for a slower plan.
             now = replace(self._read(gradient_bytes, collect=True), has_run=True)
         gain = now.left - self.left
         self.steps_with_more_room = self.steps_with_more_room + 1 if gain > TOLERANCE * peak else 0
@@ -73,7 +79,10 @@ class DeviceUsage:
         return self.capacity is now
 
     def read_for(self, peak: int) -> bool:
-        """Read the device after all, if this step needs more than was assumed when that was left out."""
+        """Read the device after all, if that was skipped for a much smaller peak.
+
+        Return whether the capacity is new.
+        """
         if self._is_read or peak <= 2 * self.planned_peak:
             self.planned_peak = peak
             return False
@@ -81,20 +90,29 @@ class DeviceUsage:
         return self.step_starts(self._gradient_bytes, peak)
 
     def prepare_for(self, plans: object, peak: int) -> None:
-        """A step that nearly fills a GPU starts with no cached segment of other plans, which its blocks would split."""
+        """Empty CUDA's cache before a step that has new plans and takes over half of the room.
+
+        Its blocks would otherwise split the segments that other plans have left in the cache.
+        """
         if self.device.type == "cuda" and plans is not self._latest_plans and 2 * peak > self.left:
             torch.cuda.empty_cache()
         self._latest_plans = plans
 
     def taken_since_the_start(self) -> int:
-        """Return how much of the step's room other processes have taken. Only a GPU tells theirs from its own."""
+        """Return how much of the step's room other processes have taken.
+
+        Only on a GPU can their memory be told apart.
+        """
         if self._needed is None:
             return 0
         reachable = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
         return max(self._needed - self._spare - reachable, 0)
 
     def _machine_has_room(self, peak: int) -> bool:
-        """Other processes make its free memory vary all the time, which matters only near the step's peak."""
+        """Return whether the machine has over twice the step's peak free.
+
+        Other processes make its free memory vary all the time, which matters only near the step's peak.
+        """
         if time.monotonic() < self.next_reading:
             return True
         if has_room := min(self._read(0).left, self.left) > 2 * peak:
@@ -118,10 +136,10 @@ class DeviceUsage:
         device, budget = self.device, self.budget
         (free, total), own = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device) + self.holes
         outside = max(total - free - torch.cuda.memory_reserved(device), 0)
-        context = min(outside, 2 * CONTEXT_BYTES)  # any more is other processes'
+        context = min(outside, 2 * CONTEXT_BYTES)  # Any more than this belongs to other processes.
         real = Memory(total, own + outside)
         limits = [Memory(int(budget.amount), own + context), real] if budget.kind == "total" else [real]
-        with suppress(RuntimeError, AttributeError):  # only torch's own allocators have a fraction
+        with suppress(RuntimeError, AttributeError):  # Only torch's own allocators have a memory fraction.
             if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
                 limits.append(Memory(int(fraction * total), own))
         least = min(limits, key=lambda memory: memory.free)

@@ -1,4 +1,4 @@
-"""Has calls that are in flight drop saved values when a step needs the room. Their backwards recompute them."""
+"""Makes calls that are in flight drop saved values when a step needs the room. Their backwards recompute them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,8 +14,10 @@ from remat.step.running import Call, Step
 
 
 class Lower(NamedTuple):
+    """Plans that lower a step's peak by having calls in flight drop saved values."""
+
     found: StepPlan
-    calls: dict[int, Call]  # These are to take other plans, by the indices of their stages.
+    calls: dict[int, Call]  # These calls are to take other plans. Each key is the index of the call's stage.
 
 
 def allow_for(calls: Sequence[PlannedCall], found: StepPlan) -> None:
@@ -28,7 +30,7 @@ def allow_for(calls: Sequence[PlannedCall], found: StepPlan) -> None:
 
 
 def _spare_bytes(call: PlannedCall) -> int:
-    """Return the bytes of the small weights that it would have to copy, for another plan to recompute from."""
+    """Return the bytes of the small weights that a call has to copy so that another plan can recompute from them."""
     if call.shares_plan or call.graph.is_captured or not call.graph.has_backward:
         return 0
     values = call.choice.variant.graph.values
@@ -36,7 +38,7 @@ def _spare_bytes(call: PlannedCall) -> int:
 
 
 def plan(model: StepModel, found: StepPlan, step: Step) -> Lower | None:
-    """Return lower plans than those `found`, if giving memory back allows any."""
+    """Return plans with a lower peak than those `found`, if calls in flight can reach one by dropping saved values."""
     calls = {2 * call.number + 1: call for call in step.alive() if call.may_give_back}
     carried = (call for call in step.still_carried() if call.may_give_back)
     earlier = dict(enumerate(carried, len(model.stages)))
@@ -50,7 +52,7 @@ def plan(model: StepModel, found: StepPlan, step: Step) -> Lower | None:
             numbers[key] = len(parts)
             parts[numbers[key]] = _part_of(*key)
         stages[index] = replace(stages[index], graph=numbers[key])
-    # The earlier steps' calls hold their memory from the start, and the model had it as a constant.
+    # The calls of earlier steps hold their memory from the start, and `model` counted it in `held_bytes`.
     order = [*(Moment(index, Phase.FORWARD) for index in earlier), *completed(model.order, len(model.stages))]
     freer = replace(
         model,

@@ -22,13 +22,13 @@ from remat.step.observe.frame import Frame
 
 MOST_SIZES_UNDER_HOOKS = 256  # This is more than the micro-batches that any schedule has in flight.
 
-Values = tuple[int, ...]  # A call gives each of its graph's symbols one of these.
-Segments = tuple[tuple[int, ...], ...]  # Each has the positions of the gradients that leave together.
+Values = tuple[int, ...]  # A call gives one integer to each of its graph's symbolic sizes.
+Segments = tuple[tuple[int, ...], ...]  # A segment has the positions of the gradients that leave a backward together.
 
 
 @dataclass(eq=False)
 class FrameHistory:
-    """What calls have shown of a frame. It holds for each graph that Dynamo traces from that frame."""
+    """What calls have shown about one of Dynamo's frames. It holds for each graph that is traced from that frame."""
 
     uses_all_outputs: bool = False
     may_go_unreached: bool = False  # A step has waited for a backward of it that never came, as for a metric.
@@ -37,6 +37,8 @@ class FrameHistory:
 
 @dataclass(eq=False)
 class CompiledGraph:
+    """A graph that remat has compiled, with what its calls have shown so far."""
+
     frame: Frame
     history: FrameHistory
     program: Program
@@ -45,11 +47,11 @@ class CompiledGraph:
     link: Callable[[LoweredGraph, Plan, Conditions], Schedule] = LoweredGraph.schedule
     is_captured: bool = False  # Its schedules run as CUDA graphs, whose memory no profiler sees.
     wide_outputs: Sequence[WideOutput] = ()
-    strategy: Strategy | None = None  # of its model, under `remat.compile`
+    strategy: Strategy | None = None  # This says how the graph's model is compiled, if `remat.compile` did that.
     notes: Sequence[str] = ()
     has_been_planned: bool = False
-    latest_line: str = ""  # The log has this about its plan.
-    has_run: bool = False  # a backward too
+    latest_line: str = ""  # This is the line that was last logged about the graph's plan.
+    has_run: bool = False  # This is true once a step has run both the graph and a backward.
     largest_found: dict[Any, int] = field(default_factory=dict)  # Each size that depends on data has been this large.
     under_hooks: WeakSet[Any] = field(default_factory=WeakSet)  # Saved-tensor hooks have seen these calls.
 
@@ -63,8 +65,10 @@ class CompiledGraph:
             del self.latest_under_hooks[next(iter(self.latest_under_hooks))]
 
     def plan_under_hooks(self, values: Values) -> "PlannedCall | None":
-        """A checkpoint that runs a call again has to save the same values, and does not say which call that is. So
-        calls under saved-tensor hooks share a plan for as long as one of them has its saved values.
+        """Return the plan that a call under saved-tensor hooks has to share, if there is one.
+
+        A checkpoint that runs a call again has to save the same values, and does not say which call that is. So such
+        calls at equal sizes share a plan for as long as one of them has its saved values.
         """
         waiting = (call for call in self.under_hooks if call.saved and not call.saved.are_freed)
         return next((call.planned for call in waiting if call.planned.values == values), None)
@@ -73,13 +77,13 @@ class CompiledGraph:
         return self.program.ranges.at(dict(zip(self.symbols, values)), self.largest_found)
 
     def positions(self, numbers: frozenset[int] | None) -> frozenset[int]:
-        """Among its arguments, of some of its trained parameters."""
+        """Return the positions, among the graph's arguments, of the trained parameters that have these numbers."""
         return frozenset(position for number, position in enumerate(self.frame.trained) if number in (numbers or ()))
 
 
 @dataclass(eq=False)
 class PlannedCall:
-    """A call with its plan. It refers to no plain graph, since those are large and many calls are remembered."""
+    """A call with its plan. It holds none of the planner's graphs, which are large, as many calls are remembered."""
 
     graph: CompiledGraph
     values: Values
@@ -87,8 +91,10 @@ class PlannedCall:
     conditions: Conditions
     lowered: LoweredGraph
     chosen: Plan
-    spare_bytes: int = 0  # It copies small weights that its plan does not read, so that it can move to another plan.
-    larger: "PlannedCall | None" = None  # The plan was chosen for that call, and `chosen` has that call's figures.
+    # The call copies this many bytes of small weights that its plan does not read, so that it can move to another plan.
+    spare_bytes: int = 0
+    # If this is set, the plan was chosen for that larger call, and `chosen` has that call's figures.
+    larger: "PlannedCall | None" = None
 
     @cached_property
     def plan(self) -> Plan:
@@ -122,7 +128,7 @@ class PlannedCall:
 
     @property
     def with_spare(self) -> Plan:
-        """This has the figures that the call really takes."""
+        """Return the plan with `spare_bytes` added to its figures, which is what the call really takes."""
         forward, held, backward = (int(size) + self.spare_bytes for size in CallCost.of(self.plan)[:3])
         return replace(self.plan, forward_peak_bytes=forward, held_bytes=held, backward_peak_bytes=backward)
 
@@ -132,7 +138,10 @@ class PlannedCall:
 
     @cached_property
     def segments(self) -> Segments:
-        """Gradients wait for each other where the peak allows. That depends on the sizes only if they are freed."""
+        """Return the groups in which gradients leave the backward.
+
+        Gradients wait for each other where the peak allows. That depends on the sizes only if they are freed.
+        """
 
         def find() -> Segments:
             graph = self.choice.variant.graph

@@ -1,4 +1,7 @@
-"""The steps that have run, which predict the next ones. More need counts at once, and less only after a wait."""
+"""Remembers the steps that have run, which predict the next ones.
+
+A need for more memory counts at once, and a need for less only after a wait.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,9 +16,9 @@ from remat.step.running import Event, Forecast, Step
 
 WAIT = 8  # A step is no longer planned for once this many others have begun with its first call.
 MOST_STEPS = 64  # This many are remembered, which is enough for a few models with a few kinds of step each.
-SAME_SIZE = 1.02
+SAME_SIZE = 1.02  # Two steps whose sizes differ by less than this factor count as equally large.
 WORTH_MEASURING = 1.25  # A step that has grown by this factor may have uncompiled code that has grown by more.
-NOISE_BYTES = 4096
+NOISE_BYTES = 4096  # Two measurements that differ by no more than this count as equal.
 
 
 def size_of(calls: Sequence[PlannedCall]) -> int:
@@ -24,13 +27,15 @@ def size_of(calls: Sequence[PlannedCall]) -> int:
 
 @dataclass(eq=False)
 class KnownStep:
+    """A kind of step that has run, with what was measured of it and the plans that were made for it."""
+
     events: tuple[Event, ...]
     latest: list[PlannedCall]  # These are its calls as it last ran.
     largest: list[PlannedCall]  # These are its calls at the largest sizes that it has had.
     sized: list[PlannedCall]  # These are its calls at the sizes that `fixed` is for.
-    fixed: list[CallCost]  # This has what each stage takes beyond any plan.
+    fixed: list[CallCost]  # This has the memory that each stage takes beyond what any plan accounts for.
     observed: ObservedBackwards | None = None
-    measured_peak: int | None = None  # with the accumulated gradients
+    measured_peak: int | None = None  # This peak includes the accumulated gradients.
     measurements: int = 0
     is_provisional: bool = True  # The next measurement replaces `fixed`, even if it finds less.
     is_first_run: bool = False  # Its latest measurement had the tuning of a GPU's kernels in it.
@@ -43,7 +48,8 @@ class KnownStep:
     # The rest is worked out from the fields above, and is dropped when they or the job change.
     forecasts: dict[tuple[object, ...], Forecast] = field(default_factory=dict)
     limit_at_largest: Limit | None = None
-    slack: tuple[Capacity, int] | None = None  # It was found for a step of this size.
+    # This has the allocator's slack, and the size of the step for which it was found.
+    slack: tuple[Capacity, int] | None = None
     slack_is_current: bool = False
     peak_bytes: int = 0  # This is from its latest forecast.
 
@@ -53,7 +59,7 @@ class KnownStep:
 
     @cached_property
     def retained(self) -> set[int]:
-        """These are the numbers of the calls whose backward keeps their saved values."""
+        """Return the numbers of the calls whose backward keeps their saved values."""
         return {event[1] for event in self.events if event[0] is Phase.BACKWARD and event[3]}
 
     @property
@@ -69,7 +75,7 @@ class KnownStep:
         return self.events[: len(events)] == tuple(events)
 
     def is_freed(self) -> bool:
-        """Return whether its model has been."""
+        """Return whether the step's model has been freed."""
         return bool(self.observed and self.observed.model and self.observed.model() is None)
 
     def forget_plans(self) -> None:
@@ -97,17 +103,19 @@ class KnownStep:
 
 
 class History:
-    """Steps of several kinds alternate in DPO, GRPO and GANs, so each is found by its first call."""
+    """The remembered steps. Each is found by its first call, since several kinds alternate in DPO, GRPO and GANs."""
 
     def __init__(self) -> None:
         self.steps: dict[tuple[Event, ...], KnownStep] = {}
-        self.expected: dict[Event, KnownStep] = {}  # Of the recent steps that begin so, this one needs most.
+        # For each first call, this has the step that needs most among the recent ones that began with it.
+        self.expected: dict[Event, KnownStep] = {}
         self.latest: KnownStep | None = None
-        self.evaluations: dict[object, Forecast] = {}  # These are for graphs with no backward, outside any step.
+        # These are the plans of graphs that have no backward and run outside any step.
+        self.evaluations: dict[object, Forecast] = {}
         self._counts: dict[Event, int] = {}
 
     def predict(self, events: Sequence[Event], so_far: KnownStep | None = None) -> KnownStep | None:
-        """Return the step that needs most among those that begin with these events. One may have `so_far`."""
+        """Return the step that needs most among those that begin with these events, or `so_far` if it still matches."""
         if so_far and so_far.begins_with(events):
             return so_far
         start = tuple(events)
@@ -116,7 +124,7 @@ class History:
         return max(recent or found, key=_need, default=None)
 
     def is_reliable(self, step: KnownStep) -> bool:
-        """Return whether it is the only step that begins as it does, or has kept coming."""
+        """Return whether a step was the last to begin with its first call, and has either repeated or no rival."""
         others = (other for other in self.steps.values() if other.events[0] == step.events[0] and other is not step)
         return step.last_seen == self._counts[step.events[0]] and (step.times_in_a_row > 1 or not any(others))
 
@@ -126,7 +134,7 @@ class History:
 
     def add(self, ran: Step) -> KnownStep:
         while ran.events[-1][0] is Phase.FREED and ran.events[-2][0] is not Phase.FORWARD:
-            ran.events.pop()  # It was over by then.
+            ran.events.pop()  # The step was already over when this call was freed.
         events, calls, first = tuple(ran.events), ran.calls, ran.events[0]
         if (step := self.steps.get(events)) is None or step.is_freed():
             self._make_room()
@@ -163,7 +171,7 @@ def _need(step: KnownStep) -> tuple[int, ...]:
 
 
 def inherited(like: KnownStep | None, first_size: int, calls: int) -> list[CallCost]:
-    """Until a step is measured, its uncompiled code is taken to be that of another which began `like` it."""
+    """Return the costs to assume for an unmeasured step's uncompiled code, scaled from a step that began `like` it."""
     fixed = [NOTHING] * (2 * calls + 1)
     if like:
         growth = first_size / max(like.sized[0].size, 1)

@@ -19,27 +19,34 @@ from remat.step.graph import CompiledGraph
 from remat.step.observe.gradients import GradientHistory, ParameterHistory
 from remat.step.running import Forecast
 
-MOST_OPTIMIZER_BYTES = 3  # times the parameters: their gradients, and two temporaries of their size
+# An optimizer's step takes at most this many times the parameters' bytes: their gradients, and two temporaries.
+MOST_OPTIMIZER_BYTES = 3
 MOMENTS = 2  # Adam keeps this many tensors for each parameter.
-WORTH_A_WARNING = 2**20  # bytes; below this, uncompiled code is no cause of running out of memory
+WORTH_A_WARNING = 2**20  # Below this many bytes, uncompiled code is no cause of running out of memory.
 
 
 class Job:
+    """What outlasts a step and affects its room: the gradients, the optimizers and each device's other memory."""
+
     def __init__(self, budget: Budget, warn: Callable[[list[str]], None]) -> None:
         self.budget, self.warn = budget, warn
         self.gradients = GradientHistory(budget.is_for_the_job)
         # An evaluation finds other things on a device than a training step does, so each has its own readings.
         self.usages: dict[tuple[torch.device, bool], DeviceUsage] = {}
-        self.gradient_bytes = 0  # The latest step that was not known found these gradients as it began.
+        self.gradient_bytes = 0  # The latest step that was not known found this many bytes of gradients as it began.
         self._before_the_schedule = 0  # The device held these bytes as a pipeline's first micro-batch began.
-        self._stateless: WeakSet[torch.optim.Optimizer] = WeakSet()  # These are like Adam, and have yet to step.
-        self.optimizers: list[OptimizerRecording] | None = None  # None until they have been looked for
+        # These optimizers are like Adam, and have yet to make their state.
+        self._stateless: WeakSet[torch.optim.Optimizer] = WeakSet()
+        self.optimizers: list[OptimizerRecording] | None = None  # This is None until they have been looked for.
 
     def _usage(self, graph: CompiledGraph) -> DeviceUsage | None:
         return self.usages.get((graph.program.torch_device, graph.has_backward))
 
     def new_step_starts(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
-        """Read the device for a step that is not known. A new graph may belong to a new model, so it starts afresh."""
+        """Read the device for a step that is not known.
+
+        A new graph may belong to a new model, so it discards the earlier readings.
+        """
         if not self.budget.is_of_a_device:
             return
         parameters = (args[position] for position in graph.frame.trained if graph.has_backward)
@@ -65,7 +72,7 @@ class Job:
         return MOMENTS * sum(map(local_bytes, own)) if graph.has_backward else 0
 
     def step_starts(self, graph: CompiledGraph, parameters: Sequence[ParameterHistory], peak: int) -> bool:
-        """Return whether anything has changed that plans depend on. That is not so in nearly every step."""
+        """Read the job as a known step starts, and return whether anything that plans depend on has changed."""
         if self.optimizers and any(recording.has_stepped for recording in self.optimizers):
             self.close()
         gradient_bytes = self.gradients.step_starts(parameters)
@@ -87,18 +94,18 @@ class Job:
         return max(in_use - self._before_the_schedule, 0)
 
     def have_uses_changed(self) -> bool:
-        """Return whether they have since this was last asked."""
+        """Return whether a parameter has been freed, or its gradient's use has changed, since the last call."""
         if has_changed := bool(self.gradients.changed):
             self.gradients.changed.clear()
         return has_changed
 
     def read_again(self, graph: CompiledGraph, peak: int) -> bool:
-        """A device that seemed to have ample room may not have been read for this step, which has turned out larger."""
+        """Read the device if that was skipped for a step that has turned out larger. Return whether its room is new."""
         usage = self._usage(graph)
         return bool(usage and usage.read_for(peak))
 
     def capacity(self, graph: CompiledGraph, parameters: Sequence[ParameterHistory] | None) -> Capacity | None:
-        """`parameters` are those of the step, if it is known."""
+        """Return the device's capacity, if the budget is of a device. `parameters` are the step's, if it is known."""
         if not (usage := self._usage(graph)):
             return None
         accumulated = self.gradients.accumulated_bytes(parameters) if parameters else self.gradient_bytes
@@ -127,7 +134,7 @@ class Job:
     def _optimizer_stepped(
         self, parameters: Sequence[ParameterHistory], forecast: Forecast, gradient_bytes: int, found: OptimizerStep
     ) -> None:
-        """Warn if it is the job's peak, unless the budget has much room to spare."""
+        """Warn if the optimizer's step is the job's peak, unless the budget has much room to spare."""
         limit, accumulated = forecast.limit, self.gradients.accumulated_bytes(parameters)
         peak = forecast.peak_bytes + accumulated
         if limit.bytes is not None:

@@ -16,6 +16,8 @@ WORTH_NEW_SLACK = 1.25  # The allocator's slack is found again for a step that h
 
 
 class Limits:
+    """Turns the budget into a limit in bytes for each live step."""
+
     def __init__(self, job: Job, history: History, predictor: Predictor) -> None:
         self.job, self.history, self.predictor = job, history, predictor
 
@@ -30,9 +32,9 @@ class Limits:
         limit = limit_of(budget, model.baseline_peak, capacity)
         if not budget.is_relative:
             return limit, True
-        if not graph.has_backward:  # It gets what the budget came to for the training step.
+        if not graph.has_backward:  # A graph with no backward gets the limit that the training step had.
             return self._at_largest(self.history.latest) if self.history.latest else limit, budget.kind == "share"
-        if isinstance(basis, Guess):  # A share is of the whole step.
+        if isinstance(basis, Guess):  # A budget that is a share refers to the whole step, which a guess may not cover.
             return limit, budget.kind == "share" and len(calls) == 1 and graph.frame.scope is not Scope.PART
         size = size_of_parts(model.calls.values())
         return self._at_largest(basis) if size < size_of(basis.largest) else limit, budget.kind == "share"
@@ -52,7 +54,7 @@ class Limits:
 
 
 def plan_with_slack(model: StepModel, limit: Limit, basis: KnownStep | Guess, finds_slack: bool) -> StepPlan:
-    """A step keeps the slack that was found for a larger one, unless nothing fits beside that."""
+    """Plan a step with the allocator's slack from a similar or a larger size, or with a new one if nothing fits."""
     capacity = limit.capacity
     if not (finds_slack and capacity and capacity.allocator and isinstance(basis, KnownStep)):
         return plan_step(model, limit, finds_slack)
@@ -71,7 +73,10 @@ def plan_with_slack(model: StepModel, limit: Limit, basis: KnownStep | Guess, fi
 
 
 def with_less_slack(lowest: StepPlan) -> StepPlan | None:
-    """A job that is under way goes on if its lowest plans fit the card at all, since the slack is a worst case."""
+    """Return the lowest plans with the slack cut to what they leave, if they fit the card at all.
+
+    The slack is a worst case, so a job that is under way goes on without all of it.
+    """
     capacity = lowest.limit.capacity
     if not (capacity and capacity.allocator and capacity.has_run):
         return None

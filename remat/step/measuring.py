@@ -26,9 +26,11 @@ BACKWARD_COPIES = 2  # The backward of an op holds the gradients of its result a
 
 
 class Measurer:
+    """Starts the recordings of steps, and turns them into the memory that uncompiled code takes."""
+
     def __init__(self, job: Job, misses: Misses) -> None:
         self.job, self.misses, self.recorder_type = job, misses, Recorder
-        self.highest_peak = 0  # Each step counts as it was measured, or else as it was planned.
+        self.highest_peak = 0  # Each step counts with its measured peak, or else with its planned one.
 
     def step_starts(self, step: Step, first: PlannedCall, args: Sequence[Any]) -> StepRecording | None:
         known, call, device = step.known, current_call.get(), first.graph.program.torch_device
@@ -47,20 +49,20 @@ class Measurer:
                 self.misses.may_be_over(step.forecast)
             return None
         measurement = StepRecording(self.recorder_type(device.type))
-        # The inputs of a whole step that have no history are the batch, which no budget counts.
+        # If the graph is the whole step, its inputs that have no `grad_fn` are the batch, which no budget counts.
         is_part = first.graph.frame.scope is Scope.PART
         measurement.add_earlier(arg for arg in args if isinstance(arg, torch.Tensor) and (is_part or arg.grad_fn))
         measurement.add_made(call.hidden_storages() if call else ())
         return measurement
 
     def call_starts(self, step: Step, args: Sequence[Any]) -> None:
-        """A call's plan counts none of its inputs, so a step that has never been recorded notes their sizes."""
+        """Note the sizes of a call's inputs if its step has never been recorded, since a plan counts none of them."""
         if not (step.known and step.known.measurements):
             made = (arg for arg in args if getattr(arg, "grad_fn", None) and not autograd.saved_sizes(arg.grad_fn))
             step.made_outside[2 * len(step.calls)] = activation_sizes(made)
 
     def backward_starts(self, step: Step, is_new: bool, on_end: Callable[[], None]) -> None:
-        """`on_end` runs once the backward has ended and any recording of it can be read."""
+        """Read the autograd graph if need be, and have `on_end` run once the backward and its recording end."""
         measurement = step.measurement
         if measurement and measurement.recorder.is_open and not measurement.recorder.engine:
             self.misses.warn_once([not_measurable()])
@@ -89,7 +91,7 @@ class Measurer:
             self._compare_counters(step, known)
 
     def _compare_counters(self, step: Step, known: KnownStep) -> None:
-        """CUDA's allocator counts for nothing, and shows at once if a step takes more than its forecast."""
+        """Ask for a recording if CUDA's counters, which cost nothing to read, show a step over its forecast."""
         assert step.counters
         (at_the_start, earlier_peak), (now, peak) = step.counters, _counters(step.calls[0].graph.program.torch_device)
         taken = (
@@ -101,7 +103,7 @@ class Measurer:
             known.wants_measuring = True
 
     def learn(self, step: Step, known: KnownStep, stages: Sequence[Stage]) -> int | None:
-        """Return the step's peak, if it was recorded with real tensors."""
+        """Learn what a step's uncompiled code takes. Return its peak if it was recorded with real tensors."""
         calls = [_recorded(call, step.measurement.recorder) for call in step.calls] if step.measurement else []
         backwards = sum(event[0] is Phase.BACKWARD and event[2] for event in step.events)
         recording = step.measurement.recording(calls, backwards) if step.measurement else None
@@ -134,7 +136,7 @@ class Measurer:
 
 
 def _estimated(step: Step) -> list[CallCost]:
-    """Without a recording, uncompiled code is taken to hold what autograd has saved and what it gave to the calls."""
+    """Estimate uncompiled code's memory with no recording, from what autograd saved and from the calls' inputs."""
     costs, seen = [], set[int]()
     for index in range(2 * len(step.calls) + 1):
         found = step.made_outside.get(index, {}) | step.observed.saved.get(index, {})
@@ -145,7 +147,10 @@ def _estimated(step: Step) -> list[CallCost]:
 
 
 def _recorded(call: PlannedCall, recorder: Recorder) -> RecordedCall:
-    """On a GPU a first run also tunes kernels and sets up libraries, and a CUDA graph's replay allocates nothing."""
+    """Describe a call for its step's recording, with its plan's cost only if this run should have matched that.
+
+    On a GPU a first run also tunes kernels and sets up libraries, and a CUDA graph's replay allocates nothing.
+    """
     graph, conditions = call.graph, call.conditions
     is_typical = recorder.real and not graph.is_captured and (graph.has_run or recorder.device_type == "cpu")
     tangents = graph.program.tangent_bytes(conditions.sizes)

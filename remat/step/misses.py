@@ -33,12 +33,14 @@ def _is_over(peak: float, limit: Limit) -> bool:
 
 
 class Misses:
+    """Refuses a step that misses the budget or warns of it, and gives each warning only once."""
+
     def __init__(self) -> None:
         self.warned: set[str] = set()
 
     def warn_once(self, found: list[str]) -> None:
         for message in found:
-            if (gist := SIZE.sub("", message)) not in self.warned:  # It is the same message at other sizes.
+            if (gist := SIZE.sub("", message)) not in self.warned:  # Messages that differ only in sizes count as one.
                 self.warned.add(gist)
                 warnings.warn(message, stacklevel=2)
 
@@ -47,7 +49,7 @@ class Misses:
             self.warn_once([messages.step_over_the_budget(limit.bytes or 0, peak)])
 
     def before_call(self, step: Step, graph: CompiledGraph, before: Forecast, history: History) -> None:
-        """The step's forecast does not fit. It is refused if that is sure, and otherwise runs on its lowest plans."""
+        """Refuse a step whose forecast does not fit, if the miss is certain. Otherwise it runs on its lowest plans."""
         forecast = step.forecast
         # Uncompiled code is taken to grow with the inputs, which is too rough a reason to give up the blocks.
         if graph.strategy and (not forecast.graphs_fit or forecast.growth <= SAME_SIZE):
@@ -64,7 +66,7 @@ class Misses:
             self._warn_of(forecast.peak_bytes, forecast.limit)
 
     def after_revision(self, step: Step, forward_peak: int, before: Forecast) -> None:
-        """Something unforeseen has turned up in a call that has been made, whose forward took `forward_peak`."""
+        """Warn if a step no longer fits after a call was revised. That call's forward took `forward_peak` bytes."""
         forecast = step.forecast
         if before.fits and not forecast.fits and (step.known or not forecast.graphs_fit):
             self._warn_of(forecast.peak_bytes, forecast.limit)
@@ -80,12 +82,15 @@ class Misses:
             self.warn_once([messages.gradients_stayed(ran.limit.bytes or 0, peak)])
 
     def after_step(self, step: Step, known: KnownStep, measured: int | None, settled: Callable[[], Forecast]) -> None:
-        """`measured` is its peak if it was recorded, and `settled` gives the plans that it will have from now on."""
+        """Refuse, warn or have the model compiled whole, if a step that has ended missed the budget.
+
+        `measured` is its peak if it was recorded, and `settled` returns the plans that it will have from now on.
+        """
         ran = step.forecast
         by_blocks = {graph.strategy for graph in known.graphs if graph.strategy and graph.strategy.started_by_blocks}
         if not (ran.graphs_fit or by_blocks) and step.known is known and not settled().graphs_fit:
             raise reports.refusal(settled())
-        # A share is of the whole step, so a first step's limit is known only now.
+        # A budget that is a share refers to the whole step, so a first step's limit is known only now.
         limit = ran.limit if ran.is_binding or not by_blocks else settled().limit
         if measured is None or not _is_over(measured, limit) or not (ran.is_binding or by_blocks):
             return self.warn_once(reports.mostly_uncompiled(known))

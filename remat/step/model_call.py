@@ -1,4 +1,4 @@
-"""What `remat.compile` and the backend tell each other. With `torch.compile` alone, a graph knows none of this."""
+"""Holds what `remat.compile` and the backend tell each other. Under `torch.compile` alone, none of it exists."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -13,13 +13,15 @@ from remat.errors import RematError
 
 @dataclass(eq=False)
 class Strategy:
-    """Says how one model is compiled. Its graphs keep this, so it must not refer to the model."""
+    """How one model is compiled. The model's graphs keep this object, so it must not refer to the model."""
 
     is_whole: bool  # The model is compiled as one graph, as far as Dynamo can, and not block by block.
-    started_by_blocks: bool = False  # The latest call of the model did.
-    may_restart: Callable[[], bool] | None = None  # This tells if the forward under way can be dropped and run again.
-    obstacle: tuple[str, str] | None = None  # This is code that Dynamo left uncompiled, and its reason.
-    block_obstacle: tuple[str, str] | None = None  # This is a block that is checkpointed instead, and the reason.
+    started_by_blocks: bool = False  # The latest call of the model began block by block.
+    # This tells whether the forward that is under way can be dropped and run again.
+    may_restart: Callable[[], bool] | None = None
+    obstacle: tuple[str, str] | None = None  # This names code that Dynamo left uncompiled, and the reason.
+    # This names a block that is checkpointed instead of compiled, and the reason.
+    block_obstacle: tuple[str, str] | None = None
     notes: dict[str, None] = field(default_factory=dict)  # The report shows these, in order.
 
     def give_up_blocks(self) -> None:
@@ -42,8 +44,8 @@ class ModelCall:
     checkpointed: list[torch.Tensor] = field(default_factory=list)
     # The rest describes the graph that is about to be called, in case Dynamo compiles it.
     calls_left: int = 1  # A block's graph is also called by the later blocks of its kind.
-    shared_inputs: Sequence[torch.Tensor] = ()  # Every block gets these, such as the mask.
-    logits_bytes: int = 0  # The head makes this much.
+    shared_inputs: Sequence[torch.Tensor] = ()  # Every block is given these tensors, such as the attention mask.
+    logits_bytes: int = 0
     fused_head_bytes: int = 0  # TRL's head takes this much at most, in place of the logits.
     is_head_compiled: bool = True
 

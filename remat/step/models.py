@@ -19,7 +19,7 @@ ROOMY, SURELY_ROOMY = 1 / 4, 1 / 64
 
 
 class Expected(NamedTuple):
-    """A call that has no plan yet."""
+    """A call that is about to be made, or is predicted, and has no plan yet."""
 
     graph: CompiledGraph
     values: Values
@@ -45,16 +45,19 @@ def size_of_parts(parts: Iterable[SizedGraph]) -> int:
 
 @dataclass
 class Guess:
-    """What is assumed of a step that has not run."""
+    """What is assumed about a step that has not run before."""
 
-    fixed: Sequence[CallCost]  # Another step that began alike took this.
+    fixed: Sequence[CallCost]  # Each stage took this beyond its plan in another step that began alike.
     rest: RestOfStep | None = None
 
 
 def model_of(
     calls: Sequence[AnyCall], events: Sequence[Event], past: int, basis: KnownStep | Guess, gradients: GradientHistory
 ) -> tuple[StepModel, float]:
-    """Return the model, and the factor by which the step has grown since it was measured. `past` counts events."""
+    """Return a step's model, and the factor by which the step has grown since it was measured.
+
+    `past` is the number of the `events` that have already happened.
+    """
     numbers: dict[object, int] = {}
     parts, own, stages = {}, [], [Stage(None)]
     for call in calls:
@@ -106,7 +109,10 @@ def _with_gradients(
     basis: KnownStep | Guess,
     history: GradientHistory,
 ) -> list[Stage]:
-    """Give each stage the gradients that it leaves behind. Without a backward to go by, those are its graph's."""
+    """Give each stage the gradients that it leaves behind.
+
+    If no backward has been observed, those are taken to be the gradients of its graph's parameters.
+    """
     if isinstance(basis, KnownStep) and (observed := basis.observed):
         freed = (
             sum(p.bytes for p in observed.parameters.get(n, ()) if history.is_released(p)) for n in range(len(stages))

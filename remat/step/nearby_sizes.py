@@ -1,4 +1,4 @@
-"""Gives a step at new sizes the plans of a larger one, since pricing every plan again can take longer than the step."""
+"""Gives a step at new sizes the plans of a larger one, since costing every plan again can take longer than the step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,8 +10,8 @@ from remat.step.observe.gradients import GradientHistory
 from remat.step.running import Forecast
 
 NEAR = 15 / 16  # A plan that recomputes serves sizes down to this share of its own, at which it wastes little time.
-# Workspaces need not shrink with the sizes, so a step goes unpriced only if the larger one takes at most this share of
-# the limit.
+# Workspaces need not shrink with the sizes. So a step's memory is left uncomputed at its own sizes only if the larger
+# step takes at most this share of the limit.
 AMPLE = 1 / 2
 
 

@@ -34,12 +34,14 @@ MOST_STATE = 4  # An optimizer's state is at most this many times its parameters
 
 @contextmanager
 def planning() -> Iterator[None]:
-    """Planning runs in the middle of the user's step, and is no part of it."""
+    """Hide the planner's work from recordings and from the user's step, in the middle of which it runs."""
     with not_recorded(), outside_the_step(), collecting_seldom():
         yield
 
 
 class Planner:
+    """Makes the forecasts of live steps, and remembers them for later steps at the same sizes."""
+
     def __init__(self, job: Job, history: History) -> None:
         self.job, self.history, self.predictor = job, history, Predictor(job.gradients)
         self.limits = Limits(job, history, self.predictor)
@@ -54,7 +56,10 @@ class Planner:
     def _place(
         self, step: Step, graph: CompiledGraph, values: Values, event: Event
     ) -> tuple[dict[Any, Forecast], object]:
-        """Return where the plans from this call on are kept. A guess, or a step that has lost room, keeps none."""
+        """Return the dict and the key under which the plans from this call on are remembered.
+
+        Those of a guess, or of a step that has lost room, are not remembered.
+        """
         key, known = (graph, values, step.held_from_before()), step.known
         if not step.calls and known:
             return known.forecasts, key
@@ -122,7 +127,8 @@ class Planner:
     def revised(self, step: Step, event: Event | None) -> Forecast:
         """Plan the rest of a step again, when something unforeseen has turned up in a call that has been made."""
         events = [*step.events, *filter(None, [event])]
-        for call in step.alive() if event and event[3] else ():  # A backward retains all of its graph, or none of it.
+        # A backward retains all of its autograd graph or none of it, so this holds for every call in flight.
+        for call in step.alive() if event and event[3] else ():
             step.calls[call.number] = call.planned = call.planned.under(call.planned.conditions._replace(retained=True))
         if known := self.history.predict(events, step.known):
             calls: list[AnyCall] = [*step.calls, *self.predictor.as_in(known, known.latest, len(step.calls))]
@@ -146,7 +152,7 @@ class Planner:
             return nearby_sizes.priced(self.settled(known), known, self.job.gradients)
 
     def as_it_ran(self, step: Step, known: KnownStep) -> tuple[StepModel, bool]:
-        """Return the model of a step that has ended, and whether it kept gradients that its plans had as freed."""
+        """Return the model of a step that has ended, and whether it kept gradients that its plans expected freed."""
         now = [each.conditions.released for each in self.predictor.as_in(known, step.calls)]
         kept_more = any(not call.conditions.released <= released for call, released in zip(step.calls, now))
         calls = [
@@ -164,7 +170,7 @@ class Planner:
     def forecast(
         self, calls: Sequence[AnyCall], events: Sequence[Event], basis: KnownStep | Guess, step: Step | None = None
     ) -> Forecast:
-        """Plan the calls that are `Expected`. Those of a `step` that are in flight give memory back if that helps."""
+        """Plan the calls that are `Expected`. Calls of `step` that are in flight drop saved values if that helps."""
         shared = (
             c.graph.plan_under_hooks(c.values) if step and isinstance(c, Expected) and c.shares_plan else None
             for c in calls
@@ -176,9 +182,9 @@ class Planner:
     def _forecast(
         self, calls: list[AnyCall], events: Sequence[Event], basis: KnownStep | Guess, step: Step | None
     ) -> Forecast:
-        """Plans are chosen on estimates until the code that they need is compiled, and then chosen again."""
+        """Choose plans on estimates, compile the code that they need, and choose again until nothing changes."""
         budget, past = self.job.budget, len(step.events) if step else 0
-        # A reading of the device has what earlier steps hold already.
+        # A reading of the device already includes what earlier steps hold.
         held = step.held_from_before() if step and not budget.is_for_the_job else 0
         exact = {2 * n + 1: call for n, call in enumerate(calls) if isinstance(call, Expected) and call.growth == 1}
         distinct = dict.fromkeys((call.graph.program, call.conditions) for call in exact.values())
@@ -251,7 +257,7 @@ def _prepare(calls: dict[int, Expected], found: StepPlan) -> bool:
 
 
 def _with_plans(calls: Sequence[AnyCall], found: StepPlan) -> list[PlannedCall | None]:
-    """A call that is expected to be traced again gets no plan. Equal calls with equal plans share one object."""
+    """Give each call its plan, or None if it is expected to be traced again. Equal calls and plans share an object."""
 
     @cache
     def with_plan(call: Expected, choice: Choice) -> PlannedCall:
@@ -284,8 +290,9 @@ def _repeats(forecast: Forecast, share_for_the_fastest: float) -> int:
 
 
 def _graphs_fit(model: StepModel, found: StepPlan) -> bool:
-    """Return whether the step would fit if it ran no uncompiled code. Only then is it not refused."""
-    if len(model.calls) == 1 and found.choices:  # The parameters of other code get gradients too.
+    """Return whether the step would fit if it ran no uncompiled code. A step that would is never refused."""
+    # The step's own peak would also count the gradients of uncompiled code's parameters.
+    if len(model.calls) == 1 and found.choices:
         return all(choice.plan.peak_bytes <= (found.limit.bytes or 0) for choice in found.choices.values())
     alone = model.compiled_only()
     return alone.peak({index: choice.plan for index, choice in found.choices.items()}) <= (found.limit.bytes or 0) or (

@@ -11,13 +11,15 @@ from remat.step.observe.gradients import GradientHistory
 
 
 class Predictor:
+    """Describes the calls that are to come, from a remembered step and from what became of its gradients."""
+
     def __init__(self, gradients: GradientHistory) -> None:
         self.gradients = gradients
 
     def expected(
         self, graph: CompiledGraph, values: Values, shares_plan: bool, known: KnownStep | None, number: int
     ) -> Expected:
-        """Return a call under the conditions that earlier ones lead one to expect."""
+        """Return a call with the conditions that earlier calls suggest it will run under."""
         released = graph.positions(self.gradients.released_in(graph.frame.key)) if graph.has_backward else frozenset()
         retained = number in known.retained if known else graph.history.retains and graph.has_backward
         absent = frozenset() if graph.history.uses_all_outputs else graph.program.likely_unused
@@ -28,11 +30,11 @@ class Predictor:
         )
 
     def as_in(self, known: KnownStep, calls: Sequence[PlannedCall], start: int = 0) -> list[Expected]:
-        """Return these calls of a remembered step, from one on, with no plans."""
+        """Return the calls of a remembered step from number `start` on, without their plans."""
         return [self.expected(c.graph, c.values, c.shares_plan, known, n) for n, c in enumerate(calls) if n >= start]
 
     def following(self, known: KnownStep, number: int, call: Expected) -> list[Expected]:
-        """Predict the calls after one at new sizes. A size that was equal to one of its own changes with it."""
+        """Predict the calls that follow `call`. Where its sizes have changed, equal sizes of theirs change too."""
         before = known.latest[number]
         if (call.graph, call.values) == (before.graph, before.values):
             return self.as_in(known, known.latest, number + 1)

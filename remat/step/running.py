@@ -12,7 +12,7 @@ from remat.plan.stages import Moment, Phase, Stage
 from remat.runtime.schedule import SavedValues
 from remat.step.graph import CompiledGraph, PlannedCall, Values
 
-# What happens in a step is a sequence of events, by which one step is known for another of its kind:
+# A step is a sequence of events, and two steps are of one kind if their events are equal. An event is one of these:
 #   FORWARD, the frame's history, the id of a parameter that tells models apart, whether hooks see the saved values
 #   BACKWARD, the number of the call, whether it is the first that a `backward()` reaches, whether the graph is retained
 #   FREED, the number of the call
@@ -20,7 +20,10 @@ Event = tuple[Any, ...]
 
 
 def order_of(events: Sequence[Event]) -> list[Moment]:
-    """Call n is stage 2n + 1, and the uncompiled code around it has the even stages on either side."""
+    """Return the order in which a step's stages run.
+
+    Call n is stage 2n + 1, and the uncompiled code around it has the even stages on either side.
+    """
     order, calls = list[Moment](), 0
     for phase, subject, *rest in events:
         if phase is Phase.FORWARD:
@@ -36,20 +39,21 @@ def order_of(events: Sequence[Event]) -> list[Moment]:
 
 @dataclass
 class Forecast:
-    """The plans of a step from its first call to its last, as far as those can be told."""
+    """The plans of a step from its first call to its last, as far as those can be predicted."""
 
-    calls: list[PlannedCall | None]  # One that is expected to be traced again has none.
-    events: Sequence[Event]  # These are expected.
+    calls: list[PlannedCall | None]  # A call that is expected to be traced again has None.
+    events: Sequence[Event]  # The step is expected to consist of these events.
     stages: Sequence[Stage]
     peak_bytes: int
     baseline_peak_bytes: int
     limit: Limit
     fits: bool = True
-    graphs_fit: bool = True  # The step fits but for the memory that no plan decides.
+    graphs_fit: bool = True  # The step fits if the memory that no plan decides is left out.
     is_guess: bool = False
     growth: float = 1  # The step is this many times as large as when its uncompiled code was measured.
-    is_binding: bool = True  # A step that is over the limit has missed its budget. Under "min" a limit is only an aim.
-    taken_bytes: int = 0  # The limit allows for other processes having taken these since the step began.
+    # If this is true, a step over the limit has missed its budget. Under "min" a limit is only an aim.
+    is_binding: bool = True
+    taken_bytes: int = 0  # The limit allows for these bytes, which other processes have taken since the step began.
     repeats: int = 0  # In a guess, this many more calls like the last have room for the same plan.
     is_priced: bool = True  # If this is false, the figures are those of a larger step that has the same plans.
 
@@ -85,13 +89,13 @@ NO_FORECAST = Forecast([], (), (), 0, 0, Limit())
 
 
 class Ticket(int):
-    """AOTAutograd takes this for a size, and keeps it in a call's autograd node for the backward."""
+    """A number that leads to a call. AOTAutograd takes it for a size, and so keeps it for the call's backward."""
 
     call: "Call"
 
 
 class Call:
-    """Its autograd node is all that keeps it alive, so its saved values go when the graph does."""
+    """One call of a compiled graph. Only its autograd node keeps it alive, so its saved values go with that node."""
 
     __slots__ = ("__weakref__", "has_ended", "number", "planned", "runner", "saved", "step", "values")
 
@@ -107,7 +111,10 @@ class Call:
 
     @property
     def may_give_back(self) -> bool:
-        """What hooks have packed is not remat's to drop, and a CUDA graph's memory stays in its pool."""
+        """Return whether the call can drop saved values.
+
+        Values that hooks have packed are not remat's to drop, and a CUDA graph's memory stays in its pool.
+        """
         return not (self.saved is None or self.has_ended or self.planned.shares_plan or self.planned.graph.is_captured)
 
 
@@ -119,7 +126,11 @@ def call_of(node: object) -> Call | None:
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """It runs from a call with none in flight until none is in flight, but for those that a backward has passed by."""
+    """A step that is under way.
+
+    It starts with a call when none is in flight, and ends when none is in flight again. A call that a backward has
+    passed by does not keep it open.
+    """
 
     carried: list[weakref.ref[Call]]  # These calls of earlier steps are still in flight.
     forecast: Forecast = field(default_factory=lambda: NO_FORECAST)
@@ -128,17 +139,18 @@ class Step:
     calls: list[PlannedCall] = field(default_factory=list)
     in_flight: dict[int, weakref.ref[Call]] = field(default_factory=dict)
     freed: list[int] = field(default_factory=list)  # Garbage collection may add to this at any time.
-    awaited: Collection[int] = ()  # These calls kept it open when its latest backward ended.
-    calls_at_the_end: int = 0  # It had made this many by then.
+    awaited: Collection[int] = ()  # These calls kept the step open when its latest backward ended.
+    calls_at_the_end: int = 0  # The step had made this many calls by then.
     evaluations: int = 0  # This many of its calls have no backward.
     latest_reached: int = -1
     in_backward: bool = False
-    piled_bytes: int = 0  # A pipeline's earlier micro-batches have left these behind.
+    piled_bytes: int = 0  # A pipeline's earlier micro-batches have left these bytes on the device.
     measurement: StepRecording | None = None
     observed: Any = None  # This has what its autograd graphs have shown, if they have been read.
     # Each stage of uncompiled code has given the next call storages of these sizes, by their ids.
     made_outside: dict[int, dict[int, int]] = field(default_factory=dict)
-    counters: tuple[int, int] | None = None  # CUDA's allocator had these bytes as it began, and had had these at most.
+    # These are the bytes that CUDA's allocator had handed out as the step began, and its peak until then.
+    counters: tuple[int, int] | None = None
 
     def add(self, planned: PlannedCall, event: Event) -> Call:
         number, freed, measurement = len(self.calls), self.freed, self.measurement
@@ -192,12 +204,12 @@ class Step:
 
     @property
     def is_over(self) -> bool:
-        """This is true of a step that has had a backward, once no call that is in flight is waited for."""
+        """Return whether a step that has had a backward waits for none of the calls that are in flight."""
         return not self.in_flight or not (
             self.in_flight.keys() & self.awaited or max(self.in_flight) >= self.calls_at_the_end
         )
 
     @property
     def is_abandoned(self) -> bool:
-        """This is true if its backward has failed, or if its first call was dropped before any backward."""
+        """Return whether the step's backward has failed, or its first call was dropped before any backward."""
         return not autograd.in_backward() if self.in_backward else self.latest_reached < 0 and 0 not in self.in_flight
