@@ -1,6 +1,6 @@
-"""Spares a restart the tracing and the passes of a graph. Inductor's own cache has the code of its functions.
+"""Saves a restarted job from tracing a graph and running its passes again.
 
-No plan is kept, since plans are chosen at each call.
+The code of the graph's functions is in Inductor's own cache. No plan is kept, since plans are chosen at each call.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ def _digest(value: object) -> str:
 
 
 class TraceCache:
-    """This is the entry for one graph of Dynamo's. It comes with the guards that tracing added."""
+    """The cache's entry for one of Dynamo's graphs, which includes the guards that tracing added."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], setting: Setting, name: str) -> None:
         self._inputs, self._setting, self._name, self._store = inputs, setting, name, caches.store()
@@ -44,7 +44,7 @@ class TraceCache:
         except aot_cache.NotCacheable as reason:
             log.debug("%s is not kept for a restart: %s", self._name, reason)
             return None
-        # Reports name these, and `keep` and `recompute` match them.
+        # The key covers where each node came from, since reports name that, and `keep` and `recompute` match it.
         graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
         nodes = (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
         origins = [(module_path(node), node.stack_trace, node.meta.get("custom")) for node in nodes]
@@ -53,7 +53,7 @@ class TraceCache:
         return _digest((key, origins, options, facts, sorted(parameter_positions(module, self._inputs))))
 
     def read(self) -> tuple[Program, Any] | None:
-        """Return the program, and all that AOTAutograd runs around it."""
+        """Return the program and the code that AOTAutograd runs around it, or None if no usable entry is cached."""
         found = self._store.read("trace of a graph", self._key, pickle.loads) if self._store and self._key else None
         try:
             kept = found and aot_cache.assume(found[0], self._inputs) and pickling.loads(found[1])

@@ -1,4 +1,4 @@
-"""Runs each pass of a schedule as a CUDA graph."""
+"""Runs the forward and the backward of a schedule as CUDA graphs."""
 
 from collections.abc import Callable, Container
 from dataclasses import replace
@@ -21,7 +21,10 @@ NOT_CAPTURED = "It does not run as a CUDA graph, because {}."
 
 
 def why_not_captured(program: Program) -> str | None:
-    """A scalar on the CPU is no obstacle if it is an input, or is made from one, since it can be moved to the GPU."""
+    """Return the reason why a program cannot run as a CUDA graph, or None if it can.
+
+    A scalar on the CPU is no obstacle if it is an input, or is made from one, since it can be moved to the GPU.
+    """
     graph, device = program.joint.graph, program.torch_device
     if device.type != "cuda":
         return "it is not on a GPU"
@@ -45,9 +48,10 @@ def why_not_captured(program: Program) -> str | None:
 
 
 def linker(program: Program, static: Container[int]) -> Callable[[LoweredGraph, Plan, Conditions], Schedule]:
-    """Return what links the program's plans. One that offloads runs as it is, since a transfer must not be captured.
+    """Return a function that turns a plan of the program into a schedule that runs as CUDA graphs.
 
-    The arguments at the `static` positions keep their addresses.
+    A plan that offloads runs uncaptured, since a transfer must not be captured. The arguments at the `static` positions
+    keep their addresses from call to call.
     """
     captured: dict[object, Schedule] = {}
 

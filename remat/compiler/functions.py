@@ -20,11 +20,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("remat")
 
-MOST_SIZES = 1024  # A function remembers this many sets of sizes, which data can make endless.
+# A function remembers at most this many sets of sizes, since sizes that depend on data can vary without end.
+MOST_SIZES = 1024
 
 
 class Function(dict[tuple[int, ...], Boxed]):
-    """Maps the values of its symbols to code that holds for them. It compiles again if none does."""
+    """A dict from the values of a function's symbolic sizes to compiled code that is valid for them.
+
+    A lookup compiles the function again if none of its code is valid for those values.
+    """
 
     def __init__(self, module: fx.GraphModule, config: dict[str, Any], owns_outputs: bool) -> None:
         """With `owns_outputs`, each output has to have memory of its own, since a schedule may write over it."""
@@ -54,7 +58,7 @@ class Function(dict[tuple[int, ...], Boxed]):
 
     @property
     def may_be_written_over(self) -> set[int]:
-        """These are positions among its operands. Schedules rely on them at every size."""
+        """Return the positions of the operands that the result may be written over. This holds at every size."""
         return {position - len(self.symbols) for position in self._compiled[0].allocations.may_be_written_over}
 
     def __missing__(self, values: tuple[int, ...]) -> Boxed:
@@ -68,7 +72,7 @@ class Function(dict[tuple[int, ...], Boxed]):
         return self.setdefault(values, run)
 
     def peak_bytes(self, sizes: Sizes, allocation: Callable[[int, str], int]) -> int:
-        """Return the most that its code holds at once. `allocation` rounds a request on a type of device."""
+        """Return the most bytes that the code holds at once. `allocation` rounds a request for a type of device."""
         scope = {"inputs": self._values(sizes), "math": math, "torch": torch}
         live: dict[int, int] = {}
         peak = 0
@@ -96,10 +100,10 @@ def _with_own_outputs(run: Boxed, positions: list[int]) -> Boxed:
 
 
 class Functions:
-    """Holds those of one graph, in all its tilings."""
+    """The compiled functions of one graph, which all of its tilings share."""
 
     def __init__(self, config: dict[str, Any] | None) -> None:
-        self.config = config  # This is Inductor's. With None, every op is called as it is.
+        self.config = config  # This is Inductor's configuration. If it is None, every op is called uncompiled.
         self._by_content: dict[Hashable, Function] = {}
 
     def __reduce__(self) -> tuple[type, tuple[None]]:

@@ -1,4 +1,4 @@
-"""The profile of the device that a live step runs on."""
+"""Finds the profile of the device that a live step runs on."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from remat.plan.graph import Unit
 
 
 def profile_of(device: torch.device) -> Device:
-    """Refuses a device whose allocator, generators and kernels remat has no model of."""
+    """Return a device's profile, and refuse one whose allocator, generators and kernels remat has no model of."""
     if device.type == "cpu":
         return DEVICES["cpu"]
     if device.type != "cuda" or torch.version.hip:
@@ -31,6 +31,6 @@ def with_torchs_settings(gpu: Device) -> Device:
 
 
 def unknown_card(device: torch.device) -> str | None:
-    """Its name, if it has no profile."""
+    """Return the device's name if remat has no profile of it, and otherwise None."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return None if name == "cpu" or profile_named(name) else name

@@ -24,19 +24,23 @@ log = logging.getLogger("remat.schedules")
 
 @dataclass
 class _Line:
-    """One instruction. A variable is deleted after the last that reads it."""
+    """One instruction of the generated code. A variable is deleted after the last line that reads it."""
 
     reads: set[str]
     writes: set[str]
     code: list[str] = field(default_factory=list)
-    kernel: tuple[int, bool] | None = None  # This is its op, and whether that keeps a generator's state.
+    # If the line runs a kernel, this has its op's index, and whether the op saves or replays a generator's state.
+    kernel: tuple[int, bool] | None = None
     may_overwrite: Mapping[str, int] = field(default_factory=dict)
 
 
 def link(
     kernels: Kernels, graph: Graph, schedule: Sequence[Instruction], loops: Mapping[str, Any], offload_to: str
 ) -> Schedule:
-    """`graph` may be at any sizes, and has no gradient released. `loops` has what runs each loop over tiles."""
+    """Return a plan's schedule as Python functions.
+
+    `graph` may be at any sizes, and must have no gradient released. `loops` has the callable for each loop over tiles.
+    """
     return _Linker(kernels, graph, schedule, loops, offload_to).linked()
 
 
@@ -50,7 +54,7 @@ class _Linker:
         self.outputs, self.gradients = (
             results(self.lowering.joint.graph)[part] for part in (slice(count), slice(count, None))
         )
-        # The caller has these values, or gets them.
+        # The caller can see these values, because the graph returns them or writes to them.
         self.known = {*self._values_in(self.outputs), *(value for op in graph.ops for value in op.mutates)}
         self.originals = self.known | {n for n, value in enumerate(graph.values) if value.kind is Kind.INPUT}
         self.replayed = {subject for action, subject in schedule if action is Action.SAVE_STATE}
@@ -116,7 +120,7 @@ class _Linker:
     def _body(
         self, lines: Sequence[_Line], at_the_end: set[str], in_backward: bool, kept: set[str]
     ) -> tuple[list[str], set[str]]:
-        """Return the code, and the variables that it needs. It does not write over the `kept` ones."""
+        """Return the code for these lines, and the variables that it needs. It writes over none of those in `kept`."""
         live, endings = set(at_the_end), []
         for line in reversed(lines):
             endings.append((line.reads | line.writes) - live)
@@ -166,7 +170,8 @@ class _Linker:
         start += [f"o{value} = v{value}" for value in sorted(self.known) if self.nodes[value].op == "placeholder"]
         tensors = [n for n, name in enumerate(saved) if self._is_for_autograd(name)]
         shared = [n for n in tensors if saved[n] in self.shared]
-        # An output is about to refer to the call's autograd node, which refers to what is saved.
+        # An output is about to refer to the call's autograd node, which refers to what is saved. So a saved output is
+        # detached, to avoid a cycle.
         outputs = {saved[n] for n in shared if self.nodes[int(saved[n][1:])].op != "placeholder"}
         kept = ", ".join(f"{name}.detach()" if name in outputs else name for name in names)
         end = f"return [{', '.join(self._returned(self.outputs, 'o'))}], [{kept}]"
@@ -183,7 +188,10 @@ class _Linker:
         )
 
     def _is_for_autograd(self, name: str) -> bool:
-        """A custom Function may keep an input as an attribute, where autograd neither sees nor checks it."""
+        """Return whether a saved value has to go through autograd's hooks and version checks.
+
+        A custom Function may keep an input as an attribute, where autograd neither sees nor checks it.
+        """
         if not name.startswith("v"):
             return True
         node = self.nodes[int(name[1:])]
@@ -228,7 +236,10 @@ class _Linker:
         )
 
     def _finished(self) -> dict[int, list[int]]:
-        """Return the positions of the gradients that may leave after each line. A hook may update their parameters."""
+        """Return the positions of the gradients that may leave after each line of the backward.
+
+        A hook may update a parameter, so its gradient waits until the last line that uses that parameter.
+        """
         last = {name: time for time, line in enumerate(self.backward) for name in (*line.reads, *line.writes)}
         found: dict[int, list[int]] = {}
         for position, gradient in enumerate(self.gradients):

@@ -1,4 +1,7 @@
-"""A loop in a given number of tiles: its bodies are planned as any graph is, and it takes what they take."""
+"""Costs and compiles a loop over a given number of tiles.
+
+The loop's bodies are planned like any other graph, and the loop takes the time and the memory that they take.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -27,7 +30,7 @@ from remat.util.recent import Recent
 
 class _BodyKernels(NamedTuple):
     works: tuple[Work, ...]
-    heaviest: str  # the target of one
+    heaviest: str  # This is the target of the op that does the most work.
 
     @property
     def flops(self) -> int:
@@ -37,7 +40,7 @@ class _BodyKernels(NamedTuple):
 class _BodyCost(NamedTuple):
     workspace: int
     own: _BodyKernels
-    repeated: _BodyKernels  # of the forward, in a loop of the backward
+    repeated: _BodyKernels  # These are the kernels of the forward that a loop of the backward runs again.
 
 
 class _PlannedBody:
@@ -63,10 +66,14 @@ class TiledLoop(LoweredLoop):
         self._functions = functions
         self._planned: dict[Tile, _PlannedBody] = {}
         self._costs: Recent[object, _BodyCost] = Recent(SIZES_KEPT)
-        self._runners: dict[str, tuple[TiledLoop, TileLoop]] = {}  # by the layouts of the inputs
+        self._runners: dict[str, tuple[TiledLoop, TileLoop]] = {}  # Each is found by the strides of the loop's inputs.
 
     def _bodies(self, divides: bool = False) -> Mapping[TilePosition, _PlannedBody]:
-        """Each takes long to trace at symbolic sizes, and most numbers of tiles are only costed."""
+        """Return the body for each position of a tile, and trace any that is new.
+
+        A body takes long to trace at symbolic sizes, and most numbers of tiles are only costed, so none is traced
+        early.
+        """
         tiles, on_cpu = self._template.tiles(self._layout.count, divides), self._facts.device.type == "cpu"
         for tile in tiles.values():
             if tile not in self._planned:
@@ -102,7 +109,10 @@ class TiledLoop(LoweredLoop):
         )
 
     def runner(self, sizes: Sizes, inputs: list[Any]) -> TileLoop:
-        """The inputs may have other strides than were traced, as when one zero stands in for a gradient."""
+        """Return the loop, compiled for the strides of these inputs.
+
+        They may differ from the traced strides, as when one broadcast zero stands in for a gradient.
+        """
         inputs = inputs[: len(self._layout.inputs)]
         if (key := str([tensor.stride() for tensor in inputs])) not in self._runners:
             template, loop = self._template.for_inputs(inputs), self

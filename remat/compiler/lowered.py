@@ -28,12 +28,13 @@ SCHEDULES_KEPT = 128
 
 
 class Conditions(NamedTuple):
-    """What the memory of one call depends on, beside its plan."""
+    """What the memory of one call depends on, apart from its plan."""
 
     sizes: Sizes
     released: frozenset[int] = frozenset()  # The gradients of the arguments at these positions are freed as they leave.
-    retained: bool = False  # Its backward frees no saved value.
-    absent_tangents: frozenset[str] = frozenset()  # The loss does not use their outputs.
+    retained: bool = False  # The call's backward frees no saved value.
+    # These are the names of the tangents whose outputs the loss does not use.
+    absent_tangents: frozenset[str] = frozenset()
     is_alone: bool = False  # Nothing runs between its forward and its backward.
 
 
@@ -45,7 +46,7 @@ class FusedGraph:
         ops = self.lowering.at(facts.workspaces.hints)
         self.kernels = choose_kernels(ops, facts.device) if facts.workspaces.inductor else unfused(ops)
         check_inlined(ops, (index for kernel in self.kernels if kernel.backward for index in kernel.inlined))
-        self.structure = fuse(ops, self.kernels)  # What refers to what in it is the same at any sizes.
+        self.structure = fuse(ops, self.kernels)  # Which op reads and writes which value here is the same at any sizes.
         self._code: dict[frozenset[str], Kernels] = {}
         self._graphs: Recent[object, Graph] = Recent(SIZES_KEPT)
 
@@ -56,7 +57,7 @@ class FusedGraph:
         return absent_tangents in self._code
 
     def code(self, sizes: Sizes, absent_tangents: frozenset[str] = frozenset()) -> Kernels:
-        """The first call compiles its functions, and tunes them for these sizes."""
+        """Return the code of the graph's kernels. The first call compiles their functions, tuned for these sizes."""
         if absent_tangents not in self._code:
             kernels = Kernels(self.lowering, self.kernels, self.structure.ops, self.functions, absent_tangents)
             kernels.compile(sizes)
@@ -64,7 +65,10 @@ class FusedGraph:
         return self._code[absent_tangents]
 
     def at(self, sizes: Sizes, absent_tangents: frozenset[str] = frozenset()) -> Graph:
-        """Until its functions are compiled, they are taken to allocate nothing but their results."""
+        """Return the planner's graph at these sizes.
+
+        Until the functions are compiled, they are assumed to allocate nothing but their results.
+        """
         facts, code = self.lowering.facts, self._code.get(absent_tangents)
 
         def lowered() -> Graph:
@@ -77,29 +81,33 @@ class FusedGraph:
 
 
 class LoweredLoop:
-    """What a lowered graph needs of a loop over tiles."""
+    """The interface that a lowered graph needs from a loop over tiles."""
 
     def costed(self, op: Op, sizes: Sizes) -> Op:
-        """Return the loop's op, or the one that stands for what it computes again, with the work and memory of that."""
+        """Return `op` with its work and memory. It is the loop, or stands for the work that the loop repeats."""
         raise NotImplementedError
 
     def runner(self, sizes: Sizes, inputs: list[Any]) -> Any:
-        """Compile its bodies for inputs that are laid out like these, and return the `TileLoop` that runs them."""
+        """Compile the loop's bodies for inputs laid out like these, and return the `TileLoop` that runs them."""
         raise NotImplementedError
 
 
 @dataclass(eq=False)
 class LoweredGraph:
+    """One variant of a program, untiled or with given numbers of tiles, and the code for its plans."""
+
     fused: FusedGraph
     offload_to: str
-    number: int = 0  # of its variants
+    number: int = 0  # This numbers it among its program's variants, of which 0 is the untiled one.
     tiles: tuple[str, ...] = ()
-    loops: Mapping[str, LoweredLoop] = field(default_factory=dict)  # by the names of their ops
-    finest: "LoweredGraph | None" = None  # of those that share its `fused`, if that is another
+    loops: Mapping[str, LoweredLoop] = field(default_factory=dict)  # Each loop is found by the name of its op.
+    # This is the variant with the most tiles among those that share its `fused`, or None if it is that variant itself.
+    finest: "LoweredGraph | None" = None
     _variants: Recent[object, Variant] = field(default_factory=lambda: Recent(SIZES_KEPT))
     # For a graph that is retained and one that is not, these are the variants whose search serves the other sizes.
     _searched: dict[bool, tuple[Sizes, Variant]] = field(default_factory=dict)
-    segments: Recent[object, Any] = field(default_factory=lambda: Recent(SCHEDULES_KEPT))  # by the schedule
+    # This has the groups in which gradients leave the backward, for each schedule.
+    segments: Recent[object, Any] = field(default_factory=lambda: Recent(SCHEDULES_KEPT))
     _runners: dict[frozenset[str], dict[str, Any]] = field(default_factory=dict)
     _schedules: Recent[object, Schedule] = field(default_factory=lambda: Recent(SCHEDULES_KEPT))
 
@@ -108,7 +116,7 @@ class LoweredGraph:
         return self.fused.lowering
 
     def at(self, conditions: Conditions, plan: Plan | None = None) -> Variant:
-        """Return it with the gradients released that the conditions name, as far as `plan` allows."""
+        """Return the planner's variant, with the gradients released that the conditions name, if `plan` allows."""
         return self._kept(conditions).releasing(self.values_of(conditions.released), plan)
 
     def _kept(self, conditions: Conditions) -> Variant:
@@ -133,7 +141,7 @@ class LoweredGraph:
         return self._variants.get((sizes, retained, absent), variant)
 
     def forget_costs(self, search_again_at: Sizes | None = None) -> None:
-        """Workspaces have changed. A search at the given sizes is repeated, and any other keeps its schedules."""
+        """Drop the costs, since workspaces have changed. Only a search made at `search_again_at` is repeated."""
         self._variants.clear()
         self._searched = {key: found for key, found in self._searched.items() if found[0] != search_again_at}
 
@@ -146,12 +154,12 @@ class LoweredGraph:
         return frozenset(self.lowering.value_of[node] for node in inputs if aot.input_position(node) in positions)
 
     def positions_of(self, gradients: Container[int]) -> list[int]:
-        """Among the backward's results, of these values."""
+        """Return the positions of these gradient values among the backward's results."""
         found = gradients_of(self.lowering.joint, self.lowering.facts.num_fwd_outputs).items()
         return [position for position, (_, n) in found if self.lowering.value_of.get(storage_root(n)) in gradients]
 
     def compile(self, conditions: Conditions) -> bool:
-        """Compile the functions that its plans call. Return whether any was new, and so may change their memory."""
+        """Compile the functions that its plans call. Return whether any was new, which may change the plans' memory."""
         sizes, absent = conditions.sizes, conditions.absent_tangents
         if absent in self._runners:
             return False

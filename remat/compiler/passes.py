@@ -36,7 +36,7 @@ LINTS = False  # The tests set this, to check each graph after each pass.
 
 
 class DynamoContext(NamedTuple):
-    """What a pass over the forward, as Dynamo has traced it, may read beside that graph."""
+    """What a pass over Dynamo's forward graph may read, apart from that graph."""
 
     model: nn.Module | None
     callers: list[nn.Module]
@@ -44,7 +44,7 @@ class DynamoContext(NamedTuple):
 
 
 class JointContext(NamedTuple):
-    """What a pass over the forward and the backward, as AOTAutograd has traced them, may read beside that graph."""
+    """What a pass over AOTAutograd's joint graph may read, apart from that graph."""
 
     num_fwd_outputs: int
     setting: Setting

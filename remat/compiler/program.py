@@ -44,15 +44,15 @@ from remat.runtime.embedding import ADD_ROWS
 from remat.runtime.loops import LOOP
 from remat.runtime.transfers import check_destination
 
-WORTH_EXPLAINING = 1 / 8  # of the peak, for a value that is not tiled
-# Calls whose activations differ by this factor have their own search and their own tilings. Others share them.
+WORTH_EXPLAINING = 1 / 8  # A report explains why a value is not tiled only if it takes at least this share of the peak.
+# Calls whose activations differ in bytes by this factor get their own search and tilings. Closer ones may share them.
 MAGNITUDE = 4
 
 stored.find_store = caches.store
 
 
 class Program:
-    """Its sizes may be symbolic, and `candidates` fixes them."""
+    """A joint graph after the passes. Its sizes may be symbolic, and `candidates` gives its plans at real ones."""
 
     def __init__(self, joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> None:
         self.joint, self.num_fwd_outputs, self.setting = joint, num_fwd_outputs, setting
@@ -66,7 +66,7 @@ class Program:
         self._check_destination()
         self.pure = {name_of_op(name) for name in setting.options.pure}
         if joint.graph.find_nodes(op="call_function", target=ADD_ROWS):
-            self.pure.add(op_name(ADD_ROWS))  # it needs no order among effects, and its workspace is known
+            self.pure.add(op_name(ADD_ROWS))  # This op needs no order among effects, and its workspace is known.
         self.custom_ops = {called_op(node) for node in joint.graph.nodes if is_unknown(node, ())}
         self.triton_kernels = {called_op(node) for node in joint.graph.nodes if is_triton_kernel(node)}
         self.likely_unused = frozenset(likely_unused(joint, self.hints))  # These are the names of tangents.
@@ -75,7 +75,7 @@ class Program:
         self._legality, self.overrides = self._find_restrictions(joint)
         self.functions = Functions(setting.config)
         self.untiled = self.fused(joint, self._legality, self.overrides.of)
-        self._untiled: dict[int, LoweredGraph] = {}  # by the magnitude of the sizes
+        self._untiled: dict[int, LoweredGraph] = {}  # Each magnitude of sizes has its own.
         self._variants: dict[tuple[int, bool], Variants] = {}
 
     def _find_symbols(self) -> None:
@@ -88,13 +88,13 @@ class Program:
         hidden = self.setting.hidden_sizes
         self.symbols = [replace(symbol, hint=hidden.get(symbol.expr, symbol.hint)) for symbol in symbols_of(values)]
         self.ranges = Ranges(self.symbols, tensors, count_limits(graphs))
-        self.hints = self.ranges.hints  # the sizes of the call that was traced
+        self.hints = self.ranges.hints  # These are the sizes of the call that was traced.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"setting": None, "_untiled": {}, "_variants": {}}
 
     def resume(self, setting: Setting) -> bool:
-        """For one from the cache, which was made in an equal setting. Returns whether it holds on this machine."""
+        """Give a cached program a setting equal to its first one. Return whether it is valid on this machine."""
         self.setting, self.functions.config = setting, setting.config
         self._check_destination()
         return self.device == (setting.device or profile_of(self.torch_device)) and self.workspaces.are_unchanged()
@@ -108,7 +108,7 @@ class Program:
         return any(symbol.is_size for symbol in self.symbols)
 
     def tangent_bytes(self, sizes: Sizes, names: frozenset[str] | None = None) -> int:
-        """Return the bytes of the gradients of its outputs, or of the named ones."""
+        """Return the bytes of the gradients of the graph's outputs, or only of the named tangents."""
         tangents = (node for node in tangents_of(self.joint.graph) if names is None or node.name in names)
         return sum(sizes.span_bytes(val(node)) for node in tangents)
 
@@ -211,11 +211,11 @@ class Variants:
 
     def __init__(self, program: Program, untiled: LoweredGraph, conditions: Conditions) -> None:
         self._program, self.sizes, self._is_alone = program, conditions.sizes, conditions.is_alone
-        self.so_far = [untiled]  # by their numbers
+        self.so_far = [untiled]  # A variant's number is its index here.
         self._tilings: Tilings | None = None
 
     def _scheme_of(self, number: int) -> Scheme | None:
-        """That a tiled variant belongs to; None past the last."""
+        """Return the tiling scheme of the variant with this number, or None if there is no such variant."""
         program = self._program
         if program.setting.options.tile and not self._tilings:
             keep, count = program.setting.options.keep, program.num_fwd_outputs
@@ -231,7 +231,7 @@ class Variants:
         return next(islice((scheme for scheme in schemes for _ in scheme.counts), number - 1, None), None)
 
     def _lower_more(self) -> bool:
-        """Adds the tilings of the next scheme, if there is one."""
+        """Add a variant for each tiling of the next scheme, and return whether there was one."""
         start, program = time.perf_counter(), self._program
         if not (scheme := self._scheme_of(len(self.so_far))) or not self._tilings:
             return False
@@ -265,17 +265,20 @@ class Variants:
         return Candidates(variant, partial(self._added_seconds, conditions.sizes), self._program.device)
 
     def _added_seconds(self, sizes: Sizes, number: int) -> float:
-        """A tiled variant takes no less than this beyond the baseline: its repeated products, at the nominal rate."""
+        """Return a lower bound on the time that a tiled variant adds: its repeated products, at the nominal rate."""
         scheme, device = self._scheme_of(number), self._program.device
         return sum(work.least_seconds(node, sizes, device) for node in scheme.repeated()) if scheme else 0.0
 
     def left_whole(self, peak: int) -> list[str]:
-        """What keeps the values that weigh on this peak from being tiled, if a budget has called for tiles."""
+        """Return the reasons why values that are large beside this peak are not tiled, if tiles were looked for."""
         return self._tilings.obstacles(peak * WORTH_EXPLAINING) if self._tilings else []
 
 
 def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setting) -> tuple[fx.GraphModule, ...]:
-    """The body of a nested region saves what is fastest. The graph around it decides whether to run it again."""
+    """Return the forward and the backward of a nested region's body, under the fastest plan.
+
+    The graph around the region decides whether to run it again.
+    """
     assert aot.is_nested_region(joint)
     program = Program(joint, num_fwd_outputs, replace(setting, config=None))
     conditions = Conditions(program.hints)
@@ -283,7 +286,7 @@ def partition_region(joint: fx.GraphModule, num_fwd_outputs: int, setting: Setti
 
 
 def unmet_overrides(programs: list[Program]) -> list[str]:
-    """Warnings of what the options ask for, and none of a step's graphs does."""
+    """Return a warning for each `keep`, `recompute` or `pure` option that a step's graphs do not honour."""
     overrides = [program.overrides for program in programs]
     matched = set().union(*(found.matched for found in overrides))
     unmatched = [

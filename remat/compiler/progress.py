@@ -8,16 +8,17 @@ from contextlib import contextmanager, nullcontext
 
 import torch.distributed as dist
 
-QUIET_SECONDS = 3.0  # of compiling, in all, before anything is shown
+QUIET_SECONDS = 3.0  # Nothing is shown until compiling has taken this long in all.
 
 
 class Progress:
-    """Of the graphs that share a budget. It writes to standard error, and only on the first rank."""
+    """The progress line of the graphs that share a budget. It goes to standard error, and only on the first rank."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled, self._seconds = enabled, 0.0
-        self.phase = ""  # what is being done to the graph
-        self.result: Callable[[], str] | None = None  # gives a line that stays on the screen, if anything was shown
+        self.phase = ""  # This says what is being done to the graph.
+        # This returns a line that stays on the screen afterwards, if any progress was shown.
+        self.result: Callable[[], str] | None = None
 
     @contextmanager
     def compiling(self, name: str, phase: str) -> Iterator[None]:
@@ -29,7 +30,7 @@ class Progress:
             with self._shown(name) if is_wanted else nullcontext():
                 yield
         finally:
-            self.result = None  # it refers to the graph
+            self.result = None  # The callable would keep the graph alive.
 
     @contextmanager
     def _shown(self, name: str) -> Iterator[None]:

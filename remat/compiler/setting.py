@@ -19,9 +19,13 @@ class Setting:
     is_parameter: Callable[[fx.Node], bool] = field(repr=False)
     replay: Callable[[torch.device], Replay] = field(default=lambda device: Replay(), repr=False)
     config: dict[str, Any] | None = field(default=None, repr=False)  # Inductor compiles the functions with this.
-    shared_inputs: tuple[int, ...] = ()  # the positions of arguments that many calls get, and that none should copy
-    # Why no gradient can be handed over before the backward ends, whatever the graph is.
+    # Many calls are given the arguments at these positions, so none of them should make a copy.
+    shared_inputs: tuple[int, ...] = ()
+    # If this is set, it is the reason why no gradient can be handed over before the backward ends, whatever the graph
+    # is.
     why_at_the_end: str | None = "it is not compiled by remat's backend"
-    run_ops: bool = True  # to measure their workspaces
-    device: Device | None = None  # to plan for, if not the one that the tensors are on
-    hidden_sizes: Mapping[Any, int] = field(default_factory=dict)  # of this call's inputs, where a symbol has no hint
+    run_ops: bool = True  # Ops may be run, to measure their workspaces.
+    # If this is set, plans are made for it, and not for the device that the tensors are on.
+    device: Device | None = None
+    # This has the traced call's input sizes for the symbols that have no hint.
+    hidden_sizes: Mapping[Any, int] = field(default_factory=dict)

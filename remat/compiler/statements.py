@@ -40,8 +40,8 @@ from remat.runtime.loops import LOOP
 
 class Statements(NamedTuple):
     lines: list[str]
-    binds: frozenset[sympy.Symbol]  # These are the sizes that it finds.
-    needs: frozenset[sympy.Symbol]  # Earlier statements have to have found these.
+    binds: frozenset[sympy.Symbol]  # These statements assign these sizes.
+    needs: frozenset[sympy.Symbol]  # Earlier statements must have assigned these sizes.
 
 
 class _CompiledKernel(NamedTuple):
@@ -61,7 +61,7 @@ class Kernels:
         functions: Functions,
         absent_tangents: Collection[str],
     ) -> None:
-        """`ops` are the planner's, one for each kernel, at any sizes."""
+        """`ops` has the planner's op for each kernel, and may be at any sizes."""
         self.lowering, self._kernels, self.ops, self._functions = lowering, kernels, ops, functions
         self.given = as_broadcast_zeros(lowering.joint.graph, set(absent_tangents))
         self.check_dtypes = cache(self._check_dtypes)
@@ -77,7 +77,7 @@ class Kernels:
         self.statements, self.weights = cache(self._statements), cache(self._weights)
 
     def root(self, index: int) -> fx.Node | None:
-        """Return None for the two ops that stand for autograd's own work."""
+        """Return the kernel's last node, or None for the two ops that stand for autograd's own work."""
         return self.lowering.op_nodes[self._kernels[index].members[-1]]
 
     def _members(self, index: int) -> list[fx.Node]:
@@ -155,7 +155,10 @@ class Kernels:
                 self._dtypes.check(node, note)
 
     def _statements(self, index: int, in_backward: bool, keeps_state: bool, dying: tuple[int, ...]) -> Statements:
-        """`keeps_state` has a random op save or replay its generator's state. It may write over the `dying` inputs."""
+        """Return the statements that run a kernel, which may write over the `dying` inputs.
+
+        With `keeps_state`, a random op saves its generator's state, or replays it.
+        """
         op, root, nodes = self.ops[index], self.root(index), self.lowering.value_nodes
         assert root
         variables = {nodes[value]: f"v{value}" for value in op.inputs} | {nodes[v]: f"o{v}" for v in op.mutates}
@@ -238,7 +241,10 @@ class Kernels:
         return [*lines, *(f"{name} = result{_path(node)}" for node, name in results.items()), "del result"]
 
     def _views(self, call: fx.Node, variables: Mapping[fx.Node, str]) -> dict[fx.Node, str]:
-        """Under Inductor each value has its traced strides, so one quick call can stand for a chain of views."""
+        """Return code that makes each of a call's operands that is a view with a single quick call.
+
+        Under Inductor each value has its traced strides, so that call can stand for a whole chain of views.
+        """
         if self._functions.config is None or written_arguments(call):
             return {}
         found, printer = {}, self.printer
@@ -258,7 +264,10 @@ class Kernels:
         return found
 
     def _conformed(self, root: fx.Node, node: fx.Node, name: str, found: Collection[sympy.Symbol]) -> list[str]:
-        """Compiled functions rely on the traced strides, from which some kernels depart."""
+        """Return the statement, if one is needed, that gives a result its traced strides.
+
+        Compiled functions rely on those strides, and some kernels return others.
+        """
         tensor = val(node)
         if (
             self._functions.config is None
