@@ -50,7 +50,7 @@ from remat.runtime.loops import LOOP
 from remat.runtime.products import IN_PLACE, SCALE
 from remat.runtime.writes import COMPACT
 
-SMALLEST_OFFLOAD = 2**16  # bytes; below this a transfer costs its latency and saves little
+SMALLEST_OFFLOAD = 2**16  # A transfer of fewer bytes than this costs its latency and saves little.
 
 
 @dataclass(frozen=True)
@@ -62,20 +62,21 @@ class Facts:
     overrides: dict[fx.Node, Override]
     workspaces: Workspaces
     device: Device
-    device_type: str  # only tensors on this type of device count against the budget
+    device_type: str  # Only tensors on this type of device count against the budget.
     offload: bool = False
-    early: Mapping[fx.Node, list[fx.Node]] = field(default_factory=dict)  # gradients; see gradients.py
+    # Each gradient that can leave before the backward ends maps to the inputs that a hook may then update.
+    early: Mapping[fx.Node, list[fx.Node]] = field(default_factory=dict)
 
 
 class _OpCost(NamedTuple):
-    """What is the same for equal calls."""
+    """The facts about an op that are the same for all equal calls of it."""
 
     fusion: Fusion
     flops: int
     unit: Unit
     arithmetic: int
     ordered: bool
-    bytes_read: list[int]  # of each input
+    bytes_read: list[int]  # Each input has an entry.
 
 
 class Lowering:
@@ -89,7 +90,7 @@ class Lowering:
         self.copies = StorageCopies(joint.graph, facts.workspaces.inductor)
         self.value_nodes: list[fx.Node] = []
         self.value_of: dict[fx.Node, int] = {}
-        self._reads: dict[fx.Node, dict[int, None]] = {}  # the values behind each node, as an ordered set
+        self._reads: dict[fx.Node, dict[int, None]] = {}  # This has the values behind each node, as an ordered set.
         self._outputs: dict[fx.Node, list[int]] = {}
         for node in joint.graph.nodes:
             self._number(node)
@@ -123,7 +124,10 @@ class Lowering:
             self.value_nodes.append(node)
 
     def at(self, sizes: Sizes, absent_tangents: Container[str] = ()) -> Graph:
-        """A call is given one zero in place of each of the `absent_tangents`, whose outputs its loss does not use."""
+        """Return the planner's graph at these sizes.
+
+        Each of the `absent_tangents`, whose output the loss does not use, takes only the memory of a single zero.
+        """
         first_equal = self._first_equal
         costs = {node: self._cost(node, sizes) for node in dict.fromkeys(map(first_equal.__getitem__, self._outputs))}
         usages = {node: self.facts.workspaces.usage(node, sizes) for node in costs}
@@ -180,9 +184,10 @@ class Lowering:
         movable = facts.offload and kind not in (Kind.INPUT, Kind.OUTPUT) and _fills_its_storage(tensor, hints)
         stored = facts.legality.stored.get(node)
         if node in facts.legality.bans and any(user in facts.overrides for user in node.users):
-            stored = True  # inlined, it would bring its ban into the kernel that the user wants recomputed
+            # If it were inlined, the kernel that the user wants recomputed would be banned from that too.
+            stored = True
         if len(node.users) == 1 and all(map(self.scales_in_place, [node, *node.users])):
-            stored = False  # the search delays one op at a time, so the two must count as one
+            stored = False  # The search delays one op at a time, so the two must count as one.
         return Value(
             node.name,
             0,
@@ -281,7 +286,7 @@ class Lowering:
         return SCALE if in_backward(node) and not in_backward(node.all_input_nodes[0]) else IN_PLACE[node.target]
 
     def scales_in_place(self, node: fx.Node) -> bool:
-        """Inductor writes over a saved value by itself."""
+        """Return whether an op that scales a gradient can do so in place. Inductor arranges that by itself."""
         if not node.meta.get(SCALES) or self.facts.workspaces.inductor:
             return False
         gradient = node.all_input_nodes[0]
@@ -297,7 +302,7 @@ class Lowering:
         A kernel may write over such an input if their dtypes are equal too, whatever casts lie in between.
         """
         if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")) or self.scales_in_place(node):
-            return tuple(self._reads[node.all_input_nodes[0]])  # it returns its input
+            return tuple(self._reads[node.all_input_nodes[0]])  # The op returns its input.
         if is_triton_kernel(node):
             roots = [storage_root(leaf) for leaf in tree_leaves(node.kwargs) if isinstance(leaf, fx.Node)]
             written = map(storage_root, written_tensors(node))
@@ -314,8 +319,10 @@ class Lowering:
         return tuple(value for value, same in aligned.items() if same)
 
     def _is_own(self, root: fx.Node) -> bool:
-        """Return whether only the graph can refer to this memory. A custom op may keep a tensor or return one that it
-        keeps, a body may return its input, and a collective reads its input until it is waited for.
+        """Return whether only the graph can refer to this memory.
+
+        A custom op may keep a tensor or return one that it keeps, a body may return its input, and a collective reads
+        its input until it is waited for.
         """
 
         def lets_go(call: fx.Node) -> bool:
@@ -329,7 +336,7 @@ class Lowering:
         return is_new and all(lets_go(r) or op_name(r.target) == "aten.copy_" for r in readers(root))
 
     def delivery_bytes(self, sizes: Sizes, untraced_strides: Container[fx.Node] = ()) -> int:
-        """What autograd allocates to set `.grad`.
+        """Return the bytes that autograd allocates to set `.grad`.
 
         It copies a gradient that something else holds, or whose strides are not the parameter's. A copy that frees its
         source is transient, so only the largest of those counts.
@@ -372,7 +379,7 @@ def _elements(tensor: torch.Tensor) -> object:
 
 
 def is_held(tangent: fx.Node) -> bool:
-    """Whether it is live throughout the backward, as the gradient of a loss is: the caller holds that."""
+    """Return whether a tangent stays alive throughout the backward, as a loss's does because the caller holds it."""
     return val(tangent).ndim == 0 or not aot.TANGENTS_ARE_FREED
 
 
@@ -383,7 +390,7 @@ def _strides(tensor: torch.Tensor, sizes: Sizes) -> list[int] | None:
 
 
 def _with_untraced_strides(usages: dict[fx.Node, Usage], sizes: Sizes) -> set[fx.Node]:
-    """The ops whose kernels lay out a result otherwise than tracing did, and the elementwise ops that pass that on."""
+    """Return the ops whose real results have other strides than were traced, and elementwise ops that pass them on."""
     found: set[fx.Node] = set()
     for node, usage in usages.items():
         differs = any(

@@ -1,4 +1,4 @@
-"""The workspace of an op that cannot be run, from how the libraries work."""
+"""Estimates the workspace of an op that cannot be run, from how its library's kernel works."""
 
 import math
 
@@ -15,17 +15,18 @@ from remat.passes.fx.nodes import is_tensor, tensors_involved, val
 from remat.passes.fx.sizes import Sizes
 from remat.runtime.embedding import ADD_ROWS
 
-ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows
+ATTENTION_BLOCK_ROWS = 128  # FlashAttention pads its accumulators to a multiple of this many rows.
 # For each index, `embedding_bag` finds its bag by a running sum. The backward also sorts the indices, with their bags.
 BAG_INTEGERS, BAG_BACKWARD_INTEGERS = 2, 5
-BAG_REQUESTS = 12  # On a GPU it makes at most this many lists, and the allocator may round each.
-BAG_SEGMENT = 10  # the most indices whose gradients a GPU sums at once
-BAG_MAX_MODE = 2  # its backward reads where each maximum came from, and not the indices
-ADD_ROWS_INTEGERS = 16  # for each token: a bound on its own sort's and on those inside the kernels that it calls
+BAG_REQUESTS = 12  # On a GPU `embedding_bag` makes at most this many lists, and the allocator may round each.
+BAG_SEGMENT = 10  # A GPU sums the gradients of at most this many indices at once.
+BAG_MAX_MODE = 2  # In this mode the backward reads where each maximum came from, and not the indices.
+# `add_rows` needs at most this many integers for each token, in its own sort and inside the kernels that it calls.
+ADD_ROWS_INTEGERS = 16
 
 
 def estimate(node: fx.Node, sizes: Sizes, for_a_gpu: bool = False) -> int:
-    """`for_a_gpu` says that fake CPU tensors stand for a GPU's, as they do offline."""
+    """Return an op's estimated workspace. With `for_a_gpu`, fake CPU tensors stand for a GPU's, as offline."""
     name = op_name(node.target)
     inputs = [val(other) for other in node.all_input_nodes if is_tensor(other)]
     on_cpu = not for_a_gpu and all(tensor.is_cpu for tensor in inputs[:1])
@@ -45,11 +46,11 @@ def estimate(node: fx.Node, sizes: Sizes, for_a_gpu: bool = False) -> int:
         return 0 if inputs[0].ndim != 4 or inputs[0].transpose(1, 2).is_contiguous() else sizes.span_bytes(inputs[0])
     if called_op(node) in FLASH_ATTENTION:
         return _flash_attention_bytes(node, sizes)
-    if name in GROUPED_PRODUCTS:  # each writes into its results
+    if name in GROUPED_PRODUCTS:  # These kernels write straight into their results.
         return 0
-    if name == PRODUCT_4BIT:  # it may dequantize the whole weight
+    if name == PRODUCT_4BIT:  # The kernel may dequantize the whole weight.
         return math.prod(named_arguments(node)["shapeB"]) * inputs[0].itemsize
-    if name == "bitsandbytes.int8_scaled_mm":  # its product is in int32 before it is scaled
+    if name == "bitsandbytes.int8_scaled_mm":  # Its product is in int32 before it is scaled.
         return sizes.elements(val(node)) * torch.int32.itemsize
     if node.target is ADD_ROWS:
         return add_rows_bytes(inputs[0], inputs[1], sizes)
@@ -60,7 +61,7 @@ def estimate(node: fx.Node, sizes: Sizes, for_a_gpu: bool = False) -> int:
     if adds_at_indices(node) and not on_cpu:
         return scatter_bytes(node, sizes)
     if name == "aten.masked_scatter" and not on_cpu:
-        # A running sum of the mask, which is made contiguous first, as is the source.
+        # The kernel takes a running sum of the mask, and first makes the mask and the source contiguous.
         source = val(named_arguments(node)["source"])
         return sizes.elements(val(node)) * (INDEX + 1) + _copy_bytes(source, sizes) * (not source.is_contiguous())
     sorts = name in ("aten.sort", "aten.multinomial")
@@ -74,7 +75,10 @@ def _copy_bytes(tensor: torch.Tensor, sizes: Sizes) -> int:
 
 
 def add_rows_bytes(table: torch.Tensor, rows: torch.Tensor, sizes: Sizes) -> int:
-    """A sum for each token. Beside them: first the rows made contiguous and a GPU's segments, then the rounded sums."""
+    """Return the workspace of `add_rows`, which holds a row of sums for each token.
+
+    Beside those it first holds the rows made contiguous and a GPU's segments, and later the rounded sums.
+    """
     width = sizes(table.size(1))
     tokens = sizes.elements(rows) // max(width, 1) + 1
     segments = 0 if rows.is_cpu else tokens + tokens // BAG_SEGMENT
@@ -84,7 +88,10 @@ def add_rows_bytes(table: torch.Tensor, rows: torch.Tensor, sizes: Sizes) -> int
 
 
 def _embedding_bag_bytes(node: fx.Node, sizes: Sizes, on_cpu: bool) -> int:
-    """Several integers for each index, and copies of what there is for each bag. The table is read where it is."""
+    """Return the workspace of `embedding_bag` or of its backward.
+
+    It needs several integers for each index, and copies of its other arguments. A contiguous table is read in place.
+    """
     arguments = {name: val(other) for name, other in named_arguments(node).items() if is_tensor(other)}
     table, indices = arguments.pop("weight", None), arguments.pop("indices")
     is_table_gradient = table is None
@@ -101,7 +108,7 @@ def _embedding_bag_bytes(node: fx.Node, sizes: Sizes, on_cpu: bool) -> int:
 
 
 def _flash_attention_bytes(node: fx.Node, sizes: Sizes) -> int:
-    """flash-attn's kernels are those that torch has, with the heads after the positions."""
+    """Return the workspace of a flash-attn kernel, which is torch's own with the heads after the positions."""
     arguments = arguments_of(node)
     if "dout" not in arguments:
         return 0
@@ -110,7 +117,11 @@ def _flash_attention_bytes(node: fx.Node, sizes: Sizes) -> int:
 
 
 def _gpu_attention_backward_bytes(query: torch.Tensor, key: torch.Tensor, sizes: Sizes) -> int:
-    """An fp32 accumulator for the query's gradient, a sum for each row, and a gradient for each grouped head."""
+    """Return the workspace of attention's backward on a GPU.
+
+    It has an fp32 accumulator for the query's gradient and a sum for each row. If heads share keys and values, it also
+    has their gradients for each head.
+    """
     *_, rows, width = shape = sizes.shape(query)
     padded_rows = math.prod(shape[:-2]) * math.ceil(rows / ATTENTION_BLOCK_ROWS) * ATTENTION_BLOCK_ROWS
     groups = math.prod(shape[:-2]) // max(math.prod(sizes.shape(key)[:-2]), 1)

@@ -1,6 +1,6 @@
-"""The workspace of the ops that select elements by a mask. It grows with the number selected, so it is bounded here.
+"""Bounds the workspace of the ops that select elements by a mask, which grows with the number selected.
 
-Measuring cannot do that: the other arguments of such an op must agree with its mask.
+Measuring cannot find that bound, since the other arguments of such an op must agree with its mask.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ def selects_by_mask(node: fx.Node) -> bool:
 
 
 def selection_bytes(node: fx.Node, sizes: Sizes) -> int:
-    """The workspace of an op that `selects_by_mask`, for the mask that needs the most."""
+    """Return the workspace of an op that `selects_by_mask`, for the mask that needs the most."""
     name, arguments = op_name(node.target), named_arguments(node)
     if name == "aten.nonzero_static":
         return _positions_bytes(mask := val(arguments["self"]), sizes.elements(mask), sizes)
@@ -46,7 +46,7 @@ def selection_bytes(node: fx.Node, sizes: Sizes) -> int:
         if index.dtype in MASK_DTYPES:
             total += _positions_bytes(index, selected, sizes)
         elif index.dtype is not torch.int64:
-            total += selected * INDEX  # it is widened after it is broadcast
+            total += selected * INDEX  # The index is widened to int64 after it is broadcast.
     if len(indices) > 1 and not indices[0].is_cpu:
         total += selected * INDEX * sum(index.ndim if index.dtype in MASK_DTYPES else 1 for index in indices)
     if arguments.get("accumulate") and not val(node).is_cpu:
@@ -60,7 +60,7 @@ def _indices(node: fx.Node) -> list[torch.Tensor]:
 
 
 def _only_fills(node: fx.Node) -> bool:
-    """`x[mask] = 0` runs as `masked_fill`, if the number is on the host."""
+    """Return whether an op is like `x[mask] = 0`, which runs as `masked_fill` if the number is on the host."""
     arguments = named_arguments(node)
     if "values" not in arguments or arguments["accumulate"] or len(_indices(node)) > 1:
         return False
@@ -69,13 +69,16 @@ def _only_fills(node: fx.Node) -> bool:
 
 
 def _positions_bytes(mask: torch.Tensor, selected: int, sizes: Sizes) -> int:
-    """Of what `nonzero` gives for it. A GPU first makes it contiguous."""
+    """Return the bytes that `nonzero` needs for a mask. On a GPU it first makes the mask contiguous."""
     copied = 0 if mask.is_cpu or mask.is_contiguous() else sizes.elements(mask) * mask.itemsize
     return min(selected, sizes.elements(mask)) * max(mask.ndim, 1) * INDEX + copied
 
 
 def _most_selected(node: fx.Node, sizes: Sizes) -> int:
-    """How many elements the indices can pick. Where a mask is the only one, the rows read or written tell."""
+    """Return the most elements that an op's indices can pick.
+
+    If a mask is the only index, the number of rows that the op reads or writes bounds that.
+    """
     arguments, indices = named_arguments(node), _indices(node)
     if len(indices) > 1:
         # A mask's positions broadcast against the last dimension of the other indices.

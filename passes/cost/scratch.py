@@ -24,25 +24,28 @@ from remat.passes.fx.libraries import DEQUANTIZATIONS, PURE_OPS, is_known_pure
 from remat.passes.fx.nodes import namespace, op_names, tensors_of
 from remat.runtime.embedding import ADD_ROWS
 
-# On a GPU, a kernel that rejects its input ruins the process's context. These reject zeros.
+# On a GPU, a kernel that rejects its input ruins the process's context. Ops with these words in their names reject
+# zeros.
 REJECTING_ZEROS = ("assert", "multinomial")
-# Its threads would all add at the one place that a grid of zeros points to. It has no workspace.
+# The threads of these ops would all add at the one place that a grid of zeros points to. They have no workspace.
 SAMPLING_BACKWARDS = op_names("grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward")
 POINTWISE_IN_STEPS = op_names("ldexp pow")  # Any other pointwise op is one kernel on a GPU, which casts as it reads.
 ATTENTION = "aten._scaled_dot_product_"
-QUANTIZED = ("bitsandbytes.", "torchao.")  # the integers that these take are packed numbers
+QUANTIZED = ("bitsandbytes.", "torchao.")  # The integers that these libraries' ops take are packed numbers.
 SEEDS = ("philox_seed", "philox_offset")
-# The integer arguments for which all zeros are valid. Kernels trust their offsets, lengths, pivots and seeds.
+# All zeros are valid for the integer arguments with these names. Kernels trust offsets, lengths, pivots and seeds.
 PLAIN_DATA = {"self", "input", "other", "a", "b", "mat2", "tensors", "src", "source", "value", "values", "exponent"}
 PLAIN_DATA |= {"min", "max", "index", "indices", "target", "elements", "test_elements", "boundaries", "sorted_sequence"}
-# What these allocate depends on their numbers: on how many differ, on a matrix's norm, or on whether it is singular.
+# What these ops allocate depends on their numbers: on how many differ, on a matrix's norm, or on its being singular.
 COMPARING, ON_MATRICES = ("unique", "isin"), ("linalg", "cholesky")
 VALUE_DEPENDENT = (*COMPARING, *ON_MATRICES, "multinomial")
-DIAGONAL = 64  # times a matrix's size; `matrix_exp` takes its longest path only for a large norm
+# A made-up matrix's diagonal is multiplied by this and by its size, since `matrix_exp` takes its longest path only for
+# a large norm.
+DIAGONAL = 64
 
 
 def takes_structured_integers(node: fx.Node) -> bool:
-    """Whether it takes integers such as offsets or lengths, for which zeros could crash its kernel."""
+    """Return whether an op takes integers such as offsets or lengths, for which zeros could crash its kernel."""
     if op_name(node.target).startswith(QUANTIZED) and op_name(node.target) in PURE_OPS:
         return False
     trusted = PLAIN_DATA.union(SEEDS) if op_name(node.target).startswith(ATTENTION) else PLAIN_DATA
@@ -67,12 +70,15 @@ def may_run(node: fx.Node, tensors: list[torch.Tensor], pure: Collection[str]) -
     inputs = [tensor for other in node.all_input_nodes for tensor in tensors_of(other)]
     takes_indices = not all(tensor.is_floating_point() or tensor.dtype is torch.bool for tensor in inputs)
     if takes_indices and (not is_torchs or any(statically_known_true(t.numel() == 0) for t in inputs)):
-        return False  # 0 may then be no valid index.
+        return False  # Even 0 may then be an invalid index.
     return _is_worth_running_on_a_gpu(node) if is_torchs else name in pure
 
 
 def _is_worth_running_on_a_gpu(node: fx.Node) -> bool:
-    """Matrix products need no measuring, since cuBLAS has one workspace for all its calls."""
+    """Return whether one of torch's ops is safe to run on a GPU's zeros, and may have a workspace there.
+
+    Matrix products need no measuring, since cuBLAS has one workspace for all its calls.
+    """
     name = op_name(node.target)
     if any(word in name for word in REJECTING_ZEROS) or name in SAMPLING_BACKWARDS or adds_at_indices(node):
         return False
@@ -81,19 +87,25 @@ def _is_worth_running_on_a_gpu(node: fx.Node) -> bool:
 
 
 class Contents(Enum):
+    """What a made-up tensor is filled with."""
+
     ZEROS = auto()
-    VARIED = auto()  # distinct numbers, or an all-true mask. Floats are in (0, 1), in case one is used as an index
-    MATRIX = auto()  # those with a heavy diagonal, so that it can be inverted and factored
+    # The numbers are distinct, or a mask is all true. Floats are in (0, 1), in case one is used as an index.
+    VARIED = auto()
+    MATRIX = auto()  # The numbers are varied and the diagonal is large, so that it can be inverted and factored.
 
 
 def depends_on_values(node: fx.Node, pure: Collection[str]) -> bool:
-    """Whether zeros may need less memory than other numbers. Of a custom op that is not known."""
+    """Return whether an op may need less memory for zeros than for other numbers, as any custom op may."""
     name = op_name(node.target)
     return name in pure or (namespace(node) == "aten" and any(word in name for word in VALUE_DEPENDENT))
 
 
 def varied_contents(node: fx.Node, argument: torch.Tensor) -> Contents:
-    """What is safe to give it other than zeros. Integers may be indices, except to the ops that only compare them."""
+    """Return the contents, other than zeros where that is safe, to give one argument of an op.
+
+    Integers stay zero since they may be indices, except for the ops that only compare them.
+    """
     name = op_name(node.target) if namespace(node) == "aten" else ""
     if argument.is_floating_point() or argument.is_complex():
         return Contents.MATRIX if any(word in name for word in ON_MATRICES) else Contents.VARIED
@@ -102,14 +114,14 @@ def varied_contents(node: fx.Node, argument: torch.Tensor) -> Contents:
 
 
 class Scratch(NamedTuple):
-    """Describes a made-up tensor."""
+    """The description of a made-up tensor."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     contents: Contents = Contents.ZEROS
-    is_conj: bool = False  # most kernels copy a tensor that is lazily conjugated or negated
+    is_conj: bool = False  # Most kernels copy a tensor that is lazily conjugated or negated.
     is_neg: bool = False
 
     @property
@@ -131,9 +143,9 @@ class ScratchCall:
         return isinstance(other, ScratchCall) and self.text == other.text
 
     def prepare(self, result_strides: list[tuple[int, ...]]) -> Callable[[], Any]:
-        """Makes the arguments, and returns the call, which fills `result_strides`.
+        """Make the arguments, and return a function that calls the op and fills `result_strides`.
 
-        On a CPU, zeros that are only read take no memory. On a GPU, all arguments are views of the same zeros.
+        On a CPU, zeros that are only read take no memory. On a GPU, all arguments of zeros are views of one buffer.
         """
         scratches, shared = _scratches([*self.args, *self.kwargs.values()]), None
         if on_gpu := [scratch for scratch in scratches if scratch.device.type != "cpu"]:
@@ -153,7 +165,10 @@ class ScratchCall:
 
 
 def _real(argument: Any, shared: Any) -> Any:
-    """As a closure this would refer to itself, and keep `shared` on the GPU until garbage is next collected."""
+    """Return an argument with a real tensor in place of each `Scratch`.
+
+    As a closure this would refer to itself, and keep `shared` on the GPU until garbage is next collected.
+    """
     if not isinstance(argument, Scratch):
         return [_real(each, shared) for each in argument] if isinstance(argument, list | tuple) else argument
     if argument.contents is not Contents.ZEROS:
@@ -188,7 +203,10 @@ def _scratches(arguments: Any) -> Iterator[Scratch]:
 
 
 def _with_real_seeds(backward: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Only attention's forward knows on which device its backward reads them. Its fake results do not."""
+    """Return the arguments of attention's backward, with seeds from a real run of its forward.
+
+    Only a real forward shows on which device the backward reads them. Its fake results do not.
+    """
     forward = getattr(torch.ops.aten, op_name(backward).removeprefix("aten.").removesuffix("_backward")).default
     known = given | {"compute_log_sumexp": True}
     results = forward(**{name: known[name] for name in argument_names(forward) if name in known})

@@ -1,4 +1,4 @@
-"""How much work an op is, and how Inductor treats it."""
+"""Finds how much work an op does, and how Inductor treats it."""
 
 import torch
 from torch import fx
@@ -49,8 +49,9 @@ ROOTS = op_names(
     "sum mean prod amax amin max min any var var_mean argmax argmin cat copy_ prims.sum prims.var _assert_scalar "
     "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate scatter_add"
 ) | frozenset(SIZE_OPS)
-# The cost of one element, in additions, where it is far from one. These are rough: they only have to rank what is
-# cheapest to recompute. A transcendental is a polynomial, a draw is many rounds of a generator, and a sort many passes.
+# This is the cost of one element, in additions, for the ops where it is far from one. The costs are rough, since they
+# only have to rank what is cheapest to recompute. A transcendental function is a polynomial, a random draw is many
+# rounds of a generator, and a sort is many passes.
 ARITHMETIC = (
     dict.fromkeys(
         op_names("exp exp2 expm1 log log1p log2 sigmoid sin cos silu silu_backward _softmax _log_softmax"), 12
@@ -67,7 +68,8 @@ TRITON_PRODUCT_ARITHMETIC = 200
 
 def is_attention(node: fx.Node) -> bool:
     name = op_name(node.target)
-    operands = 4 if "backward" in name else 3  # query, key and value, and for a backward a gradient too
+    # It takes a query, a key and a value, and a backward also takes a gradient.
+    operands = 4 if "backward" in name else 3
     return "attention" in name and len(node.args) >= operands
 
 
@@ -79,7 +81,7 @@ def unit(node: fx.Node) -> Unit:
 
 
 def flops(node: fx.Node, sizes: Sizes) -> int:
-    """Zero unless it is a matrix product, a convolution or attention."""
+    """Return the FLOPs of a matrix product, a convolution or attention, and 0 for any other op."""
     name = op_name(node.target)
     if name not in MATMULS and name not in CONVOLUTIONS and not is_attention(node):
         return _library_flops(node, sizes)
@@ -95,7 +97,10 @@ def flops(node: fx.Node, sizes: Sizes) -> int:
 
 
 def least_seconds(node: fx.Node, sizes: Sizes, device: Device) -> float:
-    """Of a matrix product, at the nominal rate, in any tiles and kernels. Other ops may fuse, and count as 0."""
+    """Return a matrix product's time at the nominal rate, which no tiling or kernel can beat.
+
+    Other ops may fuse, so they count as 0.
+    """
     if op_name(node.target) not in MATMULS:
         return 0.0
     rates = (device.flops(Unit.MATMUL, str(t.dtype).removeprefix("torch.")) for t in tensors_involved(node))
@@ -106,9 +111,9 @@ def _library_flops(node: fx.Node, sizes: Sizes) -> int:
     if (name := called_op(node)) not in LIBRARY_PRODUCTS:
         return 0
     shapes = {key: sizes.shape(val(argument)) for key, argument in arguments_of(node).items() if is_tensor(argument)}
-    if name in GROUPED_PRODUCTS:  # its backward makes two gradients
+    if name in GROUPED_PRODUCTS:  # The backward makes two gradients.
         return formulas.grouped_matmul(shapes["input"], shapes["weight"]) * (2 if "backward" in name else 1)
-    if name in QUANTIZED_PRODUCTS:  # the weight is packed or transposed, so the result gives its shape
+    if name in QUANTIZED_PRODUCTS:  # The weight is packed or transposed, so the result gives its shape.
         rows = next(iter(shapes.values()))
         return formulas.matmul(rows, (rows[-1], sizes.shape(tensors_of(node)[0])[-1]))
     key = (_keys_per_query(node, shapes["k"], sizes), shapes["k"][-1])
@@ -128,7 +133,7 @@ def _attention_flops(node: fx.Node, shapes: list[tuple[int, ...]], sizes: Sizes)
     # A backward takes the output's gradient first, except for that of flex attention.
     operands = shapes[1:4] if "backward" in name and "flex" not in name else shapes[:3]
     if len(operands) < 3 or min(map(len, operands)) < 2:
-        return 0  # a custom op that only has "attention" in its name
+        return 0  # This is a custom op that merely has "attention" in its name.
     query, key, value = operands
     if name.startswith(HEADS_AFTER_POSITIONS):
         key = (_keys_per_query(node, key, sizes), key[-1])
@@ -136,7 +141,7 @@ def _attention_flops(node: fx.Node, shapes: list[tuple[int, ...]], sizes: Sizes)
 
 
 def _keys_per_query(node: fx.Node, key: tuple[int, ...], sizes: Sizes) -> int:
-    """Where sequences are packed end to end, a query sees at most the longest of them."""
+    """Return how many keys a query can see. If sequences are packed end to end, that is the longest one's length."""
     arguments = arguments_of(node)
     is_packed = arguments.get("cum_seq_k") or arguments.get("cu_seqlens_k")
     longest = arguments.get("max_k") or arguments.get("max_seqlen_k")
@@ -146,7 +151,7 @@ def _keys_per_query(node: fx.Node, key: tuple[int, ...], sizes: Sizes) -> int:
 
 
 def arithmetic(node: fx.Node, sizes: Sizes) -> int:
-    """The work that `flops` leaves out, in elementwise additions."""
+    """Return the work that `flops` leaves out, counted in elementwise additions."""
     name = op_name(node.target)
     if name in MATMULS or name in CONVOLUTIONS or name in SIZE_OPS:
         return 0
@@ -163,7 +168,7 @@ def is_elementwise(node: fx.Node) -> bool:
 
 
 def scatters(node: fx.Node) -> bool:
-    """Inductor writes these in place, and never writes another result over theirs."""
+    """Return whether an op is a scatter, which Inductor writes in place and never writes another result over."""
     name = op_name(node.target)
     return "index_put" in name or name.startswith("aten.scatter")
 
@@ -184,8 +189,8 @@ def fusion(node: fx.Node) -> Fusion:
 
 
 def calls_a_library(node: fx.Node) -> bool:
-    """Whether Inductor calls an existing kernel for it, which may have a workspace, instead of generating one."""
+    """Return whether Inductor calls an existing kernel for an op, which may have a workspace, and generates none."""
     name = op_name(node.target)
-    draws = namespace(node) == "aten" and is_random(node)  # those that Inductor generates are prims by now
+    draws = namespace(node) == "aten" and is_random(node)  # The draws that Inductor generates are prims by now.
     is_library = name in MATMULS or name in CONVOLUTIONS or node.meta.get(ADDS_IN_PLACE) or node.meta.get(LEFT_TO_ATEN)
     return is_library or draws or selects_by_mask(node) or not inductor_generates(node.target)

@@ -1,4 +1,4 @@
-"""What an op allocates beyond its results: measured by running it once on scratch tensors, or else estimated."""
+"""Finds what an op allocates beyond its results, by running it once on made-up tensors or else by an estimate."""
 
 import math
 from collections.abc import Collection
@@ -31,30 +31,42 @@ from remat.passes.fx.sizes import Sizes
 from remat.runtime.loops import LOOP
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
-ALWAYS_AFFORDABLE = 16 * 2**20  # bytes; less than the CUDA allocator takes for one tensor of 2 MiB
-MEASUREMENTS_CACHED = 8192  # meant to cover a model's distinct calls at several sizes; each is a few numbers
+# Any op may be run in this many bytes, which is less than the CUDA allocator reserves for one tensor of 2 MiB.
+ALWAYS_AFFORDABLE = 16 * 2**20
+# This should cover a model's distinct calls at several sizes. Each entry is only a few numbers.
+MEASUREMENTS_CACHED = 8192
 
 
 class Usage(NamedTuple):
+    """The memory that one call of an op takes."""
+
     workspace: int
-    result_bytes: tuple[int, ...] = ()  # of each tensor returned, where measured: fake tensors are sometimes wrong
+    # If the op was measured, this has the bytes of each tensor that it returned. Fake tensors sometimes get those
+    # wrong.
+    result_bytes: tuple[int, ...] = ()
     result_strides: tuple[tuple[int, ...], ...] = ()
 
 
 class Workspaces:
-    """An op is run only if it fits in `affordable` bytes: one that does not may be tiled away, and never run whole."""
+    """The workspaces of one graph's ops.
+
+    An op is run only if it fits in `affordable` bytes, since a larger one may be tiled and never run whole.
+    """
 
     def __init__(self, hints: Sizes, pure: Collection[str], inductor: bool, run_ops: bool, for_a_gpu: bool) -> None:
         """`hints` are the sizes of the call being compiled. `run_ops` is False where there is no device."""
         self.hints, self.pure, self.inductor = hints, pure, inductor
-        self.for_a_gpu = for_a_gpu  # whatever device the tensors are on
+        self.for_a_gpu = for_a_gpu  # Estimates are then a GPU's, whatever device the tensors are on.
         self.affordable = ALWAYS_AFFORDABLE if run_ops else None
         self.smallest_deferred = math.inf
-        self.out_of_memory: set[str] = set()  # the ops that were affordable, and yet did not fit
+        self.out_of_memory: set[str] = set()  # These ops were affordable, and yet ran out of memory.
         self._measurements: dict[tuple[ScratchCall, torch.device], Usage | None] = {}
 
     def are_unchanged(self) -> bool:
-        """Measures its ops again: it may come from another machine, or a run with other threads or less memory."""
+        """Measure the ops again, and return whether they take what they took before.
+
+        A cached program may come from another machine, or from a run with other threads or less memory.
+        """
         with suppress(MemoryError):
             same = (_measured(*key, _settings()) == usage for key, usage in self._measurements.items())
             return not self.out_of_memory and all(same)
@@ -62,11 +74,11 @@ class Workspaces:
 
     @property
     def key(self) -> str:
-        """For cache keys: what the workspaces depend on, other than the graph."""
+        """Return a string for cache keys, with what the workspaces depend on apart from the graph."""
         return f"{self.hints.key} {sorted(self.pure)} {_settings()} {sorted(self.out_of_memory)}"
 
     def allow(self, size: int) -> bool:
-        """Raises `affordable` to `size`. Returns whether an op that was too large to run now fits."""
+        """Raise `affordable` to `size`. Return whether an op that was too large to run now fits."""
         if self.affordable is None or size <= self.affordable:
             return False
         self.affordable, any_fits = size, self.smallest_deferred <= size
@@ -74,7 +86,10 @@ class Workspaces:
         return any_fits
 
     def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
-        """`layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists."""
+        """Return the memory that an op takes at these sizes.
+
+        `layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists.
+        """
         if node.target is LOOP:
             return Usage(0)  # Its bodies are planned by themselves.
         if node.target in (run_and_save_rng_state, run_with_rng_state):
@@ -101,21 +116,24 @@ class Workspaces:
         return Usage(estimate(node, sizes, self.for_a_gpu))
 
     def _never_takes_any(self, node: fx.Node) -> bool:
-        """A CPU's fp32 product only copies an operand that BLAS cannot read, which its layout decides at every size."""
+        """Return whether an op is known to have no workspace at any size.
+
+        A CPU's fp32 product only copies an operand that BLAS cannot read, and the layout decides that at every size.
+        """
         if op_name(node.target) not in ("aten.mm", "aten.addmm") or not val(node).is_cpu:
             return False
         measured = self._measure(node, self.hints, None) if val(node).dtype is torch.float32 else None
         return measured is not None and not measured.workspace
 
     def _body_bytes(self, body: fx.GraphModule, sizes: Sizes) -> int:
-        """An upper bound: every value of a subgraph but those that it returns, and its largest workspace, at once."""
+        """Return an upper bound for a subgraph: all the values that it does not return, plus its largest workspace."""
         made = [n for n in body.graph.nodes if n.op == "call_function" and not viewed(n) and not is_getitem(n)]
         inner = [tensor for n in made if all(u.op != "output" for u in n.users) for tensor in tensors_of(n)]
         workspaces = (self.usage(n, sizes).workspace for n in made if tensors_of(n))
         return sum(map(sizes.span_bytes, inner)) + max(workspaces, default=0)
 
     def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
-        """The most that it takes on zeros and, if its numbers matter, on varied ones."""
+        """Return the most that an op takes when it is run on zeros and, if its numbers matter, on varied ones."""
         if not sizes.is_one_call([*tensors_involved(node), *map(val, node.all_input_nodes)]):
             return None
         runs = (False, True) if depends_on_values(node, self.pure) else (False,)
@@ -148,16 +166,16 @@ class Workspaces:
         except MemoryError:
             self.out_of_memory.add(op_name(node.target))
             return None
-        if sizes == self.hints:  # A restart compares these. Other sizes have no end.
+        if sizes == self.hints:  # A restart compares these. Those at other sizes would pile up without end.
             self._measurements[key] = usage
         return usage
 
 
 def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:
-    """The memory needed to run it once: its results and its largest input.
+    """Return the memory that is needed to run an op once, which is that of its results and its largest input.
 
     Any plan with the op takes as much, unless that input is one of the graph's. On a CPU those are left out, since
-    zeros that are only read take no memory. Varied numbers do, so there every input counts.
+    zeros that are only read take no memory. Varied numbers do take memory, so with them every input counts.
     """
     if varied:
         return sum(map(sizes.span_bytes, tensors_involved(node)))
@@ -167,29 +185,33 @@ def _probe_bytes(node: fx.Node, sizes: Sizes, varied: bool) -> int:
 
 
 def _settings() -> tuple[int, ...]:
-    """Those of torch that choose a kernel or size its scratch space, which on a CPU it has for each thread."""
+    """Return torch's settings that choose a kernel or size its scratch space, which on a CPU is per thread."""
     cudnn = torch.backends.cudnn
     return torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
 
 
 @lru_cache(maxsize=MEASUREMENTS_CACHED)
 def _measured(call: ScratchCall, device: torch.device, settings: tuple[int, ...]) -> Usage | None:
-    """`settings` is there only to be in the cache's key. A lack of memory is not cached."""
+    """Run a call and return its usage, or None if it fails. A lack of memory raises, and so is not cached.
+
+    `settings` is there only to be in the cache's key.
+    """
     strides: list[tuple[int, ...]] = []
     try:
         found = allocated_by(lambda: call.prepare(strides), device)
     except (RuntimeError, OSError, IndexError, ValueError, TypeError) as error:
         if isinstance(error, torch.OutOfMemoryError | OSError) or "can't allocate memory" in str(error):
             raise MemoryError from None
-        return None  # made-up numbers are not valid input for every op
+        return None  # Made-up numbers are not valid input for every op.
     return found and Usage(found[0], tuple(found[1]), tuple(strides))
 
 
 def _unwrapped(node: fx.Node) -> fx.Node:
-    """The random op inside a call that saves or replays its generator's state."""
+    """Return a node for the random op inside a call that saves or replays its generator's state."""
     args = node.args[1:] if is_operator(node.args[1]) else node.args
     inner = fx.Graph().call_function(args[0])  # type: ignore[arg-type]
     kwargs = {name: value for name, value in node.kwargs.items() if name != "gpu"}
-    inner._args, inner._kwargs, inner.meta = args[1:], kwargs, node.meta  # without becoming a user of its inputs
+    # Setting these directly keeps the node from becoming a user of its inputs.
+    inner._args, inner._kwargs, inner.meta = args[1:], kwargs, node.meta
     inner._input_nodes = dict.fromkeys(other for other in tree_leaves((args[1:], kwargs)) if isinstance(other, fx.Node))
     return inner

@@ -8,23 +8,24 @@ from remat.plan.memory import fragmentation
 from remat.plan.memory.allocator import MIB, Allocator
 from remat.plan.memory.fragmentation import Requests
 
-CPU_SLACK = 0.05  # of what is free, for the heap's fragmentation and the libraries' own buffers
-BLAS_BYTES = 2 * 33 * MIB  # the largest workspaces of cuBLAS and cuBLASLt, for the forward's thread and the backward's
-CONTEXT_BYTES = 512 * MIB  # about what CUDA's context takes before it has loaded the libraries' kernels
+CPU_SLACK = 0.05  # This share of the free memory is left for the heap's fragmentation and the libraries' buffers.
+# These are the largest workspaces of cuBLAS and cuBLASLt, for both the forward's thread and the backward's.
+BLAS_BYTES = 2 * 33 * MIB
+CONTEXT_BYTES = 512 * MIB  # CUDA's context takes about this much before it has loaded the libraries' kernels.
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """A device's memory, and what has to be set aside from it. "auto" and "24GiB total" are what is `left`."""
+    """A device's memory, and what has to be set aside from it. An "auto" or a "total" budget is what is `left`."""
 
     total: int
-    in_use: int  # as a step starts, but for its own gradients
-    accumulated_bytes: int = 0  # of gradients that are there before a micro-batch
-    allocator: Allocator | None = None  # None on a CPU
-    context_bytes: int = 0  # a part of `in_use`
-    has_run: bool = False  # a step, so what CUDA's libraries take is in use
-    gpu_slack: int = 0  # for fragmentation, which depends on the plans
-    # The requests that the slack was derived from, and whether their sizes change.
+    in_use: int  # This much is in use as a step starts, apart from the step's own gradients.
+    accumulated_bytes: int = 0  # Earlier micro-batches have left this many bytes of gradients.
+    allocator: Allocator | None = None  # This is None on a CPU.
+    context_bytes: int = 0  # CUDA's context takes this part of `in_use`.
+    has_run: bool = False  # A step has run, so `in_use` includes what CUDA's libraries take.
+    gpu_slack: int = 0  # This much is set aside for fragmentation, which depends on the plans.
+    # This has the requests that the slack was derived from, and whether their sizes change.
     basis: tuple[Sequence[Requests], bool] = field(default=((), False), compare=False, repr=False)
 
     @property
@@ -33,7 +34,7 @@ class Capacity:
 
     @property
     def library_bytes(self) -> int:
-        """The context is taken to grow by half as kernels are loaded."""
+        """Return what CUDA's libraries have yet to take. The context is assumed to grow by half as kernels load."""
         return BLAS_BYTES + self.context_bytes // 2 if self.allocator and not self.has_run else 0
 
     @property
@@ -62,16 +63,18 @@ class Capacity:
         """Return what to plan for next, if plans with this peak fit what is left but not beside their own slack."""
         if peak > self.left or (excess := peak - with_their_slack.left) <= 0:
             return None
-        # A quarter of the way, since a lower plan may need much less slack; but at least 2%, to end in a few rounds.
+        # The limit drops by a quarter of the excess, since a lower plan may need much less slack. It drops by at least
+        # 2%, so that the search ends in a few rounds.
         next_left = peak - max(excess // 4, peak // 50, 1)
         return replace(self, gpu_slack=self.gpu_slack + self.left - next_left)
 
     def total_for(self, peak: int) -> int:
-        """The smallest device that would leave this much."""
+        """Return the memory of the smallest device that would leave `peak` bytes for a step."""
         if self.allocator:
             return peak + sum(self.reserves.values())
         needed = peak + sum(self.reserves.values()) - self.in_use - self.slack
-        return self.in_use + int(needed / (1 - CPU_SLACK)) + 2  # this and the slack are both rounded down
+        # The 2 makes up for rounding down both this and the slack.
+        return self.in_use + int(needed / (1 - CPU_SLACK)) + 2
 
     def gain_from_expandable_segments(self) -> int:
         if not self.allocator or self.allocator.expandable or not self.basis[0]:
@@ -89,7 +92,7 @@ class Budget:
 
     @property
     def is_relative(self) -> bool:
-        """This is true if it grows with the sizes of the inputs."""
+        """Return whether the budget grows with the sizes of the inputs."""
         return self.kind in ("min", "share")
 
     @property
@@ -98,7 +101,7 @@ class Budget:
 
     @property
     def is_for_the_job(self) -> bool:
-        """This is true if the gradients of earlier micro-batches count against it. Other budgets are for one step."""
+        """Return whether earlier micro-batches' gradients count against the budget. Other budgets are for one step."""
         return self.kind in ("min", "auto", "total")
 
 

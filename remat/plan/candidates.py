@@ -13,9 +13,10 @@ from remat.plan.graph import Graph, Kind, Op, Plan
 from remat.plan.memory.gradients import releasing
 from remat.plan.search.frontier import Frontier
 
-# Smaller tiles that are slower must lower the peak by these shares: of itself, and of the share of time that they add.
+# Smaller tiles that are slower must lower the peak by at least the share `LEAST_GAIN`, and by `GAIN_PER_SLOWDOWN` times
+# the share of time that they add.
 LEAST_GAIN, GAIN_PER_SLOWDOWN = 0.03, 0.1
-AS_FAST = 0.01  # more time, for tiles that do not count as slower
+AS_FAST = 0.01  # Tiles that add at most this share of time do not count as slower.
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +24,10 @@ class Variant:
     """A graph at fixed sizes, in one tiling."""
 
     graph: Graph
-    tiles: tuple[str, ...] = ()  # what is tiled, in words
-    number: int = 0  # 0 is untiled, and each later one has smaller tiles or more regions
-    # The same graph in its smallest tiles, if it is not that itself. One search, of that graph, serves for all.
+    tiles: tuple[str, ...] = ()  # These say in words what is tiled.
+    number: int = 0  # Variant 0 is untiled, and each later one has smaller tiles or more tiled regions.
+    # This is the same graph in its smallest tiles, or None if it is that graph itself. One search of that graph serves
+    # every number of tiles.
     finest: "Variant | None" = None
     # This is the same graph at nearby sizes, if that was there first. Its schedules spare this one a search.
     nearby: "Variant | None" = None
@@ -37,12 +39,12 @@ class Variant:
 
     @cached_property
     def frontier_in_step(self) -> Frontier:
-        """Plans that hold little between the forward and the backward, which is when a step's other graphs run."""
+        """Return the plans that hold little between the forward and the backward, when a step's other graphs run."""
         gap, searched = (self.finest or self).frontier.baseline.peak_bytes, self.finest or self.nearby
         return Frontier(self.graph, gap, like=searched.frontier_in_step if searched else None)
 
     def releasing(self, parameters: frozenset[int], plan: Plan | None = None) -> "Variant":
-        """With the gradients of these inputs released, as far as `plan` allows."""
+        """Return the variant with the gradients of these inputs released, as far as `plan` allows."""
         if not plan and parameters in self._releasing:
             return self._releasing[parameters]
         if (graph := releasing(self.graph, parameters, plan)) is self.graph:
@@ -53,7 +55,7 @@ class Variant:
 
     @cached_property
     def _releasing(self) -> dict[frozenset[int], "Variant"]:
-        """Those that are made once, so that their searches are too."""
+        """Return the cache of `releasing`, which saves each of its variants from being searched twice."""
         return {}
 
     @cached_property
@@ -66,12 +68,12 @@ class Variant:
 
     @cached_property
     def parameter_gradient_bytes(self) -> int:
-        """This leaves out the gradients that go on to the code before the graph."""
+        """Return the bytes of the parameters' gradients that are kept, without those that go on to earlier code."""
         return sum(value.bytes for value in self.graph.values if value.parameters and not value.released)
 
 
 def are_alike(first: Graph, second: Graph) -> bool:
-    """Whether they differ only in the numbers of their tiles, so that a schedule of one is a schedule of the other."""
+    """Return whether two graphs differ only in their numbers of tiles, so that they can share schedules."""
 
     def bare(op: Op) -> Op:
         return replace(op, seconds=0, workspace=0, flops=0, target="", body=()) if op.body else op
@@ -96,13 +98,14 @@ class Search(Enum):
 class Candidates:
     """The plans that one graph can have at fixed sizes. They are searched for only when they are asked for."""
 
-    variant: Callable[[int], Variant | None]  # by its number; None past the last
-    # The least that a variant's tiles add to the baseline's time. It spares making one that cannot be the fastest.
+    variant: Callable[[int], Variant | None]  # This returns the variant with a number, or None if there is none.
+    # This returns the least time that a variant's tiles add to the baseline's, so that one which cannot be the fastest
+    # need not be made.
     added_seconds: Callable[[int], float] = lambda number: 0.0
     device: Device = DEVICES["cpu"]
 
     def seconds(self, choice: Choice) -> float:
-        """A call takes the longer of the device's time and the host's. The search knows only of the first."""
+        """Return a call's time, the longer of the device's and the host's. The search knows only the device's."""
         return max(choice.plan.seconds, host_seconds(choice.variant.graph, choice.plan, self.device))
 
     @property
@@ -116,7 +119,7 @@ class Candidates:
         return self.untiled.frontier.baseline
 
     def _alike(self) -> Iterator[list[Variant]]:
-        """The variants that share a search, from the largest tiles to the smallest."""
+        """Yield each group of variants that share a search, ordered from the largest tiles to the smallest."""
         alike: list[Variant] = []
         for variant in takewhile(bool, map(self.variant, count())):
             assert variant
@@ -126,20 +129,20 @@ class Candidates:
                 alike = []
 
     def variants(self) -> Iterator[Variant]:
-        """Untiled first, and then those that are worth their tiles."""
+        """Yield the untiled variant, and then those whose tiles are worth their time."""
         return (variant for alike in self._alike() for variant in self._worth_it(alike))
 
     def fastest(self) -> Choice:
         return Choice(self.untiled, self.untiled.frontier.fastest)
 
     def within(self, budget: int) -> Choice | None:
-        """The fastest plan that fits. Tiles are not considered if nothing needs to be recomputed."""
+        """Return the fastest plan that fits, if any does. Tiles are not considered if nothing has to be recomputed."""
         if self.fastest().plan.peak_bytes <= budget:
             return self.fastest()
         best = None
         for alike in self._alike():
             if best and alike[0].frontier.fastest.seconds >= best.plan.seconds:
-                break  # more regions in tiles would be slower still
+                break  # Tiling more regions would be slower still.
             for variant in self._worth_it(alike) if budget >= alike[-1].frontier.least_peak else ():
                 found = self._fastest_of(variant, budget)
                 if found and not (best and self.seconds(best) <= self.seconds(found)):
@@ -165,7 +168,7 @@ class Candidates:
         return min(found, key=lambda choice: (choice.plan.peak_bytes, choice.plan.seconds, choice.variant.number))
 
     def in_step(self, search: Search) -> list[Choice]:
-        """For a graph among others, where what it holds for its backward matters as much as its peak."""
+        """Return the plans for a graph among others, where what it holds matters as much as its peak."""
         if search is Search.OWN_PEAK:
             return [Choice(self.untiled, plan) for plan in self.untiled.frontier.plans()]
         variants = self.variants() if search is Search.TILED else [self.untiled]

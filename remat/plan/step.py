@@ -15,12 +15,11 @@ from remat.plan.memory.fragmentation import requests_of
 from remat.plan.search.allotment import CallGroup, allot
 from remat.plan.stages import NOTHING, CallCost, Moment, Moments, Stage
 
-NEGLIGIBLE = (
-    1 / 128
-)  # Uncompiled code that takes no more of the limit is not worth a search for plans that hold little.
+# Uncompiled code that takes at most this share of the limit is not worth a search for plans that hold little.
+NEGLIGIBLE = 1 / 128
 MOST_GROUPS = 64  # Beyond this many calls, neighbours share a plan, which bounds the time of choosing.
 
-Choices = dict[int, Choice]  # Each call has one, by the index of its stage.
+Choices = dict[int, Choice]  # Each call has one choice, under the index of its stage.
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class SizedGraph:
         return CallCost(forward, held, max(backward - gradients * (self.growth - 1), held), seconds)
 
     def cost_with_host(self, choice: Choice) -> CallCost:
-        """Larger inputs take the device longer, and not the host."""
+        """Return a plan's cost, with no less than the host's time, which larger inputs do not lengthen."""
         cost = self.cost(choice.plan)
         return cost._replace(seconds=max(cost.seconds, self.candidates.seconds(choice)))
 
@@ -49,15 +48,16 @@ class StepModel:
 
     parts: Mapping[int, SizedGraph]  # Stages name these by their numbers.
     stages: Sequence[Stage]
-    order: Sequence[Moment] = ()  # What this leaves out is taken to run forward, and then back.
+    # Stages that this leaves out are taken to run forward in order, and then backward in reverse.
+    order: Sequence[Moment] = ()
     start: int = 0  # The moments before this one are past, so no plan can change their memory.
     chosen: Mapping[int, Plan] = field(default_factory=dict)  # The calls that have been made keep these plans.
-    held_bytes: int = 0  # The calls of earlier steps that are still in flight hold these.
+    held_bytes: int = 0  # The calls of earlier steps that are still in flight hold these bytes.
     sizes_change: bool = False
     # This is set if more may follow than the stages show. Each call then takes the plan that holds least, unless the
     # fastest plans take no more than this share of the limit.
     share_for_a_guess: float | None = None
-    may_stand_alone: bool = True  # If the step is one call, that may be all of it.
+    may_stand_alone: bool = True  # If the step has one call, that call may be planned by its own peak alone.
 
     @cached_property
     def calls(self) -> dict[int, SizedGraph]:
@@ -74,19 +74,19 @@ class StepModel:
 
     @cached_property
     def baseline_peak(self) -> int:
-        """This is the peak of the whole step with nothing recomputed."""
+        """Return the peak of the whole step with nothing recomputed."""
         costs = {index: part.cost(part.candidates.baseline) for index, part in self.calls.items()}
         return (Moments(self.stages, self.order) if self.start else self.moments).peak(costs)
 
     def compiled_only(self) -> "StepModel":
-        """Return it without the memory that no plan decides."""
+        """Return the model without the memory that no plan decides."""
         return replace(self, stages=[replace(stage, fixed=NOTHING) for stage in self.stages], held_bytes=0)
 
 
 class StepPlan(NamedTuple):
     choices: Choices  # The calls that had a plan already are left out.
     peak_bytes: int
-    limit: Limit  # On a GPU, its slack is that of these plans.
+    limit: Limit  # On a GPU, the limit allows for the allocator's slack under these plans.
 
     @property
     def fits(self) -> bool:
@@ -100,8 +100,8 @@ def plans_of(choices: Choices) -> dict[int, Plan]:
 def plan_step(model: StepModel, limit: Limit, finds_slack: bool = True) -> StepPlan:
     """Return the fastest plans that keep a step within a limit, or else the plans with the lowest peak.
 
-    On a GPU the allocator's slack depends on the plans, and they on what it leaves. Finding it is slow, so a caller
-    that has found it for a larger step can keep that.
+    On a GPU the allocator's slack depends on the plans, and the plans depend on what the slack leaves. Finding it is
+    slow, so a caller that has found it for a larger step can keep that by passing `finds_slack=False`.
     """
     while True:
         choices = _PlanChooser(model, limit.bytes).choose()
@@ -148,7 +148,10 @@ class _PlanChooser:
         return {index: choice}
 
     def _holding_least(self, is_alone: bool) -> Choices:
-        """Tiles and offload take long to compile or to run, so a guess has them only if nothing else fits."""
+        """Return the plans that hold least between their forward and their backward.
+
+        Tiles and offload take long to compile or to run, so a guess has them only if nothing else fits.
+        """
         if self.limit is not None:
             choices = self._together(Search.OWN_PEAK if is_alone else Search.UNTILED, holds_least=True)
             if self._peak(choices) <= self.limit:
@@ -171,7 +174,11 @@ class _PlanChooser:
         return {i: offers[model.stages[i].graph][0][pick] for calls, pick in zip(members, picks) for i in calls}
 
     def _worth_offering(self, choices: list[Choice], search: Search) -> list[Choice]:
-        """Even where uncompiled code takes the step over the limit, a plan should not be over it by itself."""
+        """Return the plans that fit the limit by themselves, and without offload in an untiled search, if there are
+        any.
+
+        Even where uncompiled code takes the step over the limit, a plan should not be over it by itself.
+        """
         fitting = [choice for choice in choices if choice.plan.peak_bytes <= (self.limit or math.inf)] or choices
         if search is Search.TILED:
             return fitting

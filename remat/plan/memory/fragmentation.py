@@ -1,4 +1,4 @@
-"""How much more than a step's peak the CUDA allocator needs, found by replaying the step's requests."""
+"""Finds how much more than a step's peak the CUDA allocator needs, by replaying the step's requests."""
 
 import math
 import random
@@ -11,12 +11,12 @@ from remat.plan.check import check
 from remat.plan.graph import Action, Graph, Plan
 from remat.plan.memory.allocator import LARGE_SEGMENT, Allocator, Cache
 
-Key = tuple[int, int]  # the numbers of a call and of its storage
-Request = tuple[Key, int]  # with its bytes, or 0 to free it
-STEPS = 3  # the optimizer makes its state in the first, and the layout has settled by the third
+Key = tuple[int, int]  # A key has the number of a call and the number of one of its storages.
+Request = tuple[Key, int]  # A request has a storage's key and its bytes, or 0 to free it.
+STEPS = 3  # The optimizer makes its state in the first step, and the layout has settled by the third.
 # Blocks that remat does not know of, such as the user's batches, shift the layout.
-MARGIN = 0.02  # of the peak
-TRIALS = 4  # random orders of sizes to replay, when sizes change; each adds to the time of every compilation
+MARGIN = 0.02  # The margin is this share of the peak.
+TRIALS = 4  # If sizes change, this many random orders of them are replayed. Each makes planning take longer.
 
 
 class Requests(NamedTuple):
@@ -52,7 +52,10 @@ def requests_of(graph: Graph, plan: Plan) -> Requests:
 def slack(
     allocator: Allocator, calls: Sequence[Requests], sizes_change: bool, counted_by: Allocator, accumulates: bool
 ) -> int:
-    """For a job that runs these graphs under Adam. Their sizes are the largest blocks of `counted_by`."""
+    """Return the memory that the allocator needs beyond the peak, in a job that runs these calls under Adam.
+
+    Each size in `calls` is the largest block that the allocator `counted_by` may hand out for that request.
+    """
     forward = [((call, key), size) for call, graph in enumerate(calls) for key, size in graph.forward]
     backward = [((call, key), size) for call in reversed(range(len(calls))) for key, size in calls[call].backward]
     released = {(call, key) for call, graph in enumerate(calls) for key in graph.released}
@@ -63,20 +66,21 @@ def slack(
     peak = _peak([(key, size and allocator.largest_block(size)) for key, size in job.requests])
     capacity = job.reserved(math.inf, [1.0] * 2 * STEPS)
     margin = max(int(MARGIN * peak), LARGE_SEGMENT)
-    # With no limit these would hold segments that they no longer use, and that a full card takes back.
+    # With no limit, jobs whose sizes change would keep segments that they no longer use, and that a full card takes
+    # back. So they are replayed with a limit, which is raised until they fit.
     others = _changing_sizes() if sizes_change else []
     while others:
         if job.reserved(capacity, others[-1]) > capacity:
             capacity += margin
         else:
             others.pop()
-    if sizes_change:  # in an order that was not tried, they can leave no segment for the largest request
+    if sizes_change:  # In an order that was not tried, the sizes can leave no segment for the largest request.
         margin += max(size for _, size in job.requests)
     return max(capacity - peak - (2 + accumulates) * sum(job.gradients.values()), 0) + margin
 
 
 def _changing_sizes() -> list[list[float]]:
-    """Jobs whose batches have the planned sizes or down to half of them. They are the same in every run."""
+    """Return the scales of the batches in each trial, which are from 0.5 to 1 and are the same in every run."""
     draws = random.Random(0)
     return [[min(draws.uniform(0.5, 1.2), 1) for _ in range(4 * STEPS)] for _ in range(TRIALS)]
 
@@ -88,7 +92,11 @@ def _peak(requests: list[Request]) -> int:
 
 
 class _SimulatedJob:
-    """Its released gradients are added to those of a first micro-batch if it accumulates, or else stepped in hooks."""
+    """A training job's requests, replayed against a model of the allocator.
+
+    If it accumulates, its released gradients are added to those of a first micro-batch. Otherwise an optimizer uses
+    them in hooks.
+    """
 
     def __init__(
         self,
@@ -103,7 +111,7 @@ class _SimulatedJob:
         self.gradients = {key: size for key, size in dict(backward).items() if size} | self.released
 
     def reserved(self, capacity: float, scales: Sequence[float]) -> int:
-        """The most that the allocator holds, or would have needed to go on. There is a scale for each batch."""
+        """Return the most that the allocator holds, or would have needed to go on. Each batch has one of `scales`."""
         cache, batches, stateless = Cache(self.allocator, capacity), iter(scales), set(self.gradients)
 
         def step(key: Key) -> None:
@@ -124,7 +132,10 @@ class _SimulatedJob:
         return cache.peak
 
     def _micro_batch(self, cache: Cache, scale: float, on_release: Callable[[Key], None] | None) -> list[int]:
-        """Returns the blocks of the gradients that it keeps, which are all of them if there is no `on_release`."""
+        """Replay one micro-batch, and return the blocks of the gradients that it keeps.
+
+        Without `on_release`, it keeps all of them.
+        """
         live = {}
         for key, size in self.requests:
             if size:
