@@ -30,7 +30,7 @@ def pytest_configure(config):
         nullgpu.install()
     elif is_for_a_gpu and emulator.native.is_possible():
         emulator.install()
-        # Its CUDA kernels need a real card. Where it sees none, it uses its kernels in torch's own ops.
+        # The CUDA kernels of bitsandbytes need a real card. If it sees none, it uses those written in torch's own ops.
         with mock.patch("torch.cuda.is_available", return_value=False), suppress(ModuleNotFoundError):
             import bitsandbytes  # noqa: F401
     import torch
@@ -40,7 +40,8 @@ def pytest_configure(config):
 
         torch._dynamo.register_backend(compile_graph, "remat")
     torch.set_num_threads(1)
-    gc.set_threshold(20_000)  # tracing makes so many objects that the default spends a tenth of the time collecting
+    # Tracing makes so many objects that with the default a tenth of the time goes to collecting garbage.
+    gc.set_threshold(20_000)
     # pytest gives a handler to each logger that does not propagate, and with one torch writes out every graph.
     logging.getLogger("torch.__trace").propagate = True
 
@@ -55,7 +56,7 @@ def fresh_compiler():
 
 @pytest.fixture(autouse=True)
 def own_graphs(monkeypatch):
-    """No test restarts from another's graphs, which may have been made with parts of remat replaced."""
+    """Keep each test from reusing another's cached graphs, which may have been made with parts of remat replaced."""
     from remat.compiler import cache, passes
 
     digest, test = cache._digest, uuid.uuid4()
@@ -85,7 +86,10 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def why_it_cannot_run(item):
-    """For a `gpu` test. A CPU build of torch gets the emulator, and a CUDA build with no driver the null GPU."""
+    """Return the reason why a `gpu` test cannot run here, or None if it can.
+
+    A CPU build of torch gets the emulator, and a CUDA build with no driver gets the null GPU.
+    """
     import torch
 
     marks = {mark.name for mark in item.iter_markers()}
@@ -115,7 +119,7 @@ def pytest_runtest_call():
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    """A `gpu` test among others gets a process of its own if it needs a stand-in."""
+    """Run a `gpu` test in a process of its own, if it needs a stand-in that this process has not loaded."""
     is_missing = any(each.native.is_possible() and not each.state.installed for each in (emulator, nullgpu))
     if not (pyfuncitem.get_closest_marker("gpu") and is_missing):
         return None

@@ -8,7 +8,7 @@ from remat.plan.graph import Action
 
 
 def mlp(depth=6, width=32, *extras):
-    """Blocks of Linear, one module from each factory in `extras`, and Tanh."""
+    """Return blocks of Linear, one module from each factory in `extras`, and Tanh."""
     blocks = (nn.Sequential(nn.Linear(width, width), *(make() for make in extras), nn.Tanh()) for _ in range(depth))
     return nn.Sequential(*blocks)
 
@@ -32,6 +32,6 @@ def measured_peak(model, step):
 
 
 def recomputed_ops():
-    """The name of each op that the latest step ran again, once for each time."""
+    """Return the name of each op that the latest step ran again, once for each time."""
     graphs = remat.report().plans
     return [g.graph.ops[index].target for g in graphs for action, index in g.plan.schedule if action is Action.RERUN]

@@ -14,7 +14,7 @@ from tests.emulator import native
 class State:
     installed: bool = False
     computes: bool = True
-    faults: list[str] = field(default_factory=list)  # what would crash or race on a real GPU
+    faults: list[str] = field(default_factory=list)  # Each of these would crash or race on a real GPU.
 
 
 state = State()
@@ -23,7 +23,7 @@ state = State()
 def install():
     assert "torch" not in sys.modules, "the emulator has to be loaded before torch"
     native.library()
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # worker processes would have no GPU
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Worker processes would have no GPU.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path(tempfile.gettempdir(), f"remat-emulator-{os.getuid()}")))
     from tests.emulator import kernels, runtime
 
@@ -38,7 +38,7 @@ def install():
 
 @contextmanager
 def allocating_only():
-    """Large ops allocate their results and compute nothing, so that real sizes take seconds."""
+    """Make large ops allocate their results and compute nothing, so that real sizes take only seconds."""
     before, state.computes = state.computes, False
     try:
         yield
@@ -47,7 +47,7 @@ def allocating_only():
 
 
 def take_faults():
-    """Those since the last call. They are listed rather than raised, so that no `except` can hide one."""
+    """Return the faults since the last call. They are listed and not raised, so that no `except` can hide one."""
     from tests.emulator import streams
 
     streams.synchronize()

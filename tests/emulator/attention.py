@@ -6,7 +6,7 @@ from tests.emulator import runtime, state
 
 
 def check(name, given):
-    """From attention.cu and attention_backward.cu."""
+    """Make the checks that torch's attention.cu and attention_backward.cu make."""
     if any(given[part].stride(-1) != 1 for part in ("query", "key", "value")):
         raise RuntimeError("the last dimension must be contiguous")
     if "efficient" in name and (bias := given.get("attn_bias")) is not None:
@@ -22,14 +22,14 @@ def check(name, given):
 
 
 def scratch_bytes(name, given):
-    """The backward's fp32 accumulator for the query's gradient, and its sum for each row."""
+    """Return the sizes of a backward's fp32 accumulator for the query's gradient, and of its sums for the rows."""
     batch, heads, rows, width = given["query"].shape
     padded_rows = batch * heads * -(-rows // 128) * 128
     return [4 * padded_rows * -(-width // 32) * 32, 4 * padded_rows] if "backward" in name else []
 
 
 def run(name, device, given):
-    """The results in the op's order, with None for those that only the real backward would read."""
+    """Return the op's results in order, with None for those that only the real backward would read."""
     query, key, value = (given[part].float() for part in ("query", "key", "value"))
     groups, scale = query.shape[1] // key.shape[1], given["scale"] or query.shape[-1] ** -0.5
     key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)

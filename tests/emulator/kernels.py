@@ -1,4 +1,4 @@
-"""ATen's CUDA kernels: the CPU's, run on the card's memory, with results laid out by torch's rules for CUDA."""
+"""Stands in for ATen's CUDA kernels with the CPU's, which run on the card's memory and use CUDA's layouts."""
 
 import threading
 from contextlib import nullcontext
@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from tests.emulator import attention, runtime, state, streams
 
 aten = torch.ops.aten
-MOST_COMPUTED = 2**17  # elements, when allocating only: Python may branch on masks and counts
-BLAS_WORKSPACE_BYTES = 32 * 2**20  # on an H100, for each thread that multiplies (CublasHandlePool.cpp)
+# Tensors up to this many elements are computed even when only allocating, since Python may branch on masks and counts.
+MOST_COMPUTED = 2**17
+# On an H100, each thread that multiplies takes this much (see torch's CublasHandlePool.cpp).
+BLAS_WORKSPACE_BYTES = 32 * 2**20
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 # On CUDA these work in fp32, and their results' dtypes or strides differ from the CPU's.
 UNLIKE_THE_CPU = ("convolution", "attention", "batch_norm", "layer_norm", "softmax")
@@ -60,11 +62,11 @@ def _allocate_results(op, args, kwargs):
         fake_args, fake_kwargs = tree_map_only(torch.Tensor, _like, (args, kwargs))
         fakes = op(*fake_args, **fake_kwargs)
     if op is aten._scaled_dot_product_efficient_attention.default:
-        fakes = (*fakes[:2], torch.tensor(0), torch.tensor(0))  # its seed and offset are really on the host
+        fakes = (*fakes[:2], torch.tensor(0), torch.tensor(0))  # The real kernel's seed and offset are on the host.
     return tree_map_only(torch.Tensor, _like, fakes)
 
 
-@torch._disable_dynamo  # after a graph break, Dynamo would trace this as the model's own code
+@torch._disable_dynamo  # After a graph break, Dynamo would trace this as the model's own code.
 def _kernel(op, *args, **kwargs):
     name, schema = op._schema.name.removeprefix("aten::"), op._schema.arguments
     given = {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), args)) | kwargs
@@ -126,7 +128,7 @@ def _in_single_precision(op, name, args, kwargs):
     widened = tree_map_only(torch.Tensor, lambda tensor: tensor.float() if tensor.dtype in halves else tensor, args)
     if name not in PRODUCTS:
         computed = ON_THE_CPU.get(name, op)(*widened, **kwargs)
-        if "batch_norm" in name:  # it updates its running statistics, and its schema does not say so
+        if "batch_norm" in name:  # It updates its running statistics, and its schema does not say so.
             for tensor, wide in zip(_tensors(args), _tensors(widened)):
                 if tensor.ndim == 1 and tensor is not wide:
                     tensor.copy_(wide)
@@ -147,7 +149,7 @@ def _to_card(computed, results, device):
 
 
 def _copy(target, source, non_blocking=False):
-    """Only a copy within the card, or a non-blocking one with pinned memory, returns before it is done."""
+    """Copy a tensor. Only a copy within a card, or a non-blocking one with pinned memory, returns before it is done."""
     device = (target if target.is_cuda else source).device
     host = next((tensor for tensor in (target, source) if tensor.is_cpu), None)
     waits = (host is not None and not (non_blocking and host.is_pinned())) or (

@@ -16,7 +16,7 @@ TORCH = Path(importlib.util.find_spec("torch").origin).parent
 
 
 def is_possible():
-    """A CUDA build has registered its own guard, hooks and kernels."""
+    """Return whether this is Linux with a CPU build of torch. A CUDA build has its own guard, hooks and kernels."""
     return sys.platform == "linux" and not any((TORCH / f"lib/libtorch_{gpu}.so").exists() for gpu in ("cuda", "hip"))
 
 

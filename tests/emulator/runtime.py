@@ -1,4 +1,4 @@
-"""The functions of `torch.cuda`: devices, memory statistics and generators."""
+"""Stands in for the functions of `torch.cuda` that concern devices, memory statistics and generators."""
 
 import ctypes
 import gc
@@ -62,7 +62,7 @@ def _configure(index, new):
 
 @contextmanager
 def card(**changes):
-    """Gives device 0 another name, capacity or kind of segments, and an empty cache."""
+    """Give device 0 another name, capacity or kind of segments, and an empty cache."""
     before, settings = cards[0], torch._C._accelerator_setAllocatorSettings
     gc.collect()
     native.call("empty_cache")
@@ -117,7 +117,7 @@ def manual_seed_all(seed):
 
 
 def next_philox_state(device):
-    """The seed and offset for one random kernel."""
+    """Return the seed and the offset for one random kernel, and advance the generator."""
     generator = generators[device_index(device)]
     generator.offset += 4
     return generator.seed, generator.offset - 4
@@ -125,7 +125,7 @@ def next_philox_state(device):
 
 @contextmanager
 def drawing_from(seed, offset):
-    """CPU kernels inside draw numbers that depend on these two alone."""
+    """Make CPU kernels draw numbers that depend only on this seed and offset."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(hash((seed, offset)) % 2**32)
         yield
@@ -167,7 +167,7 @@ def install():
         current_device=device_index,
         set_device=lambda device: exchange_device(device_index(device)),
         _exchange_device=exchange_device,
-        _maybe_exchange_device=lambda index: exchange_device(index),  # Dynamo needs a function for each name
+        _maybe_exchange_device=lambda index: exchange_device(index),  # Dynamo needs a distinct function for each name.
         get_device_properties=get_device_properties,
         get_rng_state=get_rng_state,
         set_rng_state=set_rng_state,

@@ -10,11 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.emulator import native, state
 
-REMEMBERED = 4096  # of each stream's latest accesses
+REMEMBERED = 4096  # Each stream remembers this many of its latest accesses.
 
 _streams = []
-_host_has_seen = Counter()  # stream -> the number of its launches that the host knows to be done
-_pinned_copies = []  # the accesses that the host has not waited for, each with the storage that it keeps alive
+_host_has_seen = Counter()  # For each stream, this counts the launches that the host knows to be done.
+_pinned_copies = []  # The host has not waited for these accesses. Each comes with the storage that it keeps alive.
 _local = threading.local()
 
 
@@ -39,7 +39,7 @@ class Stream(torch.Stream):
         return super().__new__(cls, stream_id=len(_streams), device_index=device_index(device), device_type=1)
 
     def __init__(self, device=None, priority=0):
-        self.has_seen = Counter()  # stream -> the number of its launches that come before this stream's next
+        self.has_seen = Counter()  # For each stream, this counts the launches that come before this stream's next one.
         self.accesses = deque(maxlen=REMEMBERED)
         self.cuda_stream = self.stream_id
         _streams.append(self)
@@ -88,7 +88,7 @@ class Event(torch.Event):
         (stream or current_stream()).wait_event(self)
 
     def query(self):
-        """Nothing is done until the host has waited for it, which is the slowest that a GPU may be."""
+        """Return whether the host has waited for the event. Nothing is done before that, as on the slowest GPU."""
         return self.has_seen <= _host_has_seen
 
     def synchronize(self):
@@ -104,7 +104,7 @@ class Event(torch.Event):
 
 
 def _learn(has_seen, news):
-    """A wait comes too late for memory that the allocator has already taken back."""
+    """Add `news` to a clock, and report tensors that were freed before this wait, while they were in flight."""
     for stream in _streams[2:]:
         for access in stream.unseen_by(has_seen):
             waited_for = any(default.has_seen[stream] >= access.launch for default in _streams[:2])
@@ -134,9 +134,9 @@ def synchronize(device=None):
 
 
 def launch(name, device, reads, writes):
-    """Notes a kernel or a copy on the device's current stream, and reports what it races with."""
+    """Note a kernel or a copy on the device's current stream, and report what it races with."""
     if len(_streams) <= 2 and all(tensor.is_cuda for tensor in (*reads, *writes)):
-        return  # with no side stream, a device's kernels are in order
+        return  # With no side stream, a device's kernels run in order.
     stream = current_stream(device)
     stream.has_seen[stream] += 1
     others = [access for other in _streams if other is not stream for access in other.unseen_by(stream.has_seen)]
@@ -162,5 +162,5 @@ def _protect(start):
 
 
 def unprotect(pinned):
-    """For the copy that is about to be launched."""
+    """Make pinned memory readable and writable, for the copy that is about to be launched."""
     native.call("protect_pinned", pinned.untyped_storage().data_ptr(), mmap.PROT_READ | mmap.PROT_WRITE)

@@ -1,4 +1,4 @@
-"""Triton kernels, Inductor's and the user's, run by Triton's interpreter on the card's memory."""
+"""Runs Triton kernels, both Inductor's and the user's, with Triton's interpreter on the card's memory."""
 
 import math
 from collections import Counter
@@ -28,9 +28,10 @@ LIBDEVICE = {name: getattr(np, name) for name in AS_IN_NUMPY.split()}
 LIBDEVICE |= {"atan2": np.arctan2, "erf": scipy.special.erf, "pow": np.power}
 LIBDEVICE |= {"nearbyint": np.rint, "rsqrt": lambda x: 1 / np.sqrt(x)}
 
-captured = Counter()  # the calls that Inductor would have given to a CUDA graph, by pass
+captured = Counter()  # For each pass, this counts the calls that Inductor would have given to a CUDA graph.
 _interpreted = cache(interpreter.InterpretedFunction)
-_patches = {}  # module of a running kernel or helper -> how to undo the interpreter's changes to triton.language
+# For the module of each running kernel or helper, this can undo the interpreter's changes to triton.language.
+_patches = {}
 
 
 def _launch(function, grid, args, kwargs, written=None):
@@ -68,7 +69,7 @@ def _run_inductors_kernel(self, *args, stream, **kwargs):
 
 
 def _with_widest_block(kernel, config):
-    """The interpreter's time goes by the number of programs, and Inductor's kernels take any block up to its limit."""
+    """Return the config with the widest block that the kernel takes, since the interpreter is slow for each program."""
     if set(config.kwargs) - {"XBLOCK", "R0_BLOCK"} or "XBLOCK" not in config.kwargs:
         return config
     others = math.prod(size for name, size in kernel.size_hints.items() if name != "x")
@@ -97,7 +98,7 @@ def _from_numpy(function):
 
 
 def _cast(self, source, target, cast=interpreter.InterpreterBuilder.cast_impl):
-    """The interpreter truncates to bf16, where a GPU rounds to the nearest."""
+    """Cast with rounding to the nearest, as a GPU does. The interpreter would truncate to bf16."""
     if source.dtype.scalar == tl.bfloat16:
         source = interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
     if target.scalar != tl.bfloat16:
@@ -107,7 +108,7 @@ def _cast(self, source, target, cast=interpreter.InterpreterBuilder.cast_impl):
 
 
 def _reduce_by_halves(self, blocks):
-    """The interpreter's own combines one element at a time."""
+    """Reduce a block by combining its halves, since the interpreter combines only one element at a time."""
     blocks, axis = self.unravel(blocks, self.axis)
     while blocks[0].handle.data.shape[axis] > 1:
         halves = zip(*([self.to_tensor(h, b.dtype) for h in np.split(b.handle.data, 2, axis)] for b in blocks))

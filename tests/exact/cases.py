@@ -13,18 +13,19 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from tests.support import mlp
 
-DEVICE = "cpu"  # for autocast; the GPU tests change it, and make it torch's default
-ROWS, WIDTH = 48, 8  # activations outweigh parameters, and one shape lets Inductor reuse its kernels
-MANY_ROWS = 2048  # a mask outweighs the state of the CPU's generator, and an activation may be offloaded
+DEVICE = "cpu"  # Autocast uses this device. The GPU tests change it, and make it torch's default.
+ROWS, WIDTH = 48, 8  # At these sizes activations outweigh parameters. Using one shape lets Inductor reuse its kernels.
+# With this many rows a mask outweighs the state of the CPU's generator, and an activation may be offloaded.
+MANY_ROWS = 2048
 
 
 @dataclass(frozen=True)
 class Case:
     run: Callable
-    report: str  # the public bug report that it is modelled on
+    report: str  # The case is modelled on this public bug report.
     random: bool
-    recomputes: bool  # whether the lowest peak needs it
-    dtype: torch.dtype  # the coarsest that its results pass through
+    recomputes: bool  # The lowest peak needs recomputation.
+    dtype: torch.dtype  # This is the coarsest dtype that its results pass through.
 
 
 CASES: dict[str, Case] = {}
@@ -55,7 +56,7 @@ def low_precision(dtype=torch.bfloat16, **options):
 
 
 def weighted_sum(output):
-    """Gives every element a gradient of its own, without drawing random numbers."""
+    """Return a sum that gives every element a gradient of its own, without drawing random numbers."""
     return (output.float().flatten() * torch.linspace(0, 40, output.numel()).sin()).sum()
 
 
@@ -70,14 +71,14 @@ def backpropagate(output, *owners):
 
 
 def checkpointed(function, *args, **options):
-    """A checkpoint only when compiled: eager checkpointing has several of these faults, and cannot be the reference."""
+    """Checkpoint only when compiled, since eager checkpointing has several of these faults and is no reference."""
     if torch.compiler.is_compiling():
         return checkpoint(function, *args, use_reentrant=False, **options)
     return function(*args)
 
 
 def policy(choices, otherwise=CheckpointPolicy.PREFER_RECOMPUTE):
-    """A `context_fn` that gives each op in `choices` its policy."""
+    """Return a `context_fn` that gives each op in `choices` its policy."""
 
     def choose(context, op, *args, **kwargs):
         return choices.get(op, otherwise)

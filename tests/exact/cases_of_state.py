@@ -130,7 +130,7 @@ def draw_that_nothing_reads(compile_):
 
 
 def through_layers(compile_, step, *extras):
-    """Runs `x = step(layer, x, *its extras)` for four layers."""
+    """Run `x = step(layer, x, *its extras)` for four layers, and return a function that runs the backward."""
     model, x = layers(), batch()
 
     @compile_
@@ -180,7 +180,7 @@ def attention_with_dropout(compile_):
 def batch_norm_over_two_steps(compile_):
     model, x = tower(lambda: nn.BatchNorm1d(WIDTH)), batch()
     for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
-        linear.bias = None  # the norm would cancel it, and leave a gradient that is all rounding
+        linear.bias = None  # The norm would cancel the bias, and leave it a gradient that is all rounding.
     run = compile_(model)
     backpropagate(run(x))
     return [*backpropagate(run(x), x, model), *model.buffers()]

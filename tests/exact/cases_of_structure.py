@@ -38,7 +38,8 @@ def floats_from_sizes_and_from_item(compile_):
 
     run = compile_(scaled, dynamic=True)
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
-        for x in (batch(31, WIDTH), batch()):  # the larger last, since budgets come from the latest step's peak
+        # The larger batch comes last, since budgets come from the latest step's peak.
+        for x in (batch(31, WIDTH), batch()):
             results += backpropagate(run(x), x, model)
     return results
 

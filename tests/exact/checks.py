@@ -19,7 +19,7 @@ def assert_identical(actual, expected):
 
 
 def assert_close(actual, expected, dtype=None):
-    """At the tolerance of the coarsest dtype: an fp32 gradient that went through bf16 is only as exact as bf16."""
+    """Compare at the coarsest dtype's tolerance, since an fp32 gradient that went through bf16 is no more exact."""
     tensors = [tensor for tensor in expected if tensor is not None]
     dtypes = {dtype, *(tensor.dtype for tensor in tensors)}
     tolerance = next((value for kind, value in TOLERANCES.items() if kind in dtypes), TOLERANCES[torch.float32])
@@ -32,7 +32,7 @@ def assert_close(actual, expected, dtype=None):
 
 
 def assert_close_where_finite(actual, expected, dtype=None):
-    """Where an expected element is not finite, any number will do, so long as GradScaler would skip the step."""
+    """Compare where the expected elements are finite. Elsewhere any number will do, if GradScaler would skip alike."""
     masks = [None if wanted is None else wanted.isfinite() for wanted in expected]
     finite = [[t if mask is None else t[mask] for t, mask in zip(each, masks)] for each in (actual, expected)]
     assert_close(*finite, dtype)
@@ -63,7 +63,7 @@ def default_dtype(dtype):
 
 
 def step(function, *owners, inputs=None, around=nullcontext):
-    """The output, the gradients of `owners` and the generator's state after a seeded step.
+    """Run a seeded step, and return its output, the gradients of `owners` and the generator's state.
 
     An owner is a tensor or a module. Without `inputs`, the first owner is the input.
     """
@@ -77,7 +77,7 @@ def step(function, *owners, inputs=None, around=nullcontext):
 
 
 def recomputing_all(function, compiler="eager", **options):
-    """Recomputes whatever is legal, whether or not that lowers the peak."""
+    """Compile a function to recompute whatever is legal, whether or not that lowers the peak."""
     draws = {"inductor": {"fallback_random": True}} if compiler == "inductor" else {}
     return compiled(function, compiler, **{"recompute": "*", **draws, **options})
 
@@ -87,7 +87,7 @@ def recomputing_nothing(function, compiler="eager", **options):
 
 
 def saved_for_backward():
-    """The latest step's values that are made in the forward and read in the backward."""
+    """Return the latest step's values that are made in the forward and read in the backward."""
     (report,) = remat.report().graphs
     playback = report.playback
     held = [

@@ -13,7 +13,8 @@ RUNS: Counter[str] = Counter()
 def _counting_copy(name):
     @torch.library.custom_op(f"exact::{name}", mutates_args=())
     def op(x: Tensor) -> Tensor:
-        RUNS[name] += bool(x.any())  # remat may also run a pure op on zeros, to measure its workspace
+        # remat may also run a pure op on zeros to measure its workspace, which must not count.
+        RUNS[name] += bool(x.any())
         return x.clone()
 
     op.register_fake(torch.empty_like)
@@ -44,7 +45,7 @@ def accumulate_sine_(total: Tensor, x: Tensor) -> None:
 
 @torch.library.custom_op("exact::jittery_copy", mutates_args=())
 def jittery_copy(x: Tensor) -> Tensor:
-    """Stands for a kernel whose last bits differ from run to run."""
+    """Imitate a kernel whose last bits differ from run to run."""
     RUNS["jittery_copy"] += 1
     columns = torch.arange(x.shape[-1]) + RUNS["jittery_copy"]
     return x * (1 + (columns * 2.4).sin() * 2**-20)

@@ -10,10 +10,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 WIDTH, CLASSES = 16, 2100
-SLOTS = 6  # of `bank`, each as large as a value
+SLOTS = 6  # `bank` has this many slots, each as large as a value.
 FEW_ROWS, ROWS_THAT_TILE, ROWS_THAT_OFFLOAD = 48, 160, 1024
 
-# Each takes and gives (rows, WIDTH). `a` is the latest value, `b` any earlier one, and `i` picks a shared weight.
+# Each expression takes and gives (rows, WIDTH). `a` is the latest value, `b` is any earlier one, and `i` picks a shared
+# weight.
 PRODUCTS = ["F.linear({a}, w[{i}], bias[{i}]).tanh()", "F.gelu({a} @ w[{i}].t())", "{b} + F.silu({a} @ w[{i}])"]
 POINTWISE = ["{a} + {b}", "{a} * {b}.sigmoid()", "{a}.sin()", "{a}.softmax(-1) + {b}", "{a}.cumsum(1) / 4"]
 VIEWS = [
@@ -85,7 +86,8 @@ WITHOUT_GRADIENT = [
 ]
 KINDS = [PRODUCTS, PRODUCTS, POINTWISE, VIEWS, IN_PLACE, SEVERAL_RESULTS, RANDOM, NORMS, CHECKPOINTS + PRODUCTS]
 KINDS += [MASKS, SLICE_WRITES, DEFAULT_DTYPE + WITHOUT_GRADIENT]
-# From `z`, of (rows, CLASSES), to a loss. All but the first make a discrete choice in the region that is tiled.
+# Each of these makes a loss from `z`, of shape (rows, CLASSES). All but the first make a discrete choice in the region
+# that is tiled.
 WIDE_LOSSES = [
     "F.cross_entropy(z, labels)",
     "(z.logsumexp(-1) - z.topk(4).values.mean(-1)).mean()",
@@ -94,7 +96,8 @@ WIDE_LOSSES = [
     "(z.logsumexp(-1) - z.amax(-1)).mean()",
     "F.cross_entropy(z, labels) + torch.where(z > 1, (z - 1).square(), 0).mean()",
 ]
-# These have gradients that are exactly zero, in all their rows if all of `chosen` is true, or have a teacher.
+# The first two of these give some rows a gradient of exactly zero, and all rows if all of `chosen` is true. The other
+# two have a teacher.
 WIDE_LOSSES += [
     "F.cross_entropy(z, labels.masked_fill(chosen[:, 0], -100), reduction='sum')",
     "(F.cross_entropy(z, labels, reduction='none') * ~chosen[:, 0]).sum()",
@@ -165,21 +168,22 @@ HELPERS += [remember_, write_columns, add_to_rows, clear_columns_, taught]
 
 @dataclass(frozen=True)
 class RandomProgram:
-    """Its function returns a loss, and may return logits beside it."""
+    """A program and the way to run it. Its function returns a loss, and may return logits beside it."""
 
     source: str = field(repr=False)
     device: str
     rows: int
-    density: float  # the share of `chosen` that is true
+    density: float  # This share of `chosen` is true.
     dynamic: bool
     offload: bool
     recompute_all: bool
-    tightness: float  # 0 is the peak with nothing recomputed, and 1 the lowest
-    retains: bool  # its first backward retains the graph, and a second follows
-    edits: str | None  # how the caller edits `EDITABLE` and the logits before the backward: "in place" or ".data"
-    writes_weights: bool  # the caller writes to `UNREAD_WEIGHTS` before the backward, and changes no version
-    tangent: float  # of the loss
-    backward_dtype: torch.dtype  # the default one, by the time of the backward
+    tightness: float  # The budget is the peak with nothing recomputed at 0, and the lowest peak at 1.
+    retains: bool  # The first backward retains the graph, and a second follows.
+    # If this is "in place" or ".data", the caller edits `EDITABLE` and the logits that way before the backward.
+    edits: str | None
+    writes_weights: bool  # The caller writes to `UNREAD_WEIGHTS` before the backward, and changes no version.
+    tangent: float  # The backward starts with this gradient of the loss.
+    backward_dtype: torch.dtype  # This is torch's default dtype by the time of the backward.
 
     def function(self):
         scope = {"torch": torch, "F": F, "__name__": __name__, **{helper.__name__: helper for helper in HELPERS}}
@@ -199,7 +203,7 @@ class RandomProgram:
             }
 
     def arguments(self, rows):
-        """The same numbers at every call, in tensors that nothing has written to."""
+        """Return the same numbers at every call, in tensors that nothing has written to."""
         torch.manual_seed(rows)
         with torch.device(self.device):
             return {
@@ -242,7 +246,10 @@ def _wide_ending(draws, last):
 
 
 def random_program(seed, device="cpu"):
-    """The main features go by remainders of the seed, so a few seeds in a row have each, and many every mixture."""
+    """Return a seed's program.
+
+    Its main features follow remainders of the seed, so a few seeds in a row have each, and many have every mixture.
+    """
     draws = random.Random(seed)
     edits, retains, offload, wide = seed % 3 == 1, seed % 4 == 3, seed % 5 == 2, seed % 11 == 1
     length = draws.randint(2, 4) if wide else draws.randint(3, 7)

@@ -69,7 +69,7 @@ def _double(x, width: tl.constexpr):
 
 
 class DoubleInPlace(torch.autograd.Function):
-    """It writes to its input without saying so, as fused rotary embeddings do."""
+    """A kernel that writes to its input without saying so, as fused rotary embeddings do."""
 
     @staticmethod
     def forward(ctx, x):

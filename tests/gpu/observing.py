@@ -24,7 +24,7 @@ def calls_in(step):
 
 
 def _is_inside_itself(event):
-    """The emulator's kernel for an op calls that op again."""
+    """Return whether an op was called by itself, as happens when the emulator's kernel calls it on the CPU."""
     outer = event.cpu_parent
     while outer and outer.name != event.name:
         outer = outer.cpu_parent
@@ -32,7 +32,7 @@ def _is_inside_itself(event):
 
 
 def attention_calls(step):
-    """Of the fused forwards, those that are recomputed included."""
+    """Return a step's calls of fused attention's forward, including those that are recomputed."""
     calls = []
     for event in calls_in(step):
         if match := re.fullmatch(r"aten::(_scaled_dot_product_([a-z]+)_attention)", event.name):
@@ -45,7 +45,7 @@ def attention_calls(step):
 
 
 def products_in(step):
-    """The shapes of the two factors of each matrix product."""
+    """Return the shapes of the two factors of each matrix product in a step."""
     events = (event for event in calls_in(step) if event.name in ("aten::mm", "aten::addmm", "aten::bmm"))
     return [tuple(event.input_shapes[1:3] if "add" in event.name else event.input_shapes[:2]) for event in events]
 

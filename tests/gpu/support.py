@@ -12,7 +12,10 @@ FAMILIES = ["llama", "bert", "resnet", "gpt2", "t5"]
 
 
 def build(family, dtype=torch.float32, wide=False):
-    """A model on the GPU, tiny or at real widths, and what makes its batches. BERT, GPT-2 and T5 have dropout."""
+    """Return a model on the GPU, tiny or at real widths, and a maker of its batches.
+
+    BERT, GPT-2 and T5 have dropout.
+    """
     width, heads, vocabulary = (768, 12, 32000) if wide else (32, 2, 101)
     sizes = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": heads}
     torch.manual_seed(0)
@@ -29,7 +32,7 @@ def build(family, dtype=torch.float32, wide=False):
             **sizes, n_positions=1024 if wide else 32, use_cache=False, bos_token_id=0, eos_token_id=0
         )
         model = transformers.GPT2LMHeadModel(config)
-        model.loss_type = "ForCausalLM"  # or a logged warning breaks the graph
+        model.loss_type = "ForCausalLM"  # Otherwise a logged warning breaks the graph.
     elif family == "t5":
         config = transformers.T5Config(
             vocab_size=vocabulary,
@@ -49,7 +52,7 @@ def build(family, dtype=torch.float32, wide=False):
         model = transformers.ResNetForImageClassification(config)
 
     def batch(rows, length):
-        """`length` is the side of an image."""
+        """Return a batch. For a ResNet, `length` is the side of an image."""
         draws = torch.Generator().manual_seed(length)
         ids = torch.randint(vocabulary, (rows, length), generator=draws)
         made = {"input_ids": ids, "labels": ids.clone()}
@@ -63,7 +66,7 @@ def build(family, dtype=torch.float32, wide=False):
 
 
 def peak_of(step):
-    """Above what is allocated now. cuBLAS's workspaces are made first, since they outlive the step."""
+    """Return a step's peak above what is allocated now. cuBLAS's workspaces outlive it, so they are made first."""
     weight = torch.ones(2, 2, device="cuda", requires_grad=True)
     (weight @ weight).sum().backward()
     gc.collect()

@@ -37,7 +37,7 @@ state = SimpleNamespace(installed=False)
 
 
 def install():
-    """torch reads a card's properties once, so a process is one card, which REMAT_NULL_GPU names."""
+    """Load the null GPU as the card that REMAT_NULL_GPU names. torch reads a card's properties only once."""
     assert "torch" not in sys.modules, "the null GPU has to be loaded before torch"
     name = os.environ.get("REMAT_NULL_GPU", "h100")
     assert name in CARDS, f"REMAT_NULL_GPU is one of {', '.join(CARDS)}"
@@ -58,13 +58,13 @@ def _card():
 
 
 def counters():
-    """The counts so far of launches and of the host's waits, and the bytes now taken. They change as torch runs."""
+    """Return the live counts of launches, of the host's waits, and of the bytes that are now taken."""
     return Counters.in_dll(native.library(), "null_counters")
 
 
 @contextmanager
 def card(**limits):
-    """Gives the card another `capacity`, or the host another `most_pinned`, and empties torch's cache."""
+    """Give the card another `capacity`, or the host another `most_pinned`, and empty torch's cache."""
     import torch
 
     gc.collect()

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture
 def cold_cache():
-    """No kernel has been built or tuned, and no product timed."""
+    """Run the test with an empty Inductor cache, so that no kernel has been built or tuned and no product timed."""
     from torch._inductor.utils import fresh_cache
 
     with fresh_cache():

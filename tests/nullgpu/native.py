@@ -23,7 +23,7 @@ LEFT_REAL = re.compile(r"cudnnGet(\w*Version|Property|ErrorString)")  # torch ch
 
 @cache
 def is_possible():
-    """Whether torch is built for CUDA 13, and there is no real driver to use."""
+    """Return whether torch is built for CUDA 13, and there is no real driver to use."""
     if sys.platform != "linux" or not (TORCH / "lib/libtorch_cuda.so").exists() or not HEADERS[0].exists():
         return False
     try:
@@ -35,7 +35,7 @@ def is_possible():
 
 @cache
 def folder():
-    """Holds the library under the driver's name, and what is compiled for the null GPU."""
+    """Return the folder that has the library, under the driver's name, and what is compiled for the null GPU."""
     key = hashlib.sha256(f"{TORCH} {importlib.metadata.version('torch')}".encode())
     for source in (*SOURCES, Path(__file__).with_name("card.h"), Path(__file__)):
         key.update(source.read_bytes())
@@ -57,7 +57,10 @@ def _build(library):
 
 
 def _functions_called():
-    """All that torch's libraries import, and the whole driver. Any that the sources do not define just succeeds."""
+    """Return the CUDA functions that torch imports, and all of the driver's.
+
+    Any that the sources lack just succeeds.
+    """
     command = ["nm", "--dynamic", "--undefined-only", *TORCH.glob("lib/*.so")]
     imported = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     names = REPLACED.findall(imported + (HEADERS[0] / "cuda.h").read_text())
@@ -66,5 +69,5 @@ def _functions_called():
 
 @cache
 def library():
-    """Libraries that are loaded later find its symbols before those of the ones that they were linked with."""
+    """Load the library globally, so that later libraries find its symbols before those that they were linked with."""
     return ctypes.CDLL(str(folder() / DRIVER), ctypes.RTLD_GLOBAL)

@@ -7,7 +7,7 @@ MIB = 2**20
 
 
 def empty(*shape, dtype=torch.bfloat16):
-    """Zeros, so that a real card has valid indices. One of floats is trained."""
+    """Return zeros on the GPU, which are valid indices on a real card too. Floats require a gradient."""
     return torch.zeros(shape, dtype=dtype, device="cuda", requires_grad=dtype.is_floating_point)
 
 
@@ -23,7 +23,7 @@ def compiled(function, compiler="inductor", dynamic=None, **options):
 
 
 def backward_of(run, *inputs):
-    """Returns a step that leaves no gradient behind, so that each one starts alike."""
+    """Return a step that leaves no gradient behind, so that each run of it starts alike."""
     owner = run.parameters() if isinstance(run, torch.nn.Module) else ()
     leaves = [tensor for tensor in (*inputs, *owner) if tensor.requires_grad]
 

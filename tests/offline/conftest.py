@@ -8,7 +8,7 @@ from remat.offline import analysis
 
 @pytest.fixture(autouse=True)
 def kept_traces(tmp_path_factory, monkeypatch):
-    """Each test starts with none. Inductor's own cache stays where it is."""
+    """Give each test an empty cache of traces. Inductor's own cache stays where it is."""
     directory, usual = tmp_path_factory.mktemp("cache"), caches.cache_directory
     monkeypatch.setattr(caches, "cache_directory", lambda: usual() and directory)
     return directory
@@ -16,6 +16,6 @@ def kept_traces(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Counts them."""
+    """Return a mock that counts how often an analysis traces its model."""
     monkeypatch.setattr(analysis, "traced", counted := Mock(wraps=analysis.traced))
     return counted

@@ -30,7 +30,7 @@ def analyze(capsys, *args):
 
 
 def memory_of(answer):
-    """Of a report, or of the command's JSON."""
+    """Return the "device_memory" entry of a report or of the command's JSON."""
     return (answer if isinstance(answer, dict) else json.loads(answer.to_json()))["device_memory"]
 
 
@@ -49,12 +49,12 @@ def broken_in_two():
 
 
 def heavy(rows=256):
-    """Its parameters, of 1 MiB a layer, weigh as much as its activations."""
+    """Return a job whose parameters, of 1 MiB a layer, weigh as much as its activations."""
     return WithLoss(mlp(4, 512, nn.GELU)), (torch.randn(rows, 512),)
 
 
 class Shared(nn.Module):
-    """Two graphs, each with a layer of its own and one that they share."""
+    """A model of two graphs, each with layers of its own and one that they share."""
 
     def __init__(self):
         super().__init__()
@@ -79,7 +79,7 @@ OPTIMIZERS = {
 
 
 def trained(model, x, loop, optimizer="adamw-fused", **options):
-    """Runs a real job until its plans have settled. Returns one more step of it, and its optimizers."""
+    """Run a real job until its plans have settled. Return a function for one more step, and the optimizers."""
     run, parameters = compiled(model, **options), list(model.parameters())
     groups = [[parameter] for parameter in parameters] if loop == "hooks" else [parameters]
     optimizers = {group[0]: OPTIMIZERS[optimizer](group) for group in groups}
@@ -109,7 +109,7 @@ def awkwardly_named():
 
 
 def terabyte():
-    """Its first weight alone is 4 TiB."""
+    """Return a job whose weight alone is 4 TiB."""
     return nn.Sequential(nn.Linear(2**20, 2**20), nn.Tanh()).cuda(), (torch.randn(8, 2**20, device="cuda"),)
 
 

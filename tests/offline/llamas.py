@@ -30,19 +30,19 @@ def tokens(rows, length):
 
 
 def held_bytes(model, batch, optimizers):
-    """bitsandbytes keeps a weight's scales beside it, where only the state dict has them."""
+    """Return the bytes that a job holds between steps. Only the state dict shows the scales of bitsandbytes."""
     state = [tensor for optimizer in optimizers for entry in optimizer.state.values() for tensor in entry.values()]
     scales = [tensor for name, tensor in model.state_dict().items() if ".weight." in name]
     return sum(map(stored_bytes, [*model.parameters(), *model.buffers(), *scales, *batch.values(), *state]))
 
 
 def backward(model, batch):
-    outputs = model(**batch)  # a prediction counts them until the backward ends
+    outputs = model(**batch)  # A prediction counts the outputs until the backward ends.
     outputs.loss.backward()
 
 
 def measured_job(model, batch, **options):
-    """Under fused AdamW."""
+    """Return the measured peak of a whole job under fused AdamW."""
     optimizer = torch.optim.AdamW(
         [parameter for parameter in model.parameters() if parameter.requires_grad], fused=True
     )

@@ -13,7 +13,7 @@ import remat
 from tests.offline.jobs import LOOPS, job_peak
 from tests.offline.llamas import backward, held_bytes, llama, tokens
 
-# The model's sizes, the batch, the loop, the budget, and the arguments of `fully_shard`.
+# Each job has the model's sizes, the batch's shape, the loop, the budget, and the arguments of `fully_shard`.
 JOBS = {
     "parameters": ({}, (1, 16), "plain", "min", {}),
     "activations": ({"vocab_size": 2048}, (2, 256), "plain", "min", {}),

@@ -4,7 +4,10 @@ from remat.plan.graph import Action, Graph, Kind, Op, Override, Value
 
 
 def graph_of(*rows):
-    """Rows of (name, inputs, bytes, extra fields). Names that start with "d" are the backward's; "x" is the input."""
+    """Return a graph from rows of (name, inputs, bytes, extra fields).
+
+    The input is "x", and names that start with "d" belong to the backward.
+    """
     values, ops, number = [Value("x", 0, Kind.INPUT)], [], {"x": 0}
     for index, (name, inputs, size, *extra) in enumerate(rows):
         fields = {"seconds": 1.0, **(extra[0] if extra else {})}
@@ -19,7 +22,7 @@ def graph_of(*rows):
 
 
 def chain(depth, size=4, **first):
-    """Each layer's backward reads the layer's result."""
+    """Return a chain of layers, in which each layer's backward reads that layer's result."""
     forward = [(f"f{i}", f"f{i - 1}" if i else "x", size, {} if i else first) for i in range(depth)]
     backward = [(f"d{i}", f"f{i}" + (f" d{i + 1}" if i < depth - 1 else ""), size) for i in reversed(range(depth))]
     return graph_of(*forward, *backward)
@@ -30,7 +33,7 @@ def reruns(graph, plan):
 
 
 def awkward_graph(rng, depth):
-    """With all that a real graph has: several results, outputs, bans, overrides, workspaces and empty values."""
+    """Return a random graph with ops of several results, outputs, bans, overrides, workspaces and empty values."""
     values, ops = [Value("x", 0, Kind.INPUT), Value("y", 4, Kind.INPUT, volatile=True)], []
 
     def sometimes(what, chance, otherwise=None):

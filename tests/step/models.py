@@ -12,7 +12,7 @@ UNIT = WIDTH * ROWS * 4
 
 
 class Block(nn.Module):
-    """Saves four units beside its input, or none."""
+    """A block that saves four units beside its input, or none if it is recomputed."""
 
     def __init__(self):
         super().__init__()
@@ -59,7 +59,7 @@ def by_block(model, **options):
 
 
 def train(model, x, steps=1):
-    """Returns how many graphs were compiled."""
+    """Run some steps, and return how many graphs were compiled."""
     before = graphs_compiled()
     for _ in range(steps):
         model.zero_grad()

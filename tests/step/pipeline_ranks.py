@@ -1,4 +1,4 @@
-"""One stage of a pipeline on each of two ranks. Each writes what it measured, for test_distributed.py to read."""
+"""Runs one stage of a pipeline on each of two ranks. Each writes what it measured, for test_distributed.py to read."""
 
 import copy
 import json

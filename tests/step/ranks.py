@@ -1,4 +1,4 @@
-"""What each rank runs under torchrun. It writes its figures to `<folder>/<rank>.json`."""
+"""Runs the distributed setups as one rank under torchrun, and writes its figures to `<folder>/<rank>.json`."""
 
 import json
 import sys
@@ -19,8 +19,8 @@ from tests.support import recomputed_ops
 
 
 def ddp(model):
-    dist._DEFAULT_FIRST_BUCKET_BYTES = 2**15  # Dynamo wants no bucket smaller than the first
-    return DistributedDataParallel(model, bucket_cap_mb=2**-5)  # two blocks to a bucket
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 2**15  # Dynamo allows no bucket to be smaller than the first.
+    return DistributedDataParallel(model, bucket_cap_mb=2**-5)  # A bucket holds two blocks.
 
 
 def fsdp2(model):
@@ -37,7 +37,8 @@ def tensor_parallel(model):
     return model
 
 
-# How to spread the model, how to compile it, its depth and budget, and the rows of each step on each rank.
+# Each setup says how to spread the model and how to compile it, and has its depth, its budget, and the rows of each
+# step on each rank.
 SETUPS = {
     "ddp": (ddp, whole, 4, 19 * UNIT, [[ROWS] * 3, [ROWS] * 3]),
     "uneven ddp": (ddp, whole, 4, 19 * UNIT, [[ROWS] * 4, [200, 400, 300, 500]]),
@@ -82,7 +83,7 @@ def figures(name, compiler):
 
 
 def accumulation_error(name, compiler):
-    """Of the gradients of three micro-batches, of which only the last is synchronised."""
+    """Return the relative error in the gradients of three micro-batches, of which only the last is synchronised."""
     spread, compile_, *_ = SETUPS[name]
     torch.compiler.reset()
     found = []
@@ -106,7 +107,7 @@ def accumulation_error(name, compiler):
 
 
 def refusals(compiler):
-    """Only the second rank's batch is too large. After each step, the ranks tell each other whether it was refused."""
+    """Return whether each rank was refused, when only the second rank's batch is too large."""
     torch.compiler.reset()
     model = ddp(by_block(Stack(), budget=14 * UNIT, compiler=compiler))
     x, refused = batch(ROWS if dist.get_rank() else ROWS // 4), [False, False]

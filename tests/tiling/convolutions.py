@@ -11,7 +11,7 @@ CHANNELS = 8
 
 
 def _convolution(rng, dims, transposed=False):
-    """Its options differ between the dimensions, so that a rule which mixes those up fails."""
+    """Return a convolution whose options differ between dimensions, so that a rule which mixes those up fails."""
 
     def each(*choices):
         return [rng.choice(choices) for _ in range(dims)]
@@ -84,7 +84,7 @@ ENDS = [
 
 
 class Stack(nn.Module):
-    """It widens one channel, and ends in a narrow result. Its first spatial dimension is the long one."""
+    """A random stack that widens one channel and ends in a narrow result. Its first spatial dimension is long."""
 
     def __init__(self, seed):
         super().__init__()

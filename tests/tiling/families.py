@@ -9,9 +9,9 @@ import transformers
 import remat
 from remat.offline.weightless import Weightless
 
-LENGTH = 20480  # above the usual sliding windows, and no width of these models
+LENGTH = 20480  # This length is above the usual sliding windows, and equals no width of these models.
 DECODER = {"num_hidden_layers": 2}
-# What differs from each config's defaults, which are those of a published model.
+# Each entry has what differs from its config's defaults, which are those of a published model.
 FAMILIES = {
     "llama": DECODER | {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8},
     "mistral": DECODER,
@@ -31,7 +31,10 @@ CLASSES = {"bart": transformers.AutoModelForSeq2SeqLM, "bert": transformers.Auto
 
 
 def _linear_layers(model):
-    """All but the head. With "all-linear", peft also adapts stacked experts, in a way that breaks the graph."""
+    """Return a pattern for each linear layer but the head.
+
+    With "all-linear", peft also adapts stacked experts, in a way that breaks the graph.
+    """
     head = model.get_output_embeddings()
     return "|".join(
         name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear and layer is not head
@@ -39,7 +42,7 @@ def _linear_layers(model):
 
 
 def analysed(family, lora, padded):
-    """The report on its lowest plan for an H100, the tokens in a row, and the vocabulary."""
+    """Return the report on a family's lowest plan for an H100, the tokens in a row, and the vocabulary's size."""
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family], use_cache=False)
     with Weightless():
         model = CLASSES.get(family, transformers.AutoModelForCausalLM).from_config(config, dtype=torch.bfloat16)
@@ -55,7 +58,7 @@ def analysed(family, lora, padded):
 
 
 def whole_values(report, length, vocabulary):
-    """The values that its plans make which have a number for each token and word, or for each pair of tokens."""
+    """Return the values that the plans make which have a number for each token and word, or each pair of tokens."""
     made = {g.graph.values[i.value] for g in report.graphs for i in g.playback.instances if i.value is not None}
     return [
         (value.name, value.shape)

@@ -1,4 +1,4 @@
-"""Tracing a joint graph, running it op by op, and comparing it with a tiled one."""
+"""Traces a joint graph, runs it op by op, and compares it with a tiled one."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from remat.passes.fx.nodes import ADDS_IN_PLACE
 from remat.passes.tiling.variants import Tiling, Tilings
 
 aten = torch.ops.aten
-HIDDEN, WIDE = 16, 2100  # 132 rows of 2100 floats are just over the 1 MiB below which nothing is tiled
+HIDDEN, WIDE = 16, 2100  # 132 rows of 2100 floats are just over the 1 MiB below which nothing is tiled.
 
 
 def hint(size) -> int:
@@ -30,7 +30,7 @@ def hint(size) -> int:
 
 
 class Captured(BaseException):
-    """Leaves the compiler as soon as the joint graph exists."""
+    """An exception that leaves the compiler as soon as the joint graph exists."""
 
 
 class Capture(CustomPartitionerFn):
@@ -73,7 +73,7 @@ class Tiled:
     interpreter, counter, flops = fx.Interpreter, None, 0
 
     def nodes(self, backward=None) -> list[fx.Node]:
-        """Those of its bodies too."""
+        """Return the graph's nodes, including those of its loops' bodies."""
         outer = [n for n in self.joint.graph.nodes if n.op != "output" and backward in (None, n.meta["remat_backward"])]
         return [n for node in outer for n in (node, *(n for b in self.bodies.get(node, ()) for n in b.graph.nodes))]
 
@@ -83,7 +83,7 @@ class Joint:
     module: fx.GraphModule
     outputs: int
     inputs: list
-    hoists: bool = False  # weights' gradients may be made in the forward
+    hoists: bool = False  # The gradients of weights may be made in the forward.
 
     def tilings(self, frozen: Callable[[fx.Node], bool] = lambda node: False):
         def restrictions(module):
@@ -103,7 +103,7 @@ class Joint:
         return list(self.variants())[-1]
 
     def arguments(self, tensors=None) -> list:
-        """A value for every placeholder: the sizes and tensors given, then random tangents."""
+        """Return a value for every placeholder: the given sizes and tensors, and then random tangents."""
         tensors = list(tensors or self.inputs)
         values = [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
         fakes = [value for value in values if isinstance(value, torch.Tensor)]
@@ -145,7 +145,7 @@ def run(module, arguments, interpreter=fx.Interpreter) -> list:
 
 
 class CheckedInterpreter(fx.Interpreter):
-    """Holds every node's metadata to what really happens."""
+    """An interpreter that checks every node's metadata against what really happens."""
 
     def run_node(self, node):
         real, fake = super().run_node(node), node.meta.get("val")
@@ -182,7 +182,7 @@ def assert_same_results(joint, tiling, tensors=None, tolerance=1e-5):
 
 
 def full_size_values(tiling, rows=120) -> list[fx.Node]:
-    """The nodes that allocate about as much as the untiled wide value."""
+    """Return the nodes that allocate about as much as the untiled wide value."""
     return [
         node
         for node in tiling.nodes()
@@ -203,6 +203,6 @@ def flops(module, arguments) -> int:
 
 
 def tiled_flops(tiling, arguments) -> int:
-    """The counter does not look inside an op, so the bodies have one of their own."""
+    """Return a tiling's FLOPs. A counter does not look inside an op, so the loops' bodies have their own."""
     tiling.counter, tiling.flops = FlopCounterMode(display=False), 0
     return flops(tiling.joint, arguments) + tiling.flops

@@ -104,7 +104,7 @@ def selected_classes(hidden, weight, bias, labels, classes):
 
 
 def decomposed_losses(hidden, weight, bias, labels, classes):
-    """Each divides by the number of elements, which in a tile is another."""
+    """Return two losses that divide by the number of elements, which is different in a tile."""
     logits = F.layer_norm(F.linear(hidden, weight).roll(1, dims=-1), (WIDE,))
     return F.mse_loss(logits, classes.expand_as(logits)) + F.smooth_l1_loss(logits, bias.detach().expand_as(logits))
 

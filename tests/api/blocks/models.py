@@ -37,7 +37,7 @@ class LanguageModel(nn.Module):
 
 
 class Gpt(nn.Module):
-    """Its loop and its head share a forward."""
+    """A model whose loop over its blocks and whose head are in the same forward."""
 
     def __init__(self, vocabulary=64, depth=6, block=Block):
         super().__init__()

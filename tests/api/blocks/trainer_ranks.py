@@ -1,4 +1,4 @@
-"""What each rank runs under torchrun: Trainer with and without the callback. It writes `<folder>/<rank>.json`."""
+"""Trains with and without the callback, as one rank under torchrun, and writes `<folder>/<rank>.json`."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from tests.api.blocks.models import llama
 from tests.support import recomputed_ops
 
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
-# These are the changes to the trainer's arguments, those to the model, and the budget.
+# Each setup has its changes to the trainer's arguments, its changes to the model, and its budget.
 SETUPS = {
     "fsdp2": (FSDP2, {}, "min"),
     "fsdp2, tied, in bytes": (FSDP2, {"tie_word_embeddings": True}, "10MiB"),
@@ -53,11 +53,12 @@ def train(folder, changes, model_changes, callbacks):
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(2048, (64, 128))]
     settings = {"max_steps": 4, "logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     settings |= {"use_cpu": True, "ddp_backend": "gloo", "activation_checkpointing": True}
+    # Under plain SGD at a rate of 1, the change in the weights shows the gradients.
     settings |= {
         "optim": "sgd",
         "learning_rate": 1.0,
         "dataloader_pin_memory": False,
-    }  # The weights then show the gradients.
+    }
     arguments = transformers.TrainingArguments(folder, **settings | changes)
     trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:16], callbacks=callbacks)
     measure_last_step(trainer, figures)
