@@ -39,7 +39,7 @@ def test_every_suite_for_a_cpu_has_a_place_in_the_docs():
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    """The command writes into this copy of the pages."""
+    """Return a copy of the pages, into which the command then writes."""
     (tmp_path / "docs").mkdir()
     for page in pages.PAGES:
         shutil.copyfile(ROOT / page, tmp_path / page)

@@ -1,4 +1,4 @@
-"""The layers of the code, the docs' snippets, and the packages that users install."""
+"""Tests the layers of the code, the docs' snippets, and the packages that users install."""
 
 import ast
 import json

@@ -1,4 +1,4 @@
-"""`measure`, and the planner's count of FLOPs, against counts made by hand and by PyTorch's own FLOP counter."""
+"""Checks `measure` and the planner's count of FLOPs against known figures and PyTorch's own FLOP counter."""
 
 import pytest
 import torch
@@ -35,8 +35,8 @@ def test_the_peak_is_the_most_that_is_live_at_once_on_top_of_what_was_there(devi
 
     def step():
         held.append(mebibytes(2, device))
-        mebibytes(4, device)  # 2 + 4
-        mebibytes(2, device)  # 2 + 2
+        mebibytes(4, device)  # 2 + 4 MiB are live.
+        mebibytes(2, device)  # 2 + 2 MiB are live.
 
     assert measure(step).peak_bytes == 6 * MIB
 
@@ -89,9 +89,9 @@ def assert_both_count(expected, function, *inputs):
 @pytest.mark.parametrize(
     ("left", "right", "offsets", "products"),
     [
-        ((16, 32), (2, 32, 48), [8, 16], 1),  # the groups split the rows
-        ((2, 16, 32), (32, 48), [16, 48], 1),  # the columns
-        ((16, 32), (32, 48), [16, 32], 1),  # the inner dimension
+        ((16, 32), (2, 32, 48), [8, 16], 1),  # The groups split the rows.
+        ((2, 16, 32), (32, 48), [16, 48], 1),  # The groups split the columns.
+        ((16, 32), (32, 48), [16, 32], 1),  # The groups split the inner dimension.
         ((2, 16, 32), (2, 32, 48), None, 2),
     ],
 )
@@ -168,7 +168,7 @@ def test_attention_costs_two_products_forward_and_five_backward():
 
 
 def test_allocations_and_products_inside_inductors_code_are_seen():
-    x = torch.randn(512, 512)  # 1 MiB
+    x = torch.randn(512, 512)  # It takes 1 MiB.
     cube = torch.compile(lambda x: x @ x @ x)
     cube(x)
     measurement = measure(lambda: cube(x))

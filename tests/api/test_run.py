@@ -1,4 +1,4 @@
-"""`remat run`, as a user's shell would start it."""
+"""Tests `remat run`, started as a user's shell would start it."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pytest
 from bench.workloads.trl_jobs import SMALL, Size, llama, tokenizer
 
 REMAT = [sys.executable, "-m", "remat", "run"]
-# A stand-in for transformers, which shows what a trainer is given without the seconds that the real one takes.
+# This stands in for transformers. It shows what a trainer is given, without the seconds that the real one takes.
 TRAINER = "class Trainer:\n    def __init__(self, model=None, callbacks=None): print([vars(c) for c in callbacks])"
 CALLBACK = """
 import sys, types

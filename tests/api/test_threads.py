@@ -15,7 +15,7 @@ import remat
 from remat.adapter.fake_cuda import cuda_rules
 from remat.adapter.isolation import compiling_aside
 
-DEADLOCK = 120  # seconds; only a failing test waits this long
+DEADLOCK = 120  # Only a failing test waits this many seconds.
 
 analyze = partial(remat.analyze, compiler="eager", device="h100", autocast="bf16")
 verify = partial(remat.verify, compiler="eager")
@@ -23,7 +23,7 @@ both = pytest.mark.parametrize("tool", [analyze, verify], ids=["analyze", "verif
 
 
 class Pausing(nn.Module):
-    """Calls `pause` between two graphs, in its first step."""
+    """A model that calls `pause` between its two graphs, in its first step."""
 
     def __init__(self, pause):
         super().__init__()
@@ -53,7 +53,7 @@ def in_another_thread(work):
 
 
 def during(tool, work):
-    """What `work` returns in another thread, while `tool` is in the middle of a step."""
+    """Return the result of `work`, run in another thread while `tool` is in the middle of a step."""
     results = []
     tool(Pausing(lambda: results.append(in_another_thread(work))), torch.ones(4, 4))
     return results[0]
@@ -172,7 +172,7 @@ def test_each_thread_has_its_own_limit_of_compilations():
     with compiling_aside(ours):
         call(2, 3, 4, 5)
         in_another_thread(partial(call, 2, 3))
-    assert (ours.graphs, theirs.graphs) == (2, 1)  # our limit is doubled
+    assert (ours.graphs, theirs.graphs) == (2, 1)  # `compiling_aside` doubles its own thread's limit.
 
 
 def test_each_thread_learns_its_own_dynamic_sizes():
@@ -181,7 +181,7 @@ def test_each_thread_learns_its_own_dynamic_sizes():
     with compiling_aside(Counting()):
         run(torch.ones(2))
         in_another_thread(lambda: run(torch.ones(3)))
-    run(torch.ones(4))  # the second size that this backend sees, so its graph takes any size
+    run(torch.ones(4))  # This is the second size that this backend sees, so its graph takes any size.
     run(torch.ones(5))
     assert theirs.graphs == 2
 

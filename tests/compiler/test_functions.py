@@ -18,7 +18,7 @@ from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
 @pytest.fixture(autouse=True)
 def built(monkeypatch):
-    """Gains an item for each function that Inductor is given. No graph comes from remat's cache."""
+    """Return a list that gains each function that Inductor is given. No graph comes from remat's cache."""
     modules, compile_function = [], functions.compile_function
     monkeypatch.setattr(functions, "compile_function", lambda *args: modules.append(args[0]) or compile_function(*args))
     monkeypatch.setattr(caches, "cache_directory", lambda: None)
@@ -26,7 +26,7 @@ def built(monkeypatch):
 
 
 def second_step(model, forward, **options):
-    """Returns its measured peak and its gradients."""
+    """Return the measured peak and the gradients of a model's second step."""
     torch.compiler.reset()
     run = compiled(model, "inductor", **options)
     forward(run).backward()

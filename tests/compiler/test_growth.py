@@ -16,7 +16,7 @@ from remat.util import store
 from tests.exact.checks import both_compilers
 from tests.support import compiled, mlp
 
-MOST_OPS = 10**7  # only a failing test runs this many
+MOST_OPS = 10**7  # Only a failing test runs this many ops.
 
 
 def in_another_thread(work):

@@ -1,4 +1,4 @@
-"""Profiles of cards, the allocator's settings, and limits on a process's memory."""
+"""Tests the profiles of cards, the allocator's settings, and limits on a process's memory."""
 
 import mmap
 from dataclasses import replace
@@ -141,7 +141,7 @@ def test_auto_keeps_within_a_cgroups_limit(membership, files, tmp_path, monkeypa
 
 
 def test_offloading_needs_no_madvise(tmp_path, monkeypatch):
-    """Windows has none."""
+    """Windows has no `madvise`."""
 
     class WithoutAdvice(mmap.mmap):
         madvise = property()

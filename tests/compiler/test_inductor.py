@@ -15,7 +15,7 @@ from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
 
 def seeded_step(model, run, x):
-    """The measured peak and the gradients of a warm step."""
+    """Return the measured peak and the gradients of a warm step."""
     run(x).backward()
     torch.manual_seed(1)
     return measured_peak(model, lambda: run(x).backward()), [weight.grad.clone() for weight in model.parameters()]

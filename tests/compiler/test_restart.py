@@ -22,14 +22,14 @@ from tests.support import WithLoss, compiled, measured_peak, mlp, recomputed_ops
 
 @pytest.fixture(autouse=True)
 def entries(tmp_path, monkeypatch):
-    """remat's own start empty. Inductor's code is shared with other tests."""
+    """Give each test an empty cache of remat's own entries. Inductor's code is shared with other tests."""
     monkeypatch.setattr(caches, "cache_directory", lambda: tmp_path)
     return tmp_path / "remat"
 
 
 @pytest.fixture
 def traced(monkeypatch):
-    """Gains an item whenever AOTAutograd traces a graph."""
+    """Return a list that gains an item whenever AOTAutograd traces a graph."""
     calls, trace_with = [], inductor.trace_with
     monkeypatch.setattr(inductor, "trace_with", lambda *args: calls.append(None) or trace_with(*args))
     return calls
@@ -41,7 +41,7 @@ def job():
 
 
 def restarted(model, x, **options):
-    """The measured peak of a second step, and its gradients."""
+    """Reset the compiler as a restart would, and return the measured peak and the gradients of a second step."""
     torch.compiler.reset()
     run = compiled(model, "inductor", **{"budget": "60%"} | options)
     run(x).backward()
@@ -195,7 +195,7 @@ def test_nothing_is_kept_if_torchs_cache_is_off(entries):
 
 
 def blocks_apart(calls, budget, steps=3):
-    """A block that is compiled by itself, and called in a loop. Returns the compilations and the highest peak."""
+    """Train a block that is compiled by itself and called in a loop. Return the compilations and the highest peak."""
     torch.compiler.reset()
     torch.manual_seed(0)
     block, x, before = mlp(4), torch.randn(512, 32, requires_grad=True), graphs_compiled()

@@ -20,7 +20,7 @@ pytestmark = ignore_overruled
 
 
 def assert_eagers(program, compiler):
-    """Under Inductor, the second run comes from the cache."""
+    """Assert that a program gives eager's results. Under Inductor it runs a second time, from the cache."""
     torch.manual_seed(0)
     expected = program(lambda function: function)
     for _ in range(2 if compiler == "inductor" else 1):

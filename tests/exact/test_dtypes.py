@@ -24,7 +24,7 @@ compilers = pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor
 
 @pytest.fixture
 def checked(monkeypatch):
-    """The annotation of each node whose dtypes have been checked."""
+    """Return a dict that gains the annotation of each node whose dtypes are checked."""
     notes, check = {}, dtypes.DtypeChecker.check
     monkeypatch.setattr(
         dtypes.DtypeChecker, "check", lambda self, node, note: notes.update({node: note}) or check(self, node, note)
@@ -41,7 +41,7 @@ def train(function, *inputs, autocast=False, **options):
 
 
 def mislabel_sines(monkeypatch):
-    """Makes each sine claim to have given fp64 in the forward."""
+    """Make each sine claim to have given fp64 in the forward."""
     lower = Lowering.__init__
 
     def mislabelling(self, joint, facts):

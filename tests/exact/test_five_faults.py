@@ -1,4 +1,4 @@
-"""Five faults from the history of checkpointing: each in a naive recomputation, and then its absence in remat."""
+"""Shows five known faults of checkpointing in a naive recomputation, and checks that remat has none of them."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -30,7 +30,7 @@ pytestmark = ignore_overruled
 
 
 class NaiveCheckpoint(torch.autograd.Function):
-    """Keeps a function's input, and calls it again in the backward under whatever `context` restores."""
+    """A checkpoint that keeps a function's input, and calls the function again in the backward under `context`."""
 
     @staticmethod
     def forward(ctx, function, context, x):
@@ -50,7 +50,7 @@ def naively(function, context=nullcontext):
     return partial(NaiveCheckpoint.apply, function, context)
 
 
-# 1. Autocast lost on recompute (pytorch#40221)
+# Fault 1: a recomputation loses the autocast state (pytorch#40221).
 
 
 def test_a_naive_recomputation_runs_in_another_precision_than_the_forward():
@@ -89,7 +89,7 @@ def test_a_grad_scaler_skips_and_takes_the_same_fp16_steps_as_in_eager(compiler)
     assert_same(found, expected, compiler, torch.float16)
 
 
-# 2. A fused SwiGLU under AMP (xformers#1152)
+# Fault 2: a fused SwiGLU is recomputed wrongly under AMP (xformers#1152).
 
 
 def fused_swiglu(cast_inputs):
@@ -136,14 +136,14 @@ def test_a_library_op_with_autograd_and_autocast_rules_is_recomputed_once_it_is_
     (model, blocks), x = two_blocks_of(lambda *args: custom_ops.swiglu(*args)[0]), batch()
     expected = step(blocks, x, model, around=low_precision)
     run = recomputing_all(blocks, compiler, pure="exact::swiglu")
-    step(run, x, model, around=low_precision)  # compiling runs a pure op to measure it
+    step(run, x, model, around=low_precision)  # Compiling runs a pure op to measure it.
     custom_ops.RUNS.clear()
     found = step(run, x, model, around=low_precision)
     assert custom_ops.RUNS["swiglu"] == 4 and found[0].dtype is torch.bfloat16
     assert_same(found, expected, compiler)
 
 
-# 3. The whole autocast context (TransformerEngine#791)
+# Fault 3: a recomputation restores only part of the autocast context (TransformerEngine#791).
 
 
 def test_a_recomputation_that_restores_only_the_enabled_flag_uses_the_wrong_dtype():
@@ -160,7 +160,7 @@ def nested_autocasts(model):
             x = model[1](x.float())
             with low_precision(torch.float16):
                 x = model[2](x)
-            with torch.autocast("xpu", enabled=False):  # another device's state says nothing of this one's
+            with torch.autocast("xpu", enabled=False):  # Another device's state must not affect this one's.
                 x = model[3](x.float())
         return model[4](x)
 
@@ -202,7 +202,7 @@ def test_autocast_around_the_backward_alone_casts_nothing(compiler):
     assert_same(found, step(model, x, model)[:-1], compiler)
 
 
-# 4. An in-place first op (ColossalAI#1460)
+# Fault 4: the first op writes to the input that was kept (ColossalAI#1460).
 
 FIRST_OPS = {"relu_": torch.relu_, "mul_": lambda x: x.mul_(2), "dropout_": partial(F.dropout, inplace=True)}
 
@@ -243,7 +243,7 @@ def test_a_region_that_first_writes_to_its_input_is_recomputed_with_its_dropout(
         assert_identical(found, results(recomputing_nothing(region)))
 
 
-# 5. The autocast weight cache (pytorch#84289)
+# Fault 5: a recomputation finds an old weight in autocast's cache (pytorch#84289).
 
 
 def test_a_naive_recomputation_that_finds_a_cached_cast_uses_an_old_weight():
@@ -251,7 +251,7 @@ def test_a_naive_recomputation_that_finds_a_cached_cast_uses_an_old_weight():
     with low_precision():
         with torch.no_grad():
             before = model(x)
-        model[0][0].weight.data.mul_(2)  # as an optimizer does
+        model[0][0].weight.data.mul_(2)  # An optimizer would change it like this.
         stale = naively(model)(x)
     assert torch.equal(stale, before)
 
@@ -308,7 +308,7 @@ def test_a_recomputing_step_is_captured_in_cuda_graphs():
     model, x = WithLoss(tower(lambda: nn.Dropout(0.2))).cuda(), torch.randn(MANY_ROWS, WIDTH, device="cuda")
 
     def train(run):
-        for _ in range(4):  # warm up, record, and replay
+        for _ in range(4):  # The steps warm up, record and replay.
             model.zero_grad()
             torch.manual_seed(0)
             with torch.autocast("cuda", torch.bfloat16):

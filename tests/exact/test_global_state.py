@@ -26,7 +26,7 @@ from tests.exact.checks import (
 from tests.support import recomputed_ops
 
 pytestmark = ignore_overruled
-ABOVE_FLOAT32 = 2**24  # fp32 cannot tell it from the next integer
+ABOVE_FLOAT32 = 2**24  # fp32 cannot tell this from the next integer.
 
 FROM_INTEGERS = {
     "aten.rand": lambda ids: torch.rand(WIDTH),
@@ -102,7 +102,8 @@ def test_draws_from_the_default_generator_as_an_op_starts_do_not_change_its_mask
     monkeypatch.setattr(generators.Draw, "using", interrupted)
     assert_gradients_follow_the_mask(run)
     assert instructions_of(Action.SAVE_STATE) and others
-    if "custom" not in mask:  # which may use the default generator unseen, so that is rewound too
+    # A custom op may use the default generator unseen, so that generator is rewound for it too.
+    if "custom" not in mask:
         assert len({tuple(numbers.tolist()) for numbers in others}) == len(others)
 
 

@@ -10,7 +10,7 @@ pytestmark = ignore_overruled
 
 
 def times_run(name, **options):
-    """In one step with everything recomputed, of an op that has this name and the first arguments of flash-attn's."""
+    """Count an op's runs in a step that recomputes everything. It has this name, and flash-attn's first arguments."""
     calls = []
 
     @torch.library.custom_op(name, mutates_args=())

@@ -1,4 +1,4 @@
-"""What may be recomputed, and from what: written tensors, values that must not drift, and custom ops."""
+"""Tests what may be recomputed, and from what: written tensors, values that must not drift, and custom ops."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def copied_shapes():
 
 
 def compare_with_eager(scenario, compiler):
-    """`scenario` takes a function that compiles, and returns tensors."""
+    """Assert that a scenario gives eager's results. It takes a function that compiles, and returns tensors."""
     torch.manual_seed(0)
     found = scenario(lambda function: recomputing_all(function, compiler))
     torch.manual_seed(0)
@@ -265,7 +265,7 @@ def bans():
 def runs_in_a_step(op, compiler="eager", **options):
     x = batch()
     run = recomputing_all(lambda x: op(x.cos()).sin(), compiler, **options)
-    step(run, x)  # compiling runs a pure op to measure it
+    step(run, x)  # Compiling runs a pure op to measure it.
     custom_ops.RUNS.clear()
     assert_same(step(run, x), step(lambda x: x.cos().sin(), x), compiler)
     return custom_ops.RUNS.total()

@@ -34,7 +34,7 @@ def four_bits(inner=WIDTH, outer=WIDTH, nested=False):
 
 def eight_bits():
     layer = bnb.nn.Linear8bitLt(WIDTH, WIDTH, has_fp16_weights=False).to("cpu")
-    layer(torch.ones(1, WIDTH))  # its first call moves the scales
+    layer(torch.ones(1, WIDTH))  # The layer's first call moves its scales.
     return layer
 
 
@@ -75,7 +75,8 @@ def test_a_quantized_layer_is_recomputed_from_its_weights_as_they_are(kind, comp
     assert_close(step(recomputing_all(model, compiler), x), expected)
     assert sum("mm" in op for op in recomputed_ops()) == 2
     biases = sum(name.endswith("bias") for name, _ in model.named_parameters())
-    assert len(instructions_of(Action.COPY)) == 1 + biases  # of `x` and the biases, and of no weight or scale
+    # Only `x` and the biases are copied, and no weight or scale.
+    assert len(instructions_of(Action.COPY)) == 1 + biases
     assert "not counted" not in str(remat.report())
 
 
@@ -117,7 +118,10 @@ def test_decoding_keeps_the_fused_4_bit_product():
 
 @cache
 def flash_attention():
-    """flash-attn needs a GPU to build. These ops have its names, its first arguments and its undeclared dropout."""
+    """Return a stand-in for flash-attn, which needs a GPU to build.
+
+    Its ops have the library's names, its first arguments and its undeclared dropout.
+    """
     if importlib.util.find_spec("flash_attn"):
         pytest.skip("the real library has these names")
 
@@ -139,7 +143,8 @@ def flash_attention():
         schema=f"(Tensor dout, {inputs}, Tensor out, {written}, float dropout_p) -> ()",
     )
     def backward(dout, q, k, v, out, dq, dk, dv, dropout_p):
-        for gradient, other in zip((dq, dk, dv), (k, v, q)):  # no true gradient, but it reads all that one does
+        # This is no true gradient, but it reads all that one does.
+        for gradient, other in zip((dq, dk, dv), (k, v, q)):
             gradient.copy_(dout * out * other)
 
     forward.register_fake(lambda q, k, v, dropout_p: q.new_empty(q.shape))
@@ -172,7 +177,8 @@ def test_flash_attention_is_recomputed_unless_it_has_dropout(dropout):
     assert_identical(step(run, x), expected)
     assert "aten.sin" in recomputed_ops()
     assert ("flash_attn._flash_attn_forward" in recomputed_ops()) == (not dropout)
-    assert remat.report().graphs[0].flops == (2 + 5) * 2 * x.numel() * x.size(1)  # its products, forward and backward
+    # The forward has 2 products, and the backward has 5.
+    assert remat.report().graphs[0].flops == (2 + 5) * 2 * x.numel() * x.size(1)
 
 
 def test_the_experts_of_a_mixture_are_recomputed_at_their_real_cost():

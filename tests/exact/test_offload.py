@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy
 
 import remat
-import remat.runtime.transfers  # registers the ops that some tests call directly
+import remat.runtime.transfers  # This registers the ops that some tests call directly.
 from remat.plan.graph import Action, Kind
 from tests.exact.cases import MANY_ROWS, WIDTH, batch, checkpointed, layers, policy, tower
 from tests.exact.checks import (
@@ -38,7 +38,7 @@ BLOCKS = {
 
 
 def offloading(function, destination, compiler="eager", **options):
-    """With recomputation ruled out, only offloading can lower the peak."""
+    """Compile a function with recomputation ruled out, so that only offloading can lower its peak."""
     return compiled(function, compiler, budget="min", keep="*", offload=destination, **options)
 
 

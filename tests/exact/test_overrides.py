@@ -42,7 +42,7 @@ def test_a_checkpoint_is_recomputed_with_room_to_spare_and_nothing_outside_it_is
         return outside(checkpointed(inside, x))
 
     assert_same(step(compiled(partly, compiler), x, model), step(partly, x, model), compiler)
-    assert recomputed_ops().count("aten.addmm") == 2  # the region's result is kept for the layer after it
+    assert recomputed_ops().count("aten.addmm") == 2  # The region's result is kept for the layer after it.
 
 
 def test_a_checkpoint_with_dropout_warns_of_nothing():

@@ -1,4 +1,4 @@
-"""`remat.partitioner()` under functorch.compile, and the marks that recomputed nodes carry."""
+"""Tests `remat.partitioner()` under functorch.compile, and the marks that recomputed nodes carry."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ class Graphs(list):
 
 
 def make_boxed(module):
-    """Runs a graph op by op, and lets go of each input after its last use."""
+    """Return a function that runs a graph op by op, and lets go of each input after its last use."""
 
     def run(inputs):
         return torch.fx.Interpreter(module).boxed_run(inputs)

@@ -35,18 +35,19 @@ from tests.exact.checks import assert_close_where_finite, default_dtype, ignore_
 from tests.exact.programs import EDITABLE, ROW_DIMENSIONS, UNREAD_WEIGHTS, random_program
 
 SEEDS_IN_A_BATCH = 50
-FEWEST_THAT_RECOMPUTE = 4  # seeds in a row, of which one is sure to
-MOST_REFUSALS = 3  # each names the lowest peak known so far: of the plan, of its code, and with the graph retained
+FEWEST_THAT_RECOMPUTE = 4  # Among this many seeds in a row, one is sure to recompute.
+# Each refusal names the lowest peak known so far: that of the plan, then of its code, then with the graph retained.
+MOST_REFUSALS = 3
 CHOICES = ("aten.argmax", "aten.max", "aten.sort", "aten.topk")
 # The reference runs op by op, so Inductor must draw its numbers and round its casts. Scalar C++ compiles faster.
 LIKE_EAGER = {"fallback_random": True, "emulate_precision_casts": True, "cpp.simdlen": 1}
-JOINTS = {}  # of the program under test, by Dynamo's graph: a restart traces none
-OTHER_PLANS = []  # whether each step that was compared bit for bit had a plan of its own
-REFUSED = set()  # the programs whose writes to weights have been refused
+JOINTS = {}  # This has the joint graphs of the program under test, by Dynamo's graph, since a restart traces none.
+OTHER_PLANS = []  # For each step that was compared bit for bit, this says whether its plan differed from the fastest.
+REFUSED = set()  # These programs have had a write to their weights refused.
 
 
 class WithReference(Compilation):
-    """Keeps the joint graph as it was before any pass, and sets a budget once the graph's range of peaks is known."""
+    """A compilation that keeps the joint graph from before any pass, and sets a budget within its range of peaks."""
 
     def on_joint(self, joint, context):
         JOINTS[self.key] = fx.GraphModule(joint, copy.deepcopy(joint.graph))
@@ -66,7 +67,7 @@ class WithReference(Compilation):
 
 
 class BackendWithReference:
-    """remat, or while `as_reference` is set, the joint graph as it was before any pass of remat's saw it."""
+    """A backend that runs remat or, while `as_reference` is set, the joint graph from before remat's passes."""
 
     def __init__(self, coordinator, program):
         self.coordinator, self.program, self.as_reference, self.rows = coordinator, program, False, 0
@@ -79,7 +80,10 @@ class BackendWithReference:
 
 
 def check_recomputed_nodes(call):
-    """What numbers seldom show: a choice that is made again nearly always comes out the same."""
+    """Assert that no discrete choice is made again, and that each recomputed node has an autocast state.
+
+    The numbers seldom show a repeated choice, since it nearly always comes out the same.
+    """
     for node in call.graph.program.emit(call.choice, call.conditions)[1].graph.nodes:
         if "remat" in node.meta:
             assert node.meta["remat"].autocast.enabled is not None, f"{node} has no autocast state"
@@ -88,7 +92,7 @@ def check_recomputed_nodes(call):
 
 
 def run_joint(joint, primals, rows, tangent):
-    """Returns the forward's outputs, and sets the gradients of the loss."""
+    """Run a joint graph, set the gradients of the loss, and return the forward's outputs."""
     tangents = []
     for like in map(val, joint.graph.find_nodes(op="placeholder")[len(primals) :]):
         shape = (rows, int(like.shape[1])) if like.ndim else ()
@@ -122,7 +126,7 @@ class Step:
         return self
 
     def backward(self, retain_graph):
-        if self.outputs[0].requires_grad:  # the joint graph has run its own
+        if self.outputs[0].requires_grad:  # The reference's joint graph has already run its backward.
             self.clear_gradients()
             loss = self.outputs[0]
             backward = partial(loss.backward, torch.full_like(loss, self.program.tangent), retain_graph)
@@ -131,7 +135,7 @@ class Step:
                     backward()
 
     def passes_with_other_weights(self, backward):
-        """Only a write to a large weight may be refused."""
+        """Run the backward with weights negated, and return whether it ran. Only a large weight's write is refused."""
         weights = tree_leaves(list(map(self.arguments.get, UNREAD_WEIGHTS)))
         try:
             torch._foreach_neg_([weight.data for weight in weights])
@@ -151,7 +155,7 @@ class Step:
 
 
 def check_at_budget(program, compiler, offload, budget):
-    """Returns the call that the last step made, with its plan."""
+    """Check a program at one budget, and return the call that its last step made, with its plan."""
     torch.compiler.reset()
     options = {"compiler": compiler, "budget": budget, "offload": offload if program.offload else None}
     options |= {"recompute": "*"} if program.recompute_all else {}
@@ -176,7 +180,8 @@ def check_at_budget(program, compiler, offload, budget):
             dtypes = [dtype for dtype in (torch.bfloat16, torch.float16) if str(dtype) in program.source]
             assert_close_where_finite(step.results(), expected, *dtypes[:1])
 
-    parameters = program.parameters()  # the same in every step: what remat learns of a model goes when that is freed
+    # Every step uses the same parameters, since remat forgets a model once it is freed.
+    parameters = program.parameters()
     for rows in (program.rows, program.rows - 11) if program.dynamic else (program.rows,):
         backend.as_reference, backend.rows = True, rows
         expected = Step(program, reference, parameters, rows).run().results()
@@ -209,7 +214,7 @@ def check_at_budget(program, compiler, offload, budget):
 
 @contextmanager
 def roomy(coordinator):
-    """The same trace runs under a budget that any plan fits."""
+    """Run the same trace under a budget that any plan fits."""
     budget = coordinator.job.budget
     try:
         coordinator.job.budget = Budget("bytes", 2**40)
@@ -221,8 +226,10 @@ def roomy(coordinator):
 
 
 def check_program(program, compiler, offload):
-    """The budget comes from the first graph's plans. Inductor's code, a retained graph and a graph that is compiled
-    for other sizes can need more. The budget that is named must then be met.
+    """Check a program at a budget that comes from its first graph's plans, or else at the one that a refusal names.
+
+    Inductor's code, a retained graph and a graph that is compiled for other sizes can each need more than the first
+    budget.
     """
     budget = "auto"
     for _ in range(MOST_REFUSALS if compiler == "inductor" or program.retains or program.dynamic else 0):
@@ -260,7 +267,7 @@ def test_random_programs_are_exact_and_within_their_budgets(device, compiler, se
             for _ in range(2 if compiler == "inductor" else 1):
                 OTHER_PLANS.clear()
                 variant, plan = check_program(program, compiler, "host" if device == "cuda" else tmp_path).choice
-        except Exception:  # a long run should report every seed that fails
+        except Exception:  # A long run should report every seed that fails.
             failures.append(f"seed {seed}: {program}\n{program.source}\n{traceback.format_exc(limit=-3)}")
             continue
         actions = {action for action, _ in plan.schedule}

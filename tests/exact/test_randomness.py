@@ -32,7 +32,8 @@ NOISES = {
     "a mask from rand_like": lambda x: x * (torch.rand_like(x) > 0.3),
     "randn": lambda x: x * torch.randn(x.shape),
     "randint": lambda x: x * torch.randint_like(x, 3),
-    "a permutation": lambda x: x * torch.randperm(len(x))[:, None],  # Inductor 2.13 cannot compile x[randperm(n)]
+    # Inductor 2.13 cannot compile x[randperm(n)], so this multiplies by the permutation.
+    "a permutation": lambda x: x * torch.randperm(len(x))[:, None],
     "stochastic depth": lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.8),
     "a seeded custom op": lambda x: x * custom_ops.declared_noise(x.detach()),
 }
@@ -154,7 +155,7 @@ def test_generator_states_count_in_the_peak(compiler):
             x = F.dropout((x @ weight).sin().T, 0.3).T
         return x.square().mean()
 
-    inputs = batch(), batch(WIDTH, WIDTH)  # each smaller than a state
+    inputs = batch(), batch(WIDTH, WIDTH)  # Each is smaller than a generator's state.
     run = recomputing_all(masked, compiler, budget="min")
     torch.autograd.grad(run(*inputs), inputs)
     assert remat.measure(lambda: torch.autograd.grad(run(*inputs), inputs)).peak_bytes <= remat.report().peak_bytes
@@ -192,7 +193,7 @@ def test_a_custom_kernel_that_shares_the_default_generator_is_replayed_exactly_o
     @torch.library.custom_op("exact::shared_noise", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
     def shared_noise(x: torch.Tensor) -> torch.Tensor:
         if intruders:
-            torch.rand(intruders.pop(), generator=torch.default_generator)  # as another thread would
+            torch.rand(intruders.pop(), generator=torch.default_generator)  # Another thread would draw like this.
         return torch.rand(x.shape, generator=torch.default_generator)
 
     shared_noise.register_fake(torch.empty_like)

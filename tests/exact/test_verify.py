@@ -31,7 +31,7 @@ def stateful():
 
 
 class Noisy(nn.Module):
-    """Only the gradients of `first` pass through the noise."""
+    """A model in which only the gradients of `first` pass through the noise."""
 
     def __init__(self, wrap=lambda function, x: function(x)):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Weights that eager's backward does not read, and that are written to before it with no new version."""
+"""Tests weights that eager's backward does not read, and that are written to before it with no new version."""
 
 import weakref
 

@@ -1,4 +1,4 @@
-"""Which kernel a call of attention gets: from torch, in an analysis, and once remat has simplified its mask."""
+"""Tests which kernel attention gets: from torch, in an analysis, and once remat has simplified its mask."""
 
 import re
 from contextlib import nullcontext
@@ -16,7 +16,7 @@ from tests.gpu.support import error_in_norm
 pytestmark = pytest.mark.gpu
 
 NEWEST = torch.__version__ >= "2.14"
-# How each call differs from the plain one, and the kernel that an H100 gives it.
+# Each entry says how a call differs from the plain one, and which kernel an H100 gives it.
 CALLS = {
     "plain": ({}, "cudnn"),
     "causal": ({"is_causal": True}, "cudnn"),

@@ -1,4 +1,4 @@
-"""Transformer blocks under each compiler and option. The slow tests run them on the CPU too."""
+"""Tests transformer blocks under each compiler and option. The slow tests run them on the CPU too."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ class Job:
         self.x, self.device, self.dtype = torch.randn(shape, device=device), device, dtype
 
     def run(self, **options):
-        """The measured peak, the gradients and the next random number of a warm, seeded step."""
+        """Return the measured peak, the gradients and the next random number of a warm, seeded step."""
         torch.compiler.reset()
         loss = torch.compile(lambda x: self.model(x).float().square().mean(), backend=compile_graph, options=options)
 
@@ -51,7 +51,7 @@ class Job:
                 result = loss(self.x)
             result.backward()
 
-        for _ in range(1 if emulator.state.installed else 3):  # a CUDA graph is captured at the third call
+        for _ in range(1 if emulator.state.installed else 3):  # A CUDA graph is captured at the third call.
             self.model.zero_grad()
             step()
         self.model.zero_grad()

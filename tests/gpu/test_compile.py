@@ -1,4 +1,4 @@
-"""`remat.compile` on a GPU, whose attention pads its mask and whose backward runs on another thread."""
+"""Tests `remat.compile` on a GPU, where attention pads its mask and the backward runs on another thread."""
 
 import copy
 

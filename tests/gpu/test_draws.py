@@ -124,7 +124,7 @@ def test_dropout_of_an_input_is_not_replayed_on_a_copy_of_it():
 
 
 def interrupt_draws(monkeypatch, *numbers):
-    """As another thread might, draws from the default generator just before these runs of a random op."""
+    """Draw from the default generator just before these runs of a random op, as another thread might."""
     call, runs = generators.Draw.__call__, itertools.count()
 
     def interrupted(self):

@@ -76,7 +76,10 @@ def test_a_small_block_pins_its_whole_segment_unless_segments_are_expandable(exp
 
 
 def test_remats_model_of_the_allocator_agrees_with_the_emulators():
-    """They were written apart, in two languages. The second card has had no large tensor yet."""
+    """The two were written separately, in two languages.
+
+    The test uses the second card, which has had no large tensor.
+    """
     draws, cache, live = random.Random(0), Cache(Allocator()), []
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated(1), torch.cuda.memory_reserved(1)

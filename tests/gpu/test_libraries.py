@@ -1,4 +1,4 @@
-"""The callback with TRL's Triton head, 4-bit weights and Liger's kernels."""
+"""Tests the callback with TRL's Triton head, 4-bit weights and Liger's kernels."""
 
 from dataclasses import replace
 from unittest import mock
@@ -53,7 +53,7 @@ def test_sft_keeps_its_losses_below_checkpointing(tmp_path):
         trainer.train()
         return losses_of(trainer), figures["peak_bytes"]
 
-    with mock.patch("torch.cuda.device_count", return_value=1):  # with more, Trainer would use DataParallel
+    with mock.patch("torch.cuda.device_count", return_value=1):  # With more cards, Trainer would use DataParallel.
         (expected, checkpointed), (losses, peak) = run(), run(RematCallback(budget="min", compiler="eager"))
     assert losses == pytest.approx(expected, rel=1e-5)
     assert peak < checkpointed and recomputed_ops()

@@ -1,4 +1,4 @@
-"""Budgets against CUDA's allocator: rounding, the first step, donation, and cards that are only just large enough."""
+"""Tests budgets against CUDA's allocator: rounding, the first step, donation, and cards that only just suffice."""
 
 import gc
 import re
@@ -37,7 +37,7 @@ def test_a_budget_holds_when_blocks_are_larger_than_their_requests(mebibytes, si
 
 
 class SummedLogits(nn.Module):
-    """Its cumulative sum is measured by running it, and is far larger untiled. Its plans take over 16 MiB."""
+    """A head whose cumulative sum is measured by running it, and is far larger untiled. Its plans take over 16 MiB."""
 
     def __init__(self):
         super().__init__()
@@ -94,7 +94,7 @@ def test_the_backward_writes_over_saved_values_unless_the_graph_is_retained():
 
 
 def lowest_total(train):
-    """What the refusal of a tiny device names, once the optimizer has its state."""
+    """Return the total that the refusal of a tiny device names once the optimizer has its state, and the message."""
     with pytest.raises(remat.BudgetError) as refusal:
         train("1MiB total", resumed=True)
     return int(parse_budget(re.search(r'device of "(.*?)"', str(refusal.value))[1]).amount), str(refusal.value)
@@ -193,7 +193,7 @@ def test_a_scalar_on_the_cpu_does_not_cost_the_cuda_graphs():
     peak = peak_of(lambda: run(x).backward())
     assert not counters["inductor"]["cudagraph_skips"] and recomputed_ops()
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
-    if emulator.state.installed:  # a real CUDA graph has a pool of its own
+    if emulator.state.installed:  # A real CUDA graph has a pool of its own.
         from tests.emulator.triton_kernels import captured
 
         assert captured["forward"] and captured["backward"]

@@ -1,4 +1,4 @@
-"""Real architectures under Inductor."""
+"""Tests real architectures under Inductor."""
 
 import logging
 
@@ -18,7 +18,10 @@ PRECISIONS = {"bf16": (torch.bfloat16, False), "autocast": (torch.float32, True)
 
 
 def train(family, precision, **options):
-    """The gradients of each step, and the largest's report. The weights move by a fixed rule, alike in every run."""
+    """Return each step's gradients, the report of the step with the highest peak, and the recomputed ops.
+
+    The weights move by a fixed rule, so they are the same in every run.
+    """
     torch.compiler.reset()
     dtype, autocast = PRECISIONS[precision]
     model, batch = build(family, dtype)
@@ -48,7 +51,8 @@ def test_gradients_match_those_with_nothing_recomputed(family, precision):
     for found, _, recomputed in (lowest, middle):
         errors = [error_in_norm(*pair) for pair in zip(found, expected)]
         print(f"{family} {precision}: {len(recomputed)} ops recomputed, errors {errors}")
-        assert recomputed and max(errors) < (5e-2 if family == "t5" else 2e-2)  # its bf16 is 6% from its own fp32
+        # T5's gradients in bf16 are 6% from its own in fp32.
+        assert recomputed and max(errors) < (5e-2 if family == "t5" else 2e-2)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

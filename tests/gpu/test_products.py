@@ -25,7 +25,7 @@ class Head(nn.Module):
 
 
 class Batched(nn.Module):
-    """Each size of its product is odd, and its result is read through a view that needs it to be contiguous."""
+    """A product whose sizes are odd, and whose result is read through a view that needs it to be contiguous."""
 
     def __init__(self):
         super().__init__()

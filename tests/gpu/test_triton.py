@@ -17,7 +17,7 @@ from tests.gpu.kernels import AtomicSum, DoubleInPlace, Gate, Norm, gate_op
 pytestmark = [pytest.mark.gpu, ignore_overruled]
 both_compilers = pytest.mark.parametrize("compiler", ["eager", "inductor"])
 
-# Each is the kernel's name, a layer that calls it, and the same in ATen.
+# Each entry has the kernel's name, a layer that calls it, and the same layer in ATen's ops.
 LAYERS = {
     "gate": ("_gate_forward", lambda h: Gate.apply(h.sin(), h.cos()), lambda h: F.silu(h.sin()) * h.cos()),
     "norm": ("_norm_forward", Norm.apply, lambda h: F.rms_norm(h, h.shape[1:], eps=1e-6)),

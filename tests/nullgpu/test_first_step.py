@@ -28,7 +28,7 @@ class Head(nn.Module):
 
 
 def test_a_head_of_an_odd_size_is_padded_and_tiled_without_being_run_whole(cold_cache):
-    """Its logits would take 4.6 GiB."""
+    """The head's logits would take 4.6 GiB."""
     step = backward_of(compiled(Head(768, 50257), budget="2GiB"), empty(49151, 768), empty(49151, dtype=torch.long))
     assert peak_of(step) <= 2048 * MIB
     sizes = {size for factors in products_in(step) for shape in factors for size in shape}
@@ -44,7 +44,7 @@ def test_inductors_own_option_turns_padding_off():
 
 
 def test_a_tiled_heads_gradient_needs_no_copy_in_bf16():
-    """It has an fp32 sum, and beside that either a tile's values or, once the tiles are done, the rounded gradient."""
+    """The gradient has an fp32 sum, and beside that either a tile's values or, at the end, the rounded gradient."""
     model = Head(4096, 32768)
     step = backward_of(compiled(model, "eager", budget="min"), empty(8192, 4096), empty(8192, dtype=torch.long))
     step()
@@ -54,7 +54,7 @@ def test_a_tiled_heads_gradient_needs_no_copy_in_bf16():
 
 
 class Gated(nn.Module):
-    """Inductor writes the product of its two branches over one of them."""
+    """A gated layer, in which Inductor writes the product of the two branches over one of them."""
 
     def __init__(self):
         super().__init__()
@@ -79,7 +79,7 @@ def test_tuning_takes_no_memory_of_the_card(tuning, cold_cache, monkeypatch):
 
 @pytest.mark.null_gpu
 def test_tuning_puts_back_what_a_kernel_writes_over(cold_cache, monkeypatch):
-    """The null GPU's kernels write nothing, so here a launch is made to. Small copies are real on it."""
+    """The null GPU's kernels write nothing, so the test writes after each timing. Small copies are real there."""
     x, state = torch.zeros(4096, device="cuda", requires_grad=True), torch.full((4096,), 3.0).cuda()
     seen, elapsed_time = [], torch.cuda.Event.elapsed_time
 

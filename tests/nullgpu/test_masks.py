@@ -36,7 +36,7 @@ def inputs_of(length):
 
 
 def kernel_for(name):
-    """Where no bias is left, or a row of it alone, that is the kernel which torch gives to such a call."""
+    """Return the kernel that a call should get. With no bias left, or only one row of it, that is torch's choice."""
     query = empty(2, 4, 64, 64)
     row = torch.ones(2, 1, 1, 64, dtype=torch.bool, device="cuda") if name == "padded" else None
     (call,) = attention_calls(lambda: F.scaled_dot_product_attention(query, query, query, row))

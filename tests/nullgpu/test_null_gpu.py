@@ -1,4 +1,4 @@
-"""The null GPU's own controls, and remat's model of the allocator against the real one."""
+"""Tests the null GPU's own controls, and remat's model of the allocator against the real one."""
 
 import random
 
@@ -62,7 +62,7 @@ def test_constants_keep_their_values_as_inductor_folds_them():
 
 @pytest.mark.cuda_build
 def test_remats_model_of_the_allocator_agrees_with_torchs():
-    """A new stream has no cached blocks."""
+    """The test uses a new stream, which has no cached blocks."""
     draws, cache, live = random.Random(0), Cache(Allocator()), []
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()

@@ -21,7 +21,7 @@ EARLIER_BUFFERS = []  # Their pages are still pinned, so they have to stay.
 
 @pytest.fixture
 def pinned():
-    """Returns the bytes that the test has pinned. It starts with no buffers from an earlier one."""
+    """Start with no earlier test's buffers, and return a function that gives the bytes that this test has pinned."""
     EARLIER_BUFFERS.append(transfers._host_buffers(torch.device("cuda", 0)))
     transfers._host_buffers.cache_clear()
     gc.collect()

@@ -44,7 +44,7 @@ def pytest_generate_tests(metafunc):
 
 
 def on_the_card(tensor):
-    """Transposed in memory, since many kernels then make a copy."""
+    """Return a copy on the GPU that is transposed in memory, since many kernels then make a copy of their own."""
     moved = tensor.detach().cuda()
     return (moved.mT.contiguous().mT if moved.ndim > 1 else moved).requires_grad_(tensor.requires_grad)
 

@@ -25,7 +25,7 @@ class Block(nn.Module):
 
 
 class Neighbour:
-    """It takes a quarter of the card only when that is free, and never while one of remat's calls runs."""
+    """Another process, which takes a quarter of the card only when that is free, and never during a call of remat's."""
 
     def __init__(self):
         self.draws, self.held, self.changes = random.Random(0), 0, 0

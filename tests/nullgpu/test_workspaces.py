@@ -13,11 +13,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.cuda_build]
 
 
 def indices(*shape, dtype=torch.long):
-    """They are spread, since a real card is slow to add at equal ones."""
+    """Return indices that are spread out, since a real card is slow to add at equal ones."""
     return torch.randint(32, shape, dtype=dtype, device="cuda")
 
 
-# Each is a function whose result is summed, and what makes its arguments.
+# Each case has a function whose result is summed, and a function that makes its arguments.
 CASES = {
     "embedding": (lambda w, i, x: F.embedding(i, w) * x, lambda: (empty(32000, 1024), indices(16384), empty(1024))),
     "bags": (

@@ -1,4 +1,4 @@
-"""LoRA and quantized weights: as flags, and in a model that has them already."""
+"""Tests LoRA and quantized weights, both as flags and in a model that has them already."""
 
 import bitsandbytes as bnb
 import peft

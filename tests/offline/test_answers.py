@@ -1,4 +1,4 @@
-"""Whether it fits the card, how fast it is, and whether it is better than checkpointing."""
+"""Tests what an analysis says: whether a job fits the card, how fast it is, and whether it beats checkpointing."""
 
 import json
 from functools import partial, reduce

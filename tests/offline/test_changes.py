@@ -1,4 +1,4 @@
-"""What `remat analyze` says would make a job fit, and the largest sizes that do."""
+"""Tests the changes that `remat analyze` says would make a job fit, and the largest sizes that do fit."""
 
 import html
 import re
@@ -40,7 +40,7 @@ def fixed_batch():
 
 
 def checked_changes(capsys, *flags):
-    """Asks again with each, which must fit with the figures that were given."""
+    """Return the flags of each suggested change, after checking that it fits with the figures that were given."""
     found = analyze(capsys, *flags, *EAGER)
     assert found.status == 1
     for change in found.json["changes"]:

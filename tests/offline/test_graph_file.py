@@ -23,12 +23,13 @@ from tests.offline.jobs import LOOPS, analyze
 from tests.step.models import Stack, batch, by_block, train
 from tests.support import compiled, recomputed_ops
 
-# Captured by remat 0.1.0. Never write these again: they prove that such files still open.
+# The files in these folders were captured by earlier versions of remat, the first by 0.1.0. Never write them again:
+# they prove that such files still open.
 VERSION_1 = Path(__file__).parent / "version-1"
 GRAPH = VERSION_1 / "graph-0.json"
-VERSION_2 = Path(__file__).parent / "version-2"  # of a step with accumulation; never write these again either
-VERSION_3 = Path(__file__).parent / "version-3"  # of a head in tiles; nor these
-VERSION_4 = Path(__file__).parent / "version-4"  # of blocks with plans of their own, in two forwards; nor these
+VERSION_2 = Path(__file__).parent / "version-2"  # These are of a step with accumulation.
+VERSION_3 = Path(__file__).parent / "version-3"  # These are of a head in tiles.
+VERSION_4 = Path(__file__).parent / "version-4"  # These have blocks with their own plans, in two forwards.
 
 
 def plans(report):
@@ -255,7 +256,7 @@ def test_a_tiling_that_would_fill_the_memory_is_refused(capsys, monkeypatch):
 
 VALUES = '"tilings":[{"values":['
 LONG_SHAPE = '{"name":"","bytes":0,"shape":[' + "300," * 10**5 + "1]},"
-DAMAGE = {  # what follows the header, and what is then repeated
+DAMAGE = {  # Each entry has the text that follows the header, and the text that is then repeated.
     "notes of the wrong type": ('"notes":[', "0,"),
     "too many notes": ('"notes":[', '"ab",'),
     "an unknown field": ('"extra":[', "[],"),

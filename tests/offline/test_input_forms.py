@@ -1,4 +1,4 @@
-"""Cards, counts and configs as people have them."""
+"""Tests that cards, counts and configs are accepted in the forms in which people have them."""
 
 import json
 

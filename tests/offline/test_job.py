@@ -1,4 +1,4 @@
-"""What `remat analyze` says of a whole job: its loop, and its optimizer."""
+"""Tests what `remat analyze` says of a whole job, with its loop and its optimizer."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The HTML page, in a real browser."""
+"""Tests the HTML page in a real browser."""
 
 import html
 import json

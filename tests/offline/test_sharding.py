@@ -1,4 +1,4 @@
-"""FSDP2: as a flag, and in a model that is sharded already."""
+"""Tests FSDP2, both as a flag and in a model that is sharded already."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ def test_each_card_has_its_shards_and_the_buffers_of_a_few_blocks():
     memory = memory_of(report)
     assert (memory["resident_bytes"], memory["optimizer_bytes"]) == (LAYER + 512 * 4, 2 * LAYER)
     assert max(graph.calls for graph in report.graphs) >= 3
-    assert memory["peak_bytes"] >= 4 * LAYER  # one block gathered, the next on its way, and the gradients of two
+    assert memory["peak_bytes"] >= 4 * LAYER  # One block is gathered, the next is on its way, and two have gradients.
     assert "each of 4 x h100" in str(report) and not dist.is_initialized()
 
 
@@ -64,7 +64,7 @@ def test_blocks_are_the_outermost_repeated_modules():
 
 @pytest.fixture
 def mesh():
-    """Of four ranks, whose collectives do nothing."""
+    """Yield a mesh of four ranks whose collectives do nothing."""
     dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
     yield init_device_mesh("cpu", (4,))
     dist.destroy_process_group()
@@ -75,7 +75,7 @@ def test_a_sharded_model_gives_what_the_flag_does_and_still_trains(mesh):
     expected = memory_of(remat.analyze(model, x, gpus=4, **JOB))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
-    loss = model(x)  # which leaves the root's parameters gathered
+    loss = model(x)  # This leaves the root's parameters gathered.
     assert memory_of(remat.analyze(model, x, **JOB)) == expected
     loss.backward()
     assert all(isinstance(parameter.grad, DTensor) for parameter in model.parameters())

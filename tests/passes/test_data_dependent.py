@@ -77,7 +77,7 @@ def check(op, compiler, device="cpu", dynamic=None):
         x.grad = weight.grad = None
         measured = remat.measure(lambda: run(x, mask, weight).backward()).peak_bytes
     assert len(remat.report().graphs) == 1
-    # The code is audited at the end of its range, where the budget applies. The report only scales that to this call.
+    # With dynamic sizes under Inductor, the step is allowed 2% more than the report says.
     assert measured <= remat.report().peak_bytes * (1.02 if dynamic and compiler == "inductor" else 1)
     assert recomputed_ops()
     return measured
@@ -85,7 +85,7 @@ def check(op, compiler, device="cpu", dynamic=None):
 
 @pytest.mark.parametrize("op", [pytest.param(op, marks=[] if op in QUICK else pytest.mark.slow) for op in OPS])
 def test_the_worst_data_fits_the_plan(op):
-    loosest = 2.5 if op == "in a branch" else 2  # all the values of a branch are counted at once
+    loosest = 2.5 if op == "in a branch" else 2  # All the values of a branch are counted at once.
     assert loosest * check(op, "eager") > remat.report().peak_bytes
 
 

@@ -25,7 +25,7 @@ def table(dtype=torch.float32, device="cpu", rows=VOCABULARY):
 
 
 def tokens(*shape, device="cpu"):
-    """Most are repeated, and the padding and both ends of the table are among them."""
+    """Return tokens of which most are repeated, and which include the padding and both ends of the table."""
     ids = torch.randint(8, shape or (2, 8))
     ids.view(-1)[:4] = torch.tensor([PADDING, VOCABULARY - 1, 0, PADDING])
     return ids.to(device)

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, ignore_overruled]
 
 DATABASE = "torch.testing._internal.common_methods_invocations"
 SAMPLES = int(os.environ.get("REMAT_SAMPLES", 2))
-CONSIDERED = 200  # of an op's samples; some have thousands
+CONSIDERED = 200  # At most this many of an op's samples are considered, since some ops have thousands.
 OPTIONS = {"compiler": "eager", "recompute": "*"}
 LOWEST = {"compiler": "eager", "budget": "min"}
 ABOVE_EAGER = 64 * 2**10  # The lowest plan may take this many bytes more than the uncompiled step.
@@ -108,7 +108,7 @@ class Step:
 
 
 def chosen_steps(op):
-    """The largest sample of each kind, since memory shows best there, and then the next largest."""
+    """Return the largest sample of each kind, since memory shows best there, and then the next largest ones."""
     samples = islice(op.sample_inputs("cpu", dtype_for(op), requires_grad=True), CONSIDERED)
     kinds = {}
     for step in sorted((Step(op, sample) for sample in samples), key=lambda step: -step.elements):
@@ -117,7 +117,7 @@ def chosen_steps(op):
 
 
 def check(step):
-    """Returns the ops that were recomputed, or None if PyTorch's own backend cannot compile the step as one graph.
+    """Return the ops that were recomputed, or None if PyTorch's own backend cannot compile the step as one graph.
 
     Such a step runs with graph breaks. No plan covers the op then, so only the gradients are checked.
     """

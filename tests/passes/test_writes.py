@@ -116,7 +116,7 @@ COMPILERS = ["eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
 
 def checked_peak(write, compiler, take=lambda banks: banks[0].clone(), device="cpu", dynamic=None):
-    """`take` gives the tensor to write to, from four that share a storage."""
+    """Check a write and return its planned peak. `take` picks the tensor to write to from four in one storage."""
 
     def loss(bank, x):
         return (write(bank, x) @ x).sin().sum()
@@ -158,7 +158,7 @@ def test_sizes_may_be_symbolic(compiler):
 
 
 def test_a_later_call_may_pass_a_view_of_a_larger_tensor():
-    """No guard tells the two apart."""
+    """No guard tells a view from a whole tensor."""
     run = compiled(lambda bank, x: read_after(bank, x).sin().sum())
     banks, x = torch.randn(4, ROWS, WIDTH, WIDTH), torch.randn(WIDTH, WIDTH, requires_grad=True)
     run(banks[0].clone(), x).backward()

@@ -10,7 +10,8 @@ from tests.plan.graphs import awkward_graph, chain
 
 
 def test_each_result_that_does_not_fit_costs_its_op_again():
-    bound = Frontier(chain(6)).bound  # as the second gradient is made from the first: both, and five 4-byte results
+    # At the peak the second gradient is made from the first, beside five results. Each takes 4 bytes.
+    bound = Frontier(chain(6)).bound
     assert [bound.seconds(budget) - 12 for budget in (28, 24, 20)] == pytest.approx([0, 1, 2], abs=0.01)
 
 

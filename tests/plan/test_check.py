@@ -8,7 +8,7 @@ from tests.plan.graphs import chain
 
 
 def plan_of(graph, text, peak):
-    """A schedule such as "f0 f1 | d1 +f0 d0", where "|" ends the forward and "+" runs an op again."""
+    """Return the plan for a text such as "f0 f1 | d1 +f0 d0", where "|" ends the forward and "+" runs an op again."""
     number = {op.name: index for index, op in enumerate(graph.ops)}
     schedule = [
         Instruction(Action.BEGIN_BACKWARD, 0)

@@ -1,4 +1,4 @@
-"""The prices of kernels and launches, and the script that fits them."""
+"""Tests the prices of kernels and launches, and the script that fits them."""
 
 from dataclasses import replace
 from itertools import product

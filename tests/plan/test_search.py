@@ -24,7 +24,7 @@ from tests.plan.graphs import awkward_graph, chain, graph_of, reruns
 
 
 def test_a_chain_that_fits_recomputes_nothing():
-    graph = chain(4)  # four results of 4 bytes and the first gradient: 20
+    graph = chain(4)  # Four results and the first gradient take 4 bytes each, or 20 in all.
     plan = Frontier(graph).within(20)
     assert (plan.peak_bytes, plan.held_bytes, reruns(graph, plan)) == (20, 16, [])
 
@@ -37,7 +37,7 @@ def test_one_byte_less_recomputes_one_value_just_before_its_use():
 
 
 def test_a_budget_below_one_op_and_its_inputs_is_refused():
-    frontier = Frontier(chain(4))  # a gradient, a result and the next gradient: 12
+    frontier = Frontier(chain(4))  # A gradient, a result and the next gradient take 12 bytes.
     assert frontier.within(11) is None
     assert frontier.lowest.peak_bytes == 12
 

@@ -1,4 +1,4 @@
-"""The memory of a step at each of its moments, and the plans that its calls are given."""
+"""Tests the memory of a step at each of its moments, and the plans that its calls are given."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ def picks(costs, limit, **options):
 
 
 def stack(depth=8):
-    """Each layer's backward reads the layer's result, and the last result is returned."""
+    """Return a chain in which each layer's backward reads the layer's result, and the last result is an output."""
     graph = chain(depth)
     values = [replace(value, kind=Kind.OUTPUT) if n == depth else value for n, value in enumerate(graph.values)]
     return replace(graph, values=tuple(values))

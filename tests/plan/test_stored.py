@@ -18,7 +18,7 @@ GRAPH, QUICK = random_graph(random.Random(7), 20), Effort(stride=0.1, seeds=Fals
 
 @pytest.fixture(autouse=True)
 def searches(tmp_path, monkeypatch):
-    """Counts them."""
+    """Return a mock that counts the searches, which are stored in a folder of the test's own."""
     usual = caches.cache_directory
     monkeypatch.setattr(caches, "cache_directory", lambda: usual() and tmp_path)
     monkeypatch.setattr(search, "FEWEST_OPS_STORED", len(GRAPH.ops))

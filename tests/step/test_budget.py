@@ -32,7 +32,7 @@ def test_a_real_architecture_keeps_its_budget_and_its_gradients_op_by_op(name, a
         workload.step()
         torch.manual_seed(1)
         peak, report = measured_peak(workload.model, workload.accumulate), remat.report()
-        closeness = 0.98 if autocast else 0.99  # oneDNN's bf16 products can take less in a step than they do alone
+        closeness = 0.98 if autocast else 0.99  # oneDNN's bf16 products can take less in a step than they do alone.
         assert closeness * report.peak_bytes <= peak <= report.peak_bytes <= report.budget_bytes
         results.append(gradients(workload.model))
     assert recomputed_ops()
@@ -120,7 +120,7 @@ def test_unused_logits_cost_no_gradient_and_used_ones_get_the_right_one(dynamic)
         use(*outputs).backward()
 
     step(run, lambda loss, _: loss)
-    # The logits, their log-softmax and two gradients; autograd's zeros would be a fifth.
+    # The logits, their log-softmax and two gradients make four such tensors. Autograd's zeros would be a fifth.
     assert measured_peak(model, lambda: step(run, lambda loss, _: loss)) < 4.5 * 300 * 1024 * 4
     for use in (
         lambda loss, _: loss,

@@ -19,7 +19,7 @@ SETUPS = {
 
 
 def peaks_over(model, lengths):
-    """Dynamo's own tracing allocates, so a step that compiles is measured when it is run again."""
+    """Yield each length's peak. Dynamo's tracing allocates, so a step that compiles is measured on a second run."""
     for x in map(batch, lengths):
         before = graphs_compiled()
         measured = peak(model, x)

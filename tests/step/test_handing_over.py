@@ -22,7 +22,7 @@ COMPILERS = [
 
 
 class Model(nn.Module):
-    """The first weight is used twice, one is read through a copy, and one has a gradient in another layout."""
+    """A model with a weight used twice, one read through a copy, and one whose gradient has another layout."""
 
     def __init__(self):
         super().__init__()
@@ -38,7 +38,7 @@ class Model(nn.Module):
 
 def stepped_in_hooks(model, run, x):
     def update(parameter):
-        parameter.data.sub_(parameter.grad, alpha=5)  # through `.data`, so that no version counter can help
+        parameter.data.sub_(parameter.grad, alpha=5)  # Writing through `.data` changes no version counter.
         parameter.grad = None
 
     handles = [parameter.register_post_accumulate_grad_hook(update) for parameter in model.parameters()]
@@ -132,7 +132,7 @@ def test_a_second_micro_batch_holds_few_gradients_at_once(budget, compiler, devi
     run, x = compiled(lambda x: model(x).sum(), compiler, budget=budget), torch.randn(8, 512, device=device)
     for _ in range(3):
         run(x).backward()
-    assert remat.measure(lambda: run(x).backward()).peak_bytes < 3.5 * 2**20  # of 8 MiB
+    assert remat.measure(lambda: run(x).backward()).peak_bytes < 3.5 * 2**20  # All the gradients together take 8 MiB.
 
 
 def test_autograd_takes_a_gradient_without_copying_it():

@@ -1,4 +1,4 @@
-"""The examples and real architectures, against the real libraries."""
+"""Runs the examples and real architectures with the real libraries."""
 
 import runpy
 from pathlib import Path
@@ -55,7 +55,7 @@ def test_the_optimizer_in_the_backward_learns_as_eager_does():
 
 
 def peak_of(trainer):
-    """On a batch large enough that the peak is of activations, and not of the gradients."""
+    """Return a step's peak, on a batch so large that the activations decide it and not the gradients."""
     passages = sorted(trainer.train_dataset, key=lambda row: len(row["input_ids"]))[-12:]
     model, batch = trainer.model.train(), trainer.data_collator(passages)
     trainer.optimizer.state.clear()

@@ -32,7 +32,7 @@ class Around(nn.Module):
 
 
 class Recurrent(nn.LSTM):
-    """Saves several times what it returns."""
+    """A layer that saves several times what it returns."""
 
     def __init__(self):
         super().__init__(WIDTH, WIDTH)
@@ -42,7 +42,7 @@ class Recurrent(nn.LSTM):
 
 
 def metric_of(units):
-    """Autograd never sees it, as it does not see a trainer's entropy of the logits."""
+    """Return a metric whose memory autograd never sees, like a trainer's entropy of the logits."""
 
     def metric(x):
         x.detach().repeat(units, 1).sum()

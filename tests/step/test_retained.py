@@ -1,4 +1,4 @@
-"""Graphs that outlive a backward: retained ones, and forwards that are still in flight."""
+"""Tests graphs that outlive a backward: retained ones, and forwards that are still in flight."""
 
 import copy
 

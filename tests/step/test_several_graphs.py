@@ -14,7 +14,7 @@ from remat import backend
 from tests.step.models import UNIT, WIDTH, Block, Stack, batch, by_block, gradients, peak, train, whole
 from tests.support import recomputed_ops
 
-BUDGET = 34 * UNIT  # Stack() takes about 45 with nothing recomputed
+BUDGET = 34 * UNIT  # Stack() takes about 45 units with nothing recomputed.
 
 
 def blocks(depth=8, **options):

@@ -1,4 +1,4 @@
-"""Sizes that do not grow with their symbols, and symbols that no shape shows."""
+"""Tests sizes that do not grow with their symbols, and symbols that no shape shows."""
 
 import pytest
 import sympy
@@ -11,7 +11,7 @@ from tests.step.models import UNIT, Stack, batch
 from tests.support import compiled, measured_peak, recomputed_ops
 
 BUDGET = 16 * UNIT
-# The rows that a model is given, and values of `n`, of which the later ones give more rows.
+# Each entry has the rows that a model is given, and values of `n`, of which the later ones give more rows.
 ROWS = {
     "a suffix": (lambda x, n: x[n:], (300, 320, 10)),
     "a negative end": (lambda x, n: x[:n], (-300, -320, -10)),

@@ -1,4 +1,4 @@
-"""RematCallback, with Trainer and with TRL's trainers, against the same runs without it."""
+"""Compares runs of Trainer and of TRL's trainers under `RematCallback` with the same runs without it."""
 
 import copy
 import re
@@ -33,7 +33,7 @@ EAGER_ERROR, INDUCTOR_ERROR = 1e-6, 0.015
 
 
 class GradientLog(transformers.TrainerCallback):
-    """Copies the gradient of each trained parameter before each step of the optimizer."""
+    """A callback that copies the gradient of each trained parameter before each step of the optimizer."""
 
     def __init__(self):
         self.gradients = {}
@@ -102,7 +102,8 @@ def test_a_trl_job_trains_and_evaluates_as_it_does_uncompiled_and_below_checkpoi
     assert_same_training(ours, checkpointed)
     assert figures[1]["peak_bytes"] < figures[0]["peak_bytes"]
     report = remat.report()
-    assert report.measured_peak_bytes == pytest.approx(figures[1]["peak_bytes"], rel=0.01)  # nearly all is TRL's head
+    # Nearly all of the peak is TRL's head.
+    assert report.measured_peak_bytes == pytest.approx(figures[1]["peak_bytes"], rel=0.01)
     assert recomputed_ops() and any("lora_B" in op.module for op in report.graphs[0].graph.ops)
     assert {op.module for op in report.graphs[0].graph.ops} <= dict(ours.model.named_modules()).keys()
 
@@ -234,7 +235,7 @@ def test_a_full_fine_tune_under_inductor_and_autocast(job, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantized_model_trains_under_autocast(bits, tmp_path):
-    """As most QLoRA scripts have it: bf16 products, and quantized scales."""
+    """The model has bf16 products and quantized scales, as in most QLoRA scripts."""
     four = {"load_in_4bit": True, "bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_use_double_quant": True}
     settings = transformers.BitsAndBytesConfig(**(four if bits == 4 else {"load_in_8bit": True}))
     llama(replace(SMALL, width=64)).save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""Budgets for a job with an optimizer: its state, accumulated gradients, and steps in hooks."""
+"""Tests budgets for a job with an optimizer: its state, accumulated gradients, and steps in hooks."""
 
 import copy
 import gc
@@ -13,7 +13,7 @@ from remat.adapter.live_objects import live_cpu_bytes
 from tests.support import WithLoss, compiled, mlp, recomputed_ops
 
 MIB = 2**20
-DEPTH, WIDTH, ROWS = 8, 256, 256  # 2 MiB of parameters, and as much of activations
+DEPTH, WIDTH, ROWS = 8, 256, 256  # The parameters take 2 MiB, and so do the activations.
 PARAMETERS = DEPTH * WIDTH * (WIDTH + 1) * 4
 
 
@@ -26,7 +26,7 @@ class Job:
         self.optimizer = None if loop == "hooks" else make(self.model.parameters())
         self.handles = [step_in_a_hook(p, make([p])) for p in self.model.parameters() if loop == "hooks"]
         self.run = compiled(self.model, compiler, budget=budget) if budget and not blocks else self.model
-        if blocks:  # of several layers, since a block's input and output are held whatever its plan is
+        if blocks:  # Each block has several layers, since its input and output are held whatever its plan is.
             halves = self.model.body[: DEPTH // 2], self.model.body[DEPTH // 2 :]
             self.model.body = nn.Sequential(
                 *(compiled(nn.Sequential(*half), compiler, budget=budget) for half in halves)
@@ -42,7 +42,7 @@ class Job:
         return loss.item()
 
     def peak(self):
-        """Of the process's tensors, over a step that compiles nothing."""
+        """Return the peak of the process's tensors over a step that compiles nothing."""
         return resident() + remat.measure(self.step).peak_bytes
 
 

@@ -1,4 +1,4 @@
-"""Regions whose ops reach across the tiled rows: sums and softmaxes, gathers, and the groups of experts."""
+"""Tests regions whose ops reach across the tiled rows: sums and softmaxes, gathers, and the groups of experts."""
 
 import pytest
 import torch

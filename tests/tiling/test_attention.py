@@ -12,14 +12,14 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def unpacked(q, k, padding):
-    """As transformers tells packed sequences apart."""
+    """Return a causal mask that tells packed sequences apart, as transformers does."""
     positions = torch.arange(padding.shape[1], device=q.device)[None].expand(padding.shape[0], -1)
     sequence = (torch.diff(positions, prepend=positions[:, :1] - 1) != 1).cumsum(-1)
     batch = torch.arange(padding.shape[0], device=q.device)[:, None, None, None]
     return (positions[batch, k] <= positions[batch, q]) & (sequence[batch, q] == sequence[batch, k])
 
 
-# From the positions of the queries and of the keys, and the tokens that are not padding.
+# Each makes a mask from the positions of the queries and of the keys, and the tokens that are not padding.
 SIMPLE = {
     "causal": unpacked,
     "padded": lambda q, k, padding: (q >= 0) & padding[:, None, None],
@@ -44,7 +44,7 @@ def attention(allowed):
 
 
 def inputs(length, device):
-    """The first row is padded on the left, so that some of its queries see no key."""
+    """Return inputs whose first row is padded on the left, so that some of its queries see no key."""
     torch.manual_seed(0)
     x = torch.randn(2, 2, length, 8, device=device, requires_grad=True)
     padding = torch.ones(2, length, dtype=torch.bool, device=device)

@@ -1,4 +1,4 @@
-"""Tiling as a user meets it: a budget that recomputation alone cannot meet."""
+"""Tests tiling as a user meets it, under a budget that recomputation alone cannot meet."""
 
 import itertools
 

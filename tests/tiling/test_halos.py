@@ -1,4 +1,4 @@
-"""Tiles that overlap. `REMAT_EXAMPLES`, `REMAT_SEED` and `REMAT_COMPILER` run more of the random stacks."""
+"""Tests tiles that overlap. `REMAT_EXAMPLES`, `REMAT_SEED` and `REMAT_COMPILER` run more of the random stacks."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A head's gradient that is computed in the forward."""
+"""Tests computing a head's gradient in the forward."""
 
 import pytest
 import torch

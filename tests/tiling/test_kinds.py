@@ -1,4 +1,4 @@
-"""Wide values that no matrix product of the forward makes, and ops that cut or join the rows."""
+"""Tests wide values that no matrix product of the forward makes, and ops that cut or join the rows."""
 
 import pytest
 import torch
@@ -50,7 +50,7 @@ def contraction():
 
 
 def best_matches():
-    """Equal keys tie, and the gradient of `amax` is shared among them."""
+    """Return a loss and inputs in which equal keys tie, so that the gradient of `amax` is shared among them."""
 
     def loss(queries, keys):
         return (queries @ torch.cat([keys, keys[:70]]).T).unflatten(1, (-1, 107)).amax(-1).sin()

@@ -1,4 +1,4 @@
-"""Logits that are computed only if they are read."""
+"""Tests logits that are computed only if they are read."""
 
 import copy
 import pickle
@@ -149,7 +149,7 @@ def test_a_llama_with_adapters_trains_and_evaluates_on_a_gpu_in_less_than_its_lo
     def step(run):
         with torch.autocast("cuda", torch.bfloat16):
             output = run(**batch)
-        assert output.logits.float().shape == (2, 256, 8192)  # as accelerate casts it
+        assert output.logits.float().shape == (2, 256, 8192)  # accelerate casts the logits like this.
         return [output.loss, *(torch.autograd.grad(output.loss, trained) if output.loss.requires_grad else ())]
 
     run = compiled(model, compiler, budget=budget, lazy_outputs=True)

@@ -46,7 +46,7 @@ def test_tiles_read_a_copy_of_an_input_that_may_be_edited(alias, compiler):
     assert instructions_of(Action.COPY)
 
 
-# By the op that chooses.
+# Each loss is listed under the op that makes its discrete choice.
 CHOICES = {
     "aten.topk": lambda z: z.topk(4).values.mean(-1),
     "aten.max": lambda z: z.max(-1).values,

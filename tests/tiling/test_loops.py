@@ -41,7 +41,7 @@ def test_one_graph_serves_every_length_even_one_with_fewer_rows_than_tiles(compi
     weight, budget = nn.Parameter(torch.randn(CLASSES, 8)), 2 * 2**20
     run = compiled(shifted_loss, compiler, budget=budget, **options(compiler))
     graphs = set()
-    for length in (203, 200, 192, 65, *((5, 3) if compiler == "eager" else ())):  # Inductor guards against tiny tiles
+    for length in (203, 200, 192, 65, *((5, 3) if compiler == "eager" else ())):  # Inductor guards against tiny tiles.
         hidden, labels = torch.randn(2, length, 8, requires_grad=True), torch.randint(CLASSES, (2, length))
         for tensor in (hidden, labels):
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
@@ -63,7 +63,7 @@ def test_equal_layers_share_their_bodies(layers, monkeypatch):
     report = remat.analyze(nn.Sequential(*blocks), torch.randn(512, 16, requires_grad=True), budget="min")
 
     assert len(report.graphs[0].tiles) == layers
-    assert len(set(written)) == 2  # the forward's and the backward's
+    assert len(set(written)) == 2  # One is the forward's, and one is the backward's.
 
 
 def test_a_larger_budget_is_never_slower():

@@ -1,4 +1,4 @@
-"""What is not tiled, and how the user learns why."""
+"""Tests what is not tiled, and how the user learns why."""
 
 import re
 
@@ -100,5 +100,5 @@ def test_an_axis_that_an_op_mixes_is_passed_over_for_another():
     joint = trace(softmax_over_positions, head_inputs()[:2], "aten")
     tiling = joint.finest()
 
-    assert tiling.descriptions == ("mm: 132 rows in 4 tiles",)  # one for each sequence of the batch
+    assert tiling.descriptions == ("mm: 132 rows in 4 tiles",)  # Each sequence of the batch is one tile.
     assert_same_results(joint, tiling)

@@ -61,7 +61,7 @@ def random_loss(rng):
 
 
 def check(seed):
-    """Returns whether it was tiled."""
+    """Check one seed's loss, and return whether it was tiled."""
     torch.compiler.reset()
     torch.manual_seed(seed)
     rng = random.Random(seed)
@@ -80,7 +80,8 @@ def check(seed):
     for _ in range(2):
         torch.testing.assert_close(results(run), results(loss), rtol=1e-8, atol=1e-9)
     peak, report = remat.measure(lambda: results(run)).peak_bytes, remat.report()
-    assert peak <= report.peak_bytes + 3 * sum(result.nbytes for result in results(loss)[:-2])  # `sin` is not compiled
+    # The caller's `sin` is not compiled.
+    assert peak <= report.peak_bytes + 3 * sum(result.nbytes for result in results(loss)[:-2])
     return bool(report.graphs[0].tiles)
 
 

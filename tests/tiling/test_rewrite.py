@@ -1,4 +1,4 @@
-"""Tiled joint graphs against untiled ones, run op by op on real tensors."""
+"""Compares tiled joint graphs with untiled ones, run op by op on real tensors."""
 
 import pytest
 import torch
@@ -107,7 +107,7 @@ def test_symbolic_sizes_add_no_guard_and_work_at_other_sizes(step, dialect):
 
     assert (shape_env.guards, shape_env.replacements, shape_env.var_to_range) == before
     assert_same_results(joint, tiling)
-    for batch, length in [(5, 30), (2, 3)]:  # the second leaves some tiles empty
+    for batch, length in [(5, 30), (2, 3)]:  # The second size leaves some tiles empty.
         other = {(each.dim(), each.dtype): each.detach() for each in head_inputs(batch, length)[:4]}
         assert_same_results(joint, tiling, [other[each.dim(), each.dtype] for each in joint.inputs])
 

@@ -1,4 +1,4 @@
-"""`remat.compile`: what it traces, and that the results and the budget hold either way."""
+"""Tests what `remat.compile` traces, and that the results and the budget hold, block by block or whole."""
 
 import copy
 import gc
@@ -38,7 +38,7 @@ COMPILERS = ["eager", pytest.param("inductor", marks=pytest.mark.slow)]
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_a_block_and_the_head_are_each_traced_once_for_all_lengths(lora, compiler):
-    batches = [padded(length) for length in (24, 16, 40, 32)]  # 16 is also the size of a head, and 32 the width
+    batches = [padded(length) for length in (24, 16, 40, 32)]  # 16 is also a head's size, and 32 is the width.
     assert train_beside_its_copy(llama(lora=lora), batches, compiler, budget=ROOMY) == [2, 0, 0, 0]
     assert sorted(calls().values()) == [1, 3] and calls()["LlamaDecoderLayer"] == 3
 
@@ -68,7 +68,7 @@ def test_options_that_ask_for_the_last_byte_take_the_whole_graph(options, tmp_pa
 
 
 class Counting(LanguageModel):
-    """It changes a buffer, an attribute and the generator before its first block."""
+    """A model that changes a buffer, an attribute and the generator before its first block."""
 
     def __init__(self):
         super().__init__(depth=12)

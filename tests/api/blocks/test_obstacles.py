@@ -1,4 +1,4 @@
-"""`remat.compile` on code that Dynamo cannot trace: it compiles what it can, checkpoints blocks, and says so."""
+"""On code that Dynamo cannot trace, `remat.compile` compiles what it can, checkpoints blocks, and says so."""
 
 import copy
 import random
@@ -63,7 +63,7 @@ class Untraceable(Block):
 
 
 class WithState(Untraceable):
-    """A second run would see other buffers, attributes, draws and input than the first."""
+    """A block whose second run would see other buffers, attributes, draws and input than its first."""
 
     def __init__(self):
         super().__init__()

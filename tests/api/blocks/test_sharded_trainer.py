@@ -1,4 +1,4 @@
-"""`RematCallback` on two ranks, beside the same job with the model's own checkpointing."""
+"""Compares `RematCallback` on two ranks with the same job under the model's own checkpointing."""
 
 import pytest
 
