@@ -16,6 +16,7 @@ from remat.passes.analysis.weights import protect_weights
 from remat.passes.fx.clean import has_effect, results
 from remat.passes.fx.libraries import FUNCTIONALIZED, called_op, is_known_pure
 from remat.passes.fx.nodes import (
+    STORED_FIRST,
     bodies_of,
     device_of,
     in_backward,
@@ -95,6 +96,7 @@ def find_legality(
     _protect_inputs(joint, num_fwd_outputs, parameters | set(shared), shared, legality)
     _protect_outputs(results(joint.graph)[:num_fwd_outputs], legality)
     _protect_from_drift(joint.graph, legality)
+    legality.stored |= {node: True for node in joint.graph.nodes if node.meta.get(STORED_FIRST)}
     return legality
 
 

@@ -27,6 +27,7 @@ ADDS_IN_PLACE = "remat_adds_in_place"  # This marks an op in a loop's body that 
 LOOP_NAME = "remat_loop_name"  # A loop keeps under this key the name that it had before it was copied.
 IN_MEMORY = "inductor_realize_to_strides"  # This has Inductor store a value inside a body, with its traced strides.
 HOISTED = "remat_hoisted"  # This marks an op of the backward that tiling runs in the forward, with a tangent of 1.
+STORED_FIRST = "remat_stored_first"  # This marks a value that must be in memory before the op that reads it runs.
 SCALES = "remat_scales"  # This marks an op that scales a gradient by a scalar, or zeroes it, and may do so in place.
 CHANNELS_LAST = "remat_channels_last"  # This marks a copy that is made for a convolution to read.
 # An op in a tile has under this key the dtypes that it gave before it was tiled.

@@ -12,12 +12,13 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from remat.adapter import aot
-from remat.adapter.ops import fake_mode_of, named_arguments, written_arguments
+from remat.adapter.ops import fake_mode_of, named_arguments, op_name, written_arguments
 from remat.passes.fx.clean import remove_dead_nodes, with_ancestors
-from remat.passes.fx.nodes import in_backward, is_getitem, is_tensor, storage_root, val
+from remat.passes.fx.nodes import STORED_FIRST, in_backward, is_getitem, is_tensor, op_names, storage_root, val, viewed
 from remat.runtime.writes import VIEW_OF
 
 aten = torch.ops.aten
+SCATTERS = op_names("select_scatter slice_scatter diagonal_scatter as_strided_scatter index_put _unsafe_index_put")
 
 
 class Write(NamedTuple):
@@ -45,6 +46,25 @@ def remove_copies_for_writes(joint: fx.GraphModule, inductor: bool) -> None:
     for write_back in graph.find_nodes(op="call_function", target=aten.copy_.default):
         _write_in_place(write_back, written, inductor)
     remove_dead_nodes(joint)
+    for write_back in graph.find_nodes(op="call_function", target=aten.copy_.default) if inductor else ():
+        _store_what_overlaps(write_back.args[1], storage_root(write_back.all_input_nodes[0]))
+
+
+def _store_what_overlaps(value: Any, target: fx.Node) -> None:
+    """Have each part that the scatters behind `value` take from `target` be copied before they run.
+
+    Inductor drops the user's own clone, and scatters in place. `x[1:] = x[:-1].clone()` would then read its own writes.
+    """
+    while isinstance(value, fx.Node) and value.op == "call_function" and value.all_input_nodes:
+        base, *sources = value.all_input_nodes
+        if op_name(value.target) in SCATTERS:
+            for source in (node for node in sources if is_tensor(node) and target in with_ancestors([node])):
+                copy = _call_before(value, aten.clone.default, source)
+                copy.meta[STORED_FIRST] = True
+                value.replace_input_with(source, copy)
+        elif not viewed(value):
+            return
+        value = base
 
 
 def _copy_one_by_one(foreach: fx.Node) -> None:

@@ -73,6 +73,26 @@ def shift(bank, x):
     return x
 
 
+def shift_and_scale(bank, x):
+    bank[1:4] = bank[:3] * 2
+    return x
+
+
+def shift_within_a_row(bank, x):
+    bank[2, 1:] = bank[2, :-1].clone()
+    return x
+
+
+def shift_by_index(bank, x):
+    bank[torch.arange(1, 4)] = bank[:3].clone()
+    return x
+
+
+def transpose(bank, x):
+    bank.copy_(bank.mT.clone())
+    return x
+
+
 def read_before(bank, x):
     y = x * bank[2].cos()
     bank[2] = y.detach()
@@ -110,7 +130,7 @@ def into_a_view_of_an_activation(bank, x):
 
 ONLY_WRITTEN = [one_row, two_rows, part_of_a_row, cast_and_broadcast, column, diagonal]
 OTHERS = [moving_average, swap, shift, read_before, read_after, through_a_reshape, by_stride]
-OTHERS += [several_at_once, by_a_custom_op]
+OTHERS += [shift_and_scale, shift_within_a_row, shift_by_index, transpose, several_at_once, by_a_custom_op]
 WRITES = [*ONLY_WRITTEN, *OTHERS, into_an_activation, into_a_view_of_an_activation]
 COMPILERS = ["eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
