@@ -10,18 +10,19 @@ from pathlib import Path
 from remat.adapter import aot
 from remat.compiler.lowered import LoweredGraph
 from remat.passes.fx.nodes import val
-from remat.plan.stages import Stage
+from remat.plan.stages import Stage, stage_of
 from remat.runtime.transfers import HOST
 from remat.serialize.graph_file import names_of, record_of
 from remat.serialize.schema import GradientsRecord, TilingRecord, TrainedRecord
 from remat.serialize.writing import StoredGraph, StoredJob, StoredStep, write_step
 from remat.step import reports
 from remat.step.coordinator import Coordinator
+from remat.step.events import order_of
 from remat.step.graph import CompiledGraph, PlannedCall
 from remat.step.history import KnownStep
 from remat.step.observe.gradients import GradientHistory
 from remat.step.planning import planning
-from remat.step.running import Forecast, order_of
+from remat.step.running import Forecast
 
 UsesByArgument = dict[
     int, tuple[str, ...]
@@ -42,7 +43,7 @@ class _Capture:
         self.written: object = None
 
     def write(self, forecast: Forecast, known: KnownStep | None) -> None:
-        calls = {2 * number + 1: call for number, call in enumerate(forecast.calls) if call}
+        calls = {stage_of(number): call for number, call in enumerate(forecast.calls) if call}
         graphs = first_calls(forecast)
         uses = {number: uses_of(call.graph, self.gradients) for number, call in graphs.items()}
         plans = {index: (call.lowered.number, call.with_spare) for index, call in calls.items()}

@@ -30,7 +30,6 @@ from remat.passes.fx.nodes import (
 from remat.passes.fx.sizes import Sizes
 from remat.runtime.loops import LOOP
 
-Layout = tuple[tuple[int, ...], tuple[int, ...]]
 # Any op may be run in this many bytes, which is less than the CUDA allocator reserves for one tensor of 2 MiB.
 ALWAYS_AFFORDABLE = 16 * 2**20
 # This should cover a model's distinct calls at several sizes. Each entry is only a few numbers.
@@ -72,11 +71,6 @@ class Workspaces:
             return not self.out_of_memory and all(same)
         return False
 
-    @property
-    def key(self) -> str:
-        """Return a string for cache keys, with what the workspaces depend on apart from the graph."""
-        return f"{self.hints.key} {sorted(self.pure)} {_settings()} {sorted(self.out_of_memory)}"
-
     def allow(self, size: int) -> bool:
         """Raise `affordable` to `size`. Return whether an op that was too large to run now fits."""
         if self.affordable is None or size <= self.affordable:
@@ -85,15 +79,15 @@ class Workspaces:
         self.smallest_deferred = math.inf if any_fits else self.smallest_deferred
         return any_fits
 
-    def usage(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None = None) -> Usage:
+    def usage(self, node: fx.Node, sizes: Sizes, is_called: bool = False) -> Usage:
         """Return the memory that an op takes at these sizes.
 
-        `layouts` are the shapes and strides with which Inductor's code calls the op, once that code exists.
+        `is_called` says that Inductor's code has turned out to call the op's own kernel, and not to generate one.
         """
         if node.target is LOOP:
             return Usage(0)  # Its bodies are planned by themselves.
         if node.target in (run_and_save_rng_state, run_with_rng_state):
-            usage = self.usage(_unwrapped(node), sizes, layouts)
+            usage = self.usage(_unwrapped(node), sizes, is_called)
             # A replay may put the generator's present state aside.
             aside = state_bytes(node.args[1], tensors_of(node)[0].device) if node.target is run_with_rng_state else 0
             return usage._replace(workspace=usage.workspace + aside)
@@ -101,16 +95,16 @@ class Workspaces:
             # The bodies of flex attention are scalar functions that are inlined into its kernel.
             bodies = [] if "flex" in op_name(node.target) else bodies_of(node, node.graph.owning_module)
             return Usage(max((self._body_bytes(body, sizes) for body in bodies), default=0))
-        if self.inductor and layouts is None and not work.calls_a_library(node):
+        if self.inductor and not is_called and not work.calls_a_library(node):
             return Usage(0)
         if selects_by_mask(node):
             return Usage(selection_bytes(node, sizes))
         if self.affordable is not None and may_run(node, tensors_involved(node), self.pure):
-            if sizes != self.hints and not layouts and self._never_takes_any(node):
+            if sizes != self.hints and self._never_takes_any(node):
                 return Usage(0)
-            if measured := self._measure(node, sizes, layouts):
+            if measured := self._measure(node, sizes):
                 return measured
-            if sizes != self.hints and (measured := self._measure(node, self.hints, None)):
+            if sizes != self.hints and (measured := self._measure(node, self.hints)):
                 growth = max(sizes.span_bytes(t) / max(self.hints.span_bytes(t), 1) for t in tensors_involved(node))
                 return Usage(int(measured.workspace * growth))
         return Usage(estimate(node, sizes, self.for_a_gpu))
@@ -122,7 +116,7 @@ class Workspaces:
         """
         if op_name(node.target) not in ("aten.mm", "aten.addmm") or not val(node).is_cpu:
             return False
-        measured = self._measure(node, self.hints, None) if val(node).dtype is torch.float32 else None
+        measured = self._measure(node, self.hints) if val(node).dtype is torch.float32 else None
         return measured is not None and not measured.workspace
 
     def _body_bytes(self, body: fx.GraphModule, sizes: Sizes) -> int:
@@ -132,30 +126,27 @@ class Workspaces:
         workspaces = (self.usage(n, sizes).workspace for n in made if tensors_of(n))
         return sum(map(sizes.span_bytes, inner)) + max(workspaces, default=0)
 
-    def _measure(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None) -> Usage | None:
+    def _measure(self, node: fx.Node, sizes: Sizes) -> Usage | None:
         """Return the most that an op takes when it is run on zeros and, if its numbers matter, on varied ones."""
         if not sizes.is_one_call([*tensors_involved(node), *map(val, node.all_input_nodes)]):
             return None
         runs = (False, True) if depends_on_values(node, self.pure) else (False,)
-        found = [usage for varied in runs if (usage := self._run(node, sizes, layouts, varied))]
+        found = [usage for varied in runs if (usage := self._run(node, sizes, varied))]
         if not found:
             return None
         largest = max(found, key=lambda each: sum(each.result_bytes))
         return largest._replace(workspace=max(each.workspace for each in found))
 
-    def _run(self, node: fx.Node, sizes: Sizes, layouts: list[Layout] | None, varied: bool) -> Usage | None:
+    def _run(self, node: fx.Node, sizes: Sizes, varied: bool) -> Usage | None:
         if (size := _probe_bytes(node, sizes, varied)) > (self.affordable or 0):
             self.smallest_deferred = min(self.smallest_deferred, size)
             return None
-        remaining = list(layouts or ())
 
         def describe(argument: fx.Node) -> Any:
             value = val(argument)
             if not isinstance(value, torch.Tensor):
                 return sizes(value) if isinstance(value, torch.SymInt) else 1.0 if isinstance(value, Symbolic) else None
             shape, stride = sizes.shape(value), tuple(map(sizes, value.stride()))
-            if remaining and remaining[0][0] == shape and len(remaining[0][1]) == len(shape):
-                stride = remaining.pop(0)[1]
             contents = varied_contents(node, value) if varied else Contents.ZEROS
             return Scratch(shape, stride, value.dtype, value.device, contents, value.is_conj(), value.is_neg())
 

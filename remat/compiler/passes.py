@@ -16,7 +16,6 @@ from remat.passes.cost.scatters import mark_scatters_left_to_aten
 from remat.passes.dynamo.autocast import stamp
 from remat.passes.dynamo.custom_functions import detach_repeated_results
 from remat.passes.dynamo.module_paths import name_modules
-from remat.passes.dynamo.resizes import keep_resize_kernels
 from remat.passes.fx.clean import clean, remove_dead_nodes
 from remat.passes.fx.libraries import split_4bit_products
 from remat.passes.fx.nodes import BACKWARD
@@ -28,6 +27,7 @@ from remat.passes.joint.layouts import copy_to_channels_last
 from remat.passes.joint.padding import pad_products
 from remat.passes.joint.unused_outputs import mask_unused_outputs
 from remat.passes.joint.writes import remove_copies_for_writes
+from remat.passes.tiling.resizes import keep_resize_kernels
 from remat.plan.cost.devices import Device
 
 log = logging.getLogger("remat.passes")

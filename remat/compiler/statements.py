@@ -137,7 +137,9 @@ class Kernels:
             made = sum(output_bytes[value] for value in op.outputs[: len(op.outputs) - writes_last])
             calls = self._members(index) if function.at(sizes).allocations.calls_a_library else []
             usages = (
-                facts.workspaces.usage(node, sizes, []) for node in calls if work.fusion(node) is not Fusion.INLINE
+                facts.workspaces.usage(node, sizes, is_called=True)
+                for node in calls
+                if work.fusion(node) is not Fusion.INLINE
             )
             library = facts.device.allocation(max((usage.workspace for usage in usages), default=0))
             is_opaque = op.fusion is Fusion.OPAQUE or bool(calls)

@@ -13,9 +13,10 @@ from remat.offline.trace import PEAK_BITS, GraphFacts, Obstacles, Outline, Trace
 from remat.plan.stages import uncompiled_bytes
 from remat.plan.step import Choices
 from remat.step import reports
+from remat.step.events import order_of
 from remat.step.graph import PlannedCall
 from remat.step.history import KnownStep
-from remat.step.running import Forecast, order_of
+from remat.step.running import Forecast
 from remat.util.units import size_text
 
 GPU_NOTE = (

@@ -43,6 +43,11 @@ class Stage:
         return replace(self, fixed=fixed, output_bytes=self.output_bytes * factor)
 
 
+def stage_of(call: int) -> int:
+    """Return the index of a call's stage. The uncompiled code around it has the even stages on either side."""
+    return 2 * call + 1
+
+
 class Phase(StrEnum):
     """The things that a stage can do at a moment. Step files store the strings."""
 

@@ -144,7 +144,7 @@ def nothing_compiled(of_a_block: tuple[str, str] | None, of_the_model: tuple[str
 def own_checkpointing() -> str:
     return (
         "This model still has its own gradient checkpointing on. It recomputes every block whatever the budget, "
-        "and can keep blocks from reaching remat. Turn it off, or use remat.compile(model), which does so."
+        "and can keep blocks from reaching remat. Call model.gradient_checkpointing_disable(), or use remat.compile."
     )
 
 

@@ -13,10 +13,10 @@ from remat.compiler.lowered import Conditions
 from remat.compiler.program import unmet_overrides
 from remat.compiler.progress import Progress
 from remat.options import Options
-from remat.plan.stages import Phase
 from remat.reporting import latest
 from remat.reporting.report import Report
 from remat.step import reports
+from remat.step.events import Backward, Forward
 from remat.step.graph import CompiledGraph, FrameHistory, Values
 from remat.step.history import History, KnownStep
 from remat.step.job import Job
@@ -24,7 +24,7 @@ from remat.step.measuring import Measurer
 from remat.step.misses import Misses
 from remat.step.model_call import Strategy
 from remat.step.planning import Planner, planning
-from remat.step.running import Call, Event, Forecast, Step
+from remat.step.running import Call, Forecast, Step
 
 log = logging.getLogger("remat")
 
@@ -32,7 +32,6 @@ MOST_CALLS = 4096  # A step with more calls than this is cut in two, so that one
 # Each new call has its step planned again. So after this many calls with no backward, as in sampling, each further one
 # is planned alone.
 MOST_EVALUATIONS = 128
-FORWARD, BACKWARD = Phase.FORWARD, Phase.BACKWARD
 
 
 class Coordinator:
@@ -58,7 +57,7 @@ class Coordinator:
         if has_hooks and autograd.in_backward() and (again := shared or graph.latest_under_hooks.get(values)):
             return Call(again)
         trained = graph.frame.trained
-        event = FORWARD, graph.history, id(args[trained[0]]) if trained else 0, has_hooks
+        event = Forward(graph.history, id(args[trained[0]]) if trained else 0, has_hooks)
         with self.lock:
             if (step := self.open_step()) is None:
                 step = self._step_starts(graph, event, args, self.carried)
@@ -98,7 +97,7 @@ class Coordinator:
         self.step = None
 
     def _step_starts(
-        self, graph: CompiledGraph, event: Event, args: Sequence[Any], carried: list[weakref.ref[Call]]
+        self, graph: CompiledGraph, event: Forward, args: Sequence[Any], carried: list[weakref.ref[Call]]
     ) -> Step:
         step = Step(carried, known=self.history.expected_after(event))
         if not step.known:
@@ -121,7 +120,7 @@ class Coordinator:
         taken = self.job.taken_since_the_start(step.calls[0].graph) - forecast.taken_bytes
         return taken > 0 and taken > (forecast.limit.bytes or 0) - forecast.peak_bytes
 
-    def _plan_from(self, step: Step, graph: CompiledGraph, values: Values, event: Event, args: Sequence[Any]) -> None:
+    def _plan_from(self, step: Step, graph: CompiledGraph, values: Values, event: Forward, args: Sequence[Any]) -> None:
         """Find the plans for the rest of the step, from the call that is about to be made."""
         before = step.forecast
         if not (forecast := self.planner.remembered(step, graph, values, event)):
@@ -182,7 +181,7 @@ class Coordinator:
                 call.has_ended = True
                 return
             step.note_freed()
-            event, is_first = (BACKWARD, call.number, not step.in_backward, conditions.retained), not step.in_backward
+            event = Backward(call.number, is_first := not step.in_backward, conditions.retained)
             is_new = is_first and not step.forecast.expects(step, event)
             if is_first:
                 step.in_backward = True
@@ -191,7 +190,7 @@ class Coordinator:
                 self._revise(call, conditions, event)
             step.reach(call, event)
 
-    def _revise(self, call: Call, conditions: Conditions, event: Event | None) -> None:
+    def _revise(self, call: Call, conditions: Conditions, event: Backward | None) -> None:
         """Cost the step again with what is known by now. Its calls give memory back if it no longer fits."""
         with planning():
             call.planned = self.planner.under(call.planned, conditions)

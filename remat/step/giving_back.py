@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from remat.plan.candidates import Candidates, Variant
 from remat.plan.giving_back import restricted
-from remat.plan.stages import Moment, Phase, Stage, completed
+from remat.plan.stages import Moment, Phase, Stage, completed, stage_of
 from remat.plan.step import SizedGraph, StepModel, StepPlan, plan_step
 from remat.step.graph import PlannedCall
 from remat.step.models import ROOMY
@@ -39,7 +39,7 @@ def _spare_bytes(call: PlannedCall) -> int:
 
 def plan(model: StepModel, found: StepPlan, step: Step) -> Lower | None:
     """Return plans with a lower peak than those `found`, if calls in flight can reach one by dropping saved values."""
-    calls = {2 * call.number + 1: call for call in step.alive() if call.may_give_back}
+    calls = {stage_of(call.number): call for call in step.alive() if call.may_give_back}
     carried = (call for call in step.still_carried() if call.may_give_back)
     earlier = dict(enumerate(carried, len(model.stages)))
     if not calls and not earlier:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from remat.plan.budget import Capacity, Limit
-from remat.plan.stages import NOTHING, CallCost, Phase, Stage
+from remat.plan.stages import NOTHING, CallCost, Stage
+from remat.step.events import Backward, Event, Forward, Freed
 from remat.step.graph import CompiledGraph, PlannedCall
 from remat.step.observe.backward import ObservedBackwards
 from remat.step.observe.gradients import ParameterHistory
-from remat.step.running import Event, Forecast, Step
+from remat.step.running import Forecast, Step
 
 WAIT = 8  # A step is no longer planned for once this many others have begun with its first call.
 MOST_STEPS = 64  # This many are remembered, which is enough for a few models with a few kinds of step each.
@@ -60,7 +61,7 @@ class KnownStep:
     @cached_property
     def retained(self) -> set[int]:
         """Return the numbers of the calls whose backward keeps their saved values."""
-        return {event[1] for event in self.events if event[0] is Phase.BACKWARD and event[3]}
+        return {event.call for event in self.events if isinstance(event, Backward) and event.retains}
 
     @property
     def parameters(self) -> Sequence[ParameterHistory]:
@@ -133,7 +134,7 @@ class History:
         return self.predict([first]) if step and step.is_freed() else step
 
     def add(self, ran: Step) -> KnownStep:
-        while ran.events[-1][0] is Phase.FREED and ran.events[-2][0] is not Phase.FORWARD:
+        while isinstance(ran.events[-1], Freed) and not isinstance(ran.events[-2], Forward):
             ran.events.pop()  # The step was already over when this call was freed.
         events, calls, first = tuple(ran.events), ran.calls, ran.events[0]
         if (step := self.steps.get(events)) is None or step.is_freed():

@@ -9,8 +9,9 @@ from remat.adapter import autograd
 from remat.adapter.measurement import StepRecording
 from remat.adapter.recorder import Recorder
 from remat.plan.memory.measured import RecordedCall, measured
-from remat.plan.stages import CallCost, Phase, Stage
+from remat.plan.stages import CallCost, Stage
 from remat.reporting.messages import not_measurable
+from remat.step.events import Backward
 from remat.step.graph import PlannedCall
 from remat.step.history import NOISE_BYTES, SAME_SIZE, WORTH_MEASURING, KnownStep
 from remat.step.job import Job
@@ -105,7 +106,7 @@ class Measurer:
     def learn(self, step: Step, known: KnownStep, stages: Sequence[Stage]) -> int | None:
         """Learn what a step's uncompiled code takes. Return its peak if it was recorded with real tensors."""
         calls = [_recorded(call, step.measurement.recorder) for call in step.calls] if step.measurement else []
-        backwards = sum(event[0] is Phase.BACKWARD and event[2] for event in step.events)
+        backwards = sum(isinstance(event, Backward) and event.is_first for event in step.events)
         recording = step.measurement.recording(calls, backwards) if step.measurement else None
         graphs = {call.graph for call in step.calls}
         is_first_run = any(not graph.has_run and graph.program.torch_device.type != "cpu" for graph in graphs)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from remat.compiler.lowered import Conditions
-from remat.plan.stages import NOTHING, CallCost, Phase, Stage
+from remat.plan.stages import NOTHING, CallCost, Stage, stage_of
 from remat.plan.step import SizedGraph, StepModel
+from remat.step.events import Event, Forward, order_of
 from remat.step.graph import CompiledGraph, PlannedCall, Values
 from remat.step.history import KnownStep, size_of
 from remat.step.observe.frame import RestOfStep, Scope
 from remat.step.observe.gradients import GradientHistory
-from remat.step.running import Event, order_of
 
 # A first step takes the fastest plans, and so spares a search, if they need no more than this share of the limit. The
 # share is small where nothing tells what else the step will run.
@@ -81,7 +81,7 @@ def model_of(
         share = share if calls[0].graph.has_backward else None
     stages = _with_gradients(stages, own, events, basis, gradients)
     order = order_of(events)
-    chosen = {2 * number + 1: call.with_spare for number, call in enumerate(calls) if isinstance(call, PlannedCall)}
+    chosen = {stage_of(number): call.with_spare for number, call in enumerate(calls) if isinstance(call, PlannedCall)}
     model = StepModel(
         parts,
         stages,
@@ -119,10 +119,10 @@ def _with_gradients(
         )
         left = [max(observed.gradient_bytes.get(index, 0) - size, 0) for index, size in enumerate(freed)]
         return [replace(stage, gradient_bytes=size) for stage, size in zip(stages, left)]
-    stages, owners = list(stages), [event[1:3] for event in events if event[0] is Phase.FORWARD]
+    stages, owners = list(stages), [(e.frame, e.owner) for e in events if isinstance(e, Forward)]
     for number in {owner: number for number, owner in enumerate(owners)}.values():
         size = parts[number].candidates.untiled.parameter_gradient_bytes
-        stages[2 * number + 1] = replace(stages[2 * number + 1], gradient_bytes=size)
+        stages[stage_of(number)] = replace(stages[stage_of(number)], gradient_bytes=size)
     if isinstance(basis, Guess) and basis.rest:
         others = max(basis.rest.gradient_bytes - sum(stage.gradient_bytes for stage in stages), 0)
         stages[-1] = replace(stages[-1], gradient_bytes=others)

@@ -13,9 +13,10 @@ from remat.adapter.tracing import outside_the_step
 from remat.compiler.lowered import Conditions
 from remat.plan.budget import Limit
 from remat.plan.candidates import Choice
-from remat.plan.stages import Phase
+from remat.plan.stages import stage_of
 from remat.plan.step import StepModel, StepPlan, plan_step
 from remat.step import giving_back, nearby_sizes
+from remat.step.events import Backward, Event, Forward
 from remat.step.graph import CompiledGraph, PlannedCall, Values
 from remat.step.history import History, KnownStep, inherited
 from remat.step.job import Job
@@ -24,7 +25,7 @@ from remat.step.model_call import current_call
 from remat.step.models import AnyCall, Expected, Guess, model_of
 from remat.step.observe.frame import rest_of_step
 from remat.step.prediction import Predictor
-from remat.step.running import Event, Forecast, Step
+from remat.step.running import Forecast, Step
 from remat.util.garbage import collecting_seldom
 from remat.util.stack import with_stack_space
 
@@ -46,7 +47,7 @@ class Planner:
         self.job, self.history, self.predictor = job, history, Predictor(job.gradients)
         self.limits = Limits(job, history, self.predictor)
 
-    def remembered(self, step: Step, graph: CompiledGraph, values: Values, event: Event) -> Forecast | None:
+    def remembered(self, step: Step, graph: CompiledGraph, values: Values, event: Forward) -> Forecast | None:
         """Return the plans that were made when a step last came to this call in the same way."""
         if step.calls:
             step.known = self.history.predict([*step.events, event], step.known) or step.known
@@ -54,7 +55,7 @@ class Planner:
         return forecasts.get(key)
 
     def _place(
-        self, step: Step, graph: CompiledGraph, values: Values, event: Event
+        self, step: Step, graph: CompiledGraph, values: Values, event: Forward
     ) -> tuple[dict[Any, Forecast], object]:
         """Return the dict and the key under which the plans from this call on are remembered.
 
@@ -70,17 +71,19 @@ class Planner:
         return {}, None
 
     def from_call(
-        self, step: Step, graph: CompiledGraph, values: Values, event: Event, args: Sequence[Any]
+        self, step: Step, graph: CompiledGraph, values: Values, event: Forward, args: Sequence[Any]
     ) -> Forecast:
         """Plan a step from the call that is about to be made. A remembered step may tell what will follow it."""
         number, known, before = len(step.calls), step.known, list(step.calls)
         if known and known.begins_with([*step.events, event]):
-            call = self.predictor.expected(graph, values, event[3], known, number)
+            call = self.predictor.expected(graph, values, event.has_hooks, known, number)
             rest = [call, *self.predictor.following(known, number, call)]
             larger = self._from_a_larger_step(rest, known, step)
             forecast = larger or self.forecast([*step.calls, *rest], known.events, known, step)
         else:
-            forecast = self._guess(step, self.predictor.expected(graph, values, event[3], None, number), event, args)
+            forecast = self._guess(
+                step, self.predictor.expected(graph, values, event.has_hooks, None, number), event, args
+            )
         if not number and self.job.read_again(graph, forecast.peak_bytes):
             self.history.forget_plans()
             return self.from_call(step, graph, values, event, args)
@@ -99,12 +102,12 @@ class Planner:
             self.settled(known, at_largest=True)  # Its plans need no search, and may serve every smaller size.
         return nearby_sizes.forecast_for(calls, known, self.job.gradients)
 
-    def _guess(self, step: Step, call: Expected, event: Event, args: Sequence[Any]) -> Forecast:
+    def _guess(self, step: Step, call: Expected, event: Forward, args: Sequence[Any]) -> Forecast:
         graph, model_call = call.graph, current_call.get()
         is_by_blocks = model_call and not model_call.strategy.is_whole
         rest = rest_of_step(graph.frame, args, model_call) if model_call and is_by_blocks and not step.known else None
         repeats = rest.calls if rest and graph.has_backward else 1
-        events = [*step.events, event, *((*event[:2], object(), event[3]) for _ in range(repeats - 1))]
+        events = [*step.events, event, *(event._replace(owner=object()) for _ in range(repeats - 1))]
 
         def planned(released: frozenset[int]) -> Forecast:
             each = call._replace(conditions=call.conditions._replace(released=released))
@@ -124,11 +127,11 @@ class Planner:
         found, state = planned(added), MOST_STATE * graph.frame.trained_bytes * self.job.budget.is_of_a_device
         return planned(added | hooked) if hooked and found.peak_bytes + state > (found.limit.bytes or 0) else found
 
-    def revised(self, step: Step, event: Event | None) -> Forecast:
+    def revised(self, step: Step, event: Backward | None) -> Forecast:
         """Plan the rest of a step again, when something unforeseen has turned up in a call that has been made."""
         events = [*step.events, *filter(None, [event])]
         # A backward retains all of its autograd graph or none of it, so this holds for every call in flight.
-        for call in step.alive() if event and event[3] else ():
+        for call in step.alive() if event and event.retains else ():
             step.calls[call.number] = call.planned = call.planned.under(call.planned.conditions._replace(retained=True))
         if known := self.history.predict(events, step.known):
             calls: list[AnyCall] = [*step.calls, *self.predictor.as_in(known, known.latest, len(step.calls))]
@@ -186,7 +189,7 @@ class Planner:
         budget, past = self.job.budget, len(step.events) if step else 0
         # A reading of the device already includes what earlier steps hold.
         held = step.held_from_before() if step and not budget.is_for_the_job else 0
-        exact = {2 * n + 1: call for n, call in enumerate(calls) if isinstance(call, Expected) and call.growth == 1}
+        exact = {stage_of(n): call for n, call in enumerate(calls) if isinstance(call, Expected) and call.growth == 1}
         distinct = dict.fromkeys((call.graph.program, call.conditions) for call in exact.values())
         with built_together():
             for program, conditions in distinct:
@@ -223,7 +226,7 @@ class Planner:
         if budget.kind == "auto" and not found.fits and (tight := with_less_slack(found)):
             found, graphs_fit = tight, True
         planned = _with_plans(calls, found)
-        new = [call for number, call in enumerate(planned) if call and 2 * number + 1 in exact]
+        new = [call for number, call in enumerate(planned) if call and stage_of(number) in exact]
         if not budget.is_relative and model.share_for_a_guess is None:
             giving_back.allow_for(new, found)
         forecast = Forecast(
@@ -270,14 +273,14 @@ def _with_plans(calls: Sequence[AnyCall], found: StepPlan) -> list[PlannedCall |
         if isinstance(call, PlannedCall):
             planned.append(call)
         else:
-            planned.append(with_plan(call, found.choices[2 * number + 1]) if call.growth == 1 else None)
+            planned.append(with_plan(call, found.choices[stage_of(number)]) if call.growth == 1 else None)
     return planned
 
 
 def _repeats(forecast: Forecast, share_for_the_fastest: float) -> int:
     """Return how many more calls like the last of a guess have room for its plan, and so need no planning."""
     last = forecast.calls[-1]
-    if not (forecast.is_guess and last and last.graph.has_backward and forecast.events[-1][0] is Phase.FORWARD):
+    if not (forecast.is_guess and last and last.graph.has_backward and isinstance(forecast.events[-1], Forward)):
         return 0
     if not forecast.is_binding:
         return MOST_FORECASTS

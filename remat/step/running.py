@@ -8,33 +8,10 @@ from typing import Any
 from remat.adapter import autograd
 from remat.adapter.measurement import StepRecording
 from remat.plan.budget import Limit
-from remat.plan.stages import Moment, Phase, Stage
+from remat.plan.stages import Stage
 from remat.runtime.schedule import SavedValues
+from remat.step.events import Event, Forward, Freed
 from remat.step.graph import CompiledGraph, PlannedCall, Values
-
-# A step is a sequence of events, and two steps are of one kind if their events are equal. An event is one of these:
-#   FORWARD, the frame's history, the id of a parameter that tells models apart, whether hooks see the saved values
-#   BACKWARD, the number of the call, whether it is the first that a `backward()` reaches, whether the graph is retained
-#   FREED, the number of the call
-Event = tuple[Any, ...]
-
-
-def order_of(events: Sequence[Event]) -> list[Moment]:
-    """Return the order in which a step's stages run.
-
-    Call n is stage 2n + 1, and the uncompiled code around it has the even stages on either side.
-    """
-    order, calls = list[Moment](), 0
-    for phase, subject, *rest in events:
-        if phase is Phase.FORWARD:
-            order += [Moment(2 * calls, phase), Moment(2 * calls + 1, phase)]
-            calls += 1
-        elif phase is Phase.BACKWARD:
-            order += [Moment(2 * calls, Phase.FORWARD), Moment(2 * calls, phase)] if rest[0] else []
-            order += [Moment(2 * subject + 1, phase), Moment(2 * subject, phase)]
-        else:
-            order.append(Moment(2 * subject + 1, phase))
-    return order
 
 
 @dataclass
@@ -67,7 +44,7 @@ class Forecast:
     def plan_of(self, step: "Step", graph: CompiledGraph, values: Values, shares_plan: bool) -> PlannedCall | None:
         """Return the plan of the step's next call, if that is the one that is expected."""
         position, number = len(step.events), len(step.calls)
-        is_next = position < len(self.events) and self.events[position][0] is Phase.FORWARD
+        is_next = position < len(self.events) and type(self.events[position]) is Forward
         is_repeat = self.repeats and position == len(self.events) and number == len(self.calls)
         planned = self.calls[number] if is_next else self.calls[-1] if is_repeat else None
         if not (planned and planned.graph is graph and planned.values == values and planned.shares_plan == shares_plan):
@@ -178,7 +155,7 @@ class Step:
     def note_freed(self) -> None:
         while self.freed:
             if self.in_flight.pop(number := self.freed.pop(0), None):
-                self.events.append((Phase.FREED, number))
+                self.events.append(Freed(number))
                 self.calls[number].graph.history.may_go_unreached |= number in self.awaited
 
     def alive(self) -> list[Call]:

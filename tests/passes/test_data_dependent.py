@@ -77,8 +77,7 @@ def check(op, compiler, device="cpu", dynamic=None):
         x.grad = weight.grad = None
         measured = remat.measure(lambda: run(x, mask, weight).backward()).peak_bytes
     assert len(remat.report().graphs) == 1
-    # With dynamic sizes under Inductor, the step is allowed 2% more than the report says.
-    assert measured <= remat.report().peak_bytes * (1.02 if dynamic and compiler == "inductor" else 1)
+    assert measured <= remat.report().peak_bytes
     assert recomputed_ops()
     return measured
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from remat.adapter import autograd
+from remat.plan.stages import stage_of
 from remat.runtime.gates import is_gate, look_through
 from remat.step.model_call import storages_of
 from remat.step.observe.gradients import GradientHistory, ParameterHistory
@@ -56,7 +57,7 @@ class ObservedBackwards:
         stage, stages, shared = 2 * calls, dict[torch.Tensor, int](), []
         for node in reversed(nodes):
             number = number_of(node)
-            stage = stage if number is None else 2 * number + 1
+            stage = stage if number is None else stage_of(number)
             if number is None and self.reads_saved:
                 self.saved[stage] |= activation_sizes(autograd.saved_tensors(node))
             for source in () if is_gate(node) else look_through(node)[0]:

@@ -1,4 +1,4 @@
-"""This pass keeps torch's own kernels for the resizes that could start no tiled region.
+"""This pass over Dynamo's graph keeps torch's own kernels for the resizes that could start no tiled region.
 
 torch traces a linear or cubic resize as a gather for each neighbour, and its backward as a scatter for each. Tiles can
 cut those along any dimension. Untiled, they take several times the memory that eager's one kernel does.
