@@ -43,7 +43,7 @@ SETUPS = {
     "ddp": (ddp, whole, 4, 19 * UNIT, [[ROWS] * 3, [ROWS] * 3]),
     "uneven ddp": (ddp, whole, 4, 19 * UNIT, [[ROWS] * 4, [200, 400, 300, 500]]),
     "fsdp2": (fsdp2, by_block, 8, 34 * UNIT, [[ROWS] * 3, [ROWS] * 3]),
-    "tensor parallel": (tensor_parallel, whole, 4, 14 * UNIT, [[ROWS] * 3, [ROWS] * 3]),
+    "tensor parallel": (tensor_parallel, whole, 4, 13 * UNIT, [[ROWS] * 3, [ROWS] * 3]),
 }
 
 
