@@ -12,7 +12,7 @@ from typing import TypeAlias
 from torch import fx
 
 from remat.passes.tiling.regions import Axis, Loop, Region
-from remat.passes.tiling.rows import RESULT, Rows, TiledOp, adds_to_a_sum, follow
+from remat.passes.tiling.rows import Rows, TiledOp, adds_to_a_sum, remaking
 from remat.passes.tiling.rules import FROM_NOTHING, TRANSPOSES, operands_of
 
 Piece: TypeAlias = tuple[fx.Node, Rows | None]  # A piece is a value and where it is cut, or None if it is read whole.
@@ -43,7 +43,7 @@ def bodies_of(region: Region, axis: Axis, may_recompute: Callable[[fx.Node], boo
     leaving = region.saved | wanted
     for loop in reversed(region.loops):
         walk = _Walk(region, axis, loop, leaving if loop.backward else leaving | region.whole, may_recompute)
-        if results := tuple(node for node in loop.nodes if node in wanted or axis.ops[node].result is None):
+        if results := tuple(node for node in loop.nodes if node in wanted or axis.ops[node].is_total):
             needed = {node for node, _ in walk.from_(results)[1]}
             inputs, ops = walk.from_(node for node in loop.nodes if node in needed)
             wanted.update(node for node, _ in inputs)
@@ -92,7 +92,7 @@ class _Walk:
         if node in self.axis.ops:
             return self.axis.ops[node] if self.axis.ops[node].result == rows and self._may_repeat(node) else None
         is_remade = node.target in (*FROM_NOTHING, *TRANSPOSES) or node in self.region.remade
-        op = follow(node, RESULT, rows) if is_remade and self.may_recompute(node) else None
+        op = remaking(node, rows) if is_remade and self.may_recompute(node) else None
         return op if op and (not self.axis.overlaps or op.fits_among_halos) else None
 
     def _may_repeat(self, node: fx.Node) -> bool:

@@ -17,7 +17,7 @@ from remat.passes.cost import work
 from remat.passes.dynamo.autocast import exempt_from_autocast
 from remat.passes.fx.clean import has_effect
 from remat.passes.fx.editing import insert
-from remat.passes.fx.nodes import in_backward, is_getitem, is_tensor, tensors_of, val
+from remat.passes.fx.nodes import computes, in_backward, is_getitem, is_tensor, tensors_of, val
 from remat.passes.fx.shapes import as_size, memory_order
 from remat.passes.tiling.builder import VALUE_KEYS
 from remat.passes.tiling.rules import CONVOLUTION, NLL_LOSSES, WEIGHT_GRADIENT, aten, for_each_dim, rule_of
@@ -91,13 +91,15 @@ def _can_stand_for(new: Any, old: fx.Node) -> bool:
     if not is_tensor(new) or new.op == "placeholder":
         return False
     ours, theirs = _layout(val(new)), _layout(val(old))
-    return ours == theirs or (ours[:2] == theirs[:2] and memory_order(val(old)) is not None)
+    # The stride of a vector, such as a diagonal, matters only to its views and to the caller.
+    is_free = val(old).ndim == 1 and all(computes(user) for user in old.users)
+    return ours == theirs or (ours[:2] == theirs[:2] and (is_free or memory_order(val(old)) is not None))
 
 
 def _laid_out_like(old: fx.Node, new: fx.Node, before: fx.Node) -> fx.Node:
-    if _layout(val(new)) == _layout(val(old)):
+    if _layout(val(new)) == _layout(val(old)) or (order := memory_order(val(old))) is None:
         return new
-    call, order = partial(insert, new, before, in_backward(new)), memory_order(val(old)) or []
+    call = partial(insert, new, before, in_backward(new))
     copy = call(aten.clone.default, call(aten.permute.default, new, order), memory_format=torch.contiguous_format)
     return call(aten.permute.default, copy, [order.index(dim) for dim in range(len(order))])
 
@@ -141,8 +143,49 @@ def _replication_pad_backward(gradient: torch.Tensor, source: torch.Tensor, widt
     return gradient
 
 
+def _eye(rows: int, columns: int | None = None, **options: Any) -> Any:
+    """Compare positions of 64 bits. torch's decomposition takes an unsigned dtype, for which eager has no `arange`."""
+    down, across = (torch.arange(n, device=options.get("device")) for n in (rows, rows if columns is None else columns))
+    return (down[:, None] == across).to(options.get("dtype") or torch.get_default_dtype())
+
+
+def _on_the_diagonal(matrix: torch.Tensor, offset: int = 0, *dims: int) -> torch.Tensor:
+    """Return each row's column on the main diagonal, as an index for a gather or a scatter."""
+    if matrix.ndim != 2 or offset or matrix.size(0) > matrix.size(1):
+        raise NotImplementedError("only a main diagonal that has an element in every row is tiled")
+    return torch.arange(matrix.size(0), device=matrix.device)[:, None]
+
+
+def _diagonal(matrix: torch.Tensor, *options: Any) -> Any:
+    return matrix.gather(1, _on_the_diagonal(matrix, *options)).squeeze(1)
+
+
+def _diagonal_scatter(matrix: torch.Tensor, diagonal: torch.Tensor, *options: Any) -> Any:
+    return matrix.scatter(1, _on_the_diagonal(matrix, *options), diagonal[:, None].to(matrix.dtype))
+
+
+def _scatter_reduce(
+    into: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, reduce: str, *, include_self: bool = True
+) -> Any:
+    """Make a sum or a mean from sums over the source's rows, which tiles can add up."""
+    if reduce not in ("sum", "mean") or not into.is_floating_point():
+        raise NotImplementedError(reduce)
+    total = _new_zeros(into, list(into.shape)).scatter_add(dim, index, source)
+    ones = torch.ones((), dtype=torch.float32, device=into.device).expand(index.shape)
+    count = _new_zeros(ones, list(into.shape)).scatter_add(dim, index, ones)
+    if include_self:
+        total, count = total + into, count + 1
+    return torch.where(count > 0, (total / count).to(into.dtype) if reduce == "mean" else total, into)
+
+
 _OWN: dict[object, Callable[..., Any]] = {
     **{getattr(aten, f"replication_pad{dims}d_backward").default: _replication_pad_backward for dims in (1, 2, 3)},
     WEIGHT_GRADIENT: _convolution_backward,
     aten.new_zeros.default: _new_zeros,
+    aten.diagonal.default: _diagonal,
+    aten.diagonal_copy.default: _diagonal,
+    aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.eye.default: _eye,
+    aten.eye.m: _eye,
+    aten.scatter_reduce.two: _scatter_reduce,
 }

@@ -45,6 +45,7 @@ from remat.passes.tiling.rules import (
     operands_of,
     rule_of,
 )
+from remat.passes.tiling.scatters import sums_of_scatters
 from remat.passes.tiling.spans import spans_of
 from remat.runtime.embedding import ADD_ROWS
 
@@ -99,7 +100,12 @@ class Growth:
         between = [node for backward in (False, True) for node in self._close_gaps(backward)]
         self._check_operands()
         whole = self._whole()
-        loops = [loop for backward in (False, True) for loop in self._loops(backward, whole)]
+        loops = self._all_loops(whole)
+        if not self._overlaps and (
+            sums := {n: op for loop in loops for n, op in sums_of_scatters(loop, self.ops).items()}
+        ):
+            self.ops |= sums
+            loops = self._all_loops(whole)
         inner_bytes = self._largest(node for node in self.wide - whole if not viewed(node))
         elements = self.graph.symbols.elements
         inner = max(map(elements, self.wide - whole), default=0)
@@ -285,7 +291,7 @@ class Growth:
         """Return whether `reader` can read `node` a tile at a time. If not, it has to wait for the last tile."""
         made = self.ops[node].result
         if made is None or reader not in self.ops:
-            return False
+            return self.ops[node].is_term
         return all(
             rows == made for operand, rows in zip(operands_of(reader), self.ops[reader].operands) if operand is node
         )
@@ -296,6 +302,9 @@ class Growth:
         whole = self.graph.upstream(returned, self.graph.span(self._members(backward=False)))
         other_results = (user for node in whole for user in node.users if is_getitem(user))
         return whole.union(other_results).intersection(self.ops)
+
+    def _all_loops(self, whole: set[fx.Node]) -> list[Loop]:
+        return [loop for backward in (False, True) for loop in self._loops(backward, whole)]
 
     def _loops(self, backward: bool, whole: set[fx.Node]) -> list[Loop]:
         nodes = tuple(node for node in self._members(backward) if node not in whole)

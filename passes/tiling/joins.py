@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from remat.adapter.ops import op_name
 from remat.passes.dynamo.autocast import exempt_from_autocast
 from remat.passes.fx.nodes import ADDS_IN_PLACE, is_getitem, val
 from remat.passes.fx.shapes import Shape, Size, as_size, exact_quotient, memory_order, product, shape_of, tensor_of
 from remat.passes.tiling.builder import Builder
-from remat.passes.tiling.linearity import ZEROS
+from remat.passes.tiling.linearity import is_zeros
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import (
     BY_LISTS,
@@ -55,7 +54,10 @@ def unflattened(shape: Shape, rows: Rows, length: Size, in_elements: bool = Fals
 
 
 class Join:
-    """A join brings one op's value out of a loop, with the op's own strides, on which the views that follow rely."""
+    """A join brings one op's value out of a loop, with the op's own strides, on which the views that follow rely.
+
+    This class adds up the op's results on the tiles, as suits a gather, or attention's gradient of the keys.
+    """
 
     def __init__(self, node: fx.Node, op: TiledOp, start: int) -> None:
         like = tensor_of(node)
@@ -74,7 +76,11 @@ class Join:
 
         `args` are the op's arguments on the tile, or its result on the tile if that has rows.
         """
-        raise NotImplementedError
+        return [self._plus(builder, sums[0], self.share(builder, args))]
+
+    def share(self, builder: Builder, args: Any) -> fx.Node:
+        """Add the op to the loop's body, and return what the tile contributes to its sum."""
+        return self._call(builder, self._node.target, *args, **self._node.kwargs)
 
     def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
         """Return the op's whole value, which is made after the loop from the loop's results."""
@@ -137,11 +143,10 @@ class _HalfProduct(Join):
 
 
 class _Sum(Join):
-    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
+    def share(self, builder: Builder, args: Any) -> fx.Node:
         has_dims = self._node.target in (aten.sum.dim_IntList, aten.mean.dim)
         kwargs = {**self._node.kwargs, "dtype": self._dtype}
-        part = self._call(builder, aten.sum.dim_IntList if has_dims else aten.sum.default, *args, **kwargs)
-        return [self._plus(builder, sums[0], part)]
+        return self._call(builder, aten.sum.dim_IntList if has_dims else aten.sum.default, *args, **kwargs)
 
     def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
         if self._node.target in MEANS:
@@ -159,42 +164,43 @@ class _Extreme(Join):
 
     def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
         combine = aten.maximum.default if self._node.target is aten.amax.default else aten.minimum.default
-        return [
-            self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs), combine)
-        ]
-
-
-class _Share(Join):
-    """The op's results on the tiles are simply added up, as for a gather, or attention's gradient of the keys."""
-
-    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
-        return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs))]
+        return [self._plus(builder, sums[0], self.share(builder, args), combine)]
 
 
 class _WeightGradient(Join):
-    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
-        gradients = self._call(builder, self._node.target, *args)
-        return [self._plus(builder, sums[0], builder.call(operator.getitem, gradients, 1))]
+    def share(self, builder: Builder, args: Any) -> fx.Node:
+        return builder.call(operator.getitem, super().share(builder, args), 1)
 
     def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
         return None, super().whole(builder, parts), None
 
 
-class _Scatter(Join):
+class ScatterJoin(Join):
     """Each tile adds its rows to zeros, so that what the op adds them to is counted once."""
 
-    def of_tile(self, builder: Builder, args: Any, sums: list[fx.Node], length: Length) -> list[fx.Node]:
-        like, values = val(sums[0]), 2 if self._node.target in BY_LISTS else 3
-        zeros = builder.call(aten.full.default, list(shape_of(sums[0])), 0, dtype=like.dtype, device=like.device)
-        args = zeros, *args[1:values], builder.cast(args[values], like.dtype), *args[values + 1 :]
-        return [self._plus(builder, sums[0], self._call(builder, self._node.target, *args, **self._node.kwargs))]
+    def share(self, builder: Builder, args: Any) -> fx.Node:
+        return self.onto(builder, None, args)
+
+    def onto(self, builder: Builder, earlier: fx.Node | None, args: Any) -> fx.Node:
+        """Scatter the tile's rows into the result of an earlier scatter on this tile, or else into zeros."""
+        values, shape = 2 if self._node.target in BY_LISTS else 3, list(shape_of(self._node))
+        into = earlier or builder.call(aten.full.default, shape, 0, dtype=self._dtype, device=self._like.device)
+        return super().share(
+            builder, (into, *args[1:values], builder.cast(args[values], self._dtype), *args[values + 1 :])
+        )
 
     def whole(self, builder: Builder, parts: Sequence[fx.Node]) -> Any:
         into = self._node.all_input_nodes[0]
-        is_zeros = op_name(into.target) in ZEROS or (into.target is aten.full.default and into.args[1] == 0)
         return super().whole(
-            builder, parts if is_zeros else [builder.call(aten.add.Tensor, parts[0], builder.whole[into])]
+            builder, parts if is_zeros(into) else [builder.call(aten.add.Tensor, parts[0], builder.whole[into])]
         )
+
+
+class _SumOfScatters(Join):
+    """The tile's scatters have already been added up, each into the result of the one before."""
+
+    def share(self, builder: Builder, args: Any) -> fx.Node:
+        return args[0]
 
 
 class _Variance(Join):
@@ -264,7 +270,7 @@ class _LossPerRow(_RowJoin):
 def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Join:
     """Return the join that suits this op. `start` is the first position on the axis that all the values cover."""
     if op.result or op.counts_rows or is_getitem(node):
-        return (_RowJoin if op.result else _Share)(node, op, start)
+        return (_RowJoin if op.result else Join)(node, op, start)
     if node.target in EXTREMES:
         return _Extreme(node, op, start)
     if node.target in NLL_LOSSES:
@@ -272,12 +278,14 @@ def join_for(node: fx.Node, op: TiledOp, start: int, on_cpu: bool = True) -> Joi
     if node.target in SUMS:
         return _Sum(node, op, start)
     if node.target in SCATTERS:
-        return _Scatter(node, op, start)
+        return ScatterJoin(node, op, start)
+    if node.target is aten.add.Tensor:
+        return _SumOfScatters(node, op, start)
     if node.target is VARIANCE:
         return _Variance(node, op, start)
     if node.target not in MATMULS:
-        return (_WeightGradient if node.target is WEIGHT_GRADIENT else _Share)(node, op, start)
+        return (_WeightGradient if node.target is WEIGHT_GRADIENT else Join)(node, op, start)
     if on_cpu or val(node).itemsize >= torch.float32.itemsize:
         return _Product(node, op, start)
     # Each tile of a batched product is rounded once, which is still far faster than multiplying in fp32.
-    return (_HalfProduct if node.target is aten.mm.default else _Share)(node, op, start)
+    return (_HalfProduct if node.target is aten.mm.default else Join)(node, op, start)

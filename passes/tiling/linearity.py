@@ -23,7 +23,7 @@ IN_ALL = {
     **dict.fromkeys(op_names("cat stack"), (0,)),
     "aten.where": (1, 2),
 }
-ZEROS = op_names("new_zeros zeros_like")
+ZEROS = op_names("new_zeros zeros zeros_like")
 
 
 def is_linear(node: fx.Node, gradients: Container[fx.Node]) -> bool:
@@ -50,6 +50,10 @@ def is_linear(node: fx.Node, gradients: Container[fx.Node]) -> bool:
     )
 
 
+def is_zeros(node: fx.Node) -> bool:
+    return op_name(node.target) in ZEROS or (op_name(node.target) == "aten.full" and node.args[1] == 0)
+
+
 def _nodes(argument: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.map_arg(argument, found.append)
@@ -61,5 +65,4 @@ def _listed(arguments: tuple[Any, ...]) -> list[Any]:
 
 
 def _is_gradient_or_zero(term: Any, gradients: Container[fx.Node]) -> bool:
-    is_zeros = isinstance(term, fx.Node) and (term in gradients or op_name(term.target) in ZEROS)
-    return is_zeros or Positions().of(term) == Affine(0)
+    return (isinstance(term, fx.Node) and (term in gradients or is_zeros(term))) or Positions().of(term) == Affine(0)

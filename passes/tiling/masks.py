@@ -8,7 +8,7 @@ from torch import fx
 from remat.passes.fx.nodes import storage_root
 from remat.passes.fx.shapes import shape_of
 from remat.passes.tiling.dependencies import Dependencies
-from remat.passes.tiling.rows import RESULT, Rows, follow
+from remat.passes.tiling.rows import Rows, remaking
 from remat.passes.tiling.rules import operands_of
 
 
@@ -24,12 +24,8 @@ def mask_ops(
         has_keys = len(shape) > 2 or graph.symbols.elements(node) >= graph.symbols.planned(rows.length) ** 2
         is_square = len(shape) > 1 and has_keys and 1 not in shape[-2:] and node not in graph.from_floats
         is_mask = (is_square or graph.symbols.elements(node) > narrow_elements) and graph.may_remake(node)
-        op = follow(node, RESULT, rows) if is_mask and node not in found else None
-        if (
-            op
-            and not op.counts_rows
-            and not any(storage_root(operand) in graph.mutated for operand in operands_of(node))
-        ):
+        op = remaking(node, rows) if is_mask and node not in found else None
+        if op and graph.mutated.isdisjoint(map(storage_root, operands_of(node))):
             found.add(node)
             pending += [(operand, cut) for operand, cut in zip(operands_of(node), op.operands) if cut]
     return frozenset(found)

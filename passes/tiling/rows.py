@@ -60,6 +60,13 @@ class TiledOp:
     counts_rows: bool = False
     halo: Halo | None = None
     shifts: bool = False  # If true, the op is a slice along the axis, or the backward of one.
+    # If true, a tile's share of this sum is added to other shares within the tile, so it needs no total of its own.
+    is_term: bool = False
+
+    @property
+    def is_total(self) -> bool:
+        """Return whether the loop adds up the op's results over all its tiles."""
+        return self.result is None and not self.is_term
 
     @property
     def fits_among_halos(self) -> bool:
@@ -93,6 +100,15 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
     if op and node.target is GROUPED:
         return replace(op, counts_rows=True) if rows.outer == 1 else None
     return op or None
+
+
+def remaking(node: fx.Node, rows: Rows) -> TiledOp | None:
+    """Return how a tile computes its own piece of a value from outside its region, or None if it cannot.
+
+    Every operand has to cover the tile's positions, which the part that `slice_scatter` writes does not.
+    """
+    op = follow(node, RESULT, rows)
+    return op if op and not op.counts_rows and (node.target is aten.slice.Tensor or not op.shifts) else None
 
 
 def adds_to_a_sum(node: fx.Node, op: TiledOp) -> bool:

@@ -41,9 +41,14 @@ MAX_POOL_BACKWARDS = op_names("max_pool2d_with_indices_backward max_pool3d_with_
 POOLS = op_names(
     "avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward prims._low_memory_max_pool_with_offsets"
 ).union(MAX_POOLS, MAX_POOL_BACKWARDS)
-_RESIZED = ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
-RESIZES = tuple(getattr(aten, f"upsample_{kind}").default for kind in _RESIZED)
-RESIZE_BACKWARDS = tuple(getattr(aten, f"upsample_{kind}_backward").default for kind in _RESIZED)
+_RESIZED = (
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *(f"_upsample_{kind}_aa" for kind in ("bilinear2d", "bicubic2d")),
+)
+RESIZES = tuple(getattr(aten, name).default for name in _RESIZED)
+RESIZE_BACKWARDS = tuple(getattr(aten, f"{name}_backward").default for name in _RESIZED)
+SAMPLERS = (aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+EMBEDDING = aten.embedding.default
 # These take their indices as a list, with an entry for each dimension. The others take a dimension and one index.
 BY_LISTS = (aten.index.Tensor, aten._unsafe_index.Tensor, aten.index_put.default, aten._unsafe_index_put.default)
 GATHERS = (*BY_LISTS[:2], aten.gather.default, aten.index_select.default)
@@ -103,7 +108,7 @@ def for_each_dim(sizes: int | Sequence[Any], count: int) -> list[Any]:
 def feature_dim(node: fx.Node) -> int:
     """Return the dimension that lies within each row: the channels of a convolution or a resize, or else the last."""
     is_resize = node.target in BY_LISTS[:2] and list(argument(node, 1, "indices")[:2]) == [None, None]
-    return 1 if node.target is CONVOLUTION or is_resize else _rank(node) - 1
+    return 1 if node.target in (CONVOLUTION, *RESIZES, *SAMPLERS) or is_resize else _rank(node) - 1
 
 
 def rule_of(node: fx.Node) -> Rule | None:
@@ -237,6 +242,24 @@ def _pool(node: fx.Node) -> Rule:
 def _resize(node: fx.Node) -> Rule:
     labels = _labels(_rank(node), whole=range(2, _rank(node)))
     return Rule((labels,), labels)
+
+
+def _by_sample(node: fx.Node) -> Rule:
+    """The op can be cut only along the batch, which is the first dimension of all its values."""
+    labels = _labels(_rank(node), whole=range(1, _rank(node)))
+    return Rule((labels,) * len(operands_of(node)), labels)
+
+
+def _embedding(node: fx.Node) -> Rule:
+    *tokens, features = labels = _labels(_rank(node))
+    return Rule(((None, features), tuple(tokens)), labels)
+
+
+def _embedding_backward(node: fx.Node) -> Rule | None:
+    """The table's gradient is a sum over the tokens, unless it is scaled by how often each occurs among them all."""
+    *tokens, features = labels = _labels(_input_rank(node))
+    rule = Rule((labels, tuple(tokens)), (None, features), frozenset(range(len(tokens))))
+    return None if named_arguments(node)["scale_grad_by_freq"] else rule
 
 
 def is_indexed(node: fx.Node, dim: int) -> bool:
@@ -405,7 +428,11 @@ _ALONG_SECOND_ARGUMENT = (
     aten._log_softmax.default,
     aten._softmax.default,
     aten.cat.default,
+    aten.cummax.default,
+    aten.cummin.default,
+    aten.cumprod.default,
     aten.cumsum.default,
+    aten.logcumsumexp.default,
     aten.scatter.src,
     aten.scatter.value,
 )
@@ -416,7 +443,7 @@ _ALONG_THIRD_ARGUMENT = (
 )
 _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
-    aten.select.int: _reduction,
+    **dict.fromkeys((aten.select.int, aten.median.dim, aten.kthvalue.default, VARIANCE), _reduction),
     **dict.fromkeys(_ALONG_SECOND_ARGUMENT, _along(1)),
     **dict.fromkeys(_ALONG_THIRD_ARGUMENT, _along(2)),
     **dict.fromkeys(FILLS, _fill),
@@ -437,12 +464,18 @@ _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     ),
     **dict.fromkeys((CONVOLUTION, WEIGHT_GRADIENT), _convolution),
     aten.gather.default: _gather,
-    VARIANCE: _reduction,
+    EMBEDDING: _embedding,
+    aten.embedding_dense_backward.default: _embedding_backward,
+    **dict.fromkeys(
+        (*SAMPLERS, aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default), _by_sample
+    ),
     aten.index_select.default: _index_select,
     aten.select_scatter.default: _select_scatter,
     aten.stack.default: _stack,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
+    aten.sort.default: _along(1, default=-1),
+    aten.sort.stable: _along(1, default=-1),
     aten.topk.default: _along(2, default=-1),
     operator.getitem: _getitem,
 }

@@ -20,11 +20,14 @@ from remat.passes.tiling.regions import Obstacle, Region
 from remat.passes.tiling.rows import Rows
 from remat.passes.tiling.rules import (
     CONVOLUTION,
+    EMBEDDING,
     FROM_NOTHING,
     GATHERS,
     GROUPED,
     MATMULS,
     RESHAPES,
+    RESIZES,
+    SAMPLERS,
     aten,
     feature_dim,
     is_pointwise,
@@ -35,9 +38,8 @@ from remat.passes.tiling.rules import (
 # A value is still wide at more than this share of the seed's result, which may be split in two or three, as a fused
 # gate and up projection is.
 MOST_NARROW_SHARE = 1 / 4
-MOST_SOURCES = (
-    3  # A region is grown again at most this often, each time as far as a smaller value that it is made from.
-)
+# A region is grown again at most this often, each time as far as a smaller value that it is made from.
+MOST_SOURCES = 3
 
 
 @dataclass
@@ -106,7 +108,7 @@ def unexplained(graph: Dependencies, found: Found) -> list[Obstacle]:
 def _input_of(node: fx.Node, symbols: Symbols) -> fx.Node:
     """Return the operand that the op's result is made from, as opposed to a weight or an index."""
     operands = operands_of(node)
-    if node.target in (GROUPED, CONVOLUTION, *GATHERS):
+    if node.target in (GROUPED, CONVOLUTION, EMBEDDING, *GATHERS, *SAMPLERS):
         return operands[0]
     return operands[-2] if node.target in MATMULS else max(operands, key=symbols.elements)
 
@@ -118,8 +120,12 @@ def _input_elements(node: fx.Node, symbols: Symbols) -> float:
     if symbols.elements(node) * torch.float64.itemsize < MIN_INNER_BYTES or not val(node).is_floating_point():
         return math.inf
     operands = operands_of(node)
-    # An op of one operand, or one that joins several, only copies what is there.
-    if len(operands) < 2 or node.target in (aten.cat.default, aten.stack.default) or not rule_of(node):
+    # Apart from a resize, an op of one operand, or one that joins several, only copies what is there.
+    is_copy = (len(operands) < 2 and node.target not in RESIZES) or node.target in (
+        aten.cat.default,
+        aten.stack.default,
+    )
+    if is_copy or not rule_of(node):
         return math.inf
     if is_pointwise(node):
         return max(min(symbols.elements(each), symbols.elements(storage_root(each))) for each in operands)

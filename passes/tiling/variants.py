@@ -117,7 +117,7 @@ class Tilings:
     def _hoist(self, seed: str, may_hold_gradients: bool) -> None:
         """Move this region's backward into the forward, unless a region would then be lost, or be cut less finely."""
         region = next(region for region in self._found.regions if region.seed.name == seed)
-        totals = [node for node in region.loops[-1].nodes if region.axes[0].ops[node].result is None]
+        totals = [node for node in region.loops[-1].nodes if region.axes[0].ops[node].is_total]
         is_cheap = may_hold_gradients or sum(map(self._graph.symbols.bytes, totals)) <= region.edge_bytes
         if is_cheap and (joint := hoist(self._joint, self._graph, region)):
             joint, graph, found = self._decomposed(joint)

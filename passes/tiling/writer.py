@@ -14,7 +14,7 @@ from remat.passes.tiling.attention import rows_of_statistics, with_length_of_str
 from remat.passes.tiling.bodies import Body, Piece
 from remat.passes.tiling.builder import Builder
 from remat.passes.tiling.indexing import arguments_on_tile
-from remat.passes.tiling.joins import Join, join_for, unflattened
+from remat.passes.tiling.joins import Join, ScatterJoin, join_for, unflattened
 from remat.passes.tiling.rows import Rows, TiledOp
 from remat.passes.tiling.rules import (
     FROM_NOTHING,
@@ -27,6 +27,7 @@ from remat.passes.tiling.rules import (
     aten,
     operands_of,
 )
+from remat.passes.tiling.scatters import total_of
 
 # Under this key, a node's meta has what `Legality.stored` says of the op that the node is a piece of.
 STORED = "remat_stored_in_tile"
@@ -65,14 +66,19 @@ class Writer:
     def _write(self, joins: dict[fx.Node, Join], sums: dict[fx.Node, list[fx.Node]]) -> dict[fx.Node, list[fx.Node]]:
         """Add the ops, and return the parts of each result."""
         builder, body, results = self._builder, self._body, {}
+        terms: dict[fx.Node, fx.Node] = {}  # For each sum of scatters, this has the tile's share so far.
         for node, op in body.ops:
             with builder.on_behalf_of(node, "tile", backward=False):
                 args, kwargs = self._given(node, map(self._piece, operands_of(node), op.operands))
                 args = self._counted_from_the_tile(node, op, args) if op.counts_rows else args
                 if op.result:
                     self._pieces[node, op.result] = self._emit(node, op, args, kwargs)
+                elif op.is_term and node.target in SCATTERS:
+                    # Each scatter goes on from the one before, or Inductor would hold them all for one fused addition.
+                    total = total_of(node, body.axis.ops)
+                    terms[total] = ScatterJoin(node, op, body.axis.start).onto(builder, terms.get(total), args)
                 if node in joins:
-                    given = (self._pieces[node, op.result],) if op.result else args
+                    given = (self._pieces[node, op.result],) if op.result else (terms[node],) if node in terms else args
                     results[node] = joins[node].of_tile(builder, given, sums[node], self._length)
         return results
 
@@ -115,7 +121,7 @@ class Writer:
 
     def _piece(self, node: fx.Node, rows: Rows | None) -> Any:
         if rows is None:
-            return self._inputs.get((node, None))  # The tensor that a scatter adds to is not an input.
+            return self._inputs.get((node, None))  # Neither a term nor the tensor that a scatter adds to is an input.
         if (node, rows) not in self._pieces:
             piece = self._inputs[node, rows]
             if rows.outer != 1:  # The piece has gaps, and so cannot be flattened again as a view.

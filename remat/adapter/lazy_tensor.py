@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 COPIES = (aten._to_copy.default, aten.clone.default)
 ALIASES = (aten.detach.default, aten.alias.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 # These take only the dtype and the device of a tensor.
 FACTORIES = (aten.new_empty.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
 
@@ -69,12 +70,12 @@ class LazyTensor(torch.Tensor):
             if op in FACTORIES:
                 return op(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
             lazy = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyTensor)]
-            may_wait = op in COPIES or (_check.get() and _gives_one_tensor(op))
+            may_wait = op in COPIES or (_check.get() and (op in SPLITS or _gives_one_tensor(op)))
             if op in ALIASES or (may_wait and not any(tensor.is_computed() for tensor in lazy)):
                 # Inference mode skips autograd, where torch would have replaced such an op as `reshape` by its parts.
                 if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
                     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-                return lazy[0]._deferred(op, args, kwargs)
+                return lazy[0]._parts(op, args, kwargs) if op in SPLITS else lazy[0]._deferred(op, args, kwargs)
             args, kwargs = tree_map_only(LazyTensor, lambda tensor: tensor._value(), (args, kwargs))
         return op(*args, **kwargs)
 
@@ -82,18 +83,24 @@ class LazyTensor(torch.Tensor):
         device = kwargs.get("device") or self.device
         placed = {name: value for name, value in kwargs.items() if name not in ("device", "pin_memory")}
         like = op(*on_meta(args), **on_meta(placed))
-        layout = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
-        if not op.is_view:
-            # A move that does not block could be read before it has arrived.
-            kwargs = {name: value for name, value in kwargs.items() if name != "non_blocking"}
-            operands = tree_map_only(torch.Tensor, _later, (args, kwargs))
-            compute = partial(_computed, op, operands, like.stride(), _check.get())
-            return type(self)(compute, like.shape, device=device, **layout)
-        unedited, value, rest = self._unedited, self._value, args[1:]
+        if op.is_view:
+            return self._view(like, partial(_applied, op, args[1:], kwargs))
+        # A move that does not block could be read before it has arrived.
+        kwargs = {name: value for name, value in kwargs.items() if name != "non_blocking"}
+        operands = tree_map_only(torch.Tensor, _later, (args, kwargs))
+        compute = partial(_computed, op, operands, like.stride(), _check.get())
+        return type(self)(compute, like.shape, device=device, **_layout(like))
+
+    def _parts(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list["LazyTensor"]:
+        split = partial(_applied, op, args[1:], kwargs)
+        return [self._view(like, partial(_part, split, n)) for n, like in enumerate(split(on_meta(self)))]
+
+    def _view(self, like: torch.Tensor, take: Callable[[torch.Tensor], torch.Tensor]) -> "LazyTensor":
+        unedited, value = self._unedited, self._value
         with torch.inference_mode(self.is_inference()):  # A view has to be of the same kind as its base.
-            view = type(self)(value, like.shape, device=device, **layout)
-        view._value, view._base_value = lambda: op(value(), *rest, **kwargs), self._base_value
-        view._unedited = lambda: op(unedited(), *rest, **kwargs)
+            view = type(self)(value, like.shape, device=self.device, **_layout(like))
+        view._value, view._base_value = lambda: take(value()), self._base_value
+        view._unedited = lambda: take(unedited())
         return view
 
     def is_computed(self) -> bool:
@@ -134,6 +141,18 @@ class LazyTensor(torch.Tensor):
         if self.is_computed():
             return repr(self._value())
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def _layout(like: torch.Tensor) -> dict[str, Any]:
+    return {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
+
+
+def _applied(op: Any, args: Any, kwargs: dict[str, Any], tensor: torch.Tensor) -> Any:
+    return op(tensor, *args, **kwargs)
+
+
+def _part(split: Callable[[torch.Tensor], list[torch.Tensor]], number: int, tensor: torch.Tensor) -> torch.Tensor:
+    return split(tensor)[number]
 
 
 def _gives_one_tensor(op: Any) -> bool:

@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import remat
+from remat.passes.fx.nodes import computes, is_tensor
 from remat.passes.tiling.rules import compares_floats
+from tests.exact.checks import assert_close, both_compilers
 from tests.support import compiled
 from tests.tiling.joints import assert_same_results, hint, trace
 
@@ -23,11 +25,49 @@ def distances(power):
     return loss, leaves((2, 380, 3), (2, 350, 3))
 
 
-def resized_scores():
+def resized_scores(batch=2, mode="bilinear", **options):
     def loss(scores, labels):
-        return F.cross_entropy(F.interpolate(scores, (61, 64), mode="bilinear"), labels)
+        return F.cross_entropy(F.interpolate(scores, (61, 64), mode=mode, **options), labels)
 
-    return loss, [*leaves((2, 36, 9, 8)), torch.randint(36, (2, 61, 64))]
+    return loss, [*leaves((batch, 36, 9, 8)), torch.randint(36, (batch, 61, 64))]
+
+
+def sampled_features():
+    def loss(features, grid):
+        return F.grid_sample(features, grid.tanh(), align_corners=False).sin().sum(1)
+
+    return loss, leaves((8, 32, 5, 6), (8, 40, 30, 2))
+
+
+def sampled_negatives():
+    def loss(hidden, table, tokens):
+        return (F.embedding(tokens, table, padding_idx=3) * hidden[:, None]).sum(-1).logsumexp(-1)
+
+    return loss, [*leaves((256, 32), (100, 32)), torch.randint(100, (256, 40))]
+
+
+def pairs():
+    def loss(first, second):
+        return F.logsigmoid((2 * torch.eye(600) - 1) * (first @ second.T)).sum(-1)
+
+    return loss, leaves((600, 8), (600, 8))
+
+
+def matches_on_the_diagonal():
+    def loss(queries, passages):
+        scores = queries @ passages.T
+        return scores.log_softmax(1).diag() + scores.diagonal().sin()
+
+    return loss, leaves((500, 8), (600, 8))
+
+
+def reduced(reduce, include_self):
+    """Leave some nodes with no message, which keep their own values."""
+
+    def add(nodes, target, sent):
+        return nodes.scatter_reduce(0, (target // 2)[:, None].expand_as(sent), sent, reduce, include_self=include_self)
+
+    return messages(add)
 
 
 def messages(add):
@@ -84,6 +124,12 @@ KINDS = {
         lambda nodes, target, sent: nodes.scatter_add(0, target[:, None].expand_as(sent), sent)
     ),
     "index_put": lambda: messages(lambda nodes, target, sent: nodes.index_put((target,), sent, accumulate=True)),
+    "sum_of_messages": lambda: reduced("sum", include_self=False),
+    "bicubic": lambda: resized_scores(mode="bicubic"),
+    "antialiased": lambda: resized_scores(batch=8, antialias=True),
+    "sampled_features": sampled_features,
+    "sampled_negatives": sampled_negatives,
+    "diagonal": matches_on_the_diagonal,
     "crops": crops,
     "contraction": contraction,
     "best_matches": best_matches,
@@ -91,10 +137,16 @@ KINDS = {
     "forces": forces,
 }
 
+# Inductor's graphs of these have ops that only its kernels can run, or fills that only its kernels leave out.
+COMPILED_KINDS = {
+    "mean_of_messages": lambda: reduced("mean", include_self=False),
+    "mean_with_the_node": lambda: reduced("mean", include_self=True),
+    "pairs": pairs,
+}
+
 
 def largest_value(nodes):
-    values = (node.meta["val"] for node in nodes if node.op == "call_function")
-    return max(hint(value.numel()) for value in values if torch.is_tensor(value) and not value._is_view())
+    return max(hint(node.meta["val"].numel()) for node in nodes if computes(node) and is_tensor(node))
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -107,6 +159,44 @@ def test_no_wide_value_is_whole_and_the_results_are_the_same(kind, dialect):
 
     assert 4 * largest_value(tiling.nodes()) <= largest_value(joint.module.graph.nodes)
     assert_same_results(joint, tiling, joint.inputs)
+
+
+@both_compilers
+@pytest.mark.parametrize("kind", COMPILED_KINDS)
+def test_the_lowest_peak_is_a_small_share_of_eagers(kind, compiler):
+    loss, inputs = COMPILED_KINDS[kind]()
+    tiled = compiled(loss, compiler, budget="min")
+
+    def gradients(function):
+        return torch.autograd.grad(function(*inputs).square().sum(), inputs[:2])
+
+    for _ in range(2):
+        assert_close(gradients(tiled), gradients(loss))
+    assert 4 * remat.measure(lambda: gradients(tiled)).peak_bytes < remat.measure(lambda: gradients(loss)).peak_bytes
+
+
+def test_a_loop_adds_up_the_scatters_of_a_resize_and_returns_one_gradient():
+    tiling = trace(*resized_scores(mode="bicubic"), "aten").finest()
+
+    assert [len(result.order) for result in tiling.tiling.rewritten.calls[-1].layout.results].count(4) == 1
+
+
+WRITTEN_MASKS = {
+    "blocks": lambda mask: mask.slice_scatter(torch.ones(250, 600, dtype=torch.bool), 0, 100, 350),
+    "later_rows": lambda mask: torch.cat([mask, mask.flip(1)], 1).repeat(2, 1)[70:670, 9:609],
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("name", WRITTEN_MASKS)
+def test_a_mask_whose_rows_are_moved_stays_in_step_with_the_queries(name, dialect):
+    def loss(queries, documents):
+        mask = WRITTEN_MASKS[name](documents[:, None] == documents) | (documents == 0)
+        return F.scaled_dot_product_attention(queries, queries, queries, mask)
+
+    joint = trace(loss, packed_documents()[1], dialect)
+
+    assert_same_results(joint, joint.finest(), joint.inputs)
 
 
 def test_the_backward_of_a_tiled_maximum_compares_no_floats():

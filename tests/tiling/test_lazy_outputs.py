@@ -103,7 +103,7 @@ def test_a_first_read_is_refused_once_the_weights_have_changed_and_no_sooner(com
 
 def test_their_gradient_is_refused_if_it_would_be_made_from_other_weights():
     model = Model()
-    objective = compiled(model, lazy_outputs=True)(tokens())[0].cumsum(-1).sum()
+    objective = compiled(model, lazy_outputs=True)(tokens())[0].logcumsumexp(-1).sum()
     model.head.bias.data.add_(1)
     with pytest.raises(remat.RematError, match="was changed"):
         objective.backward()

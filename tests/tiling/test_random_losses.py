@@ -13,6 +13,14 @@ from tests.support import compiled
 
 HIDDEN, WIDE = 8, 1200
 COMPILER, FIRST = os.environ.get("REMAT_COMPILER", "eager"), int(os.environ.get("REMAT_SEED", 0))
+
+
+def in_a_window(labels):
+    mask = torch.zeros(*labels.shape, WIDE, dtype=torch.bool)
+    mask[:, 3:11, 100:700] = True
+    return mask
+
+
 # Each takes a wide value of [batch, length, WIDE], and one label for each of its rows.
 STEPS = [
     lambda z, y: z.tanh() * 3,
@@ -32,6 +40,13 @@ STEPS = [
     lambda z, y: z.transpose(1, 2).contiguous().sin().transpose(1, 2),
     lambda z, y: z - z.flatten(0, 1).logsumexp(0),
     lambda z, y: z.scatter(-1, y[..., None], 0.0),
+    lambda z, y: z.sort(-1, descending=True).values,
+    lambda z, y: z - z.median(-1, keepdim=True).values + z.kthvalue(3, keepdim=True).values,
+    lambda z, y: z.logcumsumexp(-1) - z.cummax(-1).values + (1 + z.tanh() / 99).cumprod(-1),
+    lambda z, y: z + 2 * torch.eye(z.size(1), WIDE),
+    lambda z, y: z + 2 * F.one_hot(y, WIDE).roll(1, 1),
+    lambda z, y: z.masked_fill(in_a_window(y), 0.5),
+    lambda z, y: z.masked_fill(F.pad(F.one_hot(y, WIDE) > 0, (0, 0, 3, 0))[:, 2:-1], 0.5),
 ]
 ENDS = [
     lambda z, y: F.cross_entropy(z.flatten(0, 1), y.flatten()),

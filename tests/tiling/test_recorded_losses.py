@@ -95,6 +95,7 @@ TEACHER = torch.randn(2, LENGTH, WORDS, generator=torch.Generator().manual_seed(
 CRITERIA = {
     "shifted": shifted,
     "used twice": with_z_loss,
+    "in halves": lambda z, y: torch.sub(*map(cross_entropy, z.chunk(2), y.chunk(2))).sigmoid(),
     "smoothed by Trainer": lambda z, y: LabelSmoother()({"logits": z}, y.masked_fill(y < 99, -100), shift_labels=True),
 }
 MORE_CRITERIA = {
@@ -104,6 +105,9 @@ MORE_CRITERIA = {
     "distilled": lambda z, y: F.kl_div(F.log_softmax(z / 2, -1), TEACHER, reduction="batchmean"),
     "indexed": lambda z, y: -z.log_softmax(-1).view(-1, WORDS)[torch.arange(y.numel()), y.flatten()].mean(),
     "focal": focal,
+    "by codebook": lambda z, y: sum(cross_entropy(each, y // 3) for each in z.unflatten(-1, (3, -1)).unbind(2)),
+    "in uneven parts": lambda z, y: cross_entropy(torch.cat(z.split([700, 1400], -1)[::-1], -1), y),
+    "ordinal": lambda z, y: F.pad(z.softmax(-1).cumsum(-1), (1, 0)).flip(-1).gather(-1, y[..., None]).mean(),
 }
 
 
@@ -141,7 +145,7 @@ def test_each_op_keeps_the_autocast_of_its_own_time_and_operands_get_their_gradi
 
 def test_a_large_operand_that_is_edited_before_the_loss_is_refused():
     run = compiled(Model(), lazy_outputs=True)
-    for read in (torch.sum, lambda z: z.cumsum(-1)):
+    for read in (torch.sum, lambda z: z.logcumsumexp(-1)):
         target = TEACHER.clone()
         difference = run(tokens()) - target
         target.numpy()[0, 0, 0] += 1
@@ -162,7 +166,7 @@ def edited_through_a_view(logits, labels):
     doubled = logits * 2
     logits[..., :1000].mul_(3)
     logits.data[0] += 1
-    return cross_entropy(logits, labels) + doubled.cumsum(-1).mean()
+    return cross_entropy(logits, labels) + doubled.logcumsumexp(-1).mean()
 
 
 def hooked(logits, labels):
@@ -281,7 +285,7 @@ def test_changing_lengths_and_numbers_stop_compiling(compiler):
 @pytest.mark.filterwarnings("ignore:.*budget")
 @pytest.mark.parametrize("is_read", [False, True])
 def test_the_budget_that_a_refusal_names_holds(is_read):
-    model, criterion = Model(), lambda z, y: cross_entropy(z.cumsum(-1) if is_read else z, y)
+    model, criterion = Model(), lambda z, y: cross_entropy(z.logcumsumexp(-1) if is_read else z, y)
     step = stepping(compiled(model, budget=1000, lazy_outputs=True), criterion)
     with pytest.raises(remat.BudgetError) as refusal:
         trained(model, step), trained(model, step)

@@ -1,5 +1,6 @@
 """Describes how a lazy tensor is made from real ones, and writes the source of a Python function that makes it."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -74,6 +75,10 @@ class Expression:
         inner = (each for leaf in self.leaves if isinstance(leaf, Expression) for each in leaf.in_order())
         return [*dict.fromkeys(inner), self]
 
+    def item(self, number: int) -> "Expression":
+        """Return one of the results of a call that has several."""
+        return replace(self, function=f"operator.itemgetter({number})", args=(self,), kwargs={}, watch=Watch())
+
     def operands(self) -> Iterator[RealOperand]:
         return (leaf for each in self.in_order() for leaf in each.leaves if isinstance(leaf, RealOperand))
 
@@ -108,7 +113,7 @@ class Source(NamedTuple):
     heads: tuple[Callable[..., Any], ...]
 
     def function(self, number: int) -> Callable[..., Any]:
-        names: dict[str, Any] = {"torch": torch, "device": torch.device}
+        names: dict[str, Any] = {"torch": torch, "device": torch.device, "operator": operator}
         names |= {f"head_{position}": head for position, head in enumerate(self.heads)}
         # Dynamo remembers which sizes have changed by the name of a function's file.
         exec(compile(self.text, f"<recorded ops {number}>", "exec"), names)

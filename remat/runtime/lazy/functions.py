@@ -9,7 +9,7 @@ import torch.nn.functional as F
 # These may return their first operand, or a view of it.
 VIEWS = """
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t transpose permute movedim swapaxes narrow
-    expand expand_as __getitem__ detach
+    expand expand_as __getitem__ detach chunk split tensor_split unbind
 """
 # These keep the shape, and some name a device, so they cannot be tried on meta tensors.
 CASTS = "to type type_as float double half bfloat16 cpu cuda contiguous clone"
@@ -19,6 +19,7 @@ ARITHMETIC = """
     __rsub__ __rdiv__ __rtruediv__ __rpow__ __pow__
     eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or __eq__ __invert__ __and__ __or__
 """
+REARRANGEMENTS = " cat stack flip roll pad interpolate cumsum "
 ACTIVATIONS = "tanh sigmoid logsigmoid relu gelu silu softplus softmax log_softmax normalize"
 REDUCTIONS = """
     sum mean nansum var std norm vector_norm max min amax amin argmax argmin topk logsumexp any all count_nonzero
@@ -42,7 +43,7 @@ def _named(names: str) -> dict[Any, str]:
 
 KEEP_THE_SHAPE = _named(CASTS)
 MAY_ALIAS = _named(VIEWS) | KEEP_THE_SHAPE
-RECORDED = MAY_ALIAS | _named(ARITHMETIC + ACTIVATIONS + REDUCTIONS + LOSSES)
+RECORDED = MAY_ALIAS | _named(ARITHMETIC + REARRANGEMENTS + ACTIVATIONS + REDUCTIONS + LOSSES)
 DATA, GRAD_FN = (getattr(torch.Tensor, name).__get__ for name in ("data", "grad_fn"))
 # These ask for the gradient of a tensor itself, or give its node, which can be asked.
 ASK_FOR_GRADIENTS = {

@@ -142,10 +142,10 @@ def _results_on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> list[t
         results = list(tree_leaves(function(*args_on_meta, **kwargs_on_meta)))
     except (RuntimeError, ValueError, IndexError, TypeError):
         return []
-    if not all(isinstance(result, torch.Tensor) for result in results):
+    if not (results and all(isinstance(result, torch.Tensor) for result in results)):
         return []
     is_view = function in MAY_ALIAS and same_storage(results[0], args_on_meta[0])
-    return [] if is_view and results[0].numel() * NARROWING <= args[0].origin.elements else results
+    return [] if is_view and max(each.numel() for each in results) * NARROWING <= args[0].origin.elements else results
 
 
 def _expression(function: Any, args: Any, kwargs: dict[str, Any], origin: Origin, waits: bool) -> tuple[Any, ...]:
@@ -183,9 +183,12 @@ def _deferred(function: Any, args: Any, kwargs: dict[str, Any], origin: Origin) 
     lazy = _lazy_among((args, kwargs))
     if any(tensor.is_computed() for tensor in lazy):
         origin.on_read()
-    # A cast that has nothing to do returns its operand, and a graph is planned for one device.
-    elif isinstance(result, RecordingTensor) and not result.expression and result.device == lazy[0].device:
-        result.follow(expression, origin)
+        return result
+    parts = [(part, expression.item(n)) for n, part in enumerate(result)] if type(result) is tuple else None
+    for tensor, described in parts or [(result, expression)]:
+        # A cast that has nothing to do returns its operand, and a graph is planned for one device.
+        if isinstance(tensor, RecordingTensor) and not tensor.expression and tensor.device == lazy[0].device:
+            tensor.follow(described, origin)
     return result
 
 
