@@ -51,6 +51,7 @@ from remat.runtime.products import IN_PLACE, SCALE
 from remat.runtime.writes import COMPACT
 
 SMALLEST_OFFLOAD = 2**16  # A transfer of fewer bytes than this costs its latency and saves little.
+SMALLEST_ACCUMULATION = 2**16  # Adding in place takes a call into Python, which a smaller sum is not worth.
 
 
 @dataclass(frozen=True)
@@ -279,7 +280,7 @@ class Lowering:
         """Return the op to call for a node. Some have one that takes less memory than the traced op does."""
         if node in self.copies.compact:
             return COMPACT[node.target]
-        if node.meta.get(ADDS_IN_PLACE):
+        if node.meta.get(ADDS_IN_PLACE) or self._accumulates_in_place(node):
             return IN_PLACE[node.target]
         if not self.scales_in_place(node):
             return node.target
@@ -296,12 +297,32 @@ class Lowering:
         others = {reader for reader in readers(root) if reader is not node}
         return is_whole and root.op == "call_function" and others <= with_ancestors(node.all_input_nodes[1:])
 
+    def _accumulates_in_place(self, node: fx.Node) -> bool:
+        """Return whether an addition of gradients writes over the first, as autograd's own does in plain eager."""
+        if self.facts.workspaces.inductor or node.target is not torch.ops.aten.add.Tensor or node.kwargs:
+            return False
+        total, tensor = node.args[0], val(node)
+        if not (in_backward(node) and isinstance(total, fx.Node) and len(node.all_input_nodes) == 2):
+            return False
+        root = storage_root(total)
+        if not (in_backward(root) and self._is_own(root) and list(readers(root)) == [node]):
+            return False
+        is_plain = type(val(total)) is type(tensor) and tensor.is_floating_point() and tensor.layout is torch.strided
+        return (
+            is_plain
+            and self.facts.workspaces.hints.may_reach(tensor, SMALLEST_ACCUMULATION)
+            and root is not storage_root(node.all_input_nodes[1])
+            and (val(total).dtype, _indexing(val(total))) == (tensor.dtype, _indexing(tensor))
+            and all(_is_whole(val(each)) and _elements(val(each)) == _elements(tensor) for each in (root, total))
+        )
+
     def _overwritable(self, node: fx.Node, fusion: Fusion) -> tuple[int, ...]:
         """Return the inputs of which each element is read only where the result's is written.
 
         A kernel may write over such an input if their dtypes are equal too, whatever casts lie in between.
         """
-        if op_name(node.target).endswith((".wait_tensor", "remat.add_rows")) or self.scales_in_place(node):
+        in_place = self.scales_in_place(node) or self._accumulates_in_place(node)
+        if in_place or op_name(node.target).endswith((".wait_tensor", "remat.add_rows")):
             return tuple(self._reads[node.all_input_nodes[0]])  # The op returns its input.
         if is_triton_kernel(node):
             roots = [storage_root(leaf) for leaf in tree_leaves(node.kwargs) if isinstance(leaf, fx.Node)]

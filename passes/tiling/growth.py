@@ -90,6 +90,7 @@ class Growth:
         try:
             return self._region()
         except _Stopped as stopped:
+            self.shorter_axes = self._blocks_of_slices()
             # An op that can be decomposed is seldom what stands in the way, so it is named last.
             nodes = tuple(sorted(self.graph.in_order({*map(producer, stopped.nodes)}), key=is_replaceable))
             return Obstacle(self.seed, nodes, stopped.reason or self._why_refused(nodes[0]))
@@ -132,6 +133,13 @@ class Growth:
             ),
         )
 
+    def _blocks_of_slices(self) -> list[Rows]:
+        """Return the axis on which a slice picks whole blocks, as when a batch holds several crops of each image."""
+        slices = ((node, op) for node, op in self.ops.items() if op.shifts and not self._overlaps)
+        uncut = ((node, op.operands[0]) for node, op in slices if node.target is torch.ops.aten.slice.Tensor)
+        found = (factors(node, 0, rows) for node, rows in uncut if rows and rows.length == self.rows.length)
+        return [self._within_seed(factor) for factor in next(filter(None, found), [])]
+
     def _is_out(self, node: fx.Node) -> bool:
         if node.op == "output":
             return not self.graph.returned.issuperset(self.wide.intersection(node.all_input_nodes))
@@ -164,7 +172,7 @@ class Growth:
         is_upstream = value == RESULT and node is not self.seed and node not in self.graph.backward
         if is_upstream and not self.graph.mutated.isdisjoint(map(storage_root, operands_of(node))):
             return False  # An operand is written to, so this op runs whole, before the write.
-        op = follow(node, value, rows)
+        op = follow(node, value, rows, is_block=self.rows.outer != 1 and rows.length == self.rows.length)
         if (
             not is_narrow
             and self._calls_for_a_halo(node, op, rows)

@@ -1,6 +1,9 @@
 """Given where the tiled axis lies in one of an op's values, this module finds where it lies in the others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
 
 import sympy
 from torch import fx
@@ -13,6 +16,7 @@ from remat.passes.tiling.rules import (
     RESHAPES,
     SCATTERS,
     SPLITS,
+    WINDOWS,
     Labels,
     Rule,
     argument,
@@ -24,6 +28,8 @@ from remat.passes.tiling.rules import (
 )
 
 RESULT = -1  # An op's values are its operands and then its result, so the result has this index.
+# Parts of unequal sizes are cut into blocks of one size. A shorter block than this would allow too few tiles.
+MIN_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,11 @@ class Rows:
     @property
     def is_whole_dim(self) -> bool:
         return bool(self.outer == 1 and self.inner == 1)
+
+    @property
+    def block(self) -> Size:
+        """Return how many elements of the dimension each step of the outer factor covers."""
+        return product([self.length, self.inner])
 
     @property
     def ends_within_a_position(self) -> bool:
@@ -74,10 +85,11 @@ class TiledOp:
         return not (self.counts_rows or self.shifts) and all(isinstance(rows.inner, int) for rows in every)
 
 
-def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
+def follow(node: fx.Node, value: int, rows: Rows, is_block: bool = False) -> TiledOp | None:
     """Return how `node` runs on tiles if one of its values has `rows`, or None if it cannot be cut there.
 
-    `value` is the index of an operand, or RESULT.
+    `value` is the index of an operand, or RESULT. `is_block` says that the value may be one of several blocks that each
+    hold the whole axis. A slice then picks that block out, where otherwise it would shift the axis.
     """
     shapes = [shape_of(each) for each in (*operands_of(node), node)]
     if node.target in RESHAPES:
@@ -87,15 +99,14 @@ def follow(node: fx.Node, value: int, rows: Rows) -> TiledOp | None:
         return TiledOp((rows,), other) if value == 0 else TiledOp((other,), rows)
     if (value == 0 or (value == RESULT and node.target in SCATTERS)) and is_indexed(node, rows.dim):
         return TiledOp((rows, *[None] * (len(shapes) - 2)), rows if node.target in SCATTERS else None, counts_rows=True)
-    if is_getitem(node) and (is_pool(producer(node)) or _blocks(producer(node), rows.dim)):
+    if is_getitem(node) and is_pool(producer(node)):
         return TiledOp((rows,), rows)
-    if blocks := _blocks(node, rows.dim):
-        is_joined = (value == RESULT) != (node.target in SPLITS)
-        outer = exact_quotient(rows.outer, blocks) if is_joined else rows.outer
-        if not outer:
-            return None
-        block, joined = replace(rows, outer=outer), replace(rows, outer=product([outer, blocks]))
-        return TiledOp((joined,), block) if node.target in SPLITS else TiledOp((block,) * blocks, joined)
+    if sizes := _parts(node, rows.dim):
+        is_slice = node.target in WINDOWS
+        if (is_block or not is_slice or not rows.is_whole_dim) and _are_multiples(sizes, rows.block):
+            outers: list[Any] = [exact_quotient(shape[rows.dim], rows.block) for shape in shapes]
+            *operands, result = (replace(rows, outer=outer) for outer in outers)
+            return TiledOp(tuple(operands), result, shifts=is_slice)
     op = (rule := rule_of(node)) and _by_labels(rule, shapes, value % len(shapes), rows)
     if op and node.target is GROUPED:
         return replace(op, counts_rows=True) if rows.outer == 1 else None
@@ -117,9 +128,14 @@ def adds_to_a_sum(node: fx.Node, op: TiledOp) -> bool:
 
 
 def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
-    """Return the shorter axes into which a reshape, a split or a concatenation divides `rows`, outermost first."""
-    if (blocks := _blocks(node, rows.dim)) and rows.outer == 1 and (length := exact_quotient(rows.length, blocks)):
-        return [Rows(rows.dim, length, outer=blocks)]
+    """Return the shorter axes into which a reshape, a split, a slice or a join divides `rows`, outermost first."""
+    if sizes := _parts(node, rows.dim):
+        block = _common_divisor([rows.block, *sizes])
+        if len(set(sizes)) > 1 and isinstance(block, int) and block < MIN_BLOCK:
+            return []
+        length = exact_quotient(block, rows.inner)
+        outer = length and exact_quotient(rows.length, length)
+        return [Rows(rows.dim, length, outer)] if length and outer and 1 not in (length, outer) else []
     if node.target not in RESHAPES:
         return []
     shapes = shape_of(operands_of(node)[0]), shape_of(node)
@@ -134,16 +150,38 @@ def factors(node: fx.Node, value: int, rows: Rows) -> list[Rows]:
     return found
 
 
-def _blocks(node: fx.Node, dim: int) -> int:
-    """Return how many equal parts a split or a concatenation has along this dimension, or 0 for any other op."""
+def _parts(node: fx.Node, dim: int) -> list[Size]:
+    """Return the sizes of the parts into which a split, a slice or a concatenation divides this dimension.
+
+    The list is empty for any other op. A `getitem` has the parts of the split that it reads.
+    """
+    node = producer(node)
+    if node.target in WINDOWS:
+        window = (rule := rule_of(node)) and rule.window
+        if not window or window.dim != dim:
+            return []
+        sizes = [shape_of(value)[dim] for value in (*operands_of(node), node)]
+        return [*sizes, *[window.start] * bool(window.start)]
     if node.target is not aten.cat.default and node.target not in SPLITS:
-        return 0
+        return []
     is_split = node.target in SPLITS
     parts = tensors_of(node) if is_split else [tensors_of(operand)[0] for operand in operands_of(node)]
     rank = len(shape_of(node))
     if argument(node, 1 + is_split, "dim", 0) % rank != dim or any(part.ndim != rank for part in parts):
-        return 0
-    return len(parts) if len({as_size(part.shape[dim]) for part in parts}) == 1 else 0
+        return []
+    return [as_size(part.shape[dim]) for part in parts]
+
+
+def _are_multiples(sizes: Sequence[Size], block: Size) -> bool:
+    return all(exact_quotient(size, block) for size in sizes)
+
+
+def _common_divisor(sizes: Sequence[Size]) -> Size:
+    """Return the largest divisor of all the sizes, or 1 if that cannot be found."""
+    try:
+        return as_size(reduce(sympy.gcd, dict.fromkeys(sizes)))
+    except sympy.PolynomialError:
+        return 1
 
 
 def _reshaped(rows: Rows, source: Shape, target: Shape) -> Rows | None:

@@ -360,8 +360,10 @@ def _index_select(node: fx.Node) -> Rule:
 
 
 def _select_scatter(node: fx.Node) -> Rule:
+    """The last operand is one slice of the result. `select_backward` has no other, and fills the rest with zeros."""
     labels = _labels(_rank(node), whole=[argument(node, 2, "dim")])
-    return Rule((labels, tuple(label for label in labels if label is not None)), labels)
+    part = tuple(label for label in labels if label is not None)
+    return Rule((part,) if node.target is aten.select_backward.default else (labels, part), labels)
 
 
 def _flip(node: fx.Node) -> Rule:
@@ -443,7 +445,7 @@ _ALONG_THIRD_ARGUMENT = (
 )
 _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
-    **dict.fromkeys((aten.select.int, aten.median.dim, aten.kthvalue.default, VARIANCE), _reduction),
+    **dict.fromkeys((aten.select.int, aten.unbind.int, aten.median.dim, aten.kthvalue.default, VARIANCE), _reduction),
     **dict.fromkeys(_ALONG_SECOND_ARGUMENT, _along(1)),
     **dict.fromkeys(_ALONG_THIRD_ARGUMENT, _along(2)),
     **dict.fromkeys(FILLS, _fill),
@@ -469,8 +471,10 @@ _RULES: dict[object, Callable[[fx.Node], Rule | None]] = {
     **dict.fromkeys(
         (*SAMPLERS, aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default), _by_sample
     ),
+    **dict.fromkeys((aten.adaptive_max_pool2d.default, aten.adaptive_max_pool2d_backward.default), _by_sample),
+    **dict.fromkeys((aten.adaptive_max_pool3d.default, aten.adaptive_max_pool3d_backward.default), _by_sample),
     aten.index_select.default: _index_select,
-    aten.select_scatter.default: _select_scatter,
+    **dict.fromkeys((aten.select_scatter.default, aten.select_backward.default), _select_scatter),
     aten.stack.default: _stack,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,

@@ -147,8 +147,9 @@ def _grow(
     outcome, wide = _along_every_axis(graph, seed, narrow)
     # A smaller seed has other narrow values, so it may well succeed where this one has failed.
     visited.update(node for node in wide if symbols.elements(node) == symbols.elements(seed))
-    if given < narrow and not isinstance(outcome, Region) and any(map(is_getitem, wide)):
-        # The parts of a split are wide too, however many there are.
+    has_parts = any(is_getitem(node) or symbols.elements(node) <= narrow for node in wide)
+    if given < narrow and not isinstance(outcome, Region) and has_parts:
+        # The parts of a split, and slices, are wide too, however many there are.
         parted, _ = _along_every_axis(graph, seed, given)
         outcome = parted if isinstance(parted, Region) else outcome
     first = outcome
@@ -190,7 +191,11 @@ def _along_every_axis(graph: Dependencies, seed: fx.Node, narrow: int) -> tuple[
     """
     shape, symbols = shape_of(seed), graph.symbols
     dims = [dim for dim, size in enumerate(shape) if size != 1 and dim != feature_dim(seed)]
-    pending = [(Rows(dim, shape[dim]), False) for dim in reversed([len(shape) - 2] if seed.target in MATMULS else dims)]
+    if seed.target in MATMULS:
+        # A cut along the rows leaves the second factor whole, and a broadcast product has a large copy of that.
+        is_large = seed.target is aten.bmm.default and symbols.elements(operands_of(seed)[1]) > narrow
+        dims = [0, 1] if is_large else [len(shape) - 2]
+    pending = [(Rows(dim, shape[dim]), False) for dim in reversed(dims)]
     regions, obstacles, wide = [], [], set()
     while pending:
         rows, overlaps = pending.pop()
@@ -214,6 +219,6 @@ def _along_every_axis(graph: Dependencies, seed: fx.Node, narrow: int) -> tuple[
     longest = max(plain, key=lambda region: (-len(region.loops), symbols.planned(region.axes[0].length)))
     alike = [region.axes[0] for region in plain if replace(region, axes=longest.axes) == longest]
     longest = replace(longest, axes=tuple(alike))
-    # Halos are computed twice, so they have to save much more.
+    # Halos are computed twice, and a shorter axis allows fewer tiles, so either has to save much more.
     is_far_lower = MIN_WIDENING * best.least_bytes(symbols) <= longest.least_bytes(symbols)
-    return best if best.axes[0].overlaps and is_far_lower else longest, wide
+    return best if is_far_lower else longest, wide

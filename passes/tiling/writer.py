@@ -9,7 +9,7 @@ from torch import fx
 
 from remat.adapter.symbols import simplified
 from remat.passes.fx.nodes import REPEATS, UNTILED_DTYPES, dtypes_of, producer, val
-from remat.passes.fx.shapes import Shape, Size, Symbols, as_size, product, shape_of, tensor_of
+from remat.passes.fx.shapes import Shape, Size, Symbols, as_size, exact_quotient, product, shape_of, tensor_of
 from remat.passes.tiling.attention import rows_of_statistics, with_length_of_strip
 from remat.passes.tiling.bodies import Body, Piece
 from remat.passes.tiling.builder import Builder
@@ -26,6 +26,7 @@ from remat.passes.tiling.rules import (
     argument,
     aten,
     operands_of,
+    rule_of,
 )
 from remat.passes.tiling.scatters import total_of
 
@@ -92,6 +93,12 @@ class Writer:
         shape[rows.dim] = product([rows.outer, self._length(rows), rows.inner])
         return tuple(shape)
 
+    def _on_tile(self, size: Size, rows: Rows) -> Size:
+        """Return what is left on a tile of a stretch of whole blocks, each of which holds the axis once."""
+        blocks = exact_quotient(size, rows.block)
+        assert blocks is not None
+        return product([blocks, self._length(rows), rows.inner])
+
     def _example(self, node: fx.Node, rows: Rows, whole: torch.Tensor) -> torch.Tensor:
         """Return a fake tile of `whole`.
 
@@ -144,7 +151,8 @@ class Writer:
 
     def _emit(self, node: fx.Node, op: TiledOp, args: Any, kwargs: Any) -> fx.Node:
         assert op.result is not None
-        takes_a_shape = node.target in (*RESHAPES, *WINDOWS, *FROM_NOTHING, *SPLITS, *RESIZE_BACKWARDS)
+        fills = (*FROM_NOTHING, aten.select_backward.default)
+        takes_a_shape = node.target in (*RESHAPES, *WINDOWS, *fills, *SPLITS, *RESIZE_BACKWARDS)
         shape = list(self._shape(node, op.result)) if takes_a_shape else []
         if node.target in RESHAPES:
             piece = self._builder.reshape(args[0], shape)
@@ -153,14 +161,14 @@ class Writer:
         else:
             if node.target in WINDOWS:
                 args, kwargs = self._window_arguments(node, op, args, kwargs, shape)
-            elif node.target in FROM_NOTHING:
+            elif node.target in fills:
                 position = 1 if operands_of(node) else 0
                 args = (*args[:position], shape, *args[position + 1 :])
             elif node.target in RESIZE_BACKWARDS:
                 args = (*args[:2], shape, *args[3:])
             elif node.target in SPLITS and argument(node, 2, "dim", 0) % len(shape) == op.result.dim:
-                size = shape[op.result.dim]
-                args = (args[0], size if node.target is aten.split.Tensor else [size] * len(args[1]), *args[2:])
+                sizes = [self._on_tile(as_size(part.shape[op.result.dim]), op.result) for part in val(node)]
+                args = (args[0], sizes[0] if node.target is aten.split.Tensor else sizes, *args[2:])
             args = with_length_of_strip(node, args, self._length(op.result))
             piece = self._builder.call(node.target, *args, **kwargs)
         self._piece_of(node, piece)
@@ -186,6 +194,8 @@ class Writer:
         assert part is not None and around is not None
         if argument(node, dim_position, "dim", 0) % len(shape) != part.dim:
             return args, kwargs
-        start = part.start - around.start if self._tile.is_first else 0
+        start: Size = part.start - around.start if self._tile.is_first else 0
+        if part.outer != around.outer and (rule := rule_of(node)) and rule.window and rule.window.start:
+            start = self._on_tile(rule.window.start, part)
         size = product([part.outer, self._length(part), part.inner])
         return (*args[:dim_position], part.dim, start, as_size(start + size), 1), {}

@@ -1,5 +1,8 @@
 """Tests wide values that no matrix product of the forward makes, and ops that cut or join the rows."""
 
+import itertools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,12 +80,19 @@ def messages(add):
     return loss, [*leaves((64, 32), (64, 32)), *torch.randint(64, (2, 8200)).unbind()]
 
 
-def crops():
+def crops(cut):
     def loss(hidden, weight):
-        first, *others = (hidden @ weight).chunk(6)
+        first, *others = cut(hidden @ weight)
         return sum((first.softmax(-1) * other.log_softmax(-1)).sum(-1) for other in others)
 
     return loss, leaves((6 * 22, 8), (8, 2100))
+
+
+def groups(cut):
+    def loss(hidden, weight):
+        return torch.cat([(part * scale).logsumexp(-1) for scale, part in enumerate(cut(hidden @ weight), 1)])
+
+    return loss, leaves((7 * 20, 8), (8, 2100))
 
 
 def contraction():
@@ -97,6 +107,20 @@ def best_matches():
 
     keys = torch.randn(100, 8).round().repeat(10, 1).requires_grad_()
     return loss, [torch.randn(256, 8).round().requires_grad_(), keys]
+
+
+def broadcast_product():
+    def loss(queries, passages):
+        return (queries[:, None] @ passages[None].mT).logsumexp(-1).sum(-1)
+
+    return loss, leaves((16, 16, 24), (16, 72, 24))
+
+
+def strongest_responses():
+    def loss(images, weight):
+        return F.adaptive_max_pool2d(F.conv2d(images, weight, padding=1), 3)
+
+    return loss, leaves((8, 3, 32, 32), (36, 3, 3, 3))
 
 
 def packed_documents():
@@ -130,9 +154,17 @@ KINDS = {
     "sampled_features": sampled_features,
     "sampled_negatives": sampled_negatives,
     "diagonal": matches_on_the_diagonal,
-    "crops": crops,
+    "crops": lambda: crops(lambda scores: scores.chunk(6)),
+    "sliced_crops": lambda: crops(lambda scores: [scores[22 * crop : 22 * (crop + 1)] for crop in (3, 0, 5, 1)]),
+    "unbound_crops": lambda: crops(lambda scores: scores.view(6, 22, -1).unbind()),
+    "indexed_crops": lambda: crops(lambda scores: [scores.view(6, 22, -1)[crop] for crop in range(6)]),
+    "uneven_groups": lambda: groups(lambda scores: scores.split([40, 20, 80])),
+    "short_last_group": lambda: groups(lambda scores: scores.split(60)),
+    "sliced_groups": lambda: groups(lambda scores: [scores[:40], scores[40:], scores[-80:-20]]),
     "contraction": contraction,
     "best_matches": best_matches,
+    "broadcast_product": broadcast_product,
+    "strongest_responses": strongest_responses,
     "packed_documents": packed_documents,
     "forces": forces,
 }
@@ -173,6 +205,50 @@ def test_the_lowest_peak_is_a_small_share_of_eagers(kind, compiler):
     for _ in range(2):
         assert_close(gradients(tiled), gradients(loss))
     assert 4 * remat.measure(lambda: gradients(tiled)).peak_bytes < remat.measure(lambda: gradients(loss)).peak_bytes
+
+
+@both_compilers
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_gradients_of_untiled_slices_add_up_in_no_more_memory_than_in_eager(compiler, retain_graph):
+    def loss(hidden, weight):
+        scores = hidden @ weight
+        return sum(scores[first::2].log_softmax(-1)[:, first].mean() for first in range(2))
+
+    inputs = leaves((256, 8), (8, 1024))
+    lowest = compiled(loss, compiler, budget="min", tile=False)
+
+    def gradients(function):
+        result = function(*inputs)
+        if retain_graph:
+            torch.autograd.grad(result, inputs, retain_graph=True)
+        return torch.autograd.grad(result, inputs)
+
+    for _ in range(3):
+        assert_close(gradients(lowest), gradients(loss))
+    peak, eagers = (remat.measure(lambda f=f: gradients(f)).peak_bytes for f in (lowest, loss))
+    assert peak <= eagers + 2**16
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_splits_and_slices_of_the_rows_give_the_same_results(seed):
+    rng = random.Random(seed)
+    block, count = rng.choice([16, 20, 33]), rng.randint(8, 10)
+    edges = [0, *sorted(rng.sample(range(1, count), 3)), count]
+    spans = [(block * start, block * end) for start, end in itertools.pairwise(edges)]
+    order, splits, shifts = rng.sample(range(4), 4), rng.random() < 0.5, rng.random() < 0.3
+
+    def loss(hidden, weight):
+        scores = hidden @ weight
+        parts = scores.split([end - start for start, end in spans]) if splits else [scores[a:b] for a, b in spans]
+        joined = torch.cat([parts[index].sin() * (index + 1) for index in order])
+        return (joined[block:] * scores[:-block] if shifts else joined * scores).logsumexp(-1)
+
+    torch.manual_seed(seed)
+    joint = trace(loss, leaves((block * count, 4), (4, 2100)), "aten")
+    tiling = joint.finest()
+
+    assert 4 * largest_value(tiling.nodes()) <= largest_value(joint.module.graph.nodes)
+    assert_same_results(joint, tiling, joint.inputs)
 
 
 def test_a_loop_adds_up_the_scatters_of_a_resize_and_returns_one_gradient():
