@@ -51,7 +51,7 @@ def is_linear(node: fx.Node, gradients: Container[fx.Node]) -> bool:
 
 
 def is_zeros(node: fx.Node) -> bool:
-    return op_name(node.target) in ZEROS or (op_name(node.target) == "aten.full" and node.args[1] == 0)
+    return op_name(node.target) in ZEROS or (op_name(node.target) == "aten.full" and bool(node.args[1] == 0))
 
 
 def _nodes(argument: Any) -> list[fx.Node]:

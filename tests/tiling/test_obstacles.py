@@ -33,7 +33,7 @@ def dropout_inside(hidden, weight, bias, labels, classes):
 
 
 def op_without_a_rule(hidden, weight, bias, labels, classes):
-    return F.linear(hidden, weight).cummax(-1).values @ weight
+    return F.linear(hidden, weight).mode(-1, keepdim=True).values * hidden
 
 
 def only_logits(hidden, weight, bias, labels, classes):
@@ -53,7 +53,7 @@ def mutates_its_input(hidden, weight, bias, labels, classes):
         (most_rows_picked, r"aten.index at test_obstacles.py:\d+ mixes the rows"),
         (rows_against_each_other, "mixes the rows"),
         (dropout_inside, "draws random numbers|is not known to work row by row"),
-        (op_without_a_rule, r"aten.cummax at test_obstacles.py:\d+ is not known to work row by row"),
+        (op_without_a_rule, r"aten.mode at test_obstacles.py:\d+ is not known to work row by row"),
         (only_logits, ""),
         (mutates_its_input, "reads a value that cannot be cut"),
     ],
@@ -68,7 +68,7 @@ def test_a_refusal_and_the_report_name_the_op_that_keeps_a_value_whole():
     def loss(*inputs):
         return op_without_a_rule(*inputs).sum()
 
-    why = r"mm \(1.06 MiB\) is not tiled: aten.cummax at test_obstacles.py:\d+"
+    why = r"mm \(1.06 MiB\) is not tiled: aten.mode at test_obstacles.py:\d+"
     with pytest.raises(remat.BudgetError, match=why):
         compiled(loss, budget="1MiB")(*head_inputs())
     assert re.search(why, " ".join(remat.analyze(loss, head_inputs(), budget="min", compiler="eager").graphs[0].notes))
