@@ -126,7 +126,10 @@ class Compilation:
         self.runner.traced = dynamo.without_wrapper(traced)
         compiled = guard_overlaps(dynamo.untraced(self.runner.call), module, self.inputs, written_inputs(program.joint))
         del self.inputs, self.examples, self.model_call  # AOTAutograd keeps this object, which must keep no model.
-        return with_lazy_outputs(compiled, lazy, count, _recorded_graphs(self.coordinator).run) if lazy else compiled
+        if not lazy:
+            return compiled
+        run, make_room = _recorded_graphs(self.coordinator).run, self.coordinator.output_is_read
+        return with_lazy_outputs(compiled, lazy, count, run, make_room)
 
     def find_wide_outputs(self) -> list[WideOutput]:
         # An analysis has no real tensors to record ops on. DDP compiles its pieces on fake ones, but runs real ones.

@@ -59,6 +59,13 @@ def expected_over_the_budget(budget: int, peak: int) -> str:
     )
 
 
+def output_over_the_budget(budget: int, size: int) -> str:
+    return (
+        f"This step may go over the budget of {size_text(budget)}, because it reads a lazy output of {size_text(size)} "
+        "whole. remat has dropped what it could, and will measure the next step and plan for the read."
+    )
+
+
 def measured_over_the_budget(budget: int, measured: int) -> str:
     return (
         f"A step was measured at {size_text(measured)}, over the budget of {size_text(budget)}, because code that "

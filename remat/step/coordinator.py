@@ -163,6 +163,15 @@ class Coordinator:
             self.history.forget_plans()
             self._revise(call, call.planned.conditions._replace(sizes=graph.sizes(call.planned.values)), None)
 
+    def output_is_read(self, size: int) -> None:
+        """Make room for a lazy output of `size` bytes, if the caller's code is about to read it unforeseen."""
+        with self.lock:
+            if (step := self.step) and not step.in_backward and self.measurer.expect_a_read(step, size):
+                before = step.forecast
+                with planning():
+                    step.forecast = self.planner.revised(step, None)
+                self.misses.after_a_read(step, before, size)
+
     def backward_starts(self, call: Call, conditions: Conditions) -> None:
         """Note that autograd has reached a call, and revise the plans if its real `conditions` were not foreseen."""
         with self.lock:

@@ -1,6 +1,7 @@
 """Decides which steps are recorded, and learns from them what the code around the compiled graphs takes."""
 
 from collections.abc import Callable, Sequence
+from operator import add
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from remat.adapter import autograd
 from remat.adapter.measurement import StepRecording
 from remat.adapter.recorder import Recorder
 from remat.plan.memory.measured import RecordedCall, measured
-from remat.plan.stages import CallCost, Stage
+from remat.plan.stages import NOTHING, CallCost, Stage
 from remat.reporting.messages import not_measurable
 from remat.step.events import Backward
 from remat.step.graph import PlannedCall
@@ -61,6 +62,26 @@ class Measurer:
         if not (step.known and step.known.measurements):
             made = (arg for arg in args if getattr(arg, "grad_fn", None) and not autograd.saved_sizes(arg.grad_fn))
             step.made_outside[2 * len(step.calls)] = activation_sizes(made)
+
+    def expect_a_read(self, step: Step, size: int) -> bool:
+        """Assume that uncompiled code goes on to use an output of `size` bytes. Return whether that is news.
+
+        The assumption stands until recordings show what the code really takes.
+        """
+        known, stage, forecast = step.known, 2 * len(step.calls), step.forecast
+        if not known or stage >= len(forecast.stages):
+            return False
+        known.is_provisional |= step.measurement is not None  # This step's recording will show the read itself.
+        if forecast.stages[stage].fixed.forward_peak_bytes * WORTH_MEASURING >= size:
+            return False
+        index = min(stage, len(known.fixed) - 1)
+        # The caller may hold the output, and what it makes from it, until the earlier stages' backwards are over.
+        most = (1 + BACKWARD_COPIES) * size / max(forecast.growth, 1)
+        assumed = [*[CallCost(0, 0, most)] * index, CallCost(most, most, most), *[NOTHING] * len(known.fixed)]
+        known.fixed = [CallCost(*map(add, *costs)) for costs in zip(known.fixed, assumed)]
+        known.wants_measuring = True
+        known.forget_plans()
+        return True
 
     def backward_starts(self, step: Step, is_new: bool, on_end: Callable[[], None]) -> None:
         """Read the autograd graph if need be, and have `on_end` run once the backward and its recording end."""

@@ -5,6 +5,7 @@ A step is refused only if its compiled graphs exceed the limit by themselves. Wh
 | what is over the limit       | when that shows                    | what happens                                    |
 | its graphs, surely           | as it starts                       | it is refused                                   |
 | its graphs, as predicted     | at a call, or at a backward        | a warning; a refusal at its end, if it is known |
+| with a lazy output, if read  | as the output is read              | a warning                                       |
 | with its uncompiled code     | as a recording of it ends          | a warning                                       |
 | the same, at larger sizes    | as it starts                       | it is recorded, or else warned of               |
 """
@@ -73,6 +74,11 @@ class Misses:
         elif forecast.is_binding and before.fits:
             self._warn_of(forward_peak, Limit((forecast.limit.bytes or 0) + forecast.taken_bytes))
 
+    def after_a_read(self, step: Step, before: Forecast, size: int) -> None:
+        """Warn if a step may no longer fit now that the caller reads a lazy output of `size` bytes."""
+        if before.fits and not step.forecast.fits:
+            self.warn_once([messages.output_over_the_budget(step.forecast.limit.bytes or 0, size)])
+
     def may_be_over(self, forecast: Forecast) -> None:
         if _is_over(forecast.peak_bytes, forecast.limit):
             self.warn_once([messages.expected_over_the_budget(forecast.limit.bytes or 0, forecast.peak_bytes)])
@@ -93,7 +99,8 @@ class Misses:
         # A budget that is a share refers to the whole step, so a first step's limit is known only now.
         limit = ran.limit if ran.is_binding or not by_blocks else settled().limit
         if measured is None or not _is_over(measured, limit) or not (ran.is_binding or by_blocks):
-            return self.warn_once(reports.mostly_uncompiled(known))
+            # A backward that goes on into an earlier step's calls is recorded as if those were uncompiled code.
+            return self.warn_once([] if step.carried else reports.mostly_uncompiled(known))
         for strategy in () if settled().fits else by_blocks:
             strategy.give_up_blocks()
         if any(strategy.is_whole for strategy in by_blocks):

@@ -14,7 +14,7 @@ from remat import backend
 from remat.step.coordinator import MOST_EVALUATIONS
 from remat.step.measuring import MOST_STEPS_UNMEASURED
 from tests.exact.checks import assert_identical
-from tests.step.models import UNIT, Block, Stack, batch, gradients, train, whole
+from tests.step.models import UNIT, WIDTH, Block, Stack, batch, gradients, train, whole
 from tests.support import compiled, measured_peak, recomputed_ops
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -89,6 +89,65 @@ def test_uncompiled_code_that_appears_later_is_noticed_and_made_room_for():
         for _ in range(MOST_STEPS_UNMEASURED + 2):
             step(True)
     assert measured_peak(model, lambda: step(True)) <= budget
+
+
+def with_logits(budget, compiler="eager"):
+    """Return a model and its step, whose logits take 16 units, which is just enough for them to be lazy."""
+    model, x = nn.Sequential(*(Block() for _ in range(20)), nn.Linear(WIDTH, 16 * WIDTH)), batch()
+
+    def loss_and_logits(x):
+        logits = model(x)
+        return logits.logsumexp(-1).mean(), logits
+
+    run = compiled(loss_and_logits, compiler, budget=budget, lazy_outputs=True)
+
+    def step(reads):
+        model.zero_grad()
+        loss, logits = run(x)
+        if reads:
+            logits.detach().numpy()
+        loss.backward()
+
+    return model, step
+
+
+@compilers
+def test_a_call_gives_memory_back_when_its_lazy_output_is_first_read(compiler):
+    model, step = with_logits(105 * UNIT, compiler)
+    for _ in range(3):
+        step(reads=False)
+    before = gradients(model)
+    assert measured_peak(model, lambda: step(reads=False)) > 90 * UNIT
+    assert measured_peak(model, lambda: step(reads=True)) <= 105 * UNIT
+    assert_identical(gradients(model), before)
+    for _ in range(2):
+        step(reads=True)
+    assert 90 * UNIT < measured_peak(model, lambda: step(reads=True)) <= 105 * UNIT
+    assert recomputed_ops()
+
+
+def test_a_read_of_a_lazy_output_that_may_not_fit_is_warned_of_at_once():
+    _, step = with_logits(50 * UNIT)
+    for _ in range(3):
+        step(reads=False)
+    with pytest.warns(UserWarning, match="reads a lazy output"):
+        step(reads=True)
+
+
+def test_a_generator_whose_backward_follows_its_critics_step_is_not_taken_for_uncompiled_code():
+    warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo reads it from an input that is no leaf.
+    generator, critic, x = nn.Sequential(*(Block() for _ in range(4))), Stack(4), batch()
+    generate, judge = (compiled(model, budget=24 * UNIT) for model in (generator, critic))
+
+    def step():
+        fake = generate(x)
+        (judge(fake.detach()) - judge(x)).backward()
+        judge(fake).backward()
+
+    for _ in range(3):
+        step()
+    assert measured_peak(nn.ModuleList([generator, critic]), step) <= 24 * UNIT
+    assert recomputed_ops()
 
 
 def test_a_size_that_depends_on_data_is_planned_for_once_it_is_seen():

@@ -1,5 +1,6 @@
 """Outputs that a graph leaves out, and that are computed from smaller values if they are read."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,7 @@ class LazyOutput:
 
 class _Lazy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: LazyOutput, shape: list[int], held: Sources, *sources: Any) -> Any:
+    def forward(ctx: Any, output: LazyOutput, shape: list[int], held: Sources, make_room: Any, *sources: Any) -> Any:
         tensors = iter(held.tensors)
         detached = [next(tensors) if isinstance(source, torch.Tensor) else source for source in sources]
 
@@ -50,15 +51,19 @@ class _Lazy(torch.autograd.Function):
             held.require_unchanged()
             return detached
 
+        def compute() -> torch.Tensor:
+            make_room(math.prod(shape) * output.dtype.itemsize)
+            return output.compute(unchanged())
+
         ctx.set_materialize_grads(False)
         ctx.output, ctx.sources = output, unchanged
-        return RecordingTensor(lambda: output.compute(unchanged()), shape, dtype=output.dtype, device=output.device)
+        return RecordingTensor(compute, shape, dtype=output.dtype, device=output.device)
 
     @staticmethod
     @untraced
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
-        needed, unchanged = ctx.needs_input_grad[3:], ctx.sources
+        needed, unchanged = ctx.needs_input_grad[4:], ctx.sources
         if not autograd.graph_is_retained():
             ctx.sources = None  # A loss that is kept for a log would keep the head's input too.
         if gradient is None:  # The gradient has gone to a tiled graph instead.
@@ -70,15 +75,20 @@ class _Lazy(torch.autograd.Function):
             result = ctx.output.compute(sources)
         trained = [source for source, needs in zip(sources, needed) if needs]
         gradients = iter(torch.autograd.grad(result, trained, gradient, allow_unused=True))
-        return None, None, None, *(next(gradients) if needs else None for needs in needed)
+        return None, None, None, None, *(next(gradients) if needs else None for needs in needed)
 
 
 def with_lazy_outputs(
-    compiled: Callable[..., Any], lazy: Sequence[LazyOutput], count: int, run: Callable[[Source, list[Any]], Any]
+    compiled: Callable[..., Any],
+    lazy: Sequence[LazyOutput],
+    count: int,
+    run: Callable[[Source, list[Any]], Any],
+    make_room: Callable[[int], None],
 ) -> Callable[..., Any]:
     """Wrap a compiled graph so that it returns all `count` outputs that its caller expects, some of them lazy.
 
-    `run` compiles and calls the ops that the caller goes on to apply to a lazy output.
+    `run` compiles and calls the ops that the caller goes on to apply to a lazy output. `make_room` is given an
+    output's bytes just before it is computed whole.
     """
 
     def call(*args: Any) -> list[Any]:
@@ -89,7 +99,7 @@ def with_lazy_outputs(
             sources = [values[position] for position in output.sources]
             held = Sources(source for source in sources if isinstance(source, torch.Tensor))
             with torch.set_grad_enabled(output.requires_grad):
-                tensor = _Lazy.apply(output, shape, held, *sources)
+                tensor = _Lazy.apply(output, shape, held, make_room, *sources)
             if not any(map(is_fake, sources)):
                 operands = tuple(RealOperand(each) if isinstance(each, torch.Tensor) else each for each in sources)
                 head = Expression(output.function, operands, {}, output.autocast, held)
