@@ -7,10 +7,8 @@ The backward waits for each copy of its own gradients and temporaries, so those 
 assumes.
 """
 
-import ctypes
 import errno
 import mmap
-import platform
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -20,6 +18,7 @@ from weakref import WeakValueDictionary, finalize
 import torch
 
 from remat.adapter.autograd import has_saved_tensor_hooks
+from remat.adapter.heap import give_back_free_pages
 from remat.errors import RematError
 from remat.runtime.host_buffers import HostBuffers
 
@@ -39,7 +38,6 @@ _library.define("store(Tensor value, str destination) -> Tensor", tags=[torch.Ta
 # This maps the address that each copy in flight writes to, to a function that waits for the copy.
 _waits: dict[int, Callable[[], object]] = {}
 _mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # The mapped files are found by address.
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def check_destination(destination: str, device_type: str) -> None:
@@ -131,12 +129,6 @@ def _load(stored: torch.Tensor, device: torch.device) -> torch.Tensor:
         mapped.madvise(mmap.MADV_DONTNEED)
         give_back_free_pages(device)
     return value
-
-
-def give_back_free_pages(device: torch.device) -> None:
-    """Return freed pages to the system. glibc keeps them, so offloading from a CPU would not shrink the process."""
-    if _GLIBC and device.type == "cpu":
-        _GLIBC.malloc_trim(0)
 
 
 def _snapshot(value: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 
 from remat.adapter.cuda import allocator_in_use
+from remat.adapter.heap import give_back_free_pages, heap_bytes
 from remat.adapter.live_objects import live_cpu_bytes
 from remat.errors import RematError
 from remat.plan.budget import CONTEXT_BYTES, Budget, Capacity
-from remat.runtime.transfers import give_back_free_pages
 from remat.util.host_memory import Memory, host_limits
 
 TOLERANCE = 0.01  # A change in room below this share of a step's peak is ignored, since the slack covers it.
@@ -46,6 +46,9 @@ class DeviceUsage:
             # the allocator's segments are the step's own, and its slack counts them.
             torch.cuda.empty_cache()
             self.holes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        # These are the bytes on the heap and in tensors at the latest search of Python's objects, without gradients.
+        self._searched: tuple[int, int] | None = None
+        self._readings_without_a_search = 0
         self.capacity = self._read(gradient_bytes, collect=True)
         self.steps_with_more_room, self.next_reading = 0, 0.0
         self._wait, self._has_grown = FIRST_WAIT, False
@@ -124,13 +127,29 @@ class DeviceUsage:
     def _read(self, gradient_bytes: int, collect: bool = False) -> Capacity:
         if collect and self.budget.kind == "total":
             gc.collect()
+            self._searched = None
         if self.device.type == "cuda":
             capacity = self._read_gpu()
         elif self.budget.kind == "total":
-            capacity = Capacity(int(self.budget.amount), live_cpu_bytes())
+            capacity = Capacity(int(self.budget.amount), self._cpu_tensor_bytes(gradient_bytes))
         else:
             capacity = Capacity(*min(host_limits(), key=lambda memory: memory.free))
         return replace(capacity, in_use=max(capacity.in_use - gradient_bytes, 0))
+
+    def _cpu_tensor_bytes(self, gradient_bytes: int) -> int:
+        """Return the bytes in the CPU's tensors.
+
+        Searching for them takes tenths of a second, so that is repeated at once only if the heap has changed in size.
+        """
+        heap = heap_bytes()
+        self._readings_without_a_search += 1
+        if heap and self._searched and self._readings_without_a_search < STEPS_BETWEEN_READINGS:
+            heap_then, found = self._searched
+            if abs(heap - gradient_bytes - heap_then) <= TOLERANCE * self.left:  # The slack covers so small a change.
+                return found + gradient_bytes
+        found, self._readings_without_a_search = live_cpu_bytes(), 0
+        self._searched = (heap - gradient_bytes, found - gradient_bytes) if heap else None
+        return found
 
     def _read_gpu(self) -> Capacity:
         device, budget = self.device, self.budget

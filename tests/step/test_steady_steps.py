@@ -1,9 +1,12 @@
 """A step that repeats does little work of its own, and still notices a change at once."""
 
+import gc
+
 import pytest
 import torch
 
 import remat
+from remat.adapter.live_objects import live_cpu_bytes
 from remat.plan.budget import Budget
 from remat.runtime.gates import is_gate
 from remat.step.device_usage import STEPS_BETWEEN_READINGS, DeviceUsage
@@ -41,6 +44,7 @@ def test_a_tiny_step_has_no_gates_and_no_planning_until_its_loop_changes(budget,
 def test_a_device_with_ample_room_is_read_seldom_until_the_step_grows(monkeypatch):
     readings = []
     monkeypatch.setattr("remat.step.device_usage.live_cpu_bytes", lambda: readings.append(0) or 0)
+    monkeypatch.setattr("remat.step.device_usage.heap_bytes", lambda: None)
     monkeypatch.setattr("gc.collect", lambda: 0)
     usage = DeviceUsage(Budget("total", 2**30), torch.device("cpu"), 0)
 
@@ -51,3 +55,20 @@ def test_a_device_with_ample_room_is_read_seldom_until_the_step_grows(monkeypatc
         return len(readings)
 
     assert [readings_in_a_period(peak) for peak in (2**20, 2**20, 2**25)] == [17, 1, 32]
+
+
+def test_a_total_on_a_cpu_searches_for_tensors_again_as_soon_as_the_heap_changes(monkeypatch):
+    searches, mib = [], 2**20
+    monkeypatch.setattr("remat.step.device_usage.live_cpu_bytes", lambda: searches.append(0) or live_cpu_bytes())
+    gc.collect()
+    usage = DeviceUsage(Budget("total", live_cpu_bytes() + 256 * mib), torch.device("cpu"), 0)
+    for _ in range(5):
+        usage.step_starts(0, 128 * mib)
+    gradient = torch.empty(16 * mib, dtype=torch.uint8)
+    assert not usage.step_starts(gradient.nbytes, 128 * mib)
+    assert len(searches) == 1
+
+    before, state = usage.capacity.in_use, torch.empty(8 * mib, dtype=torch.uint8)
+    assert usage.step_starts(gradient.nbytes, 128 * mib)
+    assert usage.capacity.in_use - before == pytest.approx(state.nbytes, abs=mib / 4)
+    assert len(searches) == 2
