@@ -22,7 +22,7 @@ def searches(tmp_path, monkeypatch):
     usual = caches.cache_directory
     monkeypatch.setattr(caches, "cache_directory", lambda: usual() and tmp_path)
     monkeypatch.setattr(search, "FEWEST_OPS_STORED", len(GRAPH.ops))
-    monkeypatch.setattr(search, "_Search", counted := Mock(wraps=search._Search))
+    monkeypatch.setattr(search, "_FrontierSearch", counted := Mock(wraps=search._FrontierSearch))
     return counted
 
 
