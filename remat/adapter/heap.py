@@ -27,6 +27,7 @@ def heap_bytes() -> int | None:
 
 
 def _allocated() -> int:
+    assert _GLIBC
     counters = ctypes.CFUNCTYPE(_Counters)(("mallinfo2", _GLIBC))().values
     return counters[_MAPPED_BYTES] + counters[_BYTES_IN_ARENAS]
 
