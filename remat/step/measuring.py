@@ -1,5 +1,6 @@
 """Decides which steps are recorded, and learns from them what the code around the compiled graphs takes."""
 
+import resource
 from collections.abc import Callable, Sequence
 from operator import add
 from typing import Any
@@ -20,9 +21,9 @@ from remat.step.misses import Misses
 from remat.step.model_call import current_call
 from remat.step.observe.backward import ObservedBackwards, activation_sizes
 from remat.step.observe.frame import Scope
-from remat.step.running import Step
+from remat.step.running import Forecast, Step
 
-MOST_STEPS_UNMEASURED = 30  # Uncompiled code can appear or grow at any time, and on a CPU nothing else shows that.
+MOST_STEPS_UNMEASURED = 30  # Uncompiled code can appear or grow at any time, and on a CPU only a recording shows that.
 COUNTERS_TOLERANCE = 1.02
 BACKWARD_COPIES = 2  # The backward of an op holds the gradients of its result and of its operand.
 
@@ -41,7 +42,9 @@ class Measurer:
         if known and call and call.checkpointed_bytes > known.most_checkpointed:
             # Checkpointed blocks, such as a vision tower's, can grow while no graph's sizes do.
             known.most_checkpointed, known.wants_measuring = call.checkpointed_bytes, True
-        is_due = not known or known.wants_measuring or known.steps_unmeasured >= MOST_STEPS_UNMEASURED
+        is_due = not known or known.wants_measuring
+        if known and known.steps_unmeasured >= MOST_STEPS_UNMEASURED:
+            is_due |= not self._has_surely_fitted(step.forecast, device)
         # Uncompiled code need not grow with the inputs, so only a recording can tell whether this step is over.
         may_be_over = not step.forecast.fits and step.forecast.growth > SAME_SIZE
         if not (is_due or may_be_over or step.forecast.growth > WORTH_MEASURING):
@@ -56,6 +59,17 @@ class Measurer:
         measurement.add_earlier(arg for arg in args if isinstance(arg, torch.Tensor) and (is_part or arg.grad_fn))
         measurement.add_made(call.hidden_storages() if call else ())
         return measurement
+
+    def _has_surely_fitted(self, forecast: Forecast, device: torch.device) -> bool:
+        """Return whether the fastest plans are known to have fitted, whatever uncompiled code has done meanwhile.
+
+        They fit a share of 100% by its definition, and on a CPU any limit that the whole process has stayed within.
+        """
+        budget = self.job.budget
+        if budget.kind == "share":
+            return budget.amount >= 1
+        most_resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return device.type == "cpu" and most_resident <= (forecast.limit.bytes or 0) and forecast.is_fastest
 
     def call_starts(self, step: Step, args: Sequence[Any]) -> None:
         """Note the sizes of a call's inputs if its step has never been recorded, since a plan counts none of them."""

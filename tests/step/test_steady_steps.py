@@ -7,10 +7,13 @@ import torch
 
 import remat
 from remat.adapter.live_objects import live_cpu_bytes
+from remat.adapter.recorder import open_recorder
 from remat.plan.budget import Budget
 from remat.runtime.gates import is_gate
 from remat.step.device_usage import STEPS_BETWEEN_READINGS, DeviceUsage
+from remat.step.measuring import MOST_STEPS_UNMEASURED
 from remat.step.planning import Planner
+from tests.step.models import Stack, batch, train, whole
 from tests.support import compiled, mlp
 
 
@@ -72,3 +75,15 @@ def test_a_total_on_a_cpu_searches_for_tensors_again_as_soon_as_the_heap_changes
     assert usage.step_starts(gradient.nbytes, 128 * mib)
     assert usage.capacity.in_use - before == pytest.approx(state.nbytes, abs=mib / 4)
     assert len(searches) == 2
+
+
+@pytest.mark.parametrize(("budget", "is_recorded"), [("1000GiB", False), ("100%", False), ("16MiB", True)])
+def test_steady_steps_are_recorded_again_only_if_they_could_have_exceeded_the_budget(budget, is_recorded):
+    model, x, recorded = whole(Stack(2), budget=budget), batch(), []
+    train(model, x, steps=3)
+    for _ in range(MOST_STEPS_UNMEASURED + 1):
+        model.zero_grad()
+        loss = model(x)
+        recorded.append(open_recorder() is not None)
+        loss.backward()
+    assert any(recorded) == is_recorded
