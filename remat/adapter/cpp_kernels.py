@@ -4,6 +4,7 @@ Inductor runs the C++ compiler once for each kernel, and most of each run goes t
 block of a Llama that is half of the wait.
 """
 
+import itertools
 import json
 import re
 import threading
@@ -11,10 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
-from torch._inductor.codecache import CodeCacheFuture
+from torch._inductor.codecache import _HEADER_DIR, CodeCacheFuture
 
 from remat.adapter import caches
 from remat.adapter.autotuning import tune_in_place
@@ -22,6 +25,7 @@ from remat.adapter.autotuning import tune_in_place
 # A kernel of any other form, such as a template's, may declare things that would clash with another kernel's.
 PLAIN_KERNEL = re.compile(r'\s*(#include <\S+>)\s*extern "C"\s+(void\s+kernel\((?:(?!#include|#define).)*)', re.DOTALL)
 SIZE = "const int64_t"
+BUILDS_PER_HEADER = 3  # Precompiling torch's headers takes as long as it saves in about this many builds.
 
 
 class _Library(NamedTuple):
@@ -60,6 +64,7 @@ class _BuildState(threading.local):
 
 
 _unplaced = _BuildState()
+_builds = itertools.count(1)
 
 
 @contextmanager
@@ -93,11 +98,13 @@ class KernelBuilder(AsyncCompile):
     def _wait(self, scope: dict[str, Any]) -> None:
         kernels = {name: value for name, value in scope.items() if isinstance(value, _CppKernel)}
         waiting, _unplaced.kernels = [*_unplaced.kernels, *kernels.values()], []
-        _place([kernel for kernel in waiting if not kernel.place])
+        is_new = _place([kernel for kernel in waiting if not kernel.place])
+        precompiles = is_new and _is_worth_precompiling()
         entries = {}
         for library in {kernel.place[0] for kernel in waiting if kernel.place}:
             types = [SIZE, *["void*"] * library.pointers, *[SIZE] * library.sizes]
-            entries[library] = super().cpp_pybinding(types, library.source)
+            with config.patch(cpp_cache_precompile_headers=precompiles):
+                entries[library] = super().cpp_pybinding(types, library.source)
         for name, kernel in kernels.items():
             assert kernel.place
             entry = entries[kernel.place[0]]
@@ -108,8 +115,17 @@ class KernelBuilder(AsyncCompile):
         tune_in_place(scope.values())
 
 
-def _place(kernels: list[_CppKernel]) -> None:
-    """Give each kernel the library that it was built in before, or else a new one. Each worker gets one to build."""
+def _is_worth_precompiling() -> bool:
+    """Count a build, and return whether it should use precompiled headers, which Inductor makes if there are none."""
+    is_due = next(_builds) > BUILDS_PER_HEADER or any(Path(_HEADER_DIR).glob("*.gch"))
+    return is_due and config.cpp_cache_precompile_headers
+
+
+def _place(kernels: list[_CppKernel]) -> bool:
+    """Give each kernel the library that it was built in before, or else a new one. Return whether any is new.
+
+    Each worker gets one library to build.
+    """
     store, distinct = caches.store("remat-kernels"), {kernel.key: kernel for kernel in kernels}
     for key, kernel in distinct.items():
         if store and (found := store.read("kernel", key, json.loads)):
@@ -123,6 +139,7 @@ def _place(kernels: list[_CppKernel]) -> None:
                 store.write("kernel", kernel.key, json.dumps(kernel.place).encode())
     for kernel in kernels:
         kernel.place = distinct[kernel.key].place
+    return bool(new)
 
 
 def _library_of(kernels: Sequence[_CppKernel]) -> _Library:

@@ -25,6 +25,10 @@ from remat.errors import OptionError
 # first reads. A loss's backward would take a second copy of the logits. Inductor's own limit on a CPU is 50.
 # Inductor would decide whether to pad a product by timing it whole, so remat pads in a pass of its own.
 DEFAULTS = {"realize_opcount_threshold": 50, "shape_padding": False}
+# Inductor would build a test program for each set of vector instructions, for longer than a block takes to compile.
+# Every compiler that can build torch's headers has these two sets, and Inductor still tests their extensions.
+if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch._inductor.config.cpp.vec_isa_ok is None:
+    DEFAULTS["cpp.vec_isa_ok"] = True
 
 
 def digest_of(package: Path) -> str:
