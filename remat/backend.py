@@ -150,6 +150,7 @@ class Compilation:
             replay=replay,
             config=config,
             shared_inputs=tuple(sorted(self.frame.shared_inputs)),
+            checkpoint_inputs=self.frame.checkpoint_inputs,
             why_at_the_end="a CUDA graph cannot pause" if self.uses_cuda_graphs else None,
             hidden_sizes=dynamo.hidden_sizes(self.module),
         )
@@ -158,6 +159,7 @@ class Compilation:
         def partition(joint: fx.GraphModule, _: Sequence[Any], *, num_fwd_outputs: int, **context: Any) -> Any:
             if aot.is_nested_region(joint):
                 inner = replace(setting, is_parameter=lambda node: True, why_at_the_end="it is a region")
+                inner = replace(inner, shared_inputs=(), checkpoint_inputs=())  # Those number the call's inputs.
                 return partition_region(joint, num_fwd_outputs, inner)
             self.on_joint(joint, {"num_fwd_outputs": num_fwd_outputs, **context})
             return self._start(Program(joint, num_fwd_outputs, setting))

@@ -20,6 +20,7 @@ from remat.passes.fx.nodes import (
     bodies_of,
     device_of,
     in_backward,
+    is_checkpoint_input,
     is_collective,
     is_getitem,
     is_random,
@@ -168,10 +169,7 @@ def _aliases(node: fx.Node) -> Iterable[fx.Node]:
 
 def _autograd_keeps(node: fx.Node) -> bool:
     """Return whether eager autograd would save this value, so that the caller may not edit it before the backward."""
-    return any(
-        reader.op != "output" and (in_backward(reader) or (node.op == "placeholder" and "ac_graph_id" in reader.meta))
-        for reader in readers(node)
-    )
+    return is_checkpoint_input(node) or any(reader.op != "output" and in_backward(reader) for reader in readers(node))
 
 
 def _is_checked_by_autograd(node: fx.Node) -> bool:

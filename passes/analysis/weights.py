@@ -23,6 +23,7 @@ from remat.passes.fx.nodes import (
     LOOP_NAME,
     computes,
     in_backward,
+    is_checkpoint_input,
     is_tensor,
     readers,
     storage_root,
@@ -68,7 +69,7 @@ def protect_weights(
 
 def _tangents_meeting(weight: fx.Node, behind: Mapping[fx.Node, frozenset[str]]) -> set[str]:
     """Return the tangents for which eager reads the weight again, in its backward or in a checkpoint."""
-    if any("ac_graph_id" in reader.meta for reader in readers(weight)):
+    if is_checkpoint_input(weight):
         return set().union(*behind.values())
     found, seen, pending = set[str](), set(), [weight]
     while pending:

@@ -36,6 +36,8 @@ SIZE_OPS = ("aten.sym_size", "aten.sym_stride", "aten.sym_numel", "aten.sym_stor
 RESHAPE, UNSAFE_VIEW = torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default
 NAMES_CACHED = 4096  # This is meant to cover one large model's modules, and to bound what a long process keeps.
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor", "symm_mem")
+# An input has this key in its meta if the model's own checkpointing would save it.
+CHECKPOINT_INPUT = "remat_checkpoint_input"
 
 
 def op_names(names: str, namespace: str = "aten") -> frozenset[str]:
@@ -156,3 +158,10 @@ def _last_own_frame(trace: str) -> str:
     frames = [(PurePath(file), line) for file, line in re.findall(r'File "(.*?)", line (\d+)', trace)]
     own = [frame for frame in frames if "torch" not in frame[0].parts] or frames
     return f"{own[-1][0].name}:{own[-1][1]}" if own else ""
+
+
+def is_checkpoint_input(node: fx.Node) -> bool:
+    """Return whether a checkpoint saves this input of the graph, or the model's own would if it were on."""
+    return node.op == "placeholder" and (
+        CHECKPOINT_INPUT in node.meta or any("ac_graph_id" in reader.meta for reader in readers(node))
+    )

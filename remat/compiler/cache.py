@@ -49,7 +49,8 @@ class TraceCache:
         nodes = (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
         origins = [(module_path(node), node.stack_trace, node.meta.get("custom")) for node in nodes]
         options = self._setting.options.model_dump(include={"keep", "recompute", "pure", "offload"})
-        facts = self._setting.shared_inputs, self._setting.why_at_the_end, self._setting.hidden_sizes
+        setting = self._setting
+        facts = setting.shared_inputs, setting.checkpoint_inputs, setting.why_at_the_end, setting.hidden_sizes
         return _digest((key, origins, options, facts, sorted(parameter_positions(module, self._inputs))))
 
     def read(self) -> tuple[Program, Any] | None:

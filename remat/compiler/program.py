@@ -28,7 +28,7 @@ from remat.passes.cost import work
 from remat.passes.cost.workspace import Workspaces
 from remat.passes.fx.counts import count_limits
 from remat.passes.fx.libraries import PURE_OPS, called_op
-from remat.passes.fx.nodes import LOOP_NAME, val
+from remat.passes.fx.nodes import CHECKPOINT_INPUT, LOOP_NAME, val
 from remat.passes.fx.ranges import Ranges
 from remat.passes.fx.sizes import Sizes
 from remat.passes.joint.attention import masks_made_from
@@ -115,6 +115,9 @@ class Program:
     def _find_restrictions(self, joint: fx.GraphModule) -> tuple[Legality, Overrides]:
         setting, inputs = self.setting, joint.graph.find_nodes(op="placeholder")
         shared = {node for node in inputs if aot.input_position(node) in setting.shared_inputs}
+        for node in inputs:
+            if aot.input_position(node) in setting.checkpoint_inputs:
+                node.meta[CHECKPOINT_INPUT] = True
         readable = set(filter(setting.is_parameter, inputs)) | inputs_read_through_copies(joint.graph)
         replay = setting.replay(self.torch_device)
         legality = find_legality(joint, self.num_fwd_outputs, readable, self.pure, replay, shared)

@@ -21,6 +21,8 @@ class Setting:
     config: dict[str, Any] | None = field(default=None, repr=False)  # Inductor compiles the functions with this.
     # Many calls are given the arguments at these positions, so none of them should make a copy.
     shared_inputs: tuple[int, ...] = ()
+    # The model's own checkpointing would save the arguments at these positions, so its code never edits them later.
+    checkpoint_inputs: tuple[int, ...] = ()
     # If this is set, it is the reason why no gradient can be handed over before the backward ends, whatever the graph
     # is.
     why_at_the_end: str | None = "it is not compiled by remat's backend"

@@ -45,6 +45,7 @@ class ModelCall:
     # The rest describes the graph that is about to be called, in case Dynamo compiles it.
     calls_left: int = 1  # A block's graph is also called by the later blocks of its kind.
     shared_inputs: Sequence[torch.Tensor] = ()  # Every block is given these tensors, such as the attention mask.
+    checkpoint_input: torch.Tensor | None = None  # The model's own checkpointing would save this input of a block.
     logits_bytes: int = 0
     fused_head_bytes: int = 0  # TRL's head takes this much at most, in place of the logits.
     is_head_compiled: bool = True

@@ -24,6 +24,11 @@ def with_own_checkpointing(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if any(switch in vars(module) for switch in SWITCHES)]
 
 
+def has_a_switch(block: nn.Module) -> bool:
+    """Return whether a block can checkpoint itself, as a layer of transformers can."""
+    return any(hasattr(block, switch) for switch in SWITCHES)
+
+
 def is_switched_on(found: Iterable[nn.Module]) -> bool:
     return any(vars(module).get(switch) is True for module in found for switch in SWITCHES)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from remat.adapter import dynamo
 from remat.api.blocks.arguments import Arguments
-from remat.api.blocks.checkpointing import checkpointed
+from remat.api.blocks.checkpointing import checkpointed, has_a_switch
 from remat.api.blocks.forwards import own_forward
 from remat.api.blocks.idle_hooks import without_idle_hooks
 from remat.api.blocks.one_graph import OneGraph
@@ -41,6 +41,7 @@ class BlockKind:
             arguments = arguments.with_hidden_state(_WithGradient.apply(torch.empty(0, requires_grad=True), [hidden]))
         call.calls_left = self._calls_left[block]
         call.shared_inputs = [tensor for tensor in arguments.tensors if hidden is None or tensor.shape != hidden.shape]
+        call.checkpoint_input = arguments.hidden_state if has_a_switch(block) else None
         try:
             with (
                 dynamo.sizes_may_change(arguments.tensors, arguments.lengths),
@@ -49,7 +50,7 @@ class BlockKind:
             ):
                 return self.graph.call(block, arguments, otherwise=instead)
         finally:
-            call.calls_left, call.shared_inputs = 1, ()
+            call.calls_left, call.shared_inputs, call.checkpoint_input = 1, (), None
 
     def _is_trained_like_others(self, block: nn.Module) -> bool:
         is_trained = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in block.parameters())

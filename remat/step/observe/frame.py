@@ -41,6 +41,7 @@ class Frame:
     trained_sizes: tuple[tuple[int, int], ...] = ()
     trained: tuple[int, ...] = ()  # These are the positions of the trained parameters among its arguments.
     shared_inputs: frozenset[int] = frozenset()  # Every block of a stack gets the arguments at these positions.
+    checkpoint_inputs: tuple[int, ...] = ()  # The model's own checkpointing would save these of its arguments.
     returns_logits: bool = False  # The frame runs a model's head, and leaves the loss to uncompiled code.
 
 
@@ -78,6 +79,7 @@ def observe_frame(
         trained_sizes=sizes,
         trained=tuple(trained),
         shared_inputs=frozenset(index for index, value in enumerate(inputs) if id(value) in shared),
+        checkpoint_inputs=tuple(index for index, value in enumerate(inputs) if call and value is call.checkpoint_input),
         returns_logits=bool(call and not _returns_a_loss(module))
         and any(local_bytes(output) >= call.logits_bytes for output in _outputs(module)),  # type: ignore[union-attr]
     )

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -307,3 +308,34 @@ def test_blocks_are_found_in_any_module():
     assert paths(bart)[:2] == ("", ["model", "model.encoder", "model.decoder"])
     t5 = transformers.T5ForConditionalGeneration(transformers.T5Config(d_model=16, d_ff=32, num_layers=3))
     assert paths(t5)[:2] == ("", ["encoder", "decoder"]) and len(paths(t5)[2]) == 6
+
+
+def test_bf16_layers_use_their_whole_budget_though_eager_saves_none_of_their_inputs():
+    model, batch = llama(layers=12).bfloat16(), padded(128)
+    hidden_state, budget = 2 * 128 * 32 * 2, peak(model, batch) // 3
+    remat.compile(model, budget=budget, compiler="eager")
+    for _ in range(3):
+        step(model, batch)
+    assert budget - 3 * hidden_state < peak(model, batch) <= budget
+    assert calls()["LlamaDecoderLayer"] == 12 and recomputed_ops()
+
+
+@pytest.mark.parametrize("has_a_switch", [False, True])
+def test_a_blocks_input_may_be_edited_afterwards_unless_its_own_checkpointing_rules_that_out(has_a_switch):
+    class Doubling(Block):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+    class InPlace(LanguageModel):
+        def forward(self, ids):
+            x = self.backbone.embedding(ids)
+            for block in self.backbone.blocks:
+                x += block(x) / 8
+            return self.head(x).square().mean()
+
+    if has_a_switch:
+        Doubling.gradient_checkpointing = False
+    options = {"budget": ROOMY, "recompute": "*"}
+    with pytest.raises(RuntimeError, match="modified by an inplace") if has_a_switch else nullcontext():
+        train_beside_its_copy(InPlace(depth=3, block=Doubling), [tokens()] * 2, **options)
+    assert recomputed_ops()
