@@ -20,9 +20,9 @@ class StepRecording:
 
     def add_earlier(self, tensors: Iterable[torch.Tensor]) -> None:
         """Note tensors that were allocated before the recording began, and may belong to the step."""
-        for tensor in tensors:
+        for tensor in filter(self.recorder.sees, tensors):
             base = tensor if tensor._base is None else tensor._base
-            if self.recorder.sees(tensor) and not isinstance(base, nn.Parameter):
+            if not isinstance(base, nn.Parameter):
                 storage = tensor.untyped_storage()
                 self._earlier.setdefault(weakref.ref(storage), (storage.nbytes(), base.grad_fn is not None))
 

@@ -1,10 +1,13 @@
 """Changes to an `nn.Module`, and facts about one, for which it has no public method."""
 
+import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 # torch.compile, torch's activation checkpointing and FSDP1 give these names to the module that they wrap.
@@ -39,3 +42,24 @@ def without_forward_hooks(found: Iterable[nn.Module], is_left_out: Callable[[Any
     finally:
         for module, hooks in before.items():
             module._forward_hooks = hooks
+
+
+def tensors_in_forwards() -> list[torch.Tensor]:
+    """Return the tensors in the local variables of all that runs inside the outermost call of a module.
+
+    It looks into two levels of plain containers, since other objects may be large or refer to themselves.
+    """
+    calls = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    outermost = max((number for number, frame in enumerate(frames) if frame.f_code in calls), default=0)
+    # Reading a frame's variables makes it hold their present values until it returns, which remat's own must not do.
+    forwards = (frame for frame in frames[:outermost] if not frame.f_globals.get("__name__", "").startswith("remat."))
+    values = [value for frame in forwards for value in frame.f_locals.values()]
+    for _ in range(2):
+        values = [item for value in values for item in _contents(value)]
+    return [value for value in values if issubclass(type(value), torch.Tensor)]
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    return value.values() if issubclass(kind, dict) else value if issubclass(kind, list | tuple) else (value,)

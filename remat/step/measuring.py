@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from remat.adapter import autograd
+from remat.adapter import autograd, modules
 from remat.adapter.measurement import StepRecording
 from remat.adapter.recorder import Recorder
 from remat.plan.memory.measured import RecordedCall, measured
@@ -57,6 +57,8 @@ class Measurer:
         # If the graph is the whole step, its inputs that have no `grad_fn` are the batch, which no budget counts.
         is_part = first.graph.frame.scope is Scope.PART
         measurement.add_earlier(arg for arg in args if isinstance(arg, torch.Tensor) and (is_part or arg.grad_fn))
+        # A model may have made tensors that only later calls take, such as the mask of its second kind of layer.
+        measurement.add_earlier(modules.tensors_in_forwards() if is_part else ())
         measurement.add_made(call.hidden_storages() if call else ())
         return measurement
 

@@ -216,3 +216,16 @@ def test_a_graph_that_is_traced_during_a_recording_has_none_of_its_marks():
     compiled(model, budget="1MiB")(torch.randn(8, requires_grad=True)).backward()
     first, second = ({op.target for op in graph.graph.ops} for graph in remat.report().graphs)
     assert "aten.cos" in second and not any("profiler" in target for target in first | second)
+
+
+def test_a_tensor_that_is_made_before_the_first_call_for_a_later_one_is_counted():
+    class TwoMasks(Stack):
+        def forward(self, x):
+            masks = {"first": torch.ones(1), "later": torch.ones(4, *x.shape)}
+            x = through(self.blocks, self.stem(x))
+            return (x + masks["later"][0]).mean()
+
+    model, x = by_block(TwoMasks(), budget=30 * UNIT), batch()
+    train(model, x, steps=3)
+    assert 27 * UNIT < peak(model, x) <= 30 * UNIT
+    assert recomputed_ops()
