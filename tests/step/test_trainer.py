@@ -88,7 +88,9 @@ def test_importing_remat_and_its_backend_leaves_transformers_alone():
 
 
 @pytest.mark.parametrize("job", ["sft", *(pytest.param(j, marks=pytest.mark.slow) for j in ("dpo", "grpo", "qlora"))])
-def test_a_trl_job_trains_and_evaluates_as_it_does_uncompiled_and_below_checkpointing(job, tmp_path):
+def test_a_trl_job_trains_and_evaluates_as_it_does_uncompiled_and_below_checkpointing(job, tmp_path, monkeypatch):
+    if job == "qlora":  # To evaluate on a CPU with AVX-512, bitsandbytes repacks weights, which fails on narrow ones.
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     trainers, figures = [], [{}, {}]
     # At this rate the adapters move far enough for the reference model of DPO and GRPO to differ from the trained one.
     settings = {"max_steps": 3, "learning_rate": 1.0, **EVALUATING, **PLAIN_SGD}
