@@ -127,6 +127,10 @@ class Coordinator:
             with self.progress.compiling(graph.frame.name, "planning"), planning():
                 forecast = self.planner.from_call(step, graph, values, event, args)
                 self._announce(forecast, len(step.calls))
+        # Waiting to see whether new room lasts may cost a step speed, but must not get it refused.
+        if not (forecast.fits or step.calls) and self.job.take_spare_room(graph):
+            self.history.forget_plans()
+            return self._plan_from(step, graph, values, event, args)
         step.forecast = forecast
         if not forecast.fits:
             self.misses.before_call(step, graph, before, self.history)

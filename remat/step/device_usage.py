@@ -48,17 +48,17 @@ class DeviceUsage:
             self.holes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         # These are the bytes on the heap and in tensors at the latest search of Python's objects, without gradients.
         self._searched: tuple[int, int] | None = None
-        self._readings_without_a_search = 0
-        self.capacity = self._read(gradient_bytes, collect=True)
+        self._readings_without_a_search, self._highest_peak = 0, 0
+        self.capacity = self._latest_reading = self._read(gradient_bytes, collect=True)
         self.steps_with_more_room, self.next_reading = 0, 0.0
         self._wait, self._has_grown = FIRST_WAIT, False
         self._gradient_bytes, self.planned_peak, self._is_read = gradient_bytes, 0, True
-        self._spare = 0  # The latest reading found this much more room than the capacity has.
         self.left, self.steps_with_ample_room = self.capacity.left, 0
 
     def step_starts(self, gradient_bytes: int, peak: int) -> bool:
         """Take less room at once, and more only when it has lasted. Return whether the capacity is new."""
         self._gradient_bytes, self.planned_peak, self._needed = gradient_bytes, peak, None
+        self._highest_peak = max(self._highest_peak, peak)
         is_ample = AMPLE_ROOM * (peak + gradient_bytes) <= self.left
         steps = self.steps_with_ample_room = self.steps_with_ample_room + 1 if is_ample else 0
         self._is_read = steps <= STEPS_BETWEEN_READINGS / 2 or not steps % STEPS_BETWEEN_READINGS
@@ -70,16 +70,24 @@ class DeviceUsage:
         now = replace(self._read(gradient_bytes), has_run=True)
         if now.left < min(self.left, peak):  # Garbage that could be collected is no reason for a slower plan.
             now = replace(self._read(gradient_bytes, collect=True), has_run=True)
-        gain = now.left - self.left
+        gain, self._latest_reading = now.left - self.left, now
         self.steps_with_more_room = self.steps_with_more_room + 1 if gain > TOLERANCE * peak else 0
         has_shrunk, has_grown = gain < -TOLERANCE * peak, self.steps_with_more_room > self._wait
         if has_shrunk and self._has_grown:
             self._wait = min(2 * self._wait, LONGEST_WAIT)
         if has_shrunk or has_grown or not self.capacity.has_run:
-            self._has_grown = has_grown
-            self.capacity, self.left, self.steps_with_more_room = now, now.left, 0
-        self._spare = max(now.left - self.left, 0)
+            self._use_the_latest_reading(has_grown)
         return self.capacity is now
+
+    def take_spare_room(self) -> bool:
+        """Stop waiting to see whether more room lasts. Return whether there was any."""
+        if has_spare_room := self.steps_with_more_room > 0:
+            self._use_the_latest_reading(has_grown=True)
+        return has_spare_room
+
+    def _use_the_latest_reading(self, has_grown: bool) -> None:
+        self.capacity, self.left = self._latest_reading, self._latest_reading.left
+        self._has_grown, self.steps_with_more_room = has_grown, 0
 
     def read_for(self, peak: int) -> bool:
         """Read the device after all, if that was skipped for a much smaller peak.
@@ -109,7 +117,8 @@ class DeviceUsage:
         if self._needed is None:
             return 0
         reachable = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-        return max(self._needed - self._spare - reachable, 0)
+        spare = max(self._latest_reading.left - self.left, 0)
+        return max(self._needed - spare - reachable, 0)
 
     def _machine_has_room(self, peak: int) -> bool:
         """Return whether the machine has over twice the step's peak free.
@@ -145,7 +154,7 @@ class DeviceUsage:
         self._readings_without_a_search += 1
         if heap and self._searched and self._readings_without_a_search < STEPS_BETWEEN_READINGS:
             heap_then, found = self._searched
-            if abs(heap - gradient_bytes - heap_then) <= TOLERANCE * self.left:  # The slack covers so small a change.
+            if abs(heap - gradient_bytes - heap_then) <= TOLERANCE * min(self._highest_peak, self.left):
                 return found + gradient_bytes
         found, self._readings_without_a_search = live_cpu_bytes(), 0
         self._searched = (heap - gradient_bytes, found - gradient_bytes) if heap else None

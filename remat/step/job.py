@@ -104,6 +104,11 @@ class Job:
         usage = self._usage(graph)
         return bool(usage and usage.read_for(peak))
 
+    def take_spare_room(self, graph: CompiledGraph) -> bool:
+        """Use room that the device has gained only lately, and return whether there was any."""
+        usage = self._usage(graph)
+        return bool(usage and usage.take_spare_room())
+
     def capacity(self, graph: CompiledGraph, parameters: Sequence[ParameterHistory] | None) -> Capacity | None:
         """Return the device's capacity, if the budget is of a device. `parameters` are the step's, if it is known."""
         if not (usage := self._usage(graph)):

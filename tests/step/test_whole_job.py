@@ -261,7 +261,6 @@ def test_a_second_model_of_the_class_has_its_own_gradients_counted():
     assert warmed_up(Job("accumulate", total)).peak() <= int(total.removesuffix("B total"))
 
 
-@pytest.mark.slow
 def test_a_refusal_ends_with_its_cause():
     job = warmed_up(Job("plain", f"{resident() + int(4 * PARAMETERS + 2 * MIB)}B total"), 2)
     ballast = torch.empty(3 * MIB, dtype=torch.uint8)
@@ -269,6 +268,18 @@ def test_a_refusal_ends_with_its_cause():
         job.step()
     del ballast
     job.step()
+
+
+def test_a_larger_batch_need_not_wait_for_room_that_has_just_come_back():
+    ballast = torch.empty(16 * MIB, dtype=torch.uint8)
+    total = resident() + 4 * PARAMETERS + 4 * MIB
+    job = warmed_up(Job("plain", f"{total}B total"))
+    job.x = torch.randn(ROWS // 2, WIDTH)  # A second size makes Dynamo trace for all sizes.
+    warmed_up(job)
+    del ballast
+    job.x = torch.randn(10 * ROWS, WIDTH)
+    job.step()
+    assert job.peak() <= total and recomputed_ops()
 
 
 def test_an_interrupt_while_the_device_is_read_is_not_lost(monkeypatch):
