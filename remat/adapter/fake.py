@@ -203,7 +203,8 @@ def compiled_apart(model: Callable[..., Any], backend: Callable[..., Any]) -> It
     # These settings mean `dynamic=False`, which some versions of torch would apply to all threads while the model runs.
     static = {"automatic_dynamic_shapes": False, "assume_static_by_default": True}
     with compiling_aside(backend, suppress_errors=False, **static):
-        yield torch.compile(model, backend=backend)
+        # Lightning wraps `torch.compile`, and stores a deep copy of the backend on a module that is passed by position.
+        yield torch.compile(model=model, backend=backend)
 
 
 def original_error(error: BaseException) -> tuple[BaseException, traceback.StackSummary]:

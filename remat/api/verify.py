@@ -153,7 +153,8 @@ def _two_steps(model: Callable[..., Any], inputs: Any, backend: _Backend) -> lis
     with compiling_aside(backend), torch.enable_grad(), ExitStack() as stack:
         for replacer in backend.state.replacers:  # This budget must not make `remat.compile` give up the blocks.
             stack.enter_context(replacer.undisturbed())
-        compiled = torch.compile(model, backend=backend)
+        # Lightning wraps `torch.compile`, and stores a deep copy of the backend on a module that is passed by position.
+        compiled = torch.compile(model=model, backend=backend)
         for _ in range(2):
             try:
                 with _generators_restored():

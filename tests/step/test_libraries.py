@@ -1,6 +1,9 @@
 """Runs the examples and real architectures with the real libraries."""
 
 import runpy
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -133,3 +136,19 @@ def test_a_pretrained_model_learns_through_trl_with_lora(model, tmp_path, capsys
     assert (checkpointed[0], ours[0]) == ("checkpointing", "remat") and float(ours[1]) < float(checkpointed[1])
     assert float(ours[-1]) == pytest.approx(float(checkpointed[-1]), abs=2e-4)  # Each is printed to four places.
     assert (tmp_path / "checkpoint-6" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
+def test_analyze_and_verify_work_after_lightning_has_wrapped_torch_compile():
+    # Importing Lightning changes torch for good, so this runs in a process of its own.
+    script = """
+import lightning, torch, remat
+from tests.support import WithLoss, mlp
+model, x = WithLoss(mlp(4)), torch.randn(512, 32)
+report = remat.analyze(model, x, device="h100", budget="min")
+assert report.peak_bytes < report.baseline_peak_bytes
+assert remat.verify(model, x, compiler="eager").extra_flops > 0
+assert not hasattr(model, "_compile_kwargs")
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=EXAMPLES.parent).returncode == 0
