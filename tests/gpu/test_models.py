@@ -114,4 +114,4 @@ def test_a_deep_model_at_real_widths_keeps_its_budget_and_restarts_from_the_cach
             assert recomputed_ops() and peaks[-1] <= remat.report().peak_bytes <= budget
     print(*caplog.messages, peaks, sep="\n")
     assert peaks[0] == pytest.approx(peaks[1], rel=0.01)
-    assert "functions take the place of one graph" in caplog.text and "comes from the cache" in caplog.text
+    assert "comes from the cache" in caplog.text

@@ -144,7 +144,7 @@ def test_a_llama_with_adapters_trains_and_evaluates_on_a_gpu_in_less_than_its_lo
     adapters = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     model, ids = peft.get_peft_model(llama, adapters).cuda(), tokens(256).cuda()
     batch = {"input_ids": ids, "labels": ids, "attention_mask": (torch.arange(256).cuda() < 250).expand(2, -1).long()}
-    budget, trained = ids.numel() * 8192 * 4 - 1, [p for p in model.parameters() if p.requires_grad]
+    budget, trained = ids.numel() * 8192 * 2 - 1, [p for p in model.parameters() if p.requires_grad]
 
     def step(run):
         with torch.autocast("cuda", torch.bfloat16):
