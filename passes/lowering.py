@@ -20,6 +20,7 @@ from remat.passes.analysis import generated
 from remat.passes.analysis.legality import Legality, is_unknown
 from remat.passes.analysis.storages import COPYING, StorageCopies
 from remat.passes.analysis.tangents import tangents_of
+from remat.passes.analysis.weights import CHECKED
 from remat.passes.cost import work
 from remat.passes.cost.workspace import Usage, Workspaces
 from remat.passes.dynamo.autocast import autocast_of
@@ -44,8 +45,10 @@ from remat.passes.fx.nodes import (
     viewed,
 )
 from remat.passes.fx.sizes import Sizes
+from remat.passes.joint.gradients import gradients_of
 from remat.plan.cost.devices import Device
 from remat.plan.graph import Fusion, Graph, Kind, Op, Override, Unit, Value
+from remat.runtime.fingerprints import gpu_workspace
 from remat.runtime.loops import LOOP
 from remat.runtime.products import IN_PLACE, SCALE
 from remat.runtime.writes import COMPACT
@@ -143,18 +146,30 @@ class Lowering:
             replace(value, parameters=tuple(map(self.value_of.__getitem__, early[index]))) if index in early else value
             for index, value in enumerate(values)
         )
-        first = Op(
-            "tangents", (), tuple(self.value_of[n] for n in self.tangents if n in self.value_of), True, ordered=True
-        )
+        tangents = tuple(self.value_of[n] for n in self.tangents if n in self.value_of)
+        at_the_start, at_the_end = self._fingerprint_bytes(sizes)
+        first = Op("tangents", (), tangents, True, workspace=at_the_start, ordered=True)
         handed_over = [*self.gradients, *(node for node in tangents_of(self.joint.graph) if is_held(node))]
         inputs = tuple({value: None for node in handed_over for value in self._reads[node]})
-        delivery = self.delivery_bytes(sizes, untraced)
-        last = Op("gradients", inputs, (), True, workspace=delivery, ordered=True, reads=(0,) * len(inputs))
+        workspace = max(self.delivery_bytes(sizes, untraced), at_the_end)
+        last = Op("gradients", inputs, (), True, workspace=workspace, ordered=True, reads=(0,) * len(inputs))
         autograd = iter((first, last))
         ops = (
             self._op(n, values, sizes, usages[n], costs[first_equal[n]]) if n else next(autograd) for n in self.op_nodes
         )
         return Graph(values, tuple(ops))
+
+    def _fingerprint_bytes(self, sizes: Sizes) -> tuple[int, int]:
+        """Return the workspace for checking weights as the backward starts, and frozen ones again as it ends."""
+        legality = self.facts.legality
+        trained = {primal for primal, _ in gradients_of(self.joint, self.facts.num_fwd_outputs).values()}
+        needs = {
+            node: self.allocation(gpu_workspace(sizes.span_bytes(val(node))), val(node).device)
+            for node in self.joint.graph.find_nodes(op="placeholder")
+            if node.meta.get(CHECKED) is not None and val(node).device.type != "cpu"
+            if node not in legality.volatile or node in legality.teachers
+        }
+        return max(needs.values(), default=0), max((needs[node] for node in needs.keys() - trained), default=0)
 
     def allocation(self, size: int, device: torch.device) -> int:
         return self.facts.device.allocation(size) if device.type == self.facts.device_type else 0

@@ -42,6 +42,16 @@ class Fingerprint:
                 raise RematError(message)
 
 
+def gpu_workspace(size: int) -> int:
+    """Return the most bytes that making or checking a fingerprint takes on a GPU, if its largest tensor has `size`.
+
+    It holds two rows of sums and two flags. From 4,096 rows on, CUDA's reduction also keeps 32 rows of partial sums for
+    each block of threads. It has a block for every 256 rows until the card is full, and at least one for every 4,096.
+    """
+    partial_sums = max(min(size // 7, 8 * 2**20), size // 100) if size >= 4000 * COLUMNS else 0
+    return 2 * 4096 + 2 * 512 + partial_sums
+
+
 def _sums(tensors: Iterable[torch.Tensor]) -> dict[torch.device, torch.Tensor]:
     """Return the checksums of the tensors on each device. Integer sums wrap around, so they are exact in any order."""
     by_device = defaultdict(list)

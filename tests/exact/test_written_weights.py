@@ -202,3 +202,23 @@ def test_a_gpu_checks_its_weights_without_making_the_host_wait(compiler, monkeyp
     assert_close(found, model.gradients(model, list, "teacher"))
     with pytest.raises(RuntimeError, match=REFUSAL):
         model.gradients(run, through_data, "teacher")
+
+
+@pytest.mark.gpu
+@both_compilers
+@pytest.mark.parametrize("has_a_hook", [False, True])
+def test_a_plan_counts_the_memory_of_checking_weights_on_a_gpu(compiler, has_a_hook):
+    from tests.gpu.support import peak_of
+
+    with torch.device("cuda"):
+        model = nn.Sequential(nn.Linear(64, 64, bias=False).requires_grad_(False), nn.Linear(64, 64), nn.Tanh())
+        x = torch.randn(2, 64)
+    # The peak is at the check that starts the backward or, with a large gradient and a hook, at the one that ends it.
+    model[1].weight.requires_grad_(has_a_hook)
+    if has_a_hook:
+        model[1].weight.register_post_accumulate_grad_hook(lambda _: None)
+    run = recomputing_all(lambda: model(x).sum(), compiler, tile=False)
+    run().backward()
+    model.zero_grad()
+    assert peak_of(lambda: run().backward()) <= remat.report().peak_bytes
+    assert "aten.mm" in recomputed_ops()

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import remat
+from remat.plan.cost.devices import DEVICES
+from remat.runtime.fingerprints import Fingerprint, gpu_workspace
 from tests.gpu.observing import profile_of_the_card
 from tests.gpu.support import peak_of
 from tests.nullgpu.support import backward_of, compiled, empty
@@ -68,6 +70,14 @@ def check(name, compiler, **options):
 def test_the_peak_is_within_the_plan_and_near_it(name, compiler):
     peak = check(name, compiler, budget="8GiB")
     assert name in ONLY_BOUNDED or peak > 0.7 * remat.report().peak_bytes
+
+
+@pytest.mark.parametrize("mebibytes", [1, 3, 16, 17, 100, 1100])
+@pytest.mark.parametrize("odd_bytes", [0, 1])
+def test_a_fingerprint_takes_no_more_than_is_planned_for_it(mebibytes, odd_bytes):
+    weight = empty(mebibytes * 2**20 + odd_bytes, dtype=torch.uint8)
+    peak = peak_of(lambda: Fingerprint([weight]).require_unchanged("changed"))
+    assert 0 < peak <= DEVICES[profile_of_the_card()].allocation(gpu_workspace(weight.nbytes))
 
 
 @pytest.fixture
