@@ -13,6 +13,7 @@ import numpy as np
 from remat.plan.cost.devices import Device
 from remat.plan.cost.seconds import arithmetic_seconds, bytes_read
 from remat.plan.graph import Fusion, Graph, Kind, Op, Override
+from remat.plan.order import freeing_early
 from remat.plan.search.cut import Network
 
 # Inlining a value past a library call keeps its inputs live instead of it. That pays while they are about as small.
@@ -52,7 +53,9 @@ def choose_kernels(graph: Graph, device: Device) -> list[Kernel]:
     early = {value for index in forward for value in graph.ops[index].outputs}
     backward = [i for i in range(graph.boundary, len(graph.ops)) if early.isdisjoint(graph.ops[i].outputs)]
     chooser.store_what_pays(backward, early - saved)
-    return _clustered(graph, kernels + chooser.kernels(backward, saved | (chooser.stored - early), backward=True))
+    kernels += chooser.kernels(backward, saved | (chooser.stored - early), backward=True)
+    kernels = _clustered(graph, kernels)
+    return [kernels[index] for index in freeing_early(fuse(graph, kernels))]
 
 
 def unfused(graph: Graph) -> list[Kernel]:
@@ -216,10 +219,19 @@ class _KernelChooser:
             kernels = set().union(*(kernels_of.get(user, ()) for user in graph.users[outputs[0]]))
             repeated = arithmetic_seconds(work[outputs[0]], self.device) * (len(kernels) - 1)
             expensive = repeated > 2 * value.bytes / self.device.bytes_per_second
-            if value.stored is None and len(kernels) > 1 and (expensive or len(leaves[outputs[0]]) > MOST_SHARED_READS):
+            pays = len(kernels) > 1 and (expensive or len(leaves[outputs[0]]) > MOST_SHARED_READS)
+            if value.stored is None and pays and not self._widens_a_storable_value(index, order):
                 self.stored.add(outputs[0])
             else:
                 kernels_of[index] = kernels
+
+    def _widens_a_storable_value(self, index: int, order: Container[int]) -> bool:
+        """Return whether an op casts a value to a wider dtype, so that storing that value instead takes fewer bytes."""
+        graph, op = self.graph, self.graph.ops[index]
+        if op.target != "prims.convert_element_type" or len(op.inputs) != 1 or op.inputs[0] in self.stored:
+            return False
+        source, result = graph.values[op.inputs[0]], graph.values[op.outputs[0]]
+        return source.stored is None and source.bytes < result.bytes and graph.producer[op.inputs[0]] in order
 
     def cheapest_to_save(self) -> set[int]:
         """Return the values that the backward reads from memory. It computes the rest inside its own kernels."""

@@ -52,6 +52,36 @@ def test_a_small_reduction_shares_a_function_with_the_scaling_that_reads_it():
     assert fused_forward(MIB // 2) == [["mm"], ["mean"], ["scaled"], ["out"]]
 
 
+def test_a_shared_value_is_stored_before_its_cast_to_a_wider_dtype():
+    cast = {**INLINE, "target": "prims.convert_element_type"}
+    graph = graph_of(
+        ("out", "x", 4), *((f"d{n}", "out", MIB) for n in range(5)), ("dsum", "d0 d1 d2 d3 d4", MIB, INLINE),
+        ("dwide", "dsum", 2 * MIB, cast), ("da", "dwide", MIB, ROOT), ("db", "dwide", MIB, ROOT), ("dx", "da db", 4),
+    )  # fmt: skip
+    assert kernels_of(graph)[-4:] == ["dsum", "dwide da", "dwide db", "dx"]
+
+
+@pytest.mark.parametrize(
+    ("call", "reads", "size", "expected"),
+    [
+        ({}, "dshared b", MIB, ["db", "dcall"]),
+        ({}, "dshared b", 2 * MIB, ["dcall", "db"]),
+        ({}, "dshared b dcall", MIB, ["dcall", "db"]),
+        ({"ordered": True}, "dshared b", MIB, ["dcall", "db"]),
+        ({"mutates": (0,)}, "dshared b", MIB, ["dcall", "db"]),
+    ],
+    ids=["it frees more", "it frees no more", "it reads the call", "the call has an effect", "the call writes"],
+)
+def test_a_reader_of_a_shared_gradient_passes_a_library_call_only_if_that_is_safe_and_frees_memory(
+    call, reads, size, expected
+):
+    graph = graph_of(
+        ("a", "x", MIB), ("b", "x", MIB), ("dshared", "a b", MIB, ROOT), ("da", "dshared a", MIB, ROOT),
+        ("dcall", "da", MIB, call), ("db", reads, size, ROOT), ("dx", "dcall db", 4),
+    )  # fmt: skip
+    assert kernels_of(graph) == ["a", "b", "dshared", "da", *expected, "dx"]
+
+
 def test_an_op_takes_the_longer_of_its_arithmetic_and_its_memory_traffic():
     h100 = DEVICES["h100"]
     graph = priced(graph_of(("mm", "x", 1000, {"flops": 10**12, "dtype": "bfloat16"}), ("d0", "mm", 10**9)), h100)
