@@ -4,7 +4,7 @@ A residual block's two norms read one gradient, and autograd runs a convolution'
 fuse the two. Here they are separate functions, so the later one moves up to run beside the earlier.
 """
 
-from remat.plan.graph import Fusion, Graph, Kind, Op
+from remat.plan.graph import Fusion, Graph, Kind, Op, Unit
 
 
 def freeing_early(graph: Graph) -> list[int]:
@@ -22,13 +22,16 @@ def _is_movable(op: Op) -> bool:
 
 
 def _with_readers_together(graph: Graph, order: list[int], value: int) -> list[int]:
-    """Move the later readers of a value ahead of the library calls before them, if that frees more than it makes."""
+    """Move the later readers of a value ahead of a convolution before them, if that frees more than it makes."""
     readers = set(graph.users[value])
     positions = [position for position, index in enumerate(order) if index in readers]
     span = range(positions[0], positions[-1] + 1)
     start = next((position for position in span if not _is_movable(graph.ops[order[position]])), span.stop)
     moved = [index for index in order[start : span.stop] if index in readers]
     passed = [index for index in order[start : span.stop] if index not in readers]
+    # Elsewhere the order stays autograd's, since moving kernels also changes which plans the search finds.
+    if not any(graph.ops[index].unit is Unit.CONVOLUTION for index in passed):
+        return order
     reads = {source for index in moved for source in graph.ops[index].inputs}
     if any(op.ordered or op.mutates or not reads.isdisjoint(op.outputs) for op in map(graph.ops.__getitem__, passed)):
         return order

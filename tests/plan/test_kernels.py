@@ -3,7 +3,7 @@ import pytest
 from remat.plan.cost.devices import DEVICES
 from remat.plan.cost.seconds import priced
 from remat.plan.fuse import choose_kernels, fuse
-from remat.plan.graph import Fusion
+from remat.plan.graph import Fusion, Unit
 from remat.plan.memory.allocator import MIB
 from tests.plan.graphs import graph_of
 
@@ -69,15 +69,16 @@ def test_a_shared_value_is_stored_before_its_cast_to_a_wider_dtype():
         ({}, "dshared b dcall", MIB, ["dcall", "db"]),
         ({"ordered": True}, "dshared b", MIB, ["dcall", "db"]),
         ({"mutates": (0,)}, "dshared b", MIB, ["dcall", "db"]),
+        ({"unit": Unit.MATMUL}, "dshared b", MIB, ["dcall", "db"]),
     ],
-    ids=["it frees more", "it frees no more", "it reads the call", "the call has an effect", "the call writes"],
+    ids=["frees more", "frees no more", "reads the call", "past an effect", "past a write", "past a product"],
 )
-def test_a_reader_of_a_shared_gradient_passes_a_library_call_only_if_that_is_safe_and_frees_memory(
+def test_a_reader_of_a_shared_gradient_passes_a_convolution_only_if_that_is_safe_and_frees_memory(
     call, reads, size, expected
 ):
     graph = graph_of(
         ("a", "x", MIB), ("b", "x", MIB), ("dshared", "a b", MIB, ROOT), ("da", "dshared a", MIB, ROOT),
-        ("dcall", "da", MIB, call), ("db", reads, size, ROOT), ("dx", "dcall db", 4),
+        ("dcall", "da", MIB, {"unit": Unit.CONVOLUTION} | call), ("db", reads, size, ROOT), ("dx", "dcall db", 4),
     )  # fmt: skip
     assert kernels_of(graph) == ["a", "b", "dshared", "da", *expected, "dx"]
 
